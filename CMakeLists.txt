@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.22)
+project(opkiln VERSION 0.1.0 LANGUAGES C CXX)
+
+option(OPKILN_TESTS "Build the tests" OFF)
+option(OPKILN_PYTHON "Build the Python package" ON)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+include(packaging/dependencies.cmake)
+
+# Designated initialisers leave members at their defaults on purpose.
+add_compile_options(-Wall -Wextra -Wshadow -Werror -Wno-missing-field-initializers
+                    -ffunction-sections -fdata-sections)
+add_link_options(LINKER:--gc-sections LINKER:--as-needed LINKER:--build-id=sha1)
+add_compile_definitions(OPKILN_VERSION="${PROJECT_VERSION}")
+include_directories(${PROJECT_SOURCE_DIR} kernels/include)
+
+# The build tree holds a working installation, which is also the Python package.
+set(OPKILN_STAGE ${PROJECT_BINARY_DIR}/site/opkiln)
+
+# Links to the sources let an edit take effect with no build.
+function(opkiln_stage_links name source destination)
+  add_custom_target(${name} ALL
+    COMMAND ${CMAKE_COMMAND} -E make_directory ${destination}
+    COMMAND cp -rsf ${source}/. ${destination}
+    COMMAND find ${destination} -xtype l -delete
+    VERBATIM)
+endfunction()
+
+opkiln_stage_links(stage_kernels ${PROJECT_SOURCE_DIR}/kernels ${OPKILN_STAGE}/share/opkiln/kernels)
+install(DIRECTORY kernels DESTINATION share/opkiln)
+
+add_subdirectory(cache)
+add_subdirectory(client)
+add_subdirectory(daemon)
+if(OPKILN_TESTS)
+  add_subdirectory(tests)
+endif()

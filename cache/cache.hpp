@@ -1,0 +1,84 @@
+// The local store, the base store and the team store as one. Safe to use from many threads, and
+// from many processes on one folder.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cache/record.hpp"
+
+namespace opkiln::cache {
+
+// One caller's settings. They come with every call, since one daemon serves many jobs.
+struct Access {
+  std::uint64_t max_size = 0;
+  std::string base_cache;
+  std::string remote;
+  std::string remote_token;
+  std::string remote_ca;
+  std::chrono::duration<double> remote_timeout{2};
+  std::string signing_key;
+  std::vector<std::string> trusted_keys;
+  std::map<std::string, std::string, std::less<>> environment;  // For AWS_*, HOME and proxies.
+  bool prewarm = false;  // Evict last, and publish also what was built earlier.
+  std::function<void(const std::string&)> warn;  // Tells the user of a fault that was survived.
+};
+
+// Nothing if a record cannot serve; otherwise the highest rank wins. Runs with no lock held.
+using Rank = std::function<std::optional<int>(const Record&)>;
+
+struct Entry {
+  std::shared_ptr<const Record> record;
+  std::string artifact;  // Uncompressed, and checked against its digest.
+};
+
+enum class Lookup {
+  local,       // The local and base stores. Counts a hit.
+  everywhere,  // Those, then the team store, whose hit is kept locally. Counts a hit.
+};
+
+class Cache {
+ public:
+  // Sets a damaged database aside. `log` takes lines for the daemon's log.
+  Cache(const std::string& directory, std::function<void(const std::string&)> log);
+  ~Cache();
+
+  // Damage, distrust and network faults are misses. Throws only for a wrong setting.
+  std::optional<Entry> find(const Access& access, const Digest& key, const Rank& rank,
+                            Lookup lookup);
+
+  // Stores what this machine built, counts the compile and queues the upload. A store that cannot
+  // be written gives a warning, not an error: the caller still has the bytes.
+  void add(const Access& access, const Record& record, const std::string& artifact);
+
+  // Counts a compile that left nothing to store.
+  void count_compile();
+
+  // The trusted records of a key, in the team store too if asked, and the local ones of an op.
+  // Neither counts a hit or fetches an artifact.
+  std::vector<Record> records_of_key(const Access& access, const Digest& key, Lookup lookup);
+  std::vector<Record> records_of_op(const Access& access, const std::string& op);
+
+  // Excludes other processes from building `identity`, until destroyed or the process dies.
+  // Null if another process holds it.
+  std::shared_ptr<void> try_lock_build(const Digest& identity);
+
+  // Tries every queued upload now, and returns a message for each that failed.
+  std::vector<std::string> finish_uploads(const Access& access);
+  bool is_uploading() const;
+
+  // Writes counters and last-used times, which hits only note in memory.
+  void flush();
+
+ private:
+  struct State;
+  std::unique_ptr<State> m_state;
+};
+
+}  // namespace opkiln::cache

@@ -1,0 +1,37 @@
+// Settings, from the caller's environment, else from its config.toml.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "client/caller.hpp"
+
+namespace opkiln::client {
+
+using Seconds = std::chrono::duration<double>;
+
+// Paths are absolute, and an empty string means unset.
+struct Settings {
+  std::string cache_dir;
+  std::uint64_t max_size = std::uint64_t{5} << 30;
+  std::string base_cache;
+  std::string record;
+  Seconds compile_timeout{1800};
+  Seconds idle_timeout{600};
+  Seconds remote_timeout{2};
+  bool no_compile = false;
+  std::string cpu;
+  std::string nvrtc;
+  std::string nvcc;
+  std::string remote;
+  std::string remote_token;
+  std::string remote_ca;
+  std::string signing_key;
+  std::vector<std::string> trusted_keys;
+};
+
+Settings read_settings(const Caller& caller);
+
+}  // namespace opkiln::client

@@ -1,0 +1,49 @@
+// Each group of commands describes its options as data, so that one file alone pays for CLI11.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "client/caller.hpp"
+
+namespace opkiln::daemon {
+
+struct Option {
+  enum Kind { flag, value, required_value, values };
+
+  std::string name;  // "--json", or "FILE" for a positional argument.
+  Kind kind;
+  std::string help;
+};
+
+struct Invocation {
+  client::Caller caller;
+  std::map<std::string, std::vector<std::string>> given;  // By Option::name.
+
+  bool has(const std::string& name) const { return given.contains(name); }
+  std::vector<std::string> all(const std::string& name) const {
+    return has(name) ? given.at(name) : std::vector<std::string>{};
+  }
+  std::string last(const std::string& name) const { return has(name) ? given.at(name).back() : ""; }
+};
+
+// Ends the command with status 2. Any other exception ends it with 1.
+class UsageError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+struct Subcommand {
+  std::string name;  // "ls", or "daemon stop".
+  std::string summary;
+  std::string examples;
+  std::vector<Option> options;
+  std::function<int(const Invocation&)> run;  // Returns the exit status.
+};
+
+std::vector<Subcommand> daemon_commands();
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,29 @@
+// Runs NVRTC, in a process of its own, or nvcc.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "daemon/cuda/toolchain.hpp"
+
+namespace opkiln::daemon {
+
+struct CudaJob {
+  std::string directory;  // Private, and the compiler's working directory.
+  std::string source;     // Like the include folders, relative to `directory`.
+  std::vector<std::string> include_dirs;
+  std::vector<std::string> flags;  // With -D. The standard and the target are not among them.
+  std::string instantiation;       // "fill<float,4>", or empty.
+  client::Environment environment;
+  client::Seconds timeout{60};
+};
+
+struct CudaImage {
+  std::string bytes;   // A cubin, or PTX with its final NUL.
+  std::string symbol;  // The mangled name of the instantiation.
+};
+
+// Throws client::Error with the compiler's own message.
+CudaImage compile_cuda(const CudaPlan& plan, const CudaJob& job);
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,61 @@
+# The steps behind ./run. Each does nothing when its result is already there.
+
+# Importing torch takes several times as long without its bytecode.
+unset PYTHONDONTWRITEBYTECODE
+# Lets another checkout, or pip's build folder, reuse this one's objects.
+export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
+
+install_apt() {
+  local package missing=() sudo=()
+  for package in $(grep -hv '^#' "$@"); do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || sudo=(sudo)
+  echo "Installing ${missing[*]}"
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# A venv that imports the package from the build tree.
+make_venv() {
+  [[ -x .venv/bin/opkiln ]] && return
+  python3 -m venv .venv
+  .venv/bin/pip install -q uv
+  echo "$PWD/build/site" >"$(echo .venv/lib/python3*/site-packages)/opkiln-build.pth"
+  printf '#!%s\nfrom opkiln.__main__ import main\n\nmain()\n' "$PWD/.venv/bin/python" \
+    >.venv/bin/opkiln
+  chmod +x .venv/bin/opkiln
+}
+
+install_pip() {
+  .venv/bin/uv pip install -q --python .venv/bin/python "$@"
+}
+
+configure() {
+  grep -qsx "OPKILN_TESTS:BOOL=$1" build/CMakeCache.txt && [[ -f build/build.ninja ]] && return
+  cmake -S . -B build -G Ninja -DOPKILN_TESTS:BOOL="$1" -DPython_EXECUTABLE="$PWD/.venv/bin/python" \
+    -DCMAKE_C_COMPILER=clang-19 -DCMAKE_CXX_COMPILER=clang++-19 \
+    -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_{EXE,SHARED,MODULE}_LINKER_FLAGS=-fuse-ld=lld \
+    >/dev/null
+}
+
+prepare_product() {
+  install_apt packaging/apt-build.txt
+  make_venv
+  install_pip numpy
+  [[ -f build/build.ninja ]] || configure OFF
+}
+
+prepare_tests() {
+  install_apt packaging/apt-build.txt packaging/apt-test.txt
+  make_venv
+  install_pip -r packaging/pip-test.txt
+  configure ON
+}
+
+build() {
+  ninja -C build -j "${MAX_JOBS:-$(nproc)}" "$@"
+}

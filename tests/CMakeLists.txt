@@ -1,0 +1,19 @@
+add_library(opkiln_catch_main STATIC support/catch_main.cpp)
+target_compile_options(opkiln_catch_main PUBLIC -O0)
+find_package(Catch2 REQUIRED)
+target_link_libraries(opkiln_catch_main PUBLIC Catch2::Catch2)
+
+# A Catch2 program from a folder's *_test.cpp. test_cpp_suites.py runs them all.
+function(opkiln_suite folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cpp)
+  if(sources)
+    add_executable(${folder}_tests ${sources})
+    target_link_libraries(${folder}_tests PRIVATE opkiln_catch_main ${ARGN})
+    # Inside the staged installation, where the code under test looks for its parts.
+    set_target_properties(${folder}_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${OPKILN_STAGE}/tests)
+  endif()
+endfunction()
+
+opkiln_suite(cache opkiln_cache fmt::fmt)
+opkiln_suite(client opkiln_wire)
+opkiln_suite(daemon opkiln_daemon)

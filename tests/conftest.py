@@ -1,0 +1,32 @@
+import os
+
+import pytest
+from support.node import Node
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_node(tmp_path_factory):
+    """Gives loads in the test process itself a store and a daemon that are not the user's."""
+    node = Node(tmp_path_factory.mktemp("shared"))
+    os.environ.clear()
+    os.environ.update(node.env)
+    yield node
+    node.stop()
+
+
+@pytest.fixture
+def make_node(tmp_path):
+    nodes = []
+
+    def make(**variables):
+        nodes.append(Node(tmp_path / f"node{len(nodes)}", **variables))
+        return nodes[-1]
+
+    yield make
+    for node in nodes:
+        node.stop()
+
+
+@pytest.fixture
+def node(make_node):
+    return make_node()

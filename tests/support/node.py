@@ -1,0 +1,82 @@
+"""A machine of its own for a test: a store, a daemon and an environment."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+COMMAND = str(Path(sys.executable).with_name("opkiln"))
+
+
+def clean_environment():
+    return {name: value for name, value in os.environ.items() if not name.startswith("OPKILN_")}
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+class Node:
+    """Keyword arguments in capitals are environment variables, and None unsets one."""
+
+    def __init__(self, folder, **variables):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.store = self.folder / "store"
+        self.env = {
+            **clean_environment(),
+            "OPKILN_CACHE_DIR": str(self.store),
+            "OPKILN_IDLE_TIMEOUT": "60",
+            "XDG_CONFIG_HOME": str(self.folder / "config"),
+            **variables,
+        }
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def start(self, *command, cwd=None, **variables):
+        merged = {**self.env, **variables}
+        return subprocess.Popen(
+            [str(word) for word in command],
+            env={name: str(value) for name, value in merged.items() if value is not None},
+            cwd=cwd or self.folder,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def run(self, *command, status=0, **options):
+        """Runs a program to its end, and checks its exit status unless `status` is None."""
+        process = self.start(*command, **options)
+        stdout, stderr = process.communicate()
+        assert status in (None, process.returncode), f"{process.returncode}\n{stdout}\n{stderr}"
+        return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+    def start_python(self, code, **options):
+        return self.start(sys.executable, "-c", textwrap.dedent(code), **options)
+
+    def python(self, code, **options):
+        return self.run(sys.executable, "-c", textwrap.dedent(code), **options)
+
+    def opkiln(self, *arguments, **options):
+        return self.run(COMMAND, *arguments, **options)
+
+    def report(self, *arguments, **options):
+        return json.loads(self.opkiln(*arguments, "--json", **options).stdout)
+
+    def stats(self):
+        return self.report("stats")
+
+    def stop(self):
+        self.opkiln("daemon", "stop", status=None)
