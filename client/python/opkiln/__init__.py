@@ -1,0 +1,1 @@
+"""Compiles, caches and serves fused CPU and CUDA ops."""
