@@ -1,0 +1,205 @@
+// What the built-in kernels would otherwise take from CUDA's headers, which a machine may lack.
+// C++14, NVRTC 10.2 and later, sm_50 and later. All inline PTX is here, each piece beside a
+// portable equivalent, so that the kernels also compile as host code for testing.
+#pragma once
+
+#include <opkiln/op.h>
+
+#define OPKILN_DEVICE __device__ __forceinline__
+
+namespace opkiln {
+
+constexpr int k_warp_size = 32;
+constexpr int k_pack_bytes = 16;  // The widest load or store.
+
+template <class To, class From>
+OPKILN_DEVICE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From), "bit_cast keeps the size");
+  union {
+    From from;
+    To to;
+  } both = {from};
+  return both.to;
+}
+
+// Conversions. Narrowing rounds to nearest even, and a NaN stays a NaN.
+
+OPKILN_DEVICE float to_float(float value) { return value; }
+
+OPKILN_DEVICE float to_float(bfloat16 value) { return bit_cast<float>(u32(value.bits) << 16); }
+
+OPKILN_DEVICE float to_float(half value) {
+#ifdef __CUDA_ARCH__
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+#else
+  // Multiplying by 2^112 corrects the exponent's bias, and normalises subnormals.
+  const u32 shifted = u32(value.bits & 0x7fff) << 13;
+  const u32 magnitude = shifted >= 0x0f800000
+                            ? shifted | 0x7f800000
+                            : bit_cast<u32>(bit_cast<float>(shifted) * bit_cast<float>(0x77800000));
+  return bit_cast<float>(magnitude | u32(value.bits & 0x8000) << 16);
+#endif
+}
+
+template <class T>
+OPKILN_DEVICE T from_float(float value);
+
+template <>
+OPKILN_DEVICE float from_float<float>(float value) {
+  return value;
+}
+
+template <>
+OPKILN_DEVICE bfloat16 from_float<bfloat16>(float value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  u16 bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return {bits};
+#else
+  const u32 bits = bit_cast<u32>(value);
+  const bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
+  return {u16(is_nan ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+#endif
+}
+
+template <>
+OPKILN_DEVICE half from_float<half>(float value) {
+#ifdef __CUDA_ARCH__
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return {bits};
+#else
+  const u32 sign = bit_cast<u32>(value) >> 16 & 0x8000;
+  const u32 magnitude = bit_cast<u32>(value) & 0x7fffffff;
+  if (magnitude >= 0x47800000) {
+    return {u16(sign | (magnitude > 0x7f800000 ? 0x7fff : 0x7c00))};
+  }
+  if (magnitude < 0x38800000) {
+    // Floats next to 0.5 are as far apart as subnormal halves, so the addition does the rounding.
+    return {u16(sign | (bit_cast<u32>(bit_cast<float>(magnitude) + 0.5f) - 0x3f000000))};
+  }
+  return {u16(sign | (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13)};
+#endif
+}
+
+// Two 16-bit floats in one word, the first in its low half.
+template <class T>
+OPKILN_DEVICE u32 pair_from_floats(float first, float second) {
+  return from_float<T>(first).bits | u32(from_float<T>(second).bits) << 16;
+}
+
+template <class T>
+OPKILN_DEVICE float pair_to_float(u32 pair, int index) {
+  return to_float(T{u16(pair >> 16 * index)});
+}
+
+template <>
+OPKILN_DEVICE float pair_to_float<bfloat16>(u32 pair, int index) {
+  return bit_cast<float>(index == 0 ? pair << 16 : pair & 0xffff0000);
+}
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+template <>
+OPKILN_DEVICE u32 pair_from_floats<half>(float first, float second) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+template <>
+OPKILN_DEVICE u32 pair_from_floats<bfloat16>(float first, float second) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+#endif
+
+// N consecutive elements that move together, 16 bytes at a time if there are that many. Their
+// address must be a multiple of alignof(Pack). N is a power of two, and above one for 16-bit types.
+template <class T, int N, bool = sizeof(T) == 2>
+struct alignas(sizeof(T) * N < k_pack_bytes ? sizeof(T) * N : k_pack_bytes) Pack {
+  T values[N];
+
+  OPKILN_DEVICE T operator[](int index) const { return values[index]; }
+
+  OPKILN_DEVICE void assign(const T (&from)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      values[i] = from[i];
+    }
+  }
+};
+
+// 16-bit elements stay two to a register, and are read and assigned as floats.
+template <class T, int N>
+struct alignas(2 * N < k_pack_bytes ? 2 * N : k_pack_bytes) Pack<T, N, true> {
+  u32 pairs[N / 2];
+
+  OPKILN_DEVICE float operator[](int index) const {
+    return pair_to_float<T>(pairs[index / 2], index % 2);
+  }
+
+  OPKILN_DEVICE void assign(const float (&from)[N]) {
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      pairs[i] = pair_from_floats<T>(from[2 * i], from[2 * i + 1]);
+    }
+  }
+};
+
+template <int N, class T>
+OPKILN_DEVICE Pack<T, N> load_pack(const T* from) {
+  return *reinterpret_cast<const Pack<T, N>*>(from);
+}
+
+template <class T, class Value, int N>
+OPKILN_DEVICE void store_pack(T* to, const Value (&values)[N]) {
+  Pack<T, N> pack;
+  pack.assign(values);
+  *reinterpret_cast<Pack<T, N>*>(to) = pack;
+}
+
+// The launch's dynamic shared memory, aligned for any pack.
+extern __shared__ __attribute__((aligned(16))) unsigned char dynamic_shared_bytes[];
+
+template <class T>
+OPKILN_DEVICE T* dynamic_shared() {
+  return reinterpret_cast<T*>(dynamic_shared_bytes);
+}
+
+// Reductions of floats, doubles and integers. Every thread must call them, and each gets the same
+// result. The order of operations is fixed, so sums are reproducible.
+
+struct Add {
+  template <class T>
+  OPKILN_DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+template <class T, class Combine = Add>
+OPKILN_DEVICE T warp_reduce(T value, Combine combine = {}) {
+#pragma unroll
+  for (int distance = k_warp_size / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(0xffffffff, value, distance));
+  }
+  return value;
+}
+
+// For one-dimensional blocks of whole warps. It may be called repeatedly.
+template <class T, class Combine = Add>
+OPKILN_DEVICE T block_reduce(T value, Combine combine = {}, T identity = T(0)) {
+  __shared__ T of_warps[k_warp_size];
+  const u32 lane = threadIdx.x % k_warp_size;
+  value = warp_reduce(value, combine);
+  __syncthreads();  // The previous call's readers are done.
+  if (lane == 0) {
+    of_warps[threadIdx.x / k_warp_size] = value;
+  }
+  __syncthreads();
+  return warp_reduce(lane < blockDim.x / k_warp_size ? of_warps[lane] : identity, combine);
+}
+
+}  // namespace opkiln
