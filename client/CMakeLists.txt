@@ -5,6 +5,11 @@ add_library(opkiln_wire STATIC ${sources})
 target_link_libraries(opkiln_wire PUBLIC fmt::fmt-header-only Threads::Threads ${CMAKE_DL_LIBS}
                                   PRIVATE nlohmann_json::nlohmann_json)
 
+# Mapping, calling and launching ops.
+file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp)
+add_library(opkiln_runtime STATIC ${sources})
+target_link_libraries(opkiln_runtime PUBLIC opkiln_wire)
+
 if(OPKILN_PYTHON)
   opkiln_stage_links(stage_python ${CMAKE_CURRENT_SOURCE_DIR}/python/opkiln ${OPKILN_STAGE})
 endif()

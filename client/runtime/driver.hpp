@@ -1,0 +1,73 @@
+// The part of the CUDA driver API that we use, opened at run time.
+#pragma once
+
+#include <cstddef>
+
+namespace opkiln::client::cuda {
+
+using Result = int;
+using Ordinal = int;
+using Handle = void*;  // A context, module, function or stream.
+using Address = unsigned long long;
+
+enum class Attribute : int {
+  multiprocessors = 16,
+  max_threads_per_multiprocessor = 39,
+  capability_major = 75,
+  capability_minor = 76,
+  max_shared_bytes_opt_in = 97,
+  memory_pools_supported = 115,
+};
+
+enum class KernelAttribute : int { static_shared_bytes = 1, max_dynamic_shared_bytes = 8 };
+
+[[noreturn]] void fail_call(const char* symbol, Result result);
+
+// A driver function whose failure is thrown as an Error.
+template <class... Parameters>
+struct Entry {
+  const char* symbol;
+  Result (*unchecked)(Parameters...) = nullptr;
+
+  void operator()(Parameters... arguments) const {
+    if (const Result result = unchecked(arguments...); result != 0) [[unlikely]] {
+      fail_call(symbol, result);
+    }
+  }
+};
+
+struct Driver {
+  Entry<unsigned> init{"cuInit"};
+  Entry<int*> get_version{"cuDriverGetVersion"};
+  Entry<Result, const char**> get_error_name{"cuGetErrorName"};
+  Entry<Result, const char**> get_error_string{"cuGetErrorString"};
+  Entry<int*> device_get_count{"cuDeviceGetCount"};
+  Entry<Ordinal*, int> device_get{"cuDeviceGet"};
+  Entry<char*, int, Ordinal> device_get_name{"cuDeviceGetName"};
+  Entry<int*, Attribute, Ordinal> device_get_attribute{"cuDeviceGetAttribute"};
+  Entry<Handle*, Ordinal> retain_primary_context{"cuDevicePrimaryCtxRetain"};
+  Entry<Handle*> context_get_current{"cuCtxGetCurrent"};
+  Entry<Ordinal*> context_get_device{"cuCtxGetDevice"};
+  Entry<Handle> context_push{"cuCtxPushCurrent_v2"};
+  Entry<Handle*> context_pop{"cuCtxPopCurrent_v2"};
+  Entry<Handle*, const void*> module_load{"cuModuleLoadData"};
+  Entry<Handle*, Handle, const char*> module_get_function{"cuModuleGetFunction"};
+  Entry<int*, KernelAttribute, Handle> kernel_get_attribute{"cuFuncGetAttribute"};
+  Entry<Handle, KernelAttribute, int> kernel_set_attribute{"cuFuncSetAttribute"};
+  Entry<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle,
+        void**, void**>
+      launch{"cuLaunchKernel"};
+  Entry<Address*, std::size_t> allocate{"cuMemAlloc_v2"};
+  // These two are null before CUDA 11.2.
+  Entry<Address*, std::size_t, Handle> allocate_async{"cuMemAllocAsync"};
+  Entry<Address, Handle> free_async{"cuMemFreeAsync"};
+
+  int version() const;
+  int attribute(Attribute attribute, Ordinal device) const;
+  int capability(Ordinal device) const;
+};
+
+// Opens libcuda.so.1, but does not initialise CUDA.
+const Driver& driver();
+
+}  // namespace opkiln::client::cuda
