@@ -1,0 +1,147 @@
+"""Runs one set of kernel tests on the CPU, on the test driver and on a real GPU.
+
+    def test_scale(device):
+        values = rounded(np.linspace(0, 1, 1000), "bfloat16")
+        x = device.tensor(values, "bfloat16", offset=1)
+        opkiln.load_op("fused_optim").scale(...)
+        assert_close(device.read(x), 2 * values, "bfloat16")
+
+`device` runs a test on all three, and `cuda_device` on the last two. `-m gpu`, `-m driver` and
+`-m "not driver"` select among them; `device.name` tells a test which it has.
+"""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+from support import dlpack
+from support.numerics import assert_close, decode, encode, rounded, storage_type
+
+__all__ = ["assert_close", "cuda_device", "device", "rounded"]
+
+# NaN in every float format.
+POISON = 0xFF
+
+
+def _contiguous_strides(shape):
+    return tuple(int(np.prod(shape[axis + 1 :])) for axis in range(len(shape)))
+
+
+def _view(raw, dtype, shape, strides, offset):
+    items = raw.view(storage_type(dtype))[offset:]
+    return np.lib.stride_tricks.as_strided(items, shape, [s * items.itemsize for s in strides])
+
+
+class Device:
+    """Makes tensors from NumPy values and reads them back. Dtypes are named as in torch."""
+
+    def tensor(self, values, dtype="float32", *, offset=0, strides=None):
+        """Rounds `values` to `dtype`, and puts them `offset` elements after a 256-byte boundary.
+
+        `strides` count elements; what lies between the elements is NaN.
+        """
+        stored = encode(values, dtype)
+        shape = stored.shape
+        strides = _contiguous_strides(shape) if strides is None else tuple(strides)
+        span = 1 + sum((n - 1) * s for n, s in zip(shape, strides)) if stored.size else 0
+        raw = np.full((offset + span) * stored.itemsize, POISON, np.uint8)
+        _view(raw, dtype, shape, strides, offset)[...] = stored
+        return self._wrap(raw, dtype, shape, strides, offset)
+
+    def empty(self, shape, dtype="float32", **layout):
+        """An output, full of NaN or -1, so that an element left unwritten shows."""
+        return self.tensor(np.full(shape, np.nan if "float" in dtype else -1), dtype, **layout)
+
+    def zeros(self, shape, dtype="float32", **layout):
+        return self.tensor(np.zeros(shape), dtype, **layout)
+
+    def read(self, tensor):
+        """A float64 copy, once all queued work has finished."""
+        raw = tensor.memory.read()
+        view = _view(raw, tensor.dtype, tensor.shape, tensor.strides, tensor.offset)
+        return decode(view, tensor.dtype)
+
+
+class _HostMemory:
+    """Bytes between two margins, which `read` requires to be untouched."""
+
+    MARGIN = 256
+
+    def __init__(self, raw):
+        self._whole = np.full(raw.size + 3 * self.MARGIN, POISON - 1, np.uint8)
+        self._start = self.MARGIN + -self._whole.ctypes.data % self.MARGIN
+        self._end = self._start + raw.size
+        self._whole[self._start : self._end] = raw
+        self.address = self._whole.ctypes.data + self._start
+
+    def read(self):
+        before, inside, after = np.split(self._whole, [self._start, self._end])
+        assert (before == POISON - 1).all(), "something wrote before the tensor's start"
+        assert (after == POISON - 1).all(), "something wrote past the tensor's end"
+        return inside
+
+
+class Cpu(Device):
+    name, is_cuda = "cpu", False
+
+    def _wrap(self, raw, *layout):
+        return dlpack.Tensor(_HostMemory(raw), (dlpack.CPU, 0), *layout)
+
+
+class SimulatedGpu(Device):
+    name, is_cuda = "driver", True
+
+    def __init__(self, driver, index=0):
+        self.driver, self.index = driver, index
+
+    def _wrap(self, raw, *layout):
+        memory = self.driver.upload(raw, self.index)
+        return dlpack.Tensor(memory, (dlpack.CUDA, self.index), *layout)
+
+
+class RealGpu(Device):
+    name, is_cuda = "gpu", True
+
+    def _wrap(self, raw, dtype, shape, strides, offset):
+        import torch
+
+        items = torch.empty(raw.size, dtype=torch.uint8, device="cuda")
+        items.copy_(torch.from_numpy(raw))
+        return items.view(getattr(torch, dtype)).as_strided(shape, strides, offset)
+
+    def read(self, tensor):
+        return tensor.double().cpu().numpy()
+
+
+def has_real_driver():
+    try:
+        return not hasattr(ctypes.CDLL("libcuda.so.1"), "testDriverFault")
+    except OSError:
+        return False
+
+
+def _open_device(name):
+    if name == "cpu":
+        return Cpu()
+    if name == "driver":
+        pytest.skip("the test driver is not built")
+    if has_real_driver():
+        import torch
+
+        if torch.cuda.is_available():
+            return RealGpu()
+    pytest.skip("there is no GPU")
+
+
+_CUDA_DEVICES = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("driver", "gpu")]
+
+
+@pytest.fixture(params=["cpu", *_CUDA_DEVICES])
+def device(request):
+    return _open_device(request.param)
+
+
+@pytest.fixture(params=_CUDA_DEVICES)
+def cuda_device(request):
+    return _open_device(request.param)

@@ -1,0 +1,56 @@
+"""A DLPack producer for any dtype and device, which NumPy is not."""
+
+import ctypes
+
+from support.numerics import storage_type
+
+CPU, CUDA = 1, 2
+_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+
+_new_capsule = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+)(("PyCapsule_New", ctypes.pythonapi))
+_CAPSULE_NAME = b"dltensor"  # A capsule keeps the pointer, not a copy.
+
+
+class _ManagedTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_index", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+    )
+
+
+class Tensor:
+    """A view of `memory`, which has an `address`. The offset and strides count elements."""
+
+    def __init__(self, memory, device, dtype, shape, strides, offset):
+        self.memory, self.device, self.dtype = memory, device, dtype
+        self.shape, self.strides, self.offset = shape, strides, offset
+        size = storage_type(dtype).itemsize
+        axes = ctypes.c_int64 * len(shape)
+        self._managed = _ManagedTensor(
+            memory.address + offset * size,
+            *device,
+            len(shape),
+            _TYPE_CODES[dtype.rstrip("0123456789")],
+            8 * size,
+            1,
+            axes(*shape),
+            axes(*strides),
+        )
+
+    def __dlpack_device__(self):
+        return self.device
+
+    def __dlpack__(self, **_options):
+        return _new_capsule(ctypes.addressof(self._managed), _CAPSULE_NAME, None)
