@@ -62,7 +62,7 @@ std::optional<Digest> Digest::from_hex(std::string_view text) {
 std::string Digest::hex() const {
   std::string text;
   for (const std::uint8_t byte : bytes) {
-    fmt::format_to(std::back_inserter(text), "{:02x}", byte);
+    text += fmt::format("{:02x}", byte);
   }
   return text;
 }

@@ -43,6 +43,15 @@ struct Record {
   // Covers key, fingerprint, target, requirements and inputs: two builds with one id are
   // interchangeable, though their bytes may differ.
   Digest id() const;
+
+  // A precompiled header names this machine's files, so it is never uploaded or exported.
+  bool is_shareable() const { return kind != "pch"; }
+
+  bool operator==(const Record&) const = default;
 };
+
+// The bytes that are stored and signed. Decoding throws BadData.
+std::string encode_record(const Record& record);
+Record decode_record(std::string_view bytes);
 
 }  // namespace opkiln::cache

@@ -1,0 +1,18 @@
+// Sizes are those before compression. docs/formats.md states them all.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace opkiln::cache {
+
+inline constexpr std::size_t k_max_artifact_size = std::size_t{512} << 20;
+inline constexpr std::size_t k_max_record_size = std::size_t{16} << 20;
+inline constexpr std::size_t k_max_catalog_size = std::size_t{64} << 20;
+inline constexpr std::uint64_t k_max_bundle_size = std::uint64_t{16} << 30;
+
+// A lookup ranks every record of its key, and each edit of a header adds one.
+inline constexpr std::size_t k_max_records_per_key = 256;
+inline constexpr std::size_t k_max_header_sets = 8;  // Per key, toolchain and target.
+
+}  // namespace opkiln::cache

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace opkiln::cache {
+
+enum class Counter {
+  compiles,
+  local_hits,
+  remote_hits,
+  compile_ms,
+  saved_ms,
+  evictions,
+  damaged,
+  store_errors,
+  remote_errors,
+  remote_rejected,
+  uploads,
+  upload_errors,
+};
+
+struct CounterInfo {
+  std::string_view name;  // In the store and in `opkiln stats`, so it never changes.
+  std::string_view help;
+};
+
+// In the order of Counter.
+inline constexpr auto k_counters = std::to_array<CounterInfo>({
+    {"compiles", "Compiles"},
+    {"local_hits", "Hits in the local or base store"},
+    {"remote_hits", "Hits in the team store"},
+    {"compile_ms", "Time spent compiling"},
+    {"saved_ms", "Compile time saved by hits"},
+    {"evictions", "Records evicted"},
+    {"damaged", "Damaged records and databases dropped"},
+    {"store_errors", "Failed reads and writes of the local or base store"},
+    {"remote_errors", "Failed lookups in the team store"},
+    {"remote_rejected", "Untrusted or damaged entries in the team store"},
+    {"uploads", "Records published"},
+    {"upload_errors", "Failed uploads"},
+});
+
+struct Counters {
+  std::array<std::int64_t, k_counters.size()> values{};
+
+  std::int64_t& operator[](Counter counter) { return values[static_cast<std::size_t>(counter)]; }
+  std::int64_t operator[](Counter counter) const {
+    return values[static_cast<std::size_t>(counter)];
+  }
+  bool operator==(const Counters&) const = default;
+};
+
+}  // namespace opkiln::cache

@@ -1,0 +1,85 @@
+#include "cache/local/sqlite.hpp"
+
+#include <sqlite3.h>
+
+#include <cstring>
+
+#include "cache/encoding.hpp"
+
+namespace opkiln::cache {
+namespace {
+
+constexpr int k_busy_timeout_ms = 5000;
+
+void check_status(sqlite3* handle, int status) {
+  if (status == SQLITE_OK || status == SQLITE_ROW || status == SQLITE_DONE) {
+    return;
+  }
+  // Our SQL is fixed, so SQLITE_ERROR means that a table or a column is gone.
+  if (status == SQLITE_CORRUPT || status == SQLITE_NOTADB || status == SQLITE_ERROR) {
+    throw DamagedDatabase(sqlite3_errmsg(handle));
+  }
+  const int cause = sqlite3_system_errno(handle);
+  if ((status == SQLITE_IOERR || status == SQLITE_CANTOPEN) && cause != 0) {
+    fail("{} ({})", sqlite3_errmsg(handle), std::strerror(cause));
+  }
+  throw Error(sqlite3_errmsg(handle));
+}
+
+}  // namespace
+
+Query::~Query() { sqlite3_reset(m_statement); }
+
+bool Query::next() {
+  const int status = sqlite3_step(m_statement);
+  check_status(sqlite3_db_handle(m_statement), status);
+  return status == SQLITE_ROW;
+}
+
+std::int64_t Query::number(int column) const { return sqlite3_column_int64(m_statement, column); }
+
+std::string_view Query::bytes(int column) const {
+  const auto* data = static_cast<const char*>(sqlite3_column_blob(m_statement, column));
+  return {data, static_cast<std::size_t>(sqlite3_column_bytes(m_statement, column))};
+}
+
+Digest Query::digest(int column) const {
+  if (bytes(column).size() != sizeof(Digest)) {
+    throw DamagedDatabase("a digest has the wrong length");
+  }
+  return Decoder(bytes(column)).digest();
+}
+
+void Query::bind(int index, std::int64_t value) { sqlite3_bind_int64(m_statement, index, value); }
+
+void Query::bind(int index, std::string_view value) {
+  const char* never_null = value.empty() ? "" : value.data();
+  check_status(sqlite3_db_handle(m_statement),
+               sqlite3_bind_blob64(m_statement, index, never_null, value.size(), SQLITE_STATIC));
+}
+
+void Query::bind(int index, const Digest& value) { bind(index, bytes_of(value)); }
+
+Connection::Connection(const std::string& name, int flags) : m_handle(nullptr, sqlite3_close) {
+  sqlite3* handle = nullptr;
+  const int status = sqlite3_open_v2(name.c_str(), &handle, flags | SQLITE_OPEN_NOMUTEX, nullptr);
+  m_handle.reset(handle);
+  check_status(handle, status);
+  sqlite3_busy_timeout(handle, k_busy_timeout_ms);
+}
+
+void Connection::run_script(const char* sql) {
+  check_status(m_handle.get(), sqlite3_exec(m_handle.get(), sql, nullptr, nullptr, nullptr));
+}
+
+sqlite3_stmt* Connection::prepared(const char* sql) {
+  auto found = m_statements.find(sql);
+  if (found == m_statements.end()) {
+    sqlite3_stmt* statement = nullptr;
+    check_status(m_handle.get(), sqlite3_prepare_v2(m_handle.get(), sql, -1, &statement, nullptr));
+    found = m_statements.try_emplace(sql, statement, sqlite3_finalize).first;
+  }
+  return found->second.get();
+}
+
+}  // namespace opkiln::cache

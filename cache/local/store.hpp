@@ -1,0 +1,76 @@
+// A store on this machine. Safe to use from many threads and processes.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cache/local/database.hpp"
+#include "cache/local/tables.hpp"
+
+namespace opkiln::cache {
+
+// Damage is dropped and reported, and then looks like absence. Any other fault throws a
+// StoreError that names the store and a remedy.
+class StoreError : public Error {
+ public:
+  using Error::Error;
+};
+
+class Store {
+ public:
+  Store(const std::string& directory, StoreMode mode, Report on_damage);
+
+  // Most recently used first.
+  std::vector<Row> rows_of_key(const Digest& key);
+  std::vector<Row> rows_of_op(const std::string& op);
+  // One record at a time, since all of them may not fit in memory.
+  void for_each_row(const std::function<void(const Row&)>& visit);
+
+  std::optional<std::string> artifact(const Row& row);
+
+  // Evicts others to stay within `max_size`, which is no limit if 0. A `remote` queues an upload.
+  void insert(const NewRow& added, std::uint64_t max_size, const std::string& remote = {});
+
+  // These two only take a note, which the next write stores.
+  void count(Counter counter, std::int64_t amount = 1);
+  void note_use(const RowId& id, bool prewarmed);
+  void flush();
+
+  Usage usage();
+  // Checks the file, every digest and every signature. Returns the number of sound records.
+  std::int64_t verify();
+  // Evicts down to `max_size` and deletes a database that was set aside. Returns the evictions.
+  std::int64_t collect_garbage(std::uint64_t max_size);
+
+  void read(const Database::Work& work);
+  void write(const Database::Work& work);
+  Database& database() { return m_database; }
+
+ private:
+  struct Notes {
+    Counters counters;
+    std::map<RowId, Use> uses;
+  };
+
+  void explain_faults(const char* action, const std::function<void()>& work);
+  std::vector<Row> with_records(std::vector<Row> rows);
+  std::shared_ptr<const Record> load_record(const RowId& id);
+  std::optional<std::string> read_blob(const RowId& owner, const Digest& digest, std::size_t limit);
+  void drop(const RowId& id, const std::string& cause);
+  void report_damage(const std::string& message);
+
+  StoreMode m_mode;
+  Report m_on_damage;
+  Database m_database;
+
+  std::mutex m_mutex;
+  Notes m_notes;
+  // By RowId::body. A record that lists thousands of headers is too dear to decode at each hit.
+  std::map<Digest, std::shared_ptr<const Record>> m_decoded;
+  std::size_t m_decoded_size = 0;
+};
+
+}  // namespace opkiln::cache

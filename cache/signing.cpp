@@ -1,0 +1,149 @@
+#include "cache/signing.hpp"
+
+#include <fcntl.h>
+#include <openssl/err.h>
+#include <openssl/evp.h>
+#include <openssl/pem.h>
+#include <unistd.h>
+
+#include <map>
+#include <mutex>
+#include <system_error>
+
+#include "cache/encoding.hpp"
+#include "cache/file.hpp"
+
+namespace opkiln::cache {
+namespace {
+
+constexpr std::size_t k_public_key_size = 32;
+constexpr std::size_t k_signature_size = 64;
+constexpr std::size_t k_max_key_file_size = 4096;
+constexpr std::size_t k_max_parsed_keys = 256;
+
+template <class Object, auto release>
+using Owned = std::unique_ptr<Object, decltype([](Object* object) { release(object); })>;
+using Bio = Owned<BIO, BIO_free>;
+using SigningContext = Owned<EVP_MD_CTX, EVP_MD_CTX_free>;
+
+const unsigned char* unsigned_data(const std::string& bytes) {
+  return reinterpret_cast<const unsigned char*>(bytes.data());
+}
+
+unsigned char* unsigned_data(std::string& bytes) {
+  return reinterpret_cast<unsigned char*>(bytes.data());
+}
+
+std::string signed_message(const Digest& body) {
+  return Encoder("opkiln signature 1\n").digest(body).take();
+}
+
+std::string read_key_file(const std::string& path) {
+  try {
+    return File(path, O_RDONLY | O_NONBLOCK).read(k_max_key_file_size);
+  } catch (const std::system_error& error) {
+    fail("cannot read the key {}", error.what());
+  }
+}
+
+EVP_PKEY* parse_key(const std::string& text, bool is_private) {
+  const Bio bio(BIO_new_mem_buf(text.data(), static_cast<int>(text.size())));
+  const auto no_passphrase = [](char*, int, int, void*) { return -1; };
+  const auto parse = is_private ? PEM_read_bio_PrivateKey : PEM_read_bio_PUBKEY;
+  EVP_PKEY* key = parse(bio.get(), nullptr, no_passphrase, nullptr);
+  ERR_clear_error();
+  if (key != nullptr && EVP_PKEY_get_id(key) != EVP_PKEY_ED25519) {
+    EVP_PKEY_free(key);
+    return nullptr;
+  }
+  return key;
+}
+
+void write_key_file(const std::string& path, mode_t mode, const Bio& text) {
+  char* data = nullptr;
+  const std::size_t size = BIO_get_mem_data(text.get(), &data);
+  File(path, O_WRONLY | O_CREAT | O_EXCL, mode).write({data, size});
+}
+
+}  // namespace
+
+bool Signature::covers(const Digest& body) const {
+  const Owned<EVP_PKEY, EVP_PKEY_free> key(
+      EVP_PKEY_new_raw_public_key(EVP_PKEY_ED25519, nullptr, unsigned_data(signer), signer.size()));
+  const SigningContext context(EVP_MD_CTX_new());
+  const std::string message = signed_message(body);
+  const bool valid =
+      key && EVP_DigestVerifyInit(context.get(), nullptr, nullptr, nullptr, key.get()) == 1 &&
+      EVP_DigestVerify(context.get(), unsigned_data(value), value.size(), unsigned_data(message),
+                       message.size()) == 1;
+  ERR_clear_error();
+  return valid;
+}
+
+std::string key_id(const std::string& public_key) {
+  return Digest::of(public_key).hex().substr(0, 16);
+}
+
+Key::Key(EVP_PKEY* owned) : m_key(owned, EVP_PKEY_free), m_public_key(k_public_key_size, '\0') {
+  std::size_t size = m_public_key.size();
+  if (!m_key || EVP_PKEY_get_raw_public_key(owned, unsigned_data(m_public_key), &size) != 1) {
+    fail("OpenSSL cannot use Ed25519 keys here");
+  }
+}
+
+Key Key::read_private(const std::string& path) { return read(path, true); }
+
+Key Key::read_public(const std::string& path) { return read(path, false); }
+
+Key Key::read(const std::string& path, bool is_private) {
+  // Parsing takes OpenSSL several times as long as a whole hit.
+  static std::mutex mutex;
+  static std::map<std::pair<Digest, bool>, Key> parsed;
+
+  const std::string text = read_key_file(path);
+  const std::pair identity(Digest::of(text), is_private);
+  const std::lock_guard lock(mutex);
+  if (const auto found = parsed.find(identity); found != parsed.end()) {
+    return found->second;
+  }
+  EVP_PKEY* key = parse_key(text, is_private);
+  if (key == nullptr) {
+    fail("{} is not an Ed25519 {} key, like the {} file of `opkiln keygen NAME`", path,
+         is_private ? "private" : "public", is_private ? "NAME.key" : "NAME.pub");
+  }
+  if (parsed.size() == k_max_parsed_keys) {
+    parsed.clear();
+  }
+  return parsed.emplace(identity, Key(key)).first->second;
+}
+
+Key Key::generate(const std::string& name) {
+  for (const std::string& path : {name + ".key", name + ".pub"}) {
+    if (access(path.c_str(), F_OK) == 0) {
+      fail("{} exists, and a key is never overwritten. Choose another name.", path);
+    }
+  }
+  Key key(EVP_PKEY_Q_keygen(nullptr, nullptr, "ED25519"));
+  const Bio secret(BIO_new(BIO_s_mem()));
+  const Bio shared(BIO_new(BIO_s_mem()));
+  PEM_write_bio_PrivateKey(secret.get(), key.m_key.get(), nullptr, nullptr, 0, nullptr, nullptr);
+  PEM_write_bio_PUBKEY(shared.get(), key.m_key.get());
+  write_key_file(name + ".key", 0600, secret);
+  write_key_file(name + ".pub", 0644, shared);
+  return key;
+}
+
+Signature Key::sign(const Digest& body) const {
+  Signature signature{m_public_key, std::string(k_signature_size, '\0')};
+  std::size_t size = signature.value.size();
+  const SigningContext context(EVP_MD_CTX_new());
+  const std::string message = signed_message(body);
+  if (EVP_DigestSignInit(context.get(), nullptr, nullptr, nullptr, m_key.get()) != 1 ||
+      EVP_DigestSign(context.get(), unsigned_data(signature.value), &size, unsigned_data(message),
+                     message.size()) != 1) {
+    fail("OpenSSL cannot sign with key {}", key_id(m_public_key));
+  }
+  return signature;
+}
+
+}  // namespace opkiln::cache
