@@ -16,7 +16,7 @@ struct Generation {
 
 // As the newest PyTorch expands them.
 constexpr Generation k_generations[] = {
-    {"Kepler", "3.0 3.5+PTX"},
+    {"Kepler", "3.5+PTX"},
     {"Kepler+Tesla", "3.7"},
     {"Maxwell", "5.0 5.2+PTX"},
     {"Maxwell+Tegra", "5.3"},
@@ -30,6 +30,7 @@ constexpr Generation k_generations[] = {
     {"Hopper", "9.0+PTX"},
     {"Blackwell", "10.0 10.3 12.0 12.1+PTX"},
     {"Blackwell+Tegra", "11.0"},
+    {"Rubin", "10.7+PTX"},
 };
 
 bool take_prefix(std::string_view& text, std::string_view prefix) {

@@ -16,11 +16,15 @@ struct CudaJob {
   std::string instantiation;       // "fill<float,4>", or empty.
   client::Environment environment;
   client::Seconds timeout{60};
+  std::vector<std::string> kernels;  // Qualified names of other kernels whose symbols are wanted.
 };
 
 struct CudaImage {
   std::string bytes;   // A cubin, or PTX with its final NUL.
   std::string symbol;  // The mangled name of the instantiation.
+  // Of CudaJob::kernels. Clang's may differ: int64_t is `long long` to NVRTC, and nvcc names
+  // anonymous namespaces in its own way.
+  std::vector<std::string> kernel_symbols;
 };
 
 // Throws client::Error with the compiler's own message.

@@ -34,6 +34,8 @@ struct CudaToolchain {
   int version = 0;                        // 12040 for 12.4.
   std::string origin;                     // Where it was found, such as "pip wheel".
   std::vector<std::string> include_dirs;  // CUDA's headers of that version, where installed.
+  std::vector<int> capabilities;          // What it can build for, ascending.
+  std::string builtins;                   // NVRTC's companion library.
 
   std::string label() const;  // "NVRTC 12.4"
 };
@@ -46,6 +48,7 @@ struct CudaPlan {
   std::string reason;
 };
 
+// The usable ones, those nearest to the caller first. A setting that names one hides the others.
 std::vector<CudaToolchain> find_cuda_toolchains(const client::Caller& caller,
                                                 const client::Settings& settings);
 

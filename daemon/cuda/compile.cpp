@@ -1,0 +1,173 @@
+#include "daemon/cuda/compile.hpp"
+
+#include <sstream>
+
+#include "client/error.hpp"
+#include "client/installation.hpp"
+#include "daemon/cuda/discovery.hpp"
+#include "daemon/cuda/flags.hpp"
+#include "daemon/files.hpp"
+#include "daemon/process.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+using Words = std::vector<std::string>;
+
+constexpr std::string_view k_unit = "opkiln_unit";
+constexpr std::string_view k_address_prefix = "opkiln_kernel_address_";
+
+void append(Words& words, const Words& more) {
+  words.insert(words.end(), more.begin(), more.end());
+}
+
+bool makes_ptx(const CudaPlan& plan) { return plan.target.starts_with("compute_"); }
+
+std::string image_name(const CudaPlan& plan) {
+  return fmt::format("{}.{}", k_unit, makes_ptx(plan) ? "ptx" : "cubin");
+}
+
+Words shared_options(const CudaPlan& plan, const CudaJob& job, const CudaFlags& flags) {
+  const char* newest = plan.toolchain.version >= 11000 ? "c++17" : "c++14";
+  Words options{"-arch=" + plan.target,
+                "-std=" + (flags.standard.empty() ? newest : flags.standard)};
+  for (const std::string& folder : job.include_dirs) {
+    options.push_back("-I" + folder);
+  }
+  return options;
+}
+
+// Says what to do about a header that the compiler's own message only calls missing.
+std::string advice_on(const CudaToolchain& toolchain, const std::string& log) {
+  const bool lacks_header = log.find("open source file") != std::string::npos;
+  if (toolchain.compiler != CudaCompiler::nvrtc || !lacks_header) {
+    return "";
+  }
+  const int major = toolchain.version / 1000;
+  const std::string ending =
+      fmt::format("{}=={}.{}.*", major < 13 ? fmt::format("-cu{}", major) : "", major,
+                  toolchain.version % 1000 / 10);
+  const std::string from =
+      major < 11
+          ? "install NVIDIA's toolkit"
+          : fmt::format("pip install 'nvidia-cuda-runtime{0}' 'nvidia-cuda-cccl{0}'", ending);
+  return fmt::format(
+      "\nIf that is one of CUDA's headers, it must be of the compiler's version: {}. NVRTC has no "
+      "C++ standard library; for that, set compiler = \"nvcc\" in op.toml, or set OPKILN_NVCC.",
+      from);
+}
+
+void run_compiler(const CudaPlan& plan, const CudaJob& job, const Words& arguments,
+                  const client::Environment& environment) {
+  Outcome outcome = run({arguments, environment, job.directory, job.timeout});
+  if (outcome.status != 0) {
+    outcome.output.erase(outcome.output.find_last_not_of('\n') + 1);
+    client::fail("{} failed to compile for {}:\n{}{}", plan.toolchain.label(), plan.target,
+                 outcome.output, advice_on(plan.toolchain, outcome.output));
+  }
+}
+
+// Returns the kernels' symbols.
+Words run_nvrtc(const CudaPlan& plan, const CudaJob& job, const Words& kernels) {
+  const CudaToolchain& nvrtc = plan.toolchain;
+  const CudaFlags flags = sort_cuda_flags(job.flags);
+  Words arguments{client::installation().nvrtc_runner(),
+                  "compile",
+                  nvrtc.path,
+                  nvrtc.builtins,
+                  job.source,
+                  image_name(plan)};
+  append(arguments, kernels);
+  // All that NVRTC sees is device code, so a function needs no __device__.
+  append(arguments, {"--", "-default-device"});
+  if (nvrtc.version >= 12090) {
+    arguments.emplace_back("--no-cache");  // Its cache would load the driver and call cuInit.
+  }
+  append(arguments, shared_options(plan, job, flags));
+  append(arguments, flags.macros);
+  append(arguments, flags.for_nvrtc);
+  for (const std::string& folder : nvrtc.include_dirs) {
+    arguments.push_back("-I" + folder);
+  }
+  run_compiler(plan, job, arguments, nvrtc_environment(nvrtc.path));
+
+  std::istringstream lines(read_file(job.directory + "/" + image_name(plan) + ".symbols"));
+  return {std::istream_iterator<std::string>(lines), {}};
+}
+
+// Macros go in the file because nvcc splits a -D at commas and hands it to a shell. Taking a
+// kernel's address instantiates it, and leaves its symbol where the PTX shows it.
+std::string nvcc_unit(const CudaJob& job, const Words& macros, const Words& kernels) {
+  std::string text;
+  for (std::string macro : macros) {
+    const std::size_t equals = macro.find('=');
+    text += fmt::format("#undef {}\n", macro.substr(2, macro.find_first_of("=(") - 2));
+    if (macro[1] == 'D') {
+      macro = equals == std::string::npos ? macro + " 1" : macro.replace(equals, 1, " ");
+      text += fmt::format("#define {}\n", macro.substr(2));
+    }
+  }
+  text += fmt::format("#include \"{}\"\n", job.source);
+  for (std::size_t index = 0; index < kernels.size(); ++index) {
+    text += fmt::format("__device__ auto {}{} = &{};\n", k_address_prefix, index, kernels[index]);
+  }
+  return text;
+}
+
+Words run_nvcc(const CudaPlan& plan, const CudaJob& job, const Words& kernels) {
+  const CudaFlags flags = sort_cuda_flags(job.flags);
+  const std::string unit = fmt::format("{}.cu", k_unit);
+  write_file(job.directory + "/" + unit, nvcc_unit(job, flags.macros, kernels));
+
+  Words arguments{plan.toolchain.path, "-ccbin", plan.host_compiler, "--keep", unit};
+  append(arguments, {makes_ptx(plan) ? "-ptx" : "-cubin", "-o", image_name(plan)});
+  append(arguments, shared_options(plan, job, flags));
+  append(arguments, flags.for_nvcc);
+  client::Environment environment = job.environment;
+  environment["TMPDIR"] = ".";
+  run_compiler(plan, job, arguments, environment);
+
+  const std::string ptx = read_file(fmt::format("{}/{}.ptx", job.directory, k_unit));
+  Words symbols;
+  for (const std::string& kernel : kernels) {
+    const std::string start = fmt::format("{}{} = ", k_address_prefix, symbols.size());
+    const std::size_t found = ptx.find(start);
+    if (found == std::string::npos) {
+      client::fail("{} built no kernel named {}", plan.toolchain.label(), kernel);
+    }
+    const std::size_t first = found + start.size();
+    symbols.push_back(ptx.substr(first, ptx.find(';', first) - first));
+  }
+  return symbols;
+}
+
+}  // namespace
+
+CudaImage compile_cuda(const CudaPlan& plan, const CudaJob& job) {
+  Words kernels = job.kernels;
+  if (!job.instantiation.empty()) {
+    kernels.push_back(job.instantiation);
+  }
+  CudaImage image;
+  image.kernel_symbols = plan.toolchain.compiler == CudaCompiler::nvrtc
+                             ? run_nvrtc(plan, job, kernels)
+                             : run_nvcc(plan, job, kernels);
+  image.bytes = read_file(job.directory + "/" + image_name(plan));
+  const bool is_image = makes_ptx(plan) ? image.bytes.find(".target") != std::string::npos
+                                        : image.bytes.starts_with("\177ELF");
+  if (!is_image || image.kernel_symbols.size() != kernels.size()) {
+    client::fail(
+        "{} made no loadable image for {}. Remove any flag that changes its kind of output.",
+        plan.toolchain.label(), plan.target);
+  }
+  if (makes_ptx(plan) && image.bytes.back() != '\0') {
+    image.bytes.push_back('\0');
+  }
+  if (!job.instantiation.empty()) {
+    image.symbol = image.kernel_symbols.back();
+    image.kernel_symbols.pop_back();
+  }
+  return image;
+}
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,24 @@
+// Finds each NVRTC and nvcc, and asks it what it is.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "daemon/cuda/toolchain.hpp"
+
+namespace opkiln::daemon {
+
+struct CudaFind {
+  CudaToolchain toolchain;
+  std::string problem;  // Empty if it is usable.
+};
+
+// Nearest to the caller first. If a setting names a compiler, that is the only one of its kind, and
+// there is none of a kind that no setting names unless it is `insisted` on.
+std::vector<CudaFind> survey_cuda(const client::Caller& caller, const client::Settings& settings,
+                                  CudaCompiler compiler, bool insisted = false);
+
+// What opkiln-nvrtc runs in, which is nothing of the caller's.
+client::Environment nvrtc_environment(const std::string& library);
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,8 @@
+add_executable(opkiln-nvrtc main.cpp)
+# It runs with NVRTC's folder as its library path, where conda keeps a C++ runtime of its own.
+target_link_options(opkiln-nvrtc PRIVATE -static-libstdc++ -static-libgcc)
+target_link_libraries(opkiln-nvrtc PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(opkiln-nvrtc PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${OPKILN_STAGE}/libexec/opkiln)
+install(TARGETS opkiln-nvrtc DESTINATION libexec/opkiln)
+add_dependencies(opkiln_daemon opkiln-nvrtc)
