@@ -17,3 +17,5 @@ endfunction()
 opkiln_suite(cache opkiln_cache fmt::fmt)
 opkiln_suite(client opkiln_wire)
 opkiln_suite(daemon opkiln_daemon)
+
+add_subdirectory(driver)

@@ -10,15 +10,14 @@
 `-m "not driver"` select among them; `device.name` tells a test which it has.
 """
 
-import ctypes
-
 import numpy as np
 import pytest
 
 from support import dlpack
+from support.driver import has_real_driver, open_driver
 from support.numerics import assert_close, decode, encode, rounded, storage_type
 
-__all__ = ["assert_close", "cuda_device", "device", "rounded"]
+__all__ = ["assert_close", "cuda_device", "device", "driver", "rounded"]
 
 # NaN in every float format.
 POISON = 0xFF
@@ -58,7 +57,7 @@ class Device:
 
     def read(self, tensor):
         """A float64 copy, once all queued work has finished."""
-        raw = tensor.memory.read()
+        raw = np.frombuffer(tensor.memory.read(), np.uint8)
         view = _view(raw, tensor.dtype, tensor.shape, tensor.strides, tensor.offset)
         return decode(view, tensor.dtype)
 
@@ -96,7 +95,7 @@ class SimulatedGpu(Device):
         self.driver, self.index = driver, index
 
     def _wrap(self, raw, *layout):
-        memory = self.driver.upload(raw, self.index)
+        memory = self.driver.upload(raw.tobytes(), self.index)
         return dlpack.Tensor(memory, (dlpack.CUDA, self.index), *layout)
 
 
@@ -114,18 +113,17 @@ class RealGpu(Device):
         return tensor.double().cpu().numpy()
 
 
-def has_real_driver():
-    try:
-        return not hasattr(ctypes.CDLL("libcuda.so.1"), "testDriverFault")
-    except OSError:
-        return False
+def _require_test_driver():
+    if has_real_driver():
+        pytest.skip("the test driver would hide this machine's real one")
+    return open_driver()
 
 
 def _open_device(name):
     if name == "cpu":
         return Cpu()
     if name == "driver":
-        pytest.skip("the test driver is not built")
+        return SimulatedGpu(_require_test_driver())
     if has_real_driver():
         import torch
 
@@ -145,3 +143,9 @@ def device(request):
 @pytest.fixture(params=_CUDA_DEVICES)
 def cuda_device(request):
     return _open_device(request.param)
+
+
+@pytest.fixture
+def driver():
+    """The test driver in this process, with GPUs 9.0 and 8.6."""
+    return _require_test_driver()

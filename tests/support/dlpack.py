@@ -31,7 +31,10 @@ class _ManagedTensor(ctypes.Structure):
 
 
 class Tensor:
-    """A view of `memory`, which has an `address`. The offset and strides count elements."""
+    """A view of `memory`, which has an `address`. The offset and strides count elements.
+
+    Its capsules own nothing, so it must outlive whatever consumes them.
+    """
 
     def __init__(self, memory, device, dtype, shape, strides, offset):
         self.memory, self.device, self.dtype = memory, device, dtype
