@@ -1,0 +1,302 @@
+// Optimizers and gradient utilities over lists of tensors, for the CPU and for CUDA.
+// docs/optimizers.md explains the arguments that they share. Names with a leading underscore serve
+// other frameworks' interfaces and may change.
+#include <opkiln/op.h>
+
+#include "call.h"
+
+using namespace opkiln;
+
+namespace {
+
+constexpr Kernel k_adam = OPKILN_KERNEL(Adam);
+constexpr Kernel k_sgd = OPKILN_KERNEL(Sgd);
+constexpr Kernel k_lion = OPKILN_KERNEL(Lion);
+constexpr Kernel k_adagrad = OPKILN_KERNEL(Adagrad);
+constexpr Kernel k_lamb_norms = OPKILN_KERNEL(LambNorms);
+constexpr Kernel k_lamb = OPKILN_KERNEL(Lamb);
+constexpr Kernel k_axpby = OPKILN_KERNEL(Axpby);
+constexpr Kernel k_squares = OPKILN_KERNEL(Squares);
+constexpr Kernel k_largest = OPKILN_KERNEL(Largest);
+constexpr Kernel k_adam_rollback = OPKILN_KERNEL(AdamRollback);
+constexpr Kernel k_novograd = OPKILN_KERNEL(Novograd);
+constexpr Kernel k_trusted_update = OPKILN_KERNEL(TrustedUpdate);
+
+OPKILN_COLD Lists optimizer_lists(TensorList& p, const TensorList& g, TensorList* copy_to,
+                                  TensorList* unscaled_to, const List& m, const List& v = {},
+                                  const List& extra = {}) {
+  return {{{"p", &p},
+           {"g", &g},
+           {"copy_to", copy_to, true},
+           {"unscaled_to", unscaled_to, true},
+           m,
+           v,
+           extra}};
+}
+
+}  // namespace
+
+/// One Adam or AdamW step, in place. With max_v it is AMSGrad.
+extern "C" OPKILN_COLD void adam(const Context& context, TensorList& p, const TensorList& g,
+                                 TensorList& m, TensorList& v, long step = 0, double lr = 1e-3,
+                                 double beta1 = 0.9, double beta2 = 0.999, double eps = 1e-8,
+                                 double weight_decay = 0.0, bool adamw = true,
+                                 double grad_multiplier = 1.0, TensorList* copy_to = nullptr,
+                                 bool bias_correction = true, TensorList* max_v = nullptr,
+                                 TensorList* steps = nullptr, const Tensor* step_tensor = nullptr,
+                                 const Tensor* lr_tensor = nullptr,
+                                 const Tensor* inv_scale = nullptr,
+                                 TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr) {
+  Call call(context);
+  const Lists lists =
+      optimizer_lists(p, g, copy_to, unscaled_to, {"m", &m}, {"v", &v}, {"max_v", max_v});
+  const Adam rule{{},
+                  call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, adamw),
+                  call.moments(beta1, beta2, eps, bias_correction)};
+  call.skip_if(skip);
+  call.count_steps(lists, bias_correction, step, step_tensor, steps);
+  call.optimize(k_adam, &rule, lists);
+}
+
+/// One SGD step, in place. m is the momentum buffer, which first_step sets to the gradient.
+extern "C" OPKILN_COLD void sgd(const Context& context, TensorList& p, const TensorList& g,
+                                TensorList* m = nullptr, double lr = 1e-3, double momentum = 0.0,
+                                double dampening = 0.0, double weight_decay = 0.0,
+                                bool nesterov = false, bool first_step = false,
+                                bool decoupled = false, double grad_multiplier = 1.0,
+                                TensorList* copy_to = nullptr, const Tensor* lr_tensor = nullptr,
+                                const Tensor* inv_scale = nullptr,
+                                TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr) {
+  Call call(context);
+  const bool has_momentum = momentum != 0;
+  const Sgd rule{
+      {},       call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, decoupled),
+      momentum, dampening,
+      nesterov, first_step || !has_momentum};
+  call.require(check_finite(context, "momentum", momentum) &&
+               check_finite(context, "dampening", dampening));
+  if (has_momentum && m == nullptr) {
+    call.refuse(Failure::type, "m", "must be given unless momentum is 0");
+  }
+  call.skip_if(skip);
+  call.optimize(k_sgd, &rule,
+                optimizer_lists(p, g, copy_to, unscaled_to, {"m", has_momentum ? m : nullptr}));
+}
+
+/// One Lion step, in place.
+extern "C" OPKILN_COLD void lion(const Context& context, TensorList& p, const TensorList& g,
+                                 TensorList& m, double lr = 1e-4, double beta1 = 0.9,
+                                 double beta2 = 0.99, double weight_decay = 0.0,
+                                 double grad_multiplier = 1.0, TensorList* copy_to = nullptr,
+                                 const Tensor* lr_tensor = nullptr,
+                                 const Tensor* inv_scale = nullptr,
+                                 TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr,
+                                 double _sign_of_zero = 0.0) {
+  Call call(context);
+  const Lion rule{{},
+                  call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, true),
+                  beta1,
+                  beta2,
+                  _sign_of_zero};
+  call.require(check_fraction(context, "beta1", beta1) && check_fraction(context, "beta2", beta2));
+  call.skip_if(skip);
+  call.optimize(k_lion, &rule, optimizer_lists(p, g, copy_to, unscaled_to, {"m", &m}));
+}
+
+/// One Adagrad step, in place. v is the sum of squared gradients. Only lr_decay needs the step.
+extern "C" OPKILN_COLD void adagrad(
+    const Context& context, TensorList& p, const TensorList& g, TensorList& v, long step = 0,
+    double lr = 1e-2, double eps = 1e-10, double weight_decay = 0.0, double lr_decay = 0.0,
+    bool decoupled = false, double grad_multiplier = 1.0, TensorList* copy_to = nullptr,
+    TensorList* steps = nullptr, const Tensor* step_tensor = nullptr,
+    const Tensor* lr_tensor = nullptr, const Tensor* inv_scale = nullptr,
+    TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr, bool _decay_only_sum = false) {
+  Call call(context);
+  const Lists lists = optimizer_lists(p, g, copy_to, unscaled_to, {}, {"v", &v});
+  const Adagrad rule{
+      {},
+      call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, decoupled),
+      eps,
+      lr_decay,
+      _decay_only_sum};
+  call.require(check_not_negative(context, "eps", eps) &&
+               check_not_negative(context, "lr_decay", lr_decay));
+  call.skip_if(skip);
+  call.count_steps(lists, lr_decay != 0, step, step_tensor, steps);
+  call.optimize(k_adagrad, &rule, lists);
+}
+
+/// One LAMB step, in place.
+///
+/// Gradients shrink by max_grad_norm / grad_norm if the latter is larger. Each tensor's rate is
+/// scaled by its trust ratio if weight_decay is not 0 or always_adapt is set. The ratio is kept
+/// within min_ratio and max_ratio, and is also written to ratios.
+extern "C" OPKILN_COLD void lamb(
+    const Context& context, TensorList& p, const TensorList& g, TensorList& m, TensorList& v,
+    long step = 0, double lr = 1e-3, double beta1 = 0.9, double beta2 = 0.999, double eps = 1e-6,
+    double weight_decay = 0.01, bool adamw = true, double grad_multiplier = 1.0,
+    TensorList* copy_to = nullptr, bool bias_correction = true, bool grad_averaging = true,
+    const Tensor* grad_norm = nullptr, double max_grad_norm = 1.0, bool always_adapt = false,
+    double min_ratio = 0.0, double max_ratio = 1e300, Tensor* ratios = nullptr,
+    TensorList* steps = nullptr, const Tensor* step_tensor = nullptr,
+    const Tensor* lr_tensor = nullptr, const Tensor* inv_scale = nullptr,
+    TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr, Tensor* found_inf = nullptr,
+    TensorList* _update_to = nullptr, bool _eps_inside_sqrt = false) {
+  Call call(context);
+  const Lists lists =
+      optimizer_lists(p, g, copy_to, unscaled_to, {"m", &m}, {"v", &v}, {"_update_to", _update_to});
+  LambNorms rule{{{},
+                  call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, adamw),
+                  call.moments(beta1, beta2, eps, bias_correction),
+                  grad_averaging,
+                  _eps_inside_sqrt,
+                  call.scalar("grad_norm", grad_norm, 0),
+                  max_grad_norm,
+                  {},
+                  {nullptr, min_ratio, max_ratio}}};
+  const Numbers ratios_out = call.numbers("ratios", ratios, p.size);
+  call.skip_if(skip);
+  call.report_to(found_inf);
+  call.count_steps(lists, bias_correction, step, step_tensor, steps);
+  call.check(k_lamb, lists);
+  const bool adapts = always_adapt || weight_decay != 0;
+  if (adapts || found_inf != nullptr) {
+    const Totals* squares = call.run(k_lamb_norms, &rule, lists);
+    rule.trust.squares = adapts ? squares : nullptr;
+  }
+  call.run(k_lamb, static_cast<const Lamb*>(&rule), lists);
+  call.run(OPKILN_JOB(WriteRatios, call.skip(), rule.trust, ratios_out),
+           ratios_out.exist() ? p.size : 0);
+  call.advance_steps();
+}
+
+/// Writes the L2 norm of all of x * inv_scale to total, and that of every tensor to each.
+/// Sets found_inf to 1 if a norm is not finite. The result does not vary from run to run.
+extern "C" OPKILN_COLD void l2norm(const Context& context, const TensorList& x, Tensor& total,
+                                   Tensor* each = nullptr, const Tensor* inv_scale = nullptr,
+                                   Tensor* found_inf = nullptr) {
+  Call call(context);
+  const Lists lists{{{"x", &x}}};
+  const Squares rule{{call.scalar("inv_scale", inv_scale, 1)}};
+  const Numbers total_out = call.numbers("total", &total);
+  const Numbers each_out = call.numbers("each", each, x.size);
+  call.report_to(found_inf);
+  call.check(k_squares, lists);
+  const Totals* squares = call.run(k_squares, &rule, lists);
+  call.run(OPKILN_JOB(WriteNorms, squares, x.size, each_out, total_out), x.size + 1);
+}
+
+/// out = factor * x, where out may be x. Sets found_inf to 1 if some of x is not finite.
+extern "C" OPKILN_COLD void scale(const Context& context, const TensorList& x, TensorList& out,
+                                  double factor, Tensor* found_inf = nullptr) {
+  Call call(context);
+  // Adding -0 changes nothing, not even a zero's sign.
+  const Axpby rule{factor, -0.0, true, false};
+  call.report_to(found_inf);
+  call.optimize(k_axpby, &rule, {{{"x", &x}, {}, {}, {}, {"out", &out}}});
+}
+
+/// out = a * x + b * y, where out may be x or y. Sets found_inf to 1 if a checked input is not
+/// finite.
+extern "C" OPKILN_COLD void axpby(const Context& context, const TensorList& x, const TensorList& y,
+                                  TensorList& out, double a, double b, Tensor* found_inf = nullptr,
+                                  bool check_x = true, bool check_y = true) {
+  Call call(context);
+  const Axpby rule{a, b, check_x, check_y};
+  call.report_to(found_inf);
+  call.optimize(k_axpby, &rule, {{{"x", &x}, {"y", &y}, {}, {}, {"out", &out}}});
+}
+
+/// Undoes the AdamW step with these arguments. A parameter that would not be finite becomes 0.
+extern "C" OPKILN_COLD void _adam_rollback(const Context& context, TensorList& p,
+                                           const TensorList& g, TensorList& m, TensorList& v,
+                                           long step, double lr, double beta1, double beta2,
+                                           double eps, double weight_decay) {
+  Call call(context);
+  const Lists lists = optimizer_lists(p, g, nullptr, nullptr, {"m", &m}, {"v", &v});
+  const AdamRollback rule{{},
+                          {{},
+                           call.descent(lr, nullptr, nullptr, 1, weight_decay, true),
+                           call.moments(beta1, beta2, eps, true)}};
+  call.count_steps(lists, true, step);
+  call.optimize(k_adam_rollback, &rule, lists);
+}
+
+/// One NovoGrad step. norms holds each tensor's running L2 norm, or with use_largest its running
+/// largest magnitude. Unless decoupled, weight decay goes into the moment.
+extern "C" OPKILN_COLD void _novograd(const Context& context, TensorList& p, const TensorList& g,
+                                      TensorList& m, Tensor& norms, long step, double lr,
+                                      double beta1, double beta2, double eps, double weight_decay,
+                                      bool bias_correction, bool grad_averaging, bool decoupled,
+                                      bool use_largest, Tensor* found_inf = nullptr) {
+  Call call(context);
+  const Lists lists = optimizer_lists(p, g, nullptr, nullptr, {"m", &m});
+  const Novograd rule{{},
+                      call.descent(lr, nullptr, nullptr, 1, weight_decay, decoupled),
+                      call.moments(beta1, beta2, eps, bias_correction),
+                      grad_averaging,
+                      call.numbers("norms", &norms, p.size)};
+  call.report_to(found_inf);
+  call.count_steps(lists, bias_correction, step);
+  call.check(k_novograd, lists);
+  const Squares squares{{known(1)}};
+  const Largest largest{{known(1)}};
+  const Lists gradients{{{"g", &g}}};
+  const Totals* measures = use_largest ? call.run(k_largest, &largest, gradients)
+                                       : call.run(k_squares, &squares, gradients);
+  call.run(OPKILN_JOB(BlendNorms, measures, rule.norms, beta2, use_largest), p.size);
+  call.run(k_novograd, &rule, lists);
+}
+
+/// LAMB's first half: advances m and v and writes the update. decays has one for each tensor.
+/// p keeps its values.
+extern "C" OPKILN_COLD void _lamb_stage1(const Context& context, TensorList& p, const TensorList& g,
+                                         TensorList& m, TensorList& v, TensorList& update,
+                                         const Tensor& decays, long step, double beta1,
+                                         double beta2, double eps, const Tensor& grad_norm,
+                                         double max_grad_norm) {
+  Call call(context);
+  const Lists lists =
+      optimizer_lists(p, g, nullptr, nullptr, {"m", &m}, {"v", &v}, {"update", &update});
+  const Lamb rule{{},
+                  call.descent(0, nullptr, nullptr, 1, 0, true),
+                  call.moments(beta1, beta2, eps, true),
+                  true,
+                  false,
+                  call.scalar("grad_norm", &grad_norm, 0),
+                  max_grad_norm,
+                  call.numbers("decays", &decays, p.size),
+                  {}};
+  call.count_steps(lists, true, step);
+  call.optimize(k_lamb, &rule, lists);
+}
+
+/// LAMB's second half: p -= lr * update, scaled by the ratio of the norms if adapts.
+extern "C" OPKILN_COLD void _lamb_stage2(const Context& context, TensorList& p,
+                                         const TensorList& update, const Tensor& p_norms,
+                                         const Tensor& update_norms, double lr, bool adapts) {
+  Call call(context);
+  const TrustedUpdate rule{{},
+                           lr,
+                           adapts,
+                           call.numbers("p_norms", &p_norms, p.size),
+                           call.numbers("update_norms", &update_norms, p.size)};
+  call.optimize(k_trusted_update, &rule, {{{"p", &p}, {"update", &update}}});
+}
+
+/// Shrinks a loss scale after `hysteresis` overflows, or grows it after growth_interval steps
+/// without one.
+extern "C" OPKILN_COLD void _update_scale_hysteresis(const Context& context, Tensor& scale,
+                                                     Tensor& growth_tracker,
+                                                     Tensor& hysteresis_tracker,
+                                                     const Tensor& found_inf, double growth_factor,
+                                                     double backoff_factor, long growth_interval,
+                                                     long hysteresis) {
+  Call call(context);
+  call.run(OPKILN_JOB(UpdateLossScale, call.numbers("scale", &scale),
+                      call.numbers("growth_tracker", &growth_tracker),
+                      call.numbers("hysteresis_tracker", &hysteresis_tracker),
+                      call.scalar("found_inf", &found_inf, 0), growth_factor, backoff_factor,
+                      static_cast<double>(growth_interval), static_cast<double>(hysteresis)),
+           1);
+}

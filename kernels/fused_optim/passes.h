@@ -1,0 +1,229 @@
+// One pass of a rule over all tensors of a call, on the CPU or on a GPU.
+#pragma once
+
+#include "batch.h"
+#include "cpu_chunks.h"
+
+namespace opkiln {
+
+// A rule with its type erased, so that the code around it is compiled once.
+struct Kernel {
+  const char* names[2];  // For float and for double arithmetic.
+  Loop loops[2];
+  u32 rule_bytes;
+  u32 reads;
+  u32 writes;
+  Reduction reduction;
+
+  bool sums() const { return reduction == Reduction::sum || reduction == Reduction::largest; }
+};
+
+// Where each tensor's step number comes from.
+struct Steps {
+  Scalar common = known(1);
+  const TensorList* finished = nullptr;  // A counter for each tensor, in place of `common`.
+};
+
+inline OPKILN_COLD Numbers numbers_of(const Tensor& tensor) {
+  return {tensor.data, format_of(tensor.dtype)};
+}
+
+inline OPKILN_COLD Scalar scalar_of(const Tensor& tensor) {
+  const Numbers numbers = numbers_of(tensor);
+  if (!tensor.device.is_cuda()) {
+    return known(numbers.get());
+  }
+  Scalar scalar;
+  scalar.data = numbers.data;
+  scalar.format = numbers.format;
+  return scalar;
+}
+
+inline OPKILN_COLD double load_double(const Item& item, int operand, i64 at) {
+  const void* data = item.data[operand];
+  double value = 0;
+  switch (item.formats[operand]) {
+    case Format::float64:
+      __builtin_memcpy(&value, static_cast<const char*>(data) + at * sizeof value, sizeof value);
+      return value;
+    case Format::float32:
+      return simd::load(static_cast<const float*>(data) + at, 1)[0];
+    case Format::bfloat16:
+      return simd::load(static_cast<const bfloat16*>(data) + at, 1)[0];
+    case Format::float16:
+      return simd::load(static_cast<const half*>(data) + at, 1)[0];
+    default:
+      return value;
+  }
+}
+
+inline OPKILN_COLD void store_double(const Item& item, int operand, i64 at, double value) {
+  void* data = item.data[operand];
+  const simd::Floats narrow = static_cast<float>(value);
+  switch (item.formats[operand]) {
+    case Format::float64:
+      __builtin_memcpy(static_cast<char*>(data) + at * sizeof value, &value, sizeof value);
+      break;
+    case Format::float32:
+      return simd::store(static_cast<float*>(data) + at, narrow, 1);
+    case Format::bfloat16:
+      return simd::store(static_cast<bfloat16*>(data) + at, narrow, 1);
+    case Format::float16:
+      return simd::store(static_cast<half*>(data) + at, narrow, 1);
+    default:
+      break;
+  }
+}
+
+// For float64, which is for checking results more than for speed.
+template <class Rule>
+OPKILN_COLD Totals double_loop(const void* rule, const Item& item, i64 begin, i64 end) {
+  const auto step = static_cast<const Rule*>(rule)->template prepare<double>(item);
+  Totals totals{0, 0};
+  for (i64 at = begin; at < end; ++at) {
+    double x[k_slots];
+    for (int slot = 0; slot < k_slots; ++slot) {
+      x[slot] = Rule::k_reads >> slot & 1 ? load_double(item, slot, at) : 0;
+    }
+    step(x);
+    for (int operand = 0; operand < k_max_operands; ++operand) {
+      if (Rule::k_writes >> operand & 1 && item.formats[operand] != Format::none) {
+        store_double(item, operand, at,
+                     operand == Operand::copy ? load_double(item, Operand::p, at) : x[operand]);
+      }
+    }
+    totals = combine(Rule::k_reduction, totals, {x[k_first_term], x[k_second_term]});
+  }
+  return totals;
+}
+
+// Its functions return false after a failure, which the context has recorded.
+struct Pass {
+  const Context& context;
+  const Kernel& kernel;
+  const void* rule;
+  const Lists& lists;
+  const Steps& steps;
+  const Flags& flags;
+  Totals* totals;  // If the rule sums: room for each tensor's, and last for all together.
+
+  OPKILN_COLD Item item(i64 index) const {
+    const bool counts = steps.finished != nullptr;
+    Item item = lists.item(index, counts ? scalar_of((*steps.finished)[index]) : steps.common);
+    item.step_is_previous = counts;
+    return item;
+  }
+
+  OPKILN_COLD Totals* make_partials(i64 count) const {
+    return static_cast<Totals*>(context.workspace((count + 1) * sizeof(Totals)));
+  }
+
+  OPKILN_COLD bool run_on_cpu() const {
+    const Chunks chunks(context, lists);
+    Totals* const partials =
+        chunks.is_valid() ? make_partials(chunks.first(lists.size())) : nullptr;
+    if (partials == nullptr || flags.skip.get() != 0) {
+      return partials != nullptr;
+    }
+    chunks.for_each([&](i64 chunk, i64 index, i64 begin) {
+      Item mine = item(index);
+      partials[chunk] = mine.is_double ? kernel.loops[1](rule, mine, begin, chunk_end(mine, begin))
+                                       : run_chunk(kernel.loops[0], rule, kernel.writes,
+                                                   kernel.reduction, mine, begin);
+    });
+    Totals of_all{0, 0};
+    for (i64 index = 0; index < lists.size(); ++index) {
+      Totals of_tensor{0, 0};
+      for (i64 chunk = chunks.first(index); chunk < chunks.first(index + 1); ++chunk) {
+        of_tensor = combine(kernel.reduction, of_tensor, partials[chunk]);
+      }
+      of_all = combine(kernel.reduction, of_all, of_tensor);
+      if (kernel.sums()) {
+        totals[index] = of_tensor;
+      }
+    }
+    if (kernel.sums()) {
+      totals[lists.size()] = of_all;
+    }
+    flags.note(of_all);
+    return true;
+  }
+
+  OPKILN_COLD u32 blocks_of(i64 index) const {
+    return (size_of(*lists.at(0, index)) + k_block_elements - 1) / k_block_elements;
+  }
+
+  OPKILN_COLD bool run_on_gpu() const {
+    i64 blocks = 0;
+    for (i64 index = 0; kernel.sums() && index < lists.size(); ++index) {
+      blocks += blocks_of(index);
+    }
+    Totals* const partials = kernel.sums() ? make_partials(blocks) : nullptr;
+    if (!kernel.sums()) {
+      return launch_batches(nullptr);
+    }
+    return partials != nullptr && launch_batches(partials) && launch_gathers(partials);
+  }
+
+  OPKILN_COLD bool launch_batches(Totals* partials) const {
+    Batch batch;
+    batch.flags = flags;
+    batch.partials = partials;
+    batch.count = 0;
+    batch.first_blocks[0] = 0;
+    for (i64 index = 0; index < lists.size(); ++index) {
+      const Item next = item(index);
+      if (next.size == 0) {
+        continue;
+      }
+      const bool fits = batch.count == 0 || (batch.count < Batch::k_capacity &&
+                                             next.is_double == batch.items[0].is_double);
+      if (!fits && !flush(batch)) {
+        return false;
+      }
+      batch.items[batch.count] = next;
+      batch.first_blocks[batch.count + 1] = batch.first_blocks[batch.count] + blocks_of(index);
+      ++batch.count;
+    }
+    return batch.count == 0 || flush(batch);
+  }
+
+  OPKILN_COLD bool flush(Batch& batch) const {
+    const u32 blocks = batch.first_blocks[batch.count];
+    const LaunchShape shape{{blocks}, {k_block_threads}};
+    const void* const arguments[] = {rule, &batch};
+    const u32 sizes[] = {kernel.rule_bytes, sizeof batch};
+    const char* name = kernel.names[batch.items[0].is_double ? 1 : 0];
+    const bool launched = context.launch_fn(&context, name, &shape, arguments, sizes, 2);
+    batch.partials += kernel.sums() ? blocks : 0;
+    batch.count = 0;
+    return launched;
+  }
+
+  // Blocks' totals are combined by a later kernel, not by atomics, so the order never varies.
+  OPKILN_COLD bool launch_gathers(const Totals* partials) const {
+    Ranges ranges;
+    ranges.flags = flags;
+    ranges.in = partials;
+    ranges.reduction = kernel.reduction;
+    ranges.bounds[0] = 0;
+    for (i64 index = 0; index < lists.size();) {
+      ranges.out = totals + index;
+      u32 count = 0;
+      for (; count < Ranges::k_capacity && index < lists.size(); ++count, ++index) {
+        ranges.bounds[count + 1] = ranges.bounds[count] + blocks_of(index);
+      }
+      if (!context.launch("gather", {{count}, {k_block_threads}}, ranges)) {
+        return false;
+      }
+      ranges.bounds[0] = ranges.bounds[count];
+    }
+    ranges.in = totals;
+    ranges.out = totals + lists.size();
+    ranges.bounds[0] = 0;
+    ranges.bounds[1] = lists.size();
+    return context.launch("gather", {{1}, {k_block_threads}}, ranges);
+  }
+};
+
+}  // namespace opkiln
