@@ -3,6 +3,7 @@ project(opkiln VERSION 0.1.0 LANGUAGES C CXX)
 
 option(OPKILN_TESTS "Build the tests" OFF)
 option(OPKILN_PYTHON "Build the Python package" ON)
+option(OPKILN_WERROR "Treat warnings as errors" ON)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -20,8 +21,8 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 include(packaging/dependencies.cmake)
 
 # Designated initialisers leave members at their defaults on purpose.
-add_compile_options(-Wall -Wextra -Wshadow -Werror -Wno-missing-field-initializers
-                    -ffunction-sections -fdata-sections)
+add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${OPKILN_WERROR}>:-Werror>
+                    -Wno-missing-field-initializers -ffunction-sections -fdata-sections)
 add_link_options(LINKER:--gc-sections LINKER:--as-needed LINKER:--build-id=sha1)
 add_compile_definitions(OPKILN_VERSION="${PROJECT_VERSION}")
 include_directories(${PROJECT_SOURCE_DIR} kernels/include)

@@ -34,12 +34,22 @@ install_pip() {
   .venv/bin/uv pip install -q --python .venv/bin/python "$@"
 }
 
+toolchain_options=(-DCMAKE_C_COMPILER=clang-19 -DCMAKE_CXX_COMPILER=clang++-19
+  -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_{EXE,SHARED,MODULE}_LINKER_FLAGS=-fuse-ld=lld)
+
 configure() {
   grep -qsx "OPKILN_TESTS:BOOL=$1" build/CMakeCache.txt && [[ -f build/build.ninja ]] && return
   cmake -S . -B build -G Ninja -DOPKILN_TESTS:BOOL="$1" -DPython_EXECUTABLE="$PWD/.venv/bin/python" \
-    -DCMAKE_C_COMPILER=clang-19 -DCMAKE_CXX_COMPILER=clang++-19 \
-    -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_{EXE,SHARED,MODULE}_LINKER_FLAGS=-fuse-ld=lld \
-    >/dev/null
+    "${toolchain_options[@]}" >/dev/null
+}
+
+# pip's options for building in the folder $1, beside build/, with the commands that ccache knows.
+pip_reusing_build() {
+  local option
+  echo "--config-settings=build-dir=$1 --config-settings=build.tool-args=-j${MAX_JOBS:-$(nproc)}"
+  for option in "${toolchain_options[@]}" -DOPKILN_WERROR=ON; do
+    echo "--config-settings=cmake.define.${option#-D}"
+  done
 }
 
 prepare_product() {
