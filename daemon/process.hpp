@@ -14,6 +14,7 @@ struct Command {
   client::Environment environment;
   std::string directory;
   client::Seconds timeout{60};
+  std::string input = "/dev/null";  // The file that is its stdin.
 };
 
 struct Outcome {

@@ -1,0 +1,180 @@
+#include "client/connection.hpp"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/file.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <cstdio>
+#include <cstring>
+#include <thread>
+
+#include "client/codec.hpp"
+#include "client/error.hpp"
+#include "client/installation.hpp"
+#include "client/places.hpp"
+#include "client/settings.hpp"
+#include "client/text.hpp"
+
+namespace opkiln::client {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+constexpr int k_most_lost_daemons = 20;
+
+// Keeps a wait interruptible, and never silent for long.
+class Wait {
+ public:
+  explicit Wait(const Interrupted& interrupted) : m_interrupted(interrupted) {}
+
+  void set_activity(std::string activity) { m_activity = std::move(activity); }
+
+  void tick() {
+    if (m_interrupted && m_interrupted()) {
+      throw Error(ErrorKind::interrupted, "interrupted while " + m_activity);
+    }
+    if (const auto now = Clock::now(); now >= m_next_report) {
+      fmt::print(stderr, "opkiln: {} ({} s)\n", m_activity, (now - m_start) / 1s);
+      m_next_report = now + 30s;
+    }
+  }
+
+ private:
+  const Interrupted& m_interrupted;
+  std::string m_activity = "waiting for the daemon";
+  Clock::time_point m_start = Clock::now();
+  Clock::time_point m_next_report = m_start + 3s;
+};
+
+// Returns once the daemon listens or has given up. It detaches itself, and takes nothing of our
+// environment, since it will serve other jobs too.
+void spawn_daemon(const std::string& socket, const std::string& store) {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) {
+    fail("cannot start opkiln's daemon: {}", std::strerror(errno));
+  }
+  const Descriptor complaints(ends[0]);
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, ends[1], STDERR_FILENO);
+  const std::string program = installation().command();
+  const std::string socket_setting = fmt::format("{}={}", k_socket_variable, socket);
+  const std::string store_setting = "OPKILN_CACHE_DIR=" + store;
+  std::array<const char*, 4> arguments{program.c_str(), "daemon", "run", nullptr};
+  std::array<const char*, 3> environment{socket_setting.c_str(), store_setting.c_str(), nullptr};
+  pid_t child = 0;
+  const int error =
+      posix_spawn(&child, program.c_str(), &actions, nullptr, const_cast<char**>(arguments.data()),
+                  const_cast<char**>(environment.data()));
+  posix_spawn_file_actions_destroy(&actions);
+  close(ends[1]);
+  if (error != 0) {
+    fail("cannot start {}: {}. Reinstall opkiln on a file system that allows programs to run.",
+         program, std::strerror(error));
+  }
+  // Not the pipe's end: a process that we fork meanwhile would hold it open.
+  TEMP_FAILURE_RETRY(waitpid(child, nullptr, 0));
+  fcntl(complaints.get(), F_SETFL, O_NONBLOCK);
+  std::array<char, 4096> text{};
+  if (const ssize_t size = read(complaints.get(), text.data(), text.size()); size > 0) {
+    if (!connect_to(socket)) {
+      fail("the daemon did not start: {}", std::string_view(text.data(), size - 1));
+    }
+  }
+}
+
+// The lock only spares a crowd of clients from each starting a process: daemons settle among
+// themselves which one stays. So a lock that is held for long is ignored.
+Descriptor connect_or_start(const std::string& socket, const std::string& store, Wait& wait) {
+  if (Descriptor connection = connect_to(socket)) {
+    return connection;
+  }
+  const std::string lock_path = parent_of(socket) + "/start.lock";
+  const Descriptor lock(open(lock_path.c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0600));
+  const auto patience = Clock::now() + 5s;
+  while (lock && flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && Clock::now() < patience) {
+    std::this_thread::sleep_for(5ms);
+    wait.tick();
+    if (Descriptor connection = connect_to(socket)) {
+      return connection;
+    }
+  }
+  if (Descriptor connection = connect_to(socket)) {
+    return connection;
+  }
+  spawn_daemon(socket, store);
+  flock(lock.get(), LOCK_UN);
+  return connect_to(socket);
+}
+
+std::optional<Message> await_reply(int connection, Wait& wait) {
+  while (auto message = receive_message(connection, [&] { wait.tick(); })) {
+    switch (message->kind) {
+      case MessageKind::progress:
+        wait.set_activity(message->part(0));
+        break;
+      case MessageKind::warning:
+        fmt::print(stderr, "opkiln: {}\n", message->part(0));
+        break;
+      case MessageKind::error:
+        throw Error(ErrorKind::failure, message->part(0));
+      default:
+        return message;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+sockaddr_un socket_address(const std::string& path) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  path.copy(address.sun_path, sizeof address.sun_path - 1);
+  return address;
+}
+
+Descriptor connect_to(const std::string& path) {
+  Descriptor connection(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  if (!connection) {
+    fail("cannot make a socket: {}. Raise the limit on open files.", std::strerror(errno));
+  }
+  const sockaddr_un address = socket_address(path);
+  if (TEMP_FAILURE_RETRY(connect(connection.get(), reinterpret_cast<const sockaddr*>(&address),
+                                 sizeof address)) != 0) {
+    return {};
+  }
+  if (!trusted_peer(connection.get())) {
+    fail("another user is listening on {}. Remove that socket.", path);
+  }
+  return connection;
+}
+
+Message ask_daemon(MessageKind kind, std::vector<std::string_view> parts,
+                   const Interrupted& interrupted) {
+  const Caller caller = describe_caller();
+  const std::string store = read_settings(caller).cache_dir;
+  const std::string encoded_caller = encode(caller);
+  parts.insert(parts.begin(), encoded_caller);
+  Wait wait(interrupted);
+  for (int lost = 0; lost < k_most_lost_daemons; ++lost) {
+    if (const Descriptor connection = connect_or_start(socket_path(caller, store), store, wait)) {
+      // A daemon that refuses the request may answer and hang up before all of it is sent.
+      send_message(connection.get(), kind, parts);
+      if (auto reply = await_reply(connection.get(), wait)) {
+        return std::move(*reply);
+      }
+    }
+    std::this_thread::sleep_for(lost * 5ms);
+    wait.tick();
+  }
+  fail(
+      "opkiln's daemon died {} times during one request. See {}/daemon.log, and check whether the "
+      "system kills it for memory.",
+      k_most_lost_daemons, store);
+}
+
+}  // namespace opkiln::client

@@ -1,0 +1,120 @@
+#include "client/places.hpp"
+
+#include <sys/stat.h>
+#include <sys/statfs.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "client/error.hpp"
+#include "client/installation.hpp"
+#include "client/text.hpp"
+
+namespace opkiln::client {
+namespace {
+
+// statfs types of NFS, Lustre, GPFS, CIFS, SMB2, Ceph, BeeGFS, AFS, PanFS and Weka.
+constexpr std::array<std::uint32_t, 10> k_network_file_systems{
+    0x6969,     0x0BD00BD0, 0x47504653, 0xFF534D42, 0xFE534D42,
+    0x00C36400, 0x19830326, 0x5346414F, 0xAAD7AAEA, 0x18031977};
+
+// Empty if neither the variable nor HOME is an absolute path.
+std::string xdg_dir(const Caller& caller, const char* name, const char* under_home) {
+  const std::string chosen = variable(caller.environment, name).value_or("");
+  const std::string home = variable(caller.environment, "HOME").value_or("");
+  if (chosen.starts_with('/')) {
+    return absolute("opkiln", chosen);
+  }
+  return home.starts_with('/') ? absolute("opkiln", home + "/" + under_home) : "";
+}
+
+std::string nearest_existing(std::string path) {
+  while (path != "/" && access(path.c_str(), F_OK) != 0) {
+    path = parent_of(path);
+  }
+  return path;
+}
+
+bool is_on_network(const std::string& existing) {
+  struct statfs info{};
+  return statfs(existing.c_str(), &info) == 0 &&
+         std::ranges::count(k_network_file_systems, static_cast<std::uint32_t>(info.f_type)) > 0;
+}
+
+// Our own folder under the first parent that allows one. Another user may have taken the name.
+std::string private_dir(const std::vector<std::string>& parents) {
+  for (const std::string& parent : parents) {
+    std::string path = fmt::format("{}/opkiln-{}", parent, geteuid());
+    struct stat info{};
+    const auto exists = [&] { return lstat(path.c_str(), &info) == 0; };
+    if (!exists()) {
+      mkdir(path.c_str(), 0700);
+      exists();
+    }
+    if (S_ISDIR(info.st_mode) && info.st_uid == geteuid() && (info.st_mode & 077) == 0 &&
+        access(path.c_str(), W_OK) == 0) {
+      return path;
+    }
+  }
+  fail(
+      "cannot make a private folder opkiln-{} in any of {}. Make one of them writable, and remove "
+      "any folder of that name that is not yours alone.",
+      geteuid(), join(parents, ", "));
+}
+
+std::string identify(const std::string& path) {
+  struct stat info{};
+  stat(path.c_str(), &info);
+  return fmt::format("{} {} {}.{}\n", info.st_ino, info.st_size, info.st_mtim.tv_sec,
+                     info.st_mtim.tv_nsec);
+}
+
+}  // namespace
+
+std::vector<std::string> config_files(const Caller& caller) {
+  std::vector<std::string> files{"/etc/opkiln/config.toml"};
+  if (const std::string folder = xdg_dir(caller, "XDG_CONFIG_HOME", ".config"); !folder.empty()) {
+    files.push_back(folder + "/config.toml");
+  }
+  return files;
+}
+
+std::string store_dir(const Caller& caller, const std::string& chosen) {
+  if (!chosen.empty()) {
+    if (is_on_network(nearest_existing(chosen))) {
+      fail(
+          "the cache folder {0} is on a network file system, where a database would be damaged. "
+          "Unset OPKILN_CACHE_DIR, and share builds with OPKILN_REMOTE=file://{0} instead.",
+          chosen);
+    }
+    return chosen;
+  }
+  if (std::string usual = xdg_dir(caller, "XDG_CACHE_HOME", ".cache"); !usual.empty()) {
+    const std::string existing = nearest_existing(usual);
+    if (!is_on_network(existing) && access(existing.c_str(), W_OK) == 0) {
+      return usual;
+    }
+  }
+  return private_dir({"/var/tmp", "/tmp", "/dev/shm"}) + "/store";
+}
+
+std::string socket_path(const Caller& caller, const std::string& store) {
+  // /tmp comes first: a login's runtime folder goes away at logout, while its jobs run on.
+  std::vector<std::string> parents{"/tmp", "/dev/shm"};
+  for (const char* name : {"XDG_RUNTIME_DIR", "TMPDIR"}) {
+    const std::string parent = variable(caller.environment, name).value_or("");
+    if (parent.starts_with('/') && parent.size() + 48 < sizeof(sockaddr_un::sun_path)) {
+      parents.push_back(parent);
+    }
+  }
+  struct stat mounts{};
+  stat("/proc/self/ns/mnt", &mounts);
+  const std::string identity = fmt::format("{}{}{}\n{}", identify(installation().command()),
+                                           identify(installation().worker()), mounts.st_ino, store);
+  return fmt::format("{}/{:016x}.sock", private_dir(parents), std::hash<std::string>{}(identity));
+}
+
+}  // namespace opkiln::client

@@ -1,0 +1,21 @@
+// Where a caller's settings, store and daemon are.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "client/caller.hpp"
+
+namespace opkiln::client {
+
+// The later one wins. Never in the working directory, since settings choose compilers and keys.
+std::vector<std::string> config_files(const Caller& caller);
+
+// `chosen` if there is one, else the default. Never on a network file system, where SQLite's locks
+// and shared memory do not hold.
+std::string store_dir(const Caller& caller, const std::string& chosen);
+
+// One for each user, opkiln build, mount namespace and store, in a folder that only we can enter.
+std::string socket_path(const Caller& caller, const std::string& store);
+
+}  // namespace opkiln::client

@@ -1,0 +1,193 @@
+#include "daemon/process.hpp"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <csignal>
+#include <cstring>
+
+#include "client/descriptor.hpp"
+#include "client/error.hpp"
+#include "client/text.hpp"
+#include "daemon/file_digests.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+using client::Descriptor;
+
+constexpr size_t k_most_output_bytes = size_t{4} << 20;
+
+struct Pipe {
+  Descriptor reader;
+  Descriptor writer;
+
+  Pipe() {
+    std::array<int, 2> ends{};
+    if (pipe2(ends.data(), O_CLOEXEC) != 0) {
+      client::fail("cannot make a pipe: {}. Raise the limit on open files.", std::strerror(errno));
+    }
+    reader = Descriptor(ends[0]);
+    writer = Descriptor(ends[1]);
+  }
+};
+
+std::vector<char*> null_terminated(const std::vector<std::string>& words) {
+  std::vector<char*> pointers;
+  for (const std::string& word : words) {
+    if (word.find('\0') != std::string::npos) {
+      client::fail("'{}' is followed by a NUL character, which no program can be given. Remove it.",
+                   word.c_str());
+    }
+    pointers.push_back(const_cast<char*>(word.c_str()));
+  }
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+// Has the kernel SIGKILL this process group when the pipe's last writer closes. Unlike
+// PR_SET_PDEATHSIG, that also reaches the cc1plus under a g++ when we are killed outright.
+void die_with_pipe(int reader) {
+  fcntl(reader, F_SETFD, 0);
+  fcntl(reader, F_SETOWN, -getpid());
+  fcntl(reader, F_SETSIG, SIGKILL);
+  fcntl(reader, F_SETFL, O_ASYNC);
+}
+
+// A process group, which ends with this object.
+class Child {
+ public:
+  Child(const std::string& program, const Command& command) {
+    std::vector<std::string> variables;
+    for (const auto& [name, value] : command.environment) {
+      variables.push_back(name + "=" + value);
+    }
+    const auto arguments = null_terminated(command.arguments);
+    const auto environment = null_terminated(variables);
+    Pipe start_error;
+    m_id = fork();
+    if (m_id == 0) {
+      if (prepare(command)) {
+        execve(program.c_str(), arguments.data(), environment.data());
+      }
+      const int error = errno;
+      _exit(write(start_error.writer.get(), &error, sizeof error) > 0 ? 127 : 126);
+    }
+    int error = m_id < 0 ? errno : 0;
+    m_output.writer = {};
+    start_error.writer = {};
+    if (m_id < 0 || TEMP_FAILURE_RETRY(read(start_error.reader.get(), &error, sizeof error)) > 0) {
+      end();
+      client::fail("cannot run {}: {}", program, std::strerror(error));
+    }
+  }
+  Child(const Child&) = delete;
+  ~Child() { end(); }
+
+  int output() const { return m_output.reader.get(); }
+
+  // Leaves the child a zombie, so that its id cannot go to another group before end() signals it.
+  bool has_exited() const {
+    siginfo_t info{};
+    return waitid(P_PID, m_id, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid != 0;
+  }
+
+  int end() {
+    int status = 0;
+    if (m_id > 0) {
+      kill(-m_id, SIGKILL);
+      TEMP_FAILURE_RETRY(waitpid(m_id, &status, 0));
+      m_id = 0;
+    }
+    return status;
+  }
+
+ private:
+  // Runs between fork and exec, so it makes system calls only.
+  bool prepare(const Command& command) const {
+    setpgid(0, 0);
+    die_with_pipe(m_lifeline.reader.get());
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, nullptr);
+    signal(SIGPIPE, SIG_DFL);
+    const int input = open(command.input.c_str(), O_RDONLY | O_CLOEXEC);
+    return input >= 0 && dup2(input, STDIN_FILENO) >= 0 &&
+           dup2(m_output.writer.get(), STDOUT_FILENO) >= 0 &&
+           dup2(m_output.writer.get(), STDERR_FILENO) >= 0 &&
+           (command.directory.empty() || chdir(command.directory.c_str()) == 0);
+  }
+
+  Pipe m_output;
+  Pipe m_lifeline;
+  pid_t m_id = 0;
+};
+
+// False at the end of the output.
+bool read_output(int pipe, std::string& output) {
+  std::array<char, 1 << 14> block;
+  const ssize_t size = read(pipe, block.data(), block.size());
+  if (size > 0 && output.size() < k_most_output_bytes) {
+    output.append(block.data(), size);
+  }
+  return size != 0;
+}
+
+}  // namespace
+
+Outcome run(const Command& command) {
+  const std::string& name = command.arguments.at(0);
+  const std::string program =
+      find_program(name, {.environment = command.environment, .directory = command.directory});
+  if (program.empty()) {
+    client::fail("cannot run {}: there is no such program. Install it, or correct PATH.", name);
+  }
+  Child child(program, command);
+  const auto deadline = std::chrono::steady_clock::now() + command.timeout;
+  Outcome outcome;
+  // The output's end does not show the exit, nor the reverse: a helper may hold the pipe open.
+  for (pollfd output{child.output(), POLLIN, 0};;) {
+    const timespec pause{0, output.fd < 0 ? 200'000 : 50'000'000};
+    if (ppoll(&output, 1, &pause, nullptr) > 0) {
+      output.fd = read_output(output.fd, outcome.output) ? output.fd : -1;
+    } else if (child.has_exited() && poll(&output, 1, 0) <= 0) {
+      break;
+    }
+    if (std::chrono::steady_clock::now() > deadline) {
+      client::fail(
+          "{} did not finish in {:g} s and was stopped. If it needs longer, raise "
+          "OPKILN_COMPILE_TIMEOUT.",
+          client::name_of(name), command.timeout.count());
+    }
+  }
+  const int status = child.end();
+  if (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) {
+    client::fail(
+        "{} was killed, most likely for lack of memory. Free some or lower MAX_JOBS, and "
+        "try again.",
+        client::name_of(name));
+  }
+  if (WIFSIGNALED(status)) {
+    client::fail("{} crashed ({}). Try another compiler, or simplify the source.\n{}",
+                 client::name_of(name), strsignal(WTERMSIG(status)),
+                 outcome.output.substr(0, 4096));
+  }
+  outcome.status = WEXITSTATUS(status);
+  return outcome;
+}
+
+std::string find_program(const std::string& name, const client::Caller& caller) {
+  const std::string search = client::variable(caller.environment, "PATH").value_or("/usr/bin:/bin");
+  const bool has_folder = name.find('/') != std::string::npos;
+  for (const std::string& folder : client::split(has_folder ? "." : search, ":")) {
+    std::string path = client::absolute(name, client::absolute(folder, caller.directory));
+    if (access(path.c_str(), X_OK) == 0 && file_stamp(path)) {
+      return path;
+    }
+  }
+  return "";
+}
+
+}  // namespace opkiln::daemon
