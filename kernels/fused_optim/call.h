@@ -93,8 +93,11 @@ class Call {
 
   // Returns the totals of a rule that sums: each tensor's, then that of all.
   OPKILN_COLD const Totals* run(const Kernel& kernel, const void* rule, const Lists& lists) {
+    if (!goes_ahead()) {
+      return nullptr;
+    }
     Totals* totals = nullptr;
-    if (m_is_sound && kernel.sums()) {
+    if (kernel.sums()) {
       totals = static_cast<Totals*>(m_context.workspace((lists.size() + 1) * sizeof(Totals)));
       require(totals != nullptr);
     }
@@ -115,7 +118,7 @@ class Call {
     const TensorList* steps = m_steps.finished;
     AdvanceSteps job;
     job.skip = m_flags.skip;
-    for (i64 index = 0; m_is_sound && steps != nullptr && index < steps->size;) {
+    for (i64 index = 0; goes_ahead() && steps != nullptr && index < steps->size;) {
       i64 count = 0;
       for (; count < AdvanceSteps::k_capacity && index < steps->size; ++count, ++index) {
         job.steps[count] = numbers_of((*steps)[index]);
@@ -137,6 +140,11 @@ class Call {
   }
 
  private:
+  // A call that the host knows to be skipped is only checked.
+  bool goes_ahead() const {
+    return m_is_sound && (m_flags.skip.format != Format::none || m_flags.skip.value == 0);
+  }
+
   OPKILN_COLD bool accepts(const char* name, const Tensor& tensor, i64 count, bool allows_cpu) {
     const Format format = format_of(tensor.dtype);
     if (format == Format::none || bytes_of(format) == 2) {
@@ -156,10 +164,13 @@ class Call {
   template <class Job>
   OPKILN_COLD void run(const char* kernel, const Job& job, i64 count, Device device) {
     static_assert(sizeof(Job) + sizeof count <= k_max_parameter_bytes);
-    if (m_is_sound && count > 0 && device.is_cuda()) {
+    if (!goes_ahead() || count == 0) {
+      return;
+    }
+    if (device.is_cuda()) {
       const u32 blocks = (count + k_block_threads - 1) / k_block_threads;
       require(m_context.launch(kernel, {{blocks}, {k_block_threads}}, job, count));
-    } else if (m_is_sound) {
+    } else {
       for (i64 index = 0; index < count; ++index) {
         job(index);
       }

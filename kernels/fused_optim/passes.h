@@ -122,8 +122,8 @@ struct Pass {
     const Chunks chunks(context, lists);
     Totals* const partials =
         chunks.is_valid() ? make_partials(chunks.first(lists.size())) : nullptr;
-    if (partials == nullptr || flags.skip.get() != 0) {
-      return partials != nullptr;
+    if (partials == nullptr) {
+      return false;
     }
     chunks.for_each([&](i64 chunk, i64 index, i64 begin) {
       Item mine = item(index);
@@ -154,14 +154,14 @@ struct Pass {
   }
 
   OPKILN_COLD bool run_on_gpu() const {
-    i64 blocks = 0;
-    for (i64 index = 0; kernel.sums() && index < lists.size(); ++index) {
-      blocks += blocks_of(index);
-    }
-    Totals* const partials = kernel.sums() ? make_partials(blocks) : nullptr;
     if (!kernel.sums()) {
       return launch_batches(nullptr);
     }
+    i64 blocks = 0;
+    for (i64 index = 0; index < lists.size(); ++index) {
+      blocks += blocks_of(index);
+    }
+    Totals* const partials = make_partials(blocks);
     return partials != nullptr && launch_batches(partials) && launch_gathers(partials);
   }
 

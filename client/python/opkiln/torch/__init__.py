@@ -1,0 +1,5 @@
+"""PyTorch optimizers and layers that run on opkiln's ops. Ops are loaded on first use."""
+
+from ._optimizers import LAMB, SGD, Adagrad, Adam, AdamW, Lion
+
+__all__ = ["LAMB", "SGD", "Adagrad", "Adam", "AdamW", "Lion"]
