@@ -10,6 +10,18 @@ file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp)
 add_library(opkiln_runtime STATIC ${sources})
 target_link_libraries(opkiln_runtime PUBLIC opkiln_wire)
 
+# A library for other people's processes. It exports only `symbols`, brings its own C++ runtime,
+# and is never unloaded, since its threads and fork handlers stay.
+function(opkiln_guest_library target symbols folder)
+  set(script ${CMAKE_CURRENT_BINARY_DIR}/${target}.map)
+  file(CONFIGURE OUTPUT ${script} CONTENT "{ global: ${symbols}; local: *; };")
+  target_link_libraries(${target} PRIVATE opkiln_runtime)
+  target_link_options(${target} PRIVATE -static-libstdc++ LINKER:--version-script=${script}
+                                        LINKER:-z,nodelete)
+  set_target_properties(${target} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${OPKILN_STAGE}/${folder})
+endfunction()
+
+add_subdirectory(capi)
 if(OPKILN_PYTHON)
-  opkiln_stage_links(stage_python ${CMAKE_CURRENT_SOURCE_DIR}/python/opkiln ${OPKILN_STAGE})
+  add_subdirectory(python)
 endif()

@@ -10,6 +10,9 @@ using Ordinal = int;
 using Handle = void*;  // A context, module, function or stream.
 using Address = unsigned long long;
 
+// What a block may use without opting into more.
+constexpr int k_default_shared_bytes = 48 * 1024;
+
 enum class Attribute : int {
   multiprocessors = 16,
   max_threads_per_multiprocessor = 39,

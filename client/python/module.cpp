@@ -1,0 +1,98 @@
+// opkiln._native. _native.pyi describes it.
+#include "client/caller.hpp"
+#include "client/python/function.hpp"
+
+namespace opkiln::python {
+namespace {
+
+std::vector<std::string> read_strings(PyObject* list) {
+  std::vector<std::string> strings;
+  for (Py_ssize_t index = 0; index < PyList_Size(list); ++index) {
+    strings.emplace_back(view_bytes(PyList_GetItem(list, index)));
+  }
+  return strings;
+}
+
+client::OpSpec read_spec(PyObject* arguments) {
+  const char* op = nullptr;
+  PyObject* source = nullptr;
+  PyObject* defines = nullptr;
+  PyObject* include_dirs = nullptr;
+  PyObject* flags = nullptr;
+  if (PyArg_ParseTuple(arguments, "yOO!O!O!", &op, &source, &PyDict_Type, &defines, &PyList_Type,
+                       &include_dirs, &PyList_Type, &flags) == 0) {
+    throw PythonError{};
+  }
+  client::OpSpec spec{
+      .op = op, .include_dirs = read_strings(include_dirs), .flags = read_strings(flags)};
+  if (source != Py_None) {
+    spec.source = view_bytes(source);
+  }
+  PyObject* name = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(defines, &position, &name, &value) != 0;) {
+    spec.defines.emplace(view_bytes(name), view_bytes(value));
+  }
+  return spec;
+}
+
+// Empty for what is no path: sys.path may hold anything.
+std::string read_path(PyObject* path) {
+  PyObject* bytes = nullptr;
+  if (path == nullptr || PyUnicode_FSConverter(path, &bytes) == 0) {
+    PyErr_Clear();
+    return "";
+  }
+  return std::string(view_bytes(Ref(bytes).get()));
+}
+
+void note_python_paths() {
+  std::vector<std::string> package_dirs;
+  const Ref entries = own(PySequence_Tuple(PySys_GetObject("path")));
+  for (Py_ssize_t index = 0; index < PyTuple_Size(entries.get()); ++index) {
+    if (std::string folder = read_path(PyTuple_GetItem(entries.get(), index)); !folder.empty()) {
+      package_dirs.push_back(std::move(folder));
+    }
+  }
+  client::set_python_paths(std::move(package_dirs), read_path(PySys_GetObject("prefix")));
+}
+
+std::unique_ptr<client::Op> load_without_gil(const client::OpSpec& spec) {
+  GilReleased gil;
+  return std::make_unique<client::Op>(spec, [&gil] { return gil.interrupted(); });
+}
+
+PyObject* load(PyObject*, PyObject* arguments) {
+  return guarded([&] {
+    note_python_paths();
+    std::unique_ptr<client::Op> op = load_without_gil(read_spec(arguments));
+    const Ref names = own(PyList_New(0));
+    for (const client::Function& function : op->functions()) {
+      if (PyList_Append(names.get(), make_text(function.name).get()) != 0) {
+        throw PythonError{};
+      }
+    }
+    const Ref name = make_text(op->name());
+    return own(PyTuple_Pack(3, make_handle(std::move(op)).get(), name.get(), names.get()));
+  });
+}
+
+PyMethodDef g_module_functions[] = {{"load", load, METH_VARARGS}, {}};
+PyModuleDef g_module{PyModuleDef_HEAD_INIT, "opkiln._native", nullptr, -1, g_module_functions};
+
+Ref make_module() {
+  Ref module = own(PyModule_Create(&g_module));
+  if (PyObject_SetAttrString(module.get(), "Error", error_type()) != 0 ||
+      PyObject_SetAttrString(module.get(), "Function", make_function_type().get()) != 0 ||
+      PyModule_AddStringConstant(module.get(), "VERSION", OPKILN_VERSION) != 0) {
+    throw PythonError{};
+  }
+  return module;
+}
+
+}  // namespace
+}  // namespace opkiln::python
+
+extern "C" [[gnu::visibility("default")]] PyObject* PyInit__native() {
+  return opkiln::python::guarded(opkiln::python::make_module);
+}

@@ -1,0 +1,106 @@
+#include "client/python/object.hpp"
+
+#include <unistd.h>
+
+#include "client/error.hpp"
+
+namespace opkiln::python {
+
+PyObject* interned(const char* text) { return own(PyUnicode_InternFromString(text)).release(); }
+
+Ref optional_attribute(PyObject* object, PyObject* name) {
+  Ref found(PyObject_GetAttr(object, name));
+  if (!found) {
+    if (PyErr_ExceptionMatches(PyExc_AttributeError) == 0) {
+      throw PythonError{};
+    }
+    PyErr_Clear();
+  }
+  return found;
+}
+
+long long to_integer(PyObject* object) {
+  const long long value = PyLong_AsLongLong(object);
+  if (value == -1 && PyErr_Occurred() != nullptr) {
+    throw PythonError{};
+  }
+  return value;
+}
+
+std::string_view view_bytes(PyObject* bytes) {
+  char* data = nullptr;
+  Py_ssize_t size = 0;
+  if (PyBytes_AsStringAndSize(bytes, &data, &size) != 0) {
+    throw PythonError{};
+  }
+  return {data, static_cast<std::size_t>(size)};
+}
+
+std::string to_string(PyObject* object) {
+  const Ref text = own(PyObject_Str(object));
+  return std::string(
+      view_bytes(own(PyUnicode_AsEncodedString(text.get(), "utf-8", "backslashreplace")).get()));
+}
+
+std::string type_name(PyObject* object) {
+  return to_string(attribute(reinterpret_cast<PyObject*>(Py_TYPE(object)), "__name__").get());
+}
+
+Ref make_text(std::string_view text) {
+  return own(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
+}
+
+std::string take_exception_text() {
+  if (PyErr_ExceptionMatches(PyExc_Exception) == 0) {
+    throw PythonError{};
+  }
+  PyObject* type = nullptr;
+  PyObject* value = nullptr;
+  PyObject* traceback = nullptr;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  const Ref parts[] = {Ref(type), Ref(value), Ref(traceback)};
+  const std::string text = to_string(value);
+  return text.substr(0, text.find('\n'));
+}
+
+PyObject* error_type() {
+  static PyObject* const type = PyErr_NewExceptionWithDoc(
+      "opkiln.Error", "An op could not be built, loaded or run.", PyExc_RuntimeError, nullptr);
+  return type;
+}
+
+void translate_exception() {
+  // A signal handler's exception, or the allocator's, is the cause of ours.
+  if (PyErr_Occurred() != nullptr) {
+    return;
+  }
+  const auto raise = [](PyObject* type, const char* message) { PyErr_Format(type, "%s", message); };
+  try {
+    throw;
+  } catch (const client::Error& error) {
+    raise(error.kind() == client::ErrorKind::type    ? PyExc_TypeError
+          : error.kind() == client::ErrorKind::value ? PyExc_ValueError
+                                                     : error_type(),
+          error.what());
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    raise(error_type(), error.what());
+  }
+}
+
+void GilReleased::take_back() {
+  try {
+    PyEval_RestoreThread(m_thread);
+  } catch (...) {
+    // At exit, Python ends a daemon thread by unwinding it, which would run our destructors
+    // without the GIL. Waiting for the end is what Python 3.14 does itself.
+    while (true) {
+      pause();
+    }
+  }
+}
+
+}  // namespace opkiln::python

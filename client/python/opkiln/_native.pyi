@@ -1,0 +1,22 @@
+from typing import Any, Callable, TypeVar
+
+_F = TypeVar("_F", bound=Function)
+
+VERSION: str
+
+class Error(RuntimeError): ...
+
+class Function:
+    def __new__(cls: type[_F], handle: object, name: str) -> _F: ...
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
+    def __getitem__(self, configuration: tuple[Any, ...]) -> Callable[..., None]: ...
+    def _describe(self) -> tuple[str, bool, list[tuple[Any, ...]] | None, str]: ...
+
+def load(
+    op: bytes,
+    source: bytes | None,
+    defines: dict[bytes, bytes],
+    include_dirs: list[bytes],
+    flags: list[bytes],
+    /,
+) -> tuple[object, str, list[str]]: ...

@@ -1,0 +1,63 @@
+// Reads torch tensors without linking torch: through its C tables if it has them, else by calling
+// methods.
+#pragma once
+
+#include "client/python/dlpack.hpp"
+#include "client/python/object.hpp"
+#include "client/runtime/argument.hpp"
+
+namespace opkiln::python {
+
+class Torch {
+ public:
+  // Null unless `object` is a torch tensor.
+  static const Torch* of(PyObject* object);
+
+  // The same, but quicker, and blind until `of` has met a tensor.
+  static const Torch* of_known(PyObject* object);
+
+  // A tensor, or the reason why it has no memory that an op could use.
+  std::variant<Tensor, std::string> describe(PyObject* tensor, client::Arena& arena) const;
+
+  void* current_stream(Device device) const;
+
+  // Tells autograd that a list of tensors was written to.
+  void bump_versions(PyObject* tensors) const;
+
+  // Memory from the caching allocator, for the current stream. Drop the result with the GIL held.
+  std::shared_ptr<void> allocate(Device device, u64 bytes, GilReleased& gil) const;
+
+ private:
+  // Functions of torch's stable C interface, which return 0 for success.
+  struct StableApi {
+    i32 (*wrap)(void* object, void** handle);
+    i32 (*is_neg)(void* handle, bool* answer);
+    i32 (*release)(void* handle);
+  };
+
+  Torch();
+
+  Ref helper(const char* name) const { return attribute(m_helpers.get(), name); }
+  Ref method(const char* name) const { return attribute(m_tensor_type.get(), name); }
+  std::string explain(PyObject* tensor) const;
+  Tensor read_by_table(PyObject* tensor, client::Arena& arena) const;
+  Tensor read_by_methods(PyObject* tensor, client::Arena& arena) const;
+  bool holds_its_values(PyObject* tensor, const Tensor& described) const;
+  bool is_neg(PyObject* tensor) const;
+
+  Ref m_helpers = own(PyImport_ImportModule("opkiln._tensors"));
+  Ref m_tensor_type = helper("Tensor");
+  Ref m_parameter_type = helper("Parameter");
+  Ref m_dtypes = helper("DTYPES");
+  Ref m_bump_versions = helper("bump_versions");
+  Ref m_data_ptr = method("data_ptr");
+  Ref m_get_device = method("get_device");
+  Ref m_is_conj = method("is_conj");
+  Ref m_is_neg = method("is_neg");
+  Ref m_storage_offset = method("storage_offset");
+  Ref m_stride = method("stride");
+  const dlpack::Exchange* m_exchange = nullptr;
+  StableApi m_stable{};
+};
+
+}  // namespace opkiln::python

@@ -1,0 +1,46 @@
+#include "client/runtime/argument.hpp"
+
+namespace opkiln::client {
+
+Argument::Value to_value(const Constant& constant) {
+  return std::visit(
+      []<class T>(T value) -> Argument::Value {
+        if constexpr (std::is_same_v<T, std::int64_t> || std::is_same_v<T, std::uint64_t>) {
+          return Integer{static_cast<long double>(value)};
+        } else {
+          return value;
+        }
+      },
+      constant);
+}
+
+std::string dtype_name(DType dtype) {
+  constexpr std::array k_families{"int", "uint", "float", "handle", "bfloat", "complex"};
+  const std::string lanes = dtype.lanes == 1 ? "" : fmt::format("x{}", dtype.lanes);
+  if (dtype.code == DType::k_bool) {
+    return "bool" + lanes;
+  }
+  if (dtype.code < k_families.size()) {
+    return fmt::format("{}{}{}", k_families[dtype.code], dtype.bits, lanes);
+  }
+  return fmt::format("DLPack type {} of {} bits{}", dtype.code, dtype.bits, lanes);
+}
+
+std::string device_name(Device device) {
+  if (device.type == Device::k_cpu) {
+    return "cpu";
+  }
+  return device.is_cuda() ? fmt::format("cuda:{}", device.index)
+                          : fmt::format("DLPack device type {}", device.type);
+}
+
+Device usable_device(Device device) {
+  constexpr i32 k_pinned = 3;
+  constexpr i32 k_managed = 13;
+  if (device.type == Device::k_cpu || device.type == k_pinned) {
+    return {Device::k_cpu, 0};
+  }
+  return device.type == k_managed ? Device{Device::k_cuda, device.index} : device;
+}
+
+}  // namespace opkiln::client

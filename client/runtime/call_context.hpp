@@ -1,0 +1,53 @@
+// The Context of one call to a host function.
+#pragma once
+
+#include <forward_list>
+#include <memory>
+#include <optional>
+
+#include "client/runtime/gpu_device.hpp"
+#include "client/runtime/op.hpp"
+
+namespace opkiln::client {
+
+class CallContext : public Context {
+ public:
+  CallContext(const Op& op, const Function& function, const Framework& framework)
+      : m_op(op), m_function(function), m_framework(framework) {}
+
+  // Fills in the Context. Only this touches CUDA, and only if `used` is a GPU.
+  void open(Device used);
+
+  // Throws the first failure, if there was one.
+  void throw_failure() const;
+
+ private:
+  struct Free {
+    void operator()(void* memory) const { std::free(memory); }
+  };
+
+  static CallContext& from(const Context* context);
+  static void record_formatted(const Context* context, Failure failure, const char* format, ...);
+
+  // Runs `action`, and turns what it throws into a recorded failure.
+  template <class Action>
+  bool attempt(const Action& action);
+
+  void record(ErrorKind kind, std::string_view message);
+  void run_tasks(i64 tasks, Task task, const void* closure);
+  void launch_kernel(const char* name, const LaunchShape& shape, const void* const* arguments,
+                     std::span<const u32> sizes) const;
+  void* allocate(u64 bytes);
+
+  const Op& m_op;
+  const Function& m_function;
+  const Framework& m_framework;
+  const GpuDevice* m_gpu = nullptr;
+  std::optional<ContextScope> m_scope;
+  std::forward_list<StreamMemory> m_gpu_memory;  // Freed inside m_scope.
+  std::forward_list<std::unique_ptr<void, Free>> m_cpu_memory;
+  std::atomic<bool> m_failed{false};  // Tasks on several threads may fail at once.
+  std::optional<Error> m_failure;
+};
+
+}  // namespace opkiln::client

@@ -1,0 +1,138 @@
+#include "client/runtime/op.hpp"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+
+#include "client/runtime/binding.hpp"
+#include "client/runtime/call_context.hpp"
+#include "client/runtime/kernels.hpp"
+#include "client/runtime/mapping.hpp"
+#include "client/runtime/scalar.hpp"
+
+namespace opkiln::client {
+namespace {
+
+template <class... Values>
+[[noreturn]] void refuse_use(fmt::format_string<Values...> format, Values&&... values) {
+  throw Error(ErrorKind::type, fmt::format(format, std::forward<Values>(values)...));
+}
+
+// A template's signature is known only once it is compiled, and the GPU decides for what.
+const GpuDevice& gpu_for_template(std::string_view name, std::span<const Argument> arguments) {
+  const Argument* on_cpu = nullptr;
+  for (const Argument& argument : arguments) {
+    if (const auto* given = std::get_if<TensorArgument>(&argument.value)) {
+      if (const Device device = usable_device(given->tensor.device); device.is_cuda()) {
+        return gpu_device(device.index);
+      }
+      on_cpu = on_cpu == nullptr && given->tensor.ndim > 0 ? &argument : on_cpu;
+    }
+  }
+  if (on_cpu != nullptr) {
+    throw Error(ErrorKind::value,
+                fmt::format("{}() argument {} is on the CPU, but a kernel takes CUDA tensors", name,
+                            on_cpu->keyword.empty() ? std::to_string(on_cpu - arguments.data() + 1)
+                                                    : fmt::format("'{}'", on_cpu->keyword)));
+  }
+  return current_gpu_device();
+}
+
+}  // namespace
+
+Op::Op(const OpSpec& spec, const Interrupted& interrupted)
+    : m_loaded(request_op(spec, interrupted)), m_thunks(m_loaded.functions.size()) {
+  if (const std::string library = std::move(m_loaded.library); !library.empty()) {
+    m_library = map_library(name(), m_loaded.library_digest, library);
+  }
+}
+
+const Function& Op::find(std::string_view wanted) const {
+  std::string_view stem = wanted.substr(0, wanted.find('<'));
+  stem = stem.substr(0, stem.find_last_not_of(' ') + 1);
+  for (const Function& function : functions()) {
+    if (function.name == stem &&
+        (!is_instantiation(wanted) || function.kind == FunctionKind::kernel_template)) {
+      return function;
+    }
+  }
+  std::string known;
+  for (const Function& function : functions()) {
+    if (!function.name.starts_with('_')) {
+      known += (known.empty() ? "" : ", ") + function.name;
+    }
+  }
+  throw Error(ErrorKind::value,
+              fmt::format("op {} has no {} '{}'; it has {}", name(),
+                          is_instantiation(wanted) ? "kernel template" : "function", stem,
+                          known.empty() ? "none, as only extern \"C\" functions and kernels count"
+                                        : known));
+}
+
+Thunk Op::thunk(const Function& function) const {
+  return m_thunks[&function - functions().data()].get([&] {
+    void* address = m_library != nullptr ? dlsym(m_library, function.symbol.c_str()) : nullptr;
+    if (address == nullptr) {
+      fail("the library of op {} lacks {}; `opkiln verify` checks the store", name(),
+           function.name);
+    }
+    return reinterpret_cast<Thunk>(address);
+  });
+}
+
+const Kernels& Op::kernels() const {
+  return *m_kernels.get([this] {
+    if (m_loaded.device_sources.empty()) {
+      fail("op {} has no kernels; list its .cu files in op.toml's `sources`", name());
+    }
+    return &Kernels::of(m_loaded.device_sources);
+  });
+}
+
+Argument::Value Op::call(const Function& function, std::span<Argument> arguments,
+                         const Framework& framework, Arena& arena) const {
+  if (function.kind != FunctionKind::host) {
+    refuse_use("{0} is a kernel, so it needs a grid and a block: {0}[grid, block](...)",
+               function.name);
+  }
+  CallContext context(*this, function, framework);
+  const Binding binding = bind_arguments(function, arguments, &context, arena);
+  if (binding.takes_context) {
+    context.open(binding.device);
+  }
+  u64 result = 0;
+  const char* exception = thunk(function)(binding.values.data(), &result);
+  context.throw_failure();
+  if (exception != nullptr) {
+    fail("{}() threw an exception: {}", function.name, exception);
+  }
+  return function.result ? load_scalar(*function.result, &result).value() : Argument::Value{};
+}
+
+void Op::launch(const Function& function, std::string_view kernel_name, const LaunchShape& shape,
+                std::span<Argument> arguments, const Framework& framework, Arena& arena) const {
+  if (function.kind == FunctionKind::host) {
+    refuse_use("{} is a host function, so it takes no grid and block", function.name);
+  }
+  const bool is_template = function.kind == FunctionKind::kernel_template;
+  if (is_template && !is_instantiation(kernel_name)) {
+    refuse_use("{0} is a template, so it needs its arguments, as in op[\"{0}<float>\"]",
+               function.name);
+  }
+  std::optional<Binding> binding;
+  if (!is_template) {
+    binding = bind_arguments(function, arguments, nullptr, arena);
+  }
+  const GpuDevice& gpu = !binding                    ? gpu_for_template(kernel_name, arguments)
+                         : binding->device.is_cuda() ? gpu_device(binding->device.index)
+                                                     : current_gpu_device();
+  const ContextScope scope(gpu);
+  const Kernel& kernel =
+      kernels().find(gpu, is_template ? kernel_name : function.name, framework.interrupted);
+  if (is_template) {
+    binding = bind_arguments(kernel.signature(), arguments, nullptr, arena);
+  }
+  kernel.launch(shape, framework.stream, binding->values.data());
+}
+
+}  // namespace opkiln::client

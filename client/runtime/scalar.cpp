@@ -1,0 +1,91 @@
+#include "client/runtime/scalar.hpp"
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+namespace opkiln::client {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+static_assert(std::numeric_limits<long double>::digits >= 64);
+
+template <class T>
+T read_as(const void* bytes) {
+  T value;
+  std::memcpy(&value, bytes, sizeof value);
+  return value;
+}
+
+template <class Real>
+Stored store_real(double value, void* bytes) {
+  if (std::isfinite(value) && std::abs(value) > std::numeric_limits<Real>::max()) {
+    return Stored::out_of_range;
+  }
+  const auto narrowed = static_cast<Real>(value);
+  std::memcpy(bytes, &narrowed, sizeof narrowed);
+  return Stored::yes;
+}
+
+Stored store_real(double value, DType dtype, void* bytes) {
+  if (dtype == k_float32) {
+    return store_real<float>(value, bytes);
+  }
+  return dtype == k_float64 ? store_real<double>(value, bytes) : Stored::wrong_type;
+}
+
+Stored store_integer(long double value, DType dtype, void* bytes) {
+  if (dtype.code == DType::k_float) {
+    return std::isfinite(value) ? store_real(static_cast<double>(value), dtype, bytes)
+                                : Stored::out_of_range;
+  }
+  const bool is_signed = dtype.code == DType::k_int;
+  const u64 highest = dtype.code == DType::k_bool ? 1 : ~u64{0} >> (64 - dtype.bits + is_signed);
+  const i64 lowest = is_signed ? static_cast<i64>(~highest) : 0;
+  if (value < lowest || value > highest) {
+    return Stored::out_of_range;
+  }
+  const u64 bits = is_signed ? static_cast<i64>(value) : static_cast<u64>(value);
+  std::memcpy(bytes, &bits, sizeof bits);
+  return Stored::yes;
+}
+
+}  // namespace
+
+std::optional<Argument::Value> load_scalar(DType dtype, const void* bytes) {
+  if (dtype == k_float32) {
+    return double{read_as<float>(bytes)};
+  }
+  if (dtype == k_float64) {
+    return read_as<double>(bytes);
+  }
+  if (dtype.code == DType::k_bool) {
+    return read_as<u8>(bytes) != 0;
+  }
+  if (dtype.code > DType::k_uint || dtype.lanes != 1 || dtype.bits < 8 || dtype.bits > 64) {
+    return std::nullopt;
+  }
+  u64 bits = 0;
+  std::memcpy(&bits, bytes, dtype.bytes());
+  if (dtype.code == DType::k_uint) {
+    return Integer{static_cast<long double>(bits)};
+  }
+  const int unused = 64 - dtype.bits;
+  return Integer{static_cast<long double>(static_cast<i64>(bits << unused) >> unused)};
+}
+
+Stored store_scalar(const Argument::Value& value, DType dtype, void* bytes) {
+  if (const auto* real = std::get_if<double>(&value)) {
+    return store_real(*real, dtype, bytes);
+  }
+  if (const auto* integer = std::get_if<Integer>(&value)) {
+    return store_integer(integer->value, dtype, bytes);
+  }
+  if (const auto* flag = std::get_if<bool>(&value)) {
+    return store_integer(*flag, dtype, bytes);
+  }
+  return Stored::wrong_type;
+}
+
+}  // namespace opkiln::client
