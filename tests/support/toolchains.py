@@ -1,0 +1,59 @@
+"""NVIDIA's real compilers, installed on first use into a folder that all checkouts share."""
+
+import fcntl
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+HOME = Path.home() / ".cache" / "opkiln-tests"
+
+WHEELS = {
+    "11.8": ["nvrtc-cu11==11.8.89", "runtime-cu11==11.8.89"],
+    "12.9": ["nvrtc-cu12==12.9.86", "runtime-cu12==12.9.79", "cccl-cu12==12.9.27"],
+    "13.0": [
+        "nvrtc==13.0.88",
+        "runtime==13.0.96",
+        "cccl==13.0.85",
+        "nvcc==13.0.88",
+        "crt==13.0.88",
+    ],
+}
+
+
+def _installed(name, command):
+    """The folder, once `command` followed by its path has filled it."""
+    folder, done = HOME / name, HOME / f"{name}.done"
+    HOME.mkdir(parents=True, exist_ok=True)
+    with (HOME / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not done.exists() or done.read_text() != repr(command[1:]):
+            shutil.rmtree(folder, ignore_errors=True)
+            subprocess.run([*command, folder], check=True)
+            done.write_text(repr(command[1:]))
+    return folder
+
+
+def site_packages(version):
+    """A folder for sys.path, with that version's wheels as pip lays them out."""
+    wheels = [f"nvidia-cuda-{name}" for name in WHEELS[version]]
+    wheels += ["nvidia-nvvm==13.0.88"] if version == "13.0" else []
+    uv = Path(sys.executable).with_name("uv")
+    return _installed(f"cuda-{version}", [uv, "pip", "install", "-q", "--no-deps", *wheels, "-t"])
+
+
+def conda_prefix(version):
+    """A conda environment with cudatoolkit, which has NVRTC and no headers."""
+    create = ["micromamba", "create", "-q", "-y", "--no-deps", "-c", "conda-forge"]
+    return _installed(f"conda-{version}", [*create, f"cudatoolkit={version}", "-p"])
+
+
+def nvrtc(version):
+    if version not in WHEELS:
+        return conda_prefix(version) / "lib" / "libnvrtc.so"
+    (library,) = site_packages(version).glob("nvidia/*/lib/libnvrtc.so.*")
+    return library
+
+
+def nvcc():
+    return site_packages("13.0") / "nvidia/cu13/bin/nvcc"
