@@ -5,6 +5,7 @@
 #include <set>
 
 #include "client/error.hpp"
+#include "client/text.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -103,12 +104,8 @@ void add_entry(std::string_view entry, std::set<Arch>& archs) {
 }
 
 void add_entries(std::string_view list, std::set<Arch>& archs) {
-  while (!list.empty()) {
-    const std::size_t length = std::min(list.find_first_of(" ,;\t\n"), list.size());
-    if (length > 0) {
-      add_entry(list.substr(0, length), archs);
-    }
-    list.remove_prefix(std::min(length + 1, list.size()));
+  for (const std::string& entry : client::split(list, " ,;\t\n")) {
+    add_entry(entry, archs);
   }
 }
 

@@ -1,9 +1,8 @@
 #include "daemon/cuda/compile.hpp"
 
-#include <sstream>
-
 #include "client/error.hpp"
 #include "client/installation.hpp"
+#include "client/text.hpp"
 #include "daemon/cuda/discovery.hpp"
 #include "daemon/cuda/flags.hpp"
 #include "daemon/files.hpp"
@@ -91,8 +90,7 @@ Words run_nvrtc(const CudaPlan& plan, const CudaJob& job, const Words& kernels) 
   }
   run_compiler(plan, job, arguments, nvrtc_environment(nvrtc.path));
 
-  std::istringstream lines(read_file(job.directory + "/" + image_name(plan) + ".symbols"));
-  return {std::istream_iterator<std::string>(lines), {}};
+  return client::split(read_file(job.directory + "/" + image_name(plan) + ".symbols"), "\n");
 }
 
 // Macros go in the file because nvcc splits a -D at commas and hands it to a shell. Taking a

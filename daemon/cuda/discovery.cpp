@@ -7,13 +7,18 @@
 
 #include "client/error.hpp"
 #include "client/installation.hpp"
+#include "client/text.hpp"
 #include "daemon/cuda/arch.hpp"
 #include "daemon/cuda/file_memo.hpp"
+#include "daemon/cuda/host_compiler.hpp"
 #include "daemon/cuda/places.hpp"
 #include "daemon/process.hpp"
 
 namespace opkiln::daemon {
 namespace {
+
+using client::name_of;
+using client::parent_of;
 
 constexpr int k_oldest_cuda = 10020;
 
@@ -63,10 +68,8 @@ std::vector<int> nvcc_capabilities(const std::string& nvcc, const client::Enviro
   if (listing.status != 0) {
     listing.output = answer_of({{nvcc, "--help"}, variables, "/"});
   }
-  std::ranges::replace(listing.output, '\'', ' ');
   std::set<int> capabilities;
-  std::istringstream words(listing.output);
-  for (std::string word; words >> word;) {
+  for (const std::string& word : client::split(listing.output, " \n'")) {
     if (const std::optional<Arch> arch = parse_target(word); arch && arch->ptx) {
       capabilities.insert(arch->capability);
     }
@@ -74,9 +77,7 @@ std::vector<int> nvcc_capabilities(const std::string& nvcc, const client::Enviro
   return {capabilities.begin(), capabilities.end()};
 }
 
-void probe_nvcc(CudaToolchain& nvcc, client::Environment variables) {
-  variables.erase("NVCC_PREPEND_FLAGS");
-  variables.erase("NVCC_APPEND_FLAGS");
+void probe_nvcc(CudaToolchain& nvcc, const client::Environment& variables) {
   static FileMemo<std::pair<int, std::vector<int>>> memo;
   std::tie(nvcc.version, nvcc.capabilities) = memo.get({nvcc.path}, [&] {
     const std::string banner = answer_of({{nvcc.path, "--version"}, variables, "/"});
@@ -102,7 +103,7 @@ CudaFind examine(CudaToolchain toolchain, const client::Caller& caller, const Cu
     if (toolchain.compiler == CudaCompiler::nvrtc) {
       probe_nvrtc(toolchain);
     } else {
-      probe_nvcc(toolchain, caller.environment);
+      probe_nvcc(toolchain, without_nvcc_flags(caller.environment));
     }
   } catch (const client::Error& error) {
     return {toolchain, error.what()};
@@ -155,9 +156,11 @@ std::vector<CudaFind> survey_cuda(const client::Caller& caller, const client::Se
   const CudaPlaces places = cuda_places(caller);
   if (!named.empty()) {
     const char* setting = is_nvrtc ? "OPKILN_NVRTC" : "OPKILN_NVCC";
-    const std::string path = runnable_path(named, compiler);
+    const std::string path =
+        runnable_path(is_nvrtc ? named : find_program(named, caller), compiler);
     if (path.empty()) {
-      return {{{compiler, named, 0, setting}, "there is no such file"}};
+      return {{{compiler, named, 0, setting},
+               is_nvrtc ? "there is no such file" : "there is no such program"}};
     }
     return {examine({compiler, path, 0, setting}, caller, places)};
   }

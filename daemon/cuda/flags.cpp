@@ -1,9 +1,9 @@
 #include "daemon/cuda/flags.hpp"
 
 #include <algorithm>
-#include <sstream>
 
 #include "client/error.hpp"
+#include "client/text.hpp"
 #include "daemon/cuda/arch.hpp"
 
 namespace opkiln::daemon {
@@ -72,13 +72,8 @@ const KnownFlag* match_flag(std::string_view word, std::optional<std::string>& v
 }
 
 // From "sm_90a" or "arch=compute_90a,code=[sm_90a,compute_90a]".
-void add_targets(std::string value, std::vector<Arch>& targets) {
-  std::ranges::replace_if(
-      value,
-      [](char letter) { return std::string_view("=,[]\"").find(letter) != std::string::npos; },
-      ' ');
-  std::istringstream words(value);
-  for (std::string word; words >> word;) {
+void add_targets(const std::string& value, std::vector<Arch>& targets) {
+  for (const std::string& word : client::split(value, "=,[]\"")) {
     if (const std::optional<Arch> arch = parse_target(word)) {
       targets.push_back(*arch);
     }

@@ -1,9 +1,10 @@
 #include "daemon/cuda/host_compiler.hpp"
 
+#include <algorithm>
 #include <filesystem>
-#include <sstream>
 
 #include "client/error.hpp"
+#include "client/text.hpp"
 #include "daemon/cuda/file_memo.hpp"
 #include "daemon/cuda/flags.hpp"
 #include "daemon/cuda/places.hpp"
@@ -12,19 +13,22 @@
 namespace opkiln::daemon {
 namespace {
 
-std::vector<std::string> words_of_variable(const client::Environment& variables, const char* name) {
-  std::istringstream text(client::variable(variables, name).value_or(""));
-  return {std::istream_iterator<std::string>(text), {}};
+std::vector<std::string> with_flags_from(const client::Environment& environment,
+                                         const std::vector<std::string>& flags) {
+  const auto words_of = [&](const char* name) {
+    return client::split(client::variable(environment, name).value_or(""), " \t\n");
+  };
+  std::vector<std::string> words = words_of("NVCC_PREPEND_FLAGS");
+  std::ranges::copy(flags, std::back_inserter(words));
+  std::ranges::copy(words_of("NVCC_APPEND_FLAGS"), std::back_inserter(words));
+  return words;
 }
 
 // In nvcc's own order of precedence, then CMake's variable.
 std::string named_host_compiler(const client::Environment& environment,
                                 const std::vector<std::string>& flags) {
-  for (const auto& words : {words_of_variable(environment, "NVCC_APPEND_FLAGS"), flags,
-                            words_of_variable(environment, "NVCC_PREPEND_FLAGS")}) {
-    if (std::string name = sort_cuda_flags(words).host_compiler; !name.empty()) {
-      return name;
-    }
+  if (std::string name = sort_cuda_flags(flags).host_compiler; !name.empty()) {
+    return name;
   }
   return client::variable(environment, "NVCC_CCBIN")
       .value_or(client::variable(environment, "CUDAHOSTCXX").value_or(""));
@@ -43,13 +47,6 @@ std::vector<std::string> host_compiler_names(const client::Environment& environm
   }
   names.emplace_back("c++");
   return names;
-}
-
-// Under these, what nvcc says depends on the two programs alone.
-client::Environment without_nvcc_flags(client::Environment environment) {
-  environment.erase("NVCC_PREPEND_FLAGS");
-  environment.erase("NVCC_APPEND_FLAGS");
-  return environment;
 }
 
 // What follows `start` on the first line that has it.
@@ -80,24 +77,18 @@ std::string nvcc_objection(const std::string& nvcc, const std::string& compiler,
   });
 }
 
-bool allows_any_compiler(const client::Environment& environment,
-                         const std::vector<std::string>& flags) {
-  for (const auto& words : {words_of_variable(environment, "NVCC_APPEND_FLAGS"), flags,
-                            words_of_variable(environment, "NVCC_PREPEND_FLAGS")}) {
-    for (const std::string& word : words) {
-      if (word.ends_with("-allow-unsupported-compiler")) {
-        return true;
-      }
-    }
-  }
-  return false;
-}
-
 }  // namespace
+
+client::Environment without_nvcc_flags(client::Environment environment) {
+  environment.erase("NVCC_PREPEND_FLAGS");
+  environment.erase("NVCC_APPEND_FLAGS");
+  return environment;
+}
 
 std::string choose_host_compiler(const CudaToolchain& nvcc, const client::Caller& caller,
                                  const std::vector<std::string>& flags) {
-  if (const std::string name = named_host_compiler(caller.environment, flags); !name.empty()) {
+  const std::vector<std::string> all_flags = with_flags_from(caller.environment, flags);
+  if (const std::string name = named_host_compiler(caller.environment, all_flags); !name.empty()) {
     const bool is_folder = std::filesystem::is_directory(real_path(name));
     std::string path = find_program(is_folder ? name + "/gcc" : name, caller);
     if (path.empty()) {
@@ -106,7 +97,9 @@ std::string choose_host_compiler(const CudaToolchain& nvcc, const client::Caller
     return path;
   }
 
-  const bool any_will_do = allows_any_compiler(caller.environment, flags);
+  const bool any_will_do = std::ranges::any_of(all_flags, [](const std::string& flag) {
+    return flag.ends_with("-allow-unsupported-compiler");
+  });
   std::string first_objection;
   for (const std::string& name : host_compiler_names(caller.environment)) {
     std::string path = find_program(name, caller);

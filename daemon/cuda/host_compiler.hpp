@@ -14,6 +14,9 @@ namespace opkiln::daemon {
 std::string choose_host_compiler(const CudaToolchain& nvcc, const client::Caller& caller,
                                  const std::vector<std::string>& flags);
 
+// For asking nvcc about itself, so that the answer depends on no user's flags.
+client::Environment without_nvcc_flags(client::Environment environment);
+
 // The programs and libraries that really do the work, behind any wrapper.
 std::vector<std::string> nvcc_companions(const CudaPlan& plan,
                                          const client::Environment& environment);

@@ -3,17 +3,17 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <filesystem>
 #include <fstream>
-#include <sstream>
 
+#include "client/text.hpp"
 #include "daemon/cuda/file_memo.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
 namespace fs = std::filesystem;
+using client::parent_of;
 
 bool is_present(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 
@@ -51,13 +51,8 @@ void add_packages(CudaPlaces& places, const std::string& folder) {
 
 // Relative folders are left out: the working directory must not choose a compiler.
 std::vector<std::string> folders_in(const client::Caller& caller, const char* name) {
-  std::vector<std::string> folders;
-  std::istringstream list(client::variable(caller.environment, name).value_or(""));
-  for (std::string folder; std::getline(list, folder, ':');) {
-    if (folder.starts_with('/')) {
-      folders.push_back(folder);
-    }
-  }
+  auto folders = client::split(client::variable(caller.environment, name).value_or(""), ":");
+  std::erase_if(folders, [](const std::string& folder) { return !folder.starts_with('/'); });
   return folders;
 }
 
@@ -182,9 +177,5 @@ std::string real_path(const std::string& path) {
   std::error_code absent;
   return fs::canonical(path, absent);
 }
-
-std::string parent_of(const std::string& path) { return fs::path(path).parent_path(); }
-
-std::string name_of(const std::string& path) { return fs::path(path).filename(); }
 
 }  // namespace opkiln::daemon

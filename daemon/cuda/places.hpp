@@ -32,7 +32,5 @@ std::vector<std::string> cuda_headers(const std::string& compiler, int version,
 
 // With all links resolved; empty if there is no such file.
 std::string real_path(const std::string& path);
-std::string parent_of(const std::string& path);
-std::string name_of(const std::string& path);
 
 }  // namespace opkiln::daemon
