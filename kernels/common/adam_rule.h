@@ -16,13 +16,14 @@ struct Descent {
   template <class S>
   struct Step {
     S inv_scale, multiplier, l2, keep;
+    bool has_l2;
 
     template <class V>
     OPKILN_RULE V gradient(V* x) const {
       x[Operand::unscaled] = x[Operand::g] * inv_scale;
       const V g = x[Operand::g] * multiplier;
       // Zero times an infinite weight would spoil the moments.
-      return l2 != 0 ? g + x[Operand::p] * l2 : g;
+      return has_l2 ? g + x[Operand::p] * l2 : g;
     }
 
     template <class V>
@@ -35,7 +36,7 @@ struct Descent {
   OPKILN_RULE Step<S> prepare(double rate) const {
     const double unscale = inv_scale.get();
     return {S(unscale), S(unscale * grad_multiplier), S(decoupled ? 0 : weight_decay),
-            S(decoupled ? 1 - rate * weight_decay : 1)};
+            S(decoupled ? 1 - rate * weight_decay : 1), !decoupled && weight_decay != 0};
   }
 };
 
@@ -46,7 +47,7 @@ struct Average {
 
   template <class V>
   OPKILN_RULE V operator()(V average, V value) const {
-    return average * old_share + value * new_share;
+    return value * new_share + average * old_share;
   }
 };
 
@@ -86,13 +87,14 @@ struct Adam : Operand {
     Descent::Step<S> descent;
     Average<S> first, second;
     S rate, eps;
+    bool amsgrad;
 
     template <class V>
     OPKILN_RULE void operator()(V* x) const {
       const V gradient = descent.gradient(x);
       x[m] = first(x[m], gradient);
       x[v] = second(x[v], gradient * gradient);
-      x[extra] = x[v] < x[extra] ? x[extra] : x[v];
+      x[extra] = amsgrad ? (x[v] < x[extra] ? x[extra] : x[v]) : x[v];
       descent.descend(x, x[m] / (root(x[extra]) + eps), rate);
     }
   };
@@ -103,8 +105,9 @@ struct Adam : Operand {
     const double lr = descent.lr.get();
     const double step = item.step_number();
     const double spread = root(moments.correction(moments.beta2, step));
-    return {descent.prepare<S>(lr), average<S>(moments.beta1), average<S>(moments.beta2),
-            S(lr * spread / moments.correction(moments.beta1, step)), S(moments.eps * spread)};
+    return {descent.prepare<S>(lr),    average<S>(moments.beta1),
+            average<S>(moments.beta2), S(lr * spread / moments.correction(moments.beta1, step)),
+            S(moments.eps * spread),   item.formats[extra] != Format::none};
   }
 };
 

@@ -9,6 +9,10 @@ namespace opkiln {
 // Loops advance by two vectors, which halves the cost of choosing a conversion at run time.
 constexpr i64 k_stride = 2 * simd::k_lanes;
 
+// The hardware's prefetcher starts afresh at every page. Asking this many elements ahead hides
+// that.
+constexpr i64 k_prefetch_distance = 512;
+
 // Works on [begin, end), and may touch memory up to the next multiple of k_stride.
 using Loop = Totals (*)(const void* rule, const Item& item, i64 begin, i64 end);
 
@@ -16,124 +20,209 @@ struct Pair {
   simd::Floats a, b;
 };
 
-// Any mix of formats. The branches go the same way throughout a tensor, so they cost little.
-struct MixedFormats {
-  template <class T>
-  static OPKILN_INLINE Pair load_as(const void* data, i64 at) {
+template <class T>
+OPKILN_INLINE void prefetch(const T* from) {
+  __builtin_prefetch(from + k_prefetch_distance);
+  if constexpr (k_stride * sizeof(T) > 64) {
+    __builtin_prefetch(from + k_prefetch_distance + simd::k_lanes);
+  }
+}
+
+// A codec moves one stride of an operand. This one knows the operand's type.
+template <class T>
+struct Typed {
+  static OPKILN_INLINE Pair load(const void* data, Format /*format*/, i64 at) {
     const T* from = static_cast<const T*>(data) + at;
+    prefetch(from);
     return {simd::load(from), simd::load(from + simd::k_lanes)};
   }
 
-  template <class T>
-  static OPKILN_INLINE void store_as(void* data, i64 at, Pair x) {
+  static OPKILN_INLINE void store(void* data, Format /*format*/, i64 at, Pair x) {
     simd::store(static_cast<T*>(data) + at, x.a);
     simd::store(static_cast<T*>(data) + at + simd::k_lanes, x.b);
   }
+};
 
+// Its branches go the same way throughout a tensor, so they cost little.
+struct AnyFormat {
   static OPKILN_INLINE Pair load(const void* data, Format format, i64 at) {
-    if (format == Format::float32) {
-      return load_as<float>(data, at);
+    if (__builtin_expect(format == Format::float32, 1)) {
+      return Typed<float>::load(data, format, at);
     }
     if (format == Format::none) {
       return {0, 0};
     }
-    return format == Format::bfloat16 ? load_as<bfloat16>(data, at) : load_as<half>(data, at);
+    return format == Format::bfloat16 ? Typed<bfloat16>::load(data, format, at)
+                                      : Typed<half>::load(data, format, at);
   }
 
   static OPKILN_INLINE void store(void* data, Format format, i64 at, Pair x) {
-    if (format == Format::float32) {
-      store_as<float>(data, at, x);
+    if (__builtin_expect(format == Format::float32, 1)) {
+      Typed<float>::store(data, format, at, x);
     } else if (format == Format::bfloat16) {
-      store_as<bfloat16>(data, at, x);
+      Typed<bfloat16>::store(data, format, at, x);
     } else if (format == Format::float16) {
-      store_as<half>(data, at, x);
+      Typed<half>::store(data, format, at, x);
     }
   }
 };
 
 // When all operands are bfloat16, the order of lanes is free. Taking the even elements as one
 // vector and the odd ones as the other needs no shuffle, and rounds both at once.
-struct OnlyBfloat16 {
+struct Interleaved {
+  using Halves = u16 __attribute__((ext_vector_type(k_stride)));
+
   static OPKILN_INLINE Pair load(const void* data, Format /*format*/, i64 at) {
+    const bfloat16* from = static_cast<const bfloat16*>(data) + at;
+    prefetch(from);
     simd::Words both;
-    __builtin_memcpy(&both, static_cast<const char*>(data) + 2 * at, sizeof both);
+    __builtin_memcpy(&both, static_cast<const void*>(from), sizeof both);
     return {simd::bit_cast<simd::Floats>(both << 16),
             simd::bit_cast<simd::Floats>(both & 0xffff0000U)};
   }
 
+  // A NaN made from bfloat16 inputs and finite coefficients has no low bits to round up.
   static OPKILN_INLINE void store(void* data, Format /*format*/, i64 at, Pair x) {
-    const simd::Words both = round(x.a) >> 16 | (round(x.b) & 0xffff0000U);
-    __builtin_memcpy(static_cast<char*>(data) + 2 * at, &both, sizeof both);
-  }
-
-  // A NaN made from bfloat16 inputs and finite coefficients has no low bits to carry.
-  static OPKILN_INLINE simd::Words round(simd::Floats x) {
-    const auto bits = simd::bit_cast<simd::Words>(x);
-    return bits + 0x7fffU + (bits >> 16 & 1U);
+    const auto even = simd::bit_cast<simd::Words>(x.a);
+    const auto odd = simd::bit_cast<simd::Words>(x.b);
+    const auto high = simd::bit_cast<Halves>(even >> 16 | (odd & 0xffff0000U));
+    const auto low = simd::bit_cast<Halves>((even & 0xffffU) | odd << 16);
+    // Taking one from `low` where `high` is even turns a tie into a round down.
+    const Halves rounded = high + (__builtin_elementwise_sub_sat(low, ~high & 1) >> 15);
+    __builtin_memcpy(static_cast<char*>(data) + 2 * at, &rounded, sizeof rounded);
   }
 };
 
-template <class Rule, class Formats, u32 k_present, int... k>
-OPKILN_INLINE Totals run_vectors(const Rule& rule, const Item& item, i64 begin, i64 end) {
-  constexpr u32 reads = Rule::k_reads & k_present;
-  constexpr u32 writes = Rule::k_writes & k_present;
-  const auto step = rule.template prepare<float>(item);
-  // Copies, so that stores cannot be thought to change them.
-  void* const data[] = {item.data[k]...};
-  const Format formats[] = {item.formats[k]...};
-  Pair totals{0, 0};
-  for (i64 at = begin; at < end; at += k_stride) {
-    simd::Floats a[k_slots] = {};
-    simd::Floats b[k_slots] = {};
-    const auto take = [&](int operand, Pair x) { a[operand] = x.a, b[operand] = x.b; };
-    ((reads >> k & 1 ? take(k, Formats::load(data[k], formats[k], at)) : void()), ...);
+// Which operands a loop serves. Those in k_others have the second codec, the rest the first.
+template <u32 k_operands, class First, u32 k_others = 0, class Second = First>
+struct Layout {
+  static constexpr u32 k_present = k_operands;
+
+  template <int k_operand>
+  using Codec = __type_pack_element<(k_others >> k_operand & 1), First, Second>;
+};
+
+// One stride of every operand, in registers.
+template <class Rule, class Layout, int... k_operand>
+struct Strides {
+  // Copies of the item's, so that stores cannot be thought to change them.
+  void* data[k_max_operands];
+  Format formats[k_max_operands];
+  simd::Floats a[k_slots];
+  simd::Floats b[k_slots];
+
+  OPKILN_INLINE explicit Strides(const Item& item)
+      : data{item.data[k_operand]...}, formats{item.formats[k_operand]...} {}
+
+  template <int k>
+  OPKILN_INLINE Pair fetch(i64 at) const {
+    if constexpr ((Rule::k_reads & Layout::k_present) >> k & 1) {
+      return Layout::template Codec<k>::load(data[k], formats[k], at);
+    }
+    return {0, 0};
+  }
+
+  template <int k>
+  OPKILN_INLINE void load(i64 at) {
+    const Pair x = fetch<k>(at);
+    a[k] = x.a;
+    b[k] = x.b;
+  }
+
+  template <int k>
+  OPKILN_INLINE void store(i64 at) const {
+    using Codec = typename Layout::template Codec<k>;
+    if constexpr (((Rule::k_writes & Layout::k_present) >> k & 1) == 0) {
+      return;
+    } else if constexpr (k != Operand::copy) {
+      Codec::store(data[k], formats[k], at, {a[k], b[k]});
+    } else if (formats[k] != Format::none) {
+      Codec::store(data[k], formats[k], at, fetch<Operand::p>(at));
+    }
+  }
+
+  template <class Step>
+  OPKILN_INLINE void apply(const Step& step, i64 at) {
+    (load<k_operand>(at), ...);
     step(a);
     step(b);
-    ((writes >> k & 1 && k != Operand::copy ? Formats::store(data[k], formats[k], at, {a[k], b[k]})
-                                            : void()),
-     ...);
-    if (writes & k_copy && formats[Operand::copy] != Format::none) {
-      Formats::store(data[Operand::copy], formats[Operand::copy], at,
-                     Formats::load(data[Operand::p], formats[Operand::p], at));
+    // The parameter comes last, since it waits for the longest chain of arithmetic.
+    ((k_operand > Operand::copy ? store<k_operand>(at) : void()), ...);
+    store<Operand::p>(at);
+    store<Operand::copy>(at);
+  }
+
+  // Lanes from `count` on hold padding.
+  OPKILN_INLINE simd::Floats term(Term which, i64 count) const {
+    const simd::Floats zero = 0;
+    return combine(Rule::k_reduction, simd::first_lanes(count) ? a[which] : zero,
+                   simd::first_lanes(count - simd::k_lanes) ? b[which] : zero);
+  }
+};
+
+template <class Rule, class Layout, class Step>
+OPKILN_INLINE Totals run_vectors(const Step step, const Item& item, i64 begin, i64 end) {
+  constexpr Reduction reduction = Rule::k_reduction;
+  Strides<Rule, Layout, 0, 1, 2, 3, 4, 5, 6> strides(item);
+  Pair totals{0, 0};
+  for (i64 at = begin; at < end; at += k_stride) {
+    if constexpr (reduction != Reduction::none) {
+      strides.a[k_second_term] = strides.b[k_second_term] = 0;
     }
-    if constexpr (Rule::k_reduction != Reduction::none) {
-      const auto both = [&](Term term) {
-        const simd::Floats zero = 0;
-        return combine(Rule::k_reduction, simd::first_lanes(end - at) ? a[term] : zero,
-                       simd::first_lanes(end - at - simd::k_lanes) ? b[term] : zero);
-      };
-      totals = {combine(Rule::k_reduction, totals.a, both(k_first_term)),
-                combine(Rule::k_reduction, totals.b, both(k_second_term))};
+    strides.apply(step, at);
+    if constexpr (reduction != Reduction::none) {
+      totals = {combine(reduction, totals.a, strides.term(k_first_term, end - at)),
+                combine(reduction, totals.b, strides.term(k_second_term, end - at))};
     }
   }
   Totals result{0, 0};
-  if constexpr (Rule::k_reduction != Reduction::none) {
-#pragma clang loop unroll(disable)
+  if constexpr (reduction != Reduction::none) {
     for (int lane = 0; lane < simd::k_lanes; ++lane) {
-      result = combine(Rule::k_reduction, result, {totals.a[lane], totals.b[lane]});
+      result = combine(reduction, result, {totals.a[lane], totals.b[lane]});
     }
   }
   return result;
 }
 
-// k_present names the operands that the items may have; code for the others is left out.
-template <class Rule, class Formats = MixedFormats, u32 k_present = ~0U>
+template <class Rule>
 Totals vector_loop(const void* rule, const Item& item, i64 begin, i64 end) {
-  return run_vectors<Rule, Formats, k_present, 0, 1, 2, 3, 4, 5, 6>(*static_cast<const Rule*>(rule),
-                                                                    item, begin, end);
+  const auto step = static_cast<const Rule*>(rule)->template prepare<float>(item);
+  return run_vectors<Rule, Layout<~0U, AnyFormat>>(step, item, begin, end);
 }
 
-// Adam on bfloat16 alone is bound by arithmetic, not by memory, so it has a loop of its own.
-template <u32 k_present>
+template <class Layout, bool k_is_plain>
+__attribute__((noinline)) Totals run_adam(Adam::Step<float> step, const Item& item, i64 begin,
+                                          i64 end) {
+  step.amsgrad = step.amsgrad && (Layout::k_present & k_extra) != 0;
+  step.descent.has_l2 = step.descent.has_l2 && !k_is_plain;
+  return run_vectors<Adam, Layout>(step, item, begin, end);
+}
+
+// Adam's usual cases have loops of their own, with fewer instructions between them and the memory.
+// k_operands are those that the other cases may have.
+template <u32 k_operands>
 Totals adam_loop(const void* rule, const Item& item, i64 begin, i64 end) {
-  constexpr u32 plain = k_p | k_g | k_m | k_v;
-  bool is_plain = static_cast<const Adam*>(rule)->descent.inv_scale.format == Format::none;
-#pragma clang loop unroll(disable)
+  constexpr u32 basic = k_p | k_g | k_m | k_v;
+  const Adam& adam = *static_cast<const Adam*>(rule);
+  const auto step = adam.prepare<float>(item);
+  u32 present = 0;
+  u32 wide = 0;
+  u32 brain = 0;
   for (int operand = 0; operand < k_max_operands; ++operand) {
-    is_plain &= item.formats[operand] == (plain >> operand & 1 ? Format::bfloat16 : Format::none);
+    present |= static_cast<u32>(item.formats[operand] != Format::none) << operand;
+    wide |= static_cast<u32>(item.formats[operand] == Format::float32) << operand;
+    brain |= static_cast<u32>(item.formats[operand] == Format::bfloat16) << operand;
   }
-  return is_plain ? vector_loop<Adam, OnlyBfloat16, plain>(rule, item, begin, end)
-                  : vector_loop<Adam, MixedFormats, k_present>(rule, item, begin, end);
+  const bool is_plain = !step.descent.has_l2 && is_finite(step.descent.multiplier + step.rate);
+  if (is_plain && present == basic && brain == basic) {
+    return run_adam<Layout<basic, Interleaved>, true>(step, item, begin, end);
+  }
+  // Offloading: float32 weights here, and a bfloat16 model elsewhere.
+  if (is_plain && present == (basic | k_copy) && brain == (k_g | k_copy) && wide == (basic ^ k_g)) {
+    using Offload = Layout<basic | k_copy, Typed<float>, k_g | k_copy, Typed<bfloat16>>;
+    return run_adam<Offload, true>(step, item, begin, end);
+  }
+  return run_adam<Layout<k_operands, AnyFormat>, false>(step, item, begin, end);
 }
 
 }  // namespace opkiln

@@ -15,7 +15,7 @@ _TAKE_SPARSE = ("sgd", "adagrad", "l2norm")
 
 
 class Call(NamedTuple):
-    """The keyword arguments of one function. Values in `written` and `read` are tensors or lists."""
+    """One function's keyword arguments. Values in `written` and `read` are tensors or lists."""
 
     function: str
     written: dict[str, Any]
