@@ -2,10 +2,10 @@
 
 import ctypes
 import functools
-import sysconfig
 from pathlib import Path
 
 import pytest
+from support import toolchains
 from support.devices import SimulatedGpu
 
 SOURCE = Path(__file__).with_name("kernels.cu")
@@ -13,15 +13,14 @@ INCLUDE = Path(__file__).parents[2] / "kernels" / "include"
 
 
 @functools.cache
-def _compile(target, folder, source):
-    folder = folder or Path(sysconfig.get_path("purelib"))
-    (library,) = folder.glob("nvidia/*/lib/libnvrtc.so.*")
+def _compile(target, version="13.0"):
+    library = toolchains.nvrtc(version)
     ctypes.CDLL(str(next(library.parent.glob("libnvrtc-builtins.so.*"))))
     nvrtc = ctypes.CDLL(str(library))
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), bytes(source), 0, 0, 0)
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), SOURCE.read_bytes(), bytes(SOURCE), 0, 0, 0)
     options = [f"-arch={target}".encode(), b"-I" + bytes(INCLUDE), b"-std=c++14"]
-    if library.name != "libnvrtc.so.11.2":
+    if version != "11.8":
         options.append(b"--no-cache")  # From 12.9 on, its cache calls the driver.
     words = (ctypes.c_char_p * len(options))(*options)
     assert nvrtc.nvrtcCompileProgram(program, len(options), words) == 0
@@ -34,8 +33,8 @@ def _compile(target, folder, source):
 
 @pytest.fixture(scope="session")
 def image():
-    """Compiles with the NVRTC wheel in `folder`, by default torch's."""
-    return lambda target, folder=None, source=SOURCE: _compile(target, folder, source)
+    """Compiles kernels.cu for a target, with the NVRTC of a CUDA version."""
+    return _compile
 
 
 @pytest.fixture

@@ -165,16 +165,12 @@ ENTRY(cuGraphLaunch)
 ENTRY(testDriverControl)
 
 // The CUDA runtime, and so PyTorch, finds functions this way and opkiln does not. They see no GPU.
-EXPORT int cuGetProcAddress(const char* name, int (**function)(int*)) {
+EXPORT int cuGetProcAddress(const char* /*name*/, int (**function)()) {
   constexpr int k_no_device = 100;
-  if (std::string_view(name) == "cuDriverGetVersion") {
-    *function = [](int* version) { return *version = 0; };
-  } else {
-    *function = [](int*) { return k_no_device; };
-  }
+  *function = [] { return k_no_device; };
   return 0;
 }
 
-EXPORT int cuGetProcAddress_v2(const char* name, int (**function)(int*)) {
+EXPORT int cuGetProcAddress_v2(const char* name, int (**function)()) {
   return cuGetProcAddress(name, function);
 }

@@ -37,7 +37,7 @@ def kernel(gpu, image):
     return lambda symbol, target="sm_90": Kernel(gpu.driver, image(target), symbol)
 
 
-@pytest.mark.parametrize("target", ["sm_90", "sm_90a"])
+@pytest.mark.parametrize("target", ["sm_90", "compute_75"])
 def test_runs_a_kernel(gpu, kernel, target):
     x, y = gpu.tensor(np.arange(300)), gpu.tensor(np.ones(300))
     kernel("saxpy", target)(x, y, 299, 2.0, grid=(3, 1, 1), block=(128, 1, 1))
@@ -214,5 +214,6 @@ def test_what_breaks_a_capture(gpu, kernel, mistake):
         "load": lambda: kernel("saxpy"),
         "default stream": lambda: saxpy(0, 0, 0, 0.0),
     }[mistake]
-    with pytest.raises(DriverError, match="CAPTURE_INVALIDATED"), gpu.driver.capturing(stream):
-        pytest.raises(DriverError, make).match("being captured")
+    refused = pytest.raises(DriverError, match="being captured")
+    with pytest.raises(DriverError, match="INVALIDATED"), gpu.driver.capturing(stream), refused:
+        make()

@@ -34,6 +34,7 @@ class Api:
         self._objects = list(gpus)  # By handle. A GPU stands for its primary context.
         self._retained = set()
         self._context_stacks = defaultdict(list)
+        self._default_streams = [Stream(gpu, _NON_BLOCKING) for gpu in gpus]
         self._capturing = []
         self.initialised = False
         self.thread = None
@@ -173,12 +174,13 @@ class Api:
         self._caller.write_int(out, self._stream(stream).captured is not None)
 
     def cuStreamBeginCapture_v2(self, handle, mode: int):
-        stream = self._find_here(handle, Stream)
+        """Also takes the default stream, where ops run when no framework supplies another."""
+        stream = self._stream(handle)
         stream.captured, stream.invalidated = [], False
         self._capturing.append(stream)
 
     def cuStreamEndCapture(self, handle, out):
-        stream = self._find_here(handle, Stream)
+        stream = self._stream(handle)
         steps, stream.captured = stream.captured, None
         self._capturing.remove(stream)
         require(not stream.invalidated, Result.STREAM_CAPTURE_INVALIDATED, "a call broke it")
@@ -223,7 +225,7 @@ class Api:
             return self._find_here(handle, Stream)
         if any(stream.blocking and stream.gpu is self._context() for stream in self._capturing):
             self._forbid_capture(Result.STREAM_CAPTURE_IMPLICIT)
-        return Stream(self._context(), 0)
+        return self._default_streams[self._context().index]
 
     def _queue(self, handle, step):
         captured = self._stream(handle).captured
