@@ -1,18 +1,25 @@
 #include "cache/cache.hpp"
 
-#include <system_error>
+#include <algorithm>
+#include <utility>
 
 #include "cache/choose.hpp"
 #include "cache/compression.hpp"
 #include "cache/file.hpp"
 #include "cache/limits.hpp"
 #include "cache/local/store.hpp"
+#include "cache/team/fetcher.hpp"
+#include "cache/team/uploader.hpp"
 #include "cache/trust.hpp"
 
 namespace opkiln::cache {
 namespace {
 
 constexpr std::size_t k_max_open_base_stores = 8;
+
+bool is_published(const Access& access, const Record& record) {
+  return publishes(access) && record.is_shareable();
+}
 
 struct StoredCandidate : Row {
   std::shared_ptr<Store> store;
@@ -23,10 +30,16 @@ struct StoredCandidate : Row {
 struct Cache::State {
   Report log;
   std::shared_ptr<Store> local;
+  Fetcher fetcher{*local, log};
+  std::optional<Uploader> uploader{std::in_place, *local, log};
 
   std::mutex mutex;
   std::map<std::string, std::shared_ptr<Store>> base_stores;
   std::string last_logged;
+
+  State(const std::string& directory, Report to_log)
+      : log(std::move(to_log)),
+        local(std::make_shared<Store>(directory, StoreMode::writable, log)) {}
 
   // A store that cannot be written fails again at every flush.
   void log_once(const std::string& message) {
@@ -97,48 +110,105 @@ struct Cache::State {
       count_hit(Counter::local_hits, *row.record);
       if (row.store == local) {
         local->note_use(row.id, access.prewarm);
+        if (access.prewarm && row.signature.signer.empty()) {
+          publish_earlier_build(access, *row.record);
+        }
       }
       return Entry{row.record, std::move(*artifact)};
     }
     return std::nullopt;
   }
+
+  std::optional<Entry> find_in_team(const Access& access, Trust& trust, const Digest& key,
+                                    const Rank& rank) {
+    std::optional<TeamEntry> entry = fetcher.find(access, trust, key, rank);
+    if (!entry) {
+      return std::nullopt;
+    }
+    count_hit(Counter::remote_hits, *entry->record);
+    survive(access, [&] {
+      local->insert(
+          NewRow(*entry->record, std::move(entry->compressed), entry->signature, access.prewarm),
+          access.max_size);
+    });
+    return Entry{entry->record, std::move(entry->artifact)};
+  }
+
+  // The uploader finds out whether the team store lacks it.
+  void publish_earlier_build(const Access& access, const Record& record) {
+    if (is_published(access, record)) {
+      start_upload(access, record, survive(access, [&] {
+                     const std::string remote = Remote::of(access).root;
+                     local->write([&](Connection& connection) {
+                       tables::queue_upload(connection, remote, Upload::of(record));
+                     });
+                   }));
+    }
+  }
+
+  void start_upload(const Access& access, const Record& record, bool is_queued) {
+    if (is_queued) {
+      uploader->start(access);
+    } else {
+      uploader->note_lost(access, Upload::of(record));
+    }
+  }
 };
 
 Cache::Cache(const std::string& directory, std::function<void(const std::string&)> log)
-    : m_state(std::make_unique<State>()) {
-  m_state->log = log ? std::move(log) : [](const std::string&) {};
-  m_state->local = std::make_shared<Store>(directory, StoreMode::writable, m_state->log);
+    : m_state(
+          std::make_unique<State>(directory, log ? std::move(log) : [](const std::string&) {})) {}
+
+Cache::~Cache() {
+  m_state->uploader.reset();
+  flush();
 }
 
-Cache::~Cache() { flush(); }
-
 std::optional<Entry> Cache::find(const Access& access, const Digest& key, const Rank& rank,
-                                 Lookup) {
+                                 Lookup lookup) {
+  if (publishes(access)) {
+    m_state->uploader->resume(access);
+  }
   Trust trust(access);
-  return m_state->find_stored(access, trust, key, rank);
+  std::optional<Entry> entry = m_state->find_stored(access, trust, key, rank);
+  if (entry || lookup == Lookup::local || access.remote.empty()) {
+    return entry;
+  }
+  return m_state->find_in_team(access, trust, key, rank);
 }
 
 void Cache::add(const Access& access, const Record& record, const std::string& artifact) {
   Store& local = *m_state->local;
   local.count(Counter::compiles);
   local.count(Counter::compile_ms, static_cast<std::int64_t>(record.compile_ms));
-  m_state->survive(access, [&] {
+  const bool is_stored = m_state->survive(access, [&] {
     if (artifact.size() > k_max_artifact_size) {
       fail("{} is not cached, since its {} bytes exceed the limit of {}", record.op,
            artifact.size(), k_max_artifact_size);
     }
-    local.insert(NewRow(record, compress(artifact), {}, access.prewarm), access.max_size);
+    local.insert(NewRow(record, compress(artifact), {}, access.prewarm), access.max_size,
+                 is_published(access, record) ? Remote::of(access).root : "");
   });
+  if (is_published(access, record)) {
+    m_state->start_upload(access, record, is_stored);
+  }
 }
 
 void Cache::count_compile() { m_state->local->count(Counter::compiles); }
 
-std::vector<Record> Cache::records_of_key(const Access& access, const Digest& key, Lookup) {
+std::vector<Record> Cache::records_of_key(const Access& access, const Digest& key, Lookup lookup) {
   Trust trust(access);
   std::vector<Record> records;
   const auto of_key = [&](Store& store) { return store.rows_of_key(key); };
   for (const StoredCandidate& row : m_state->trusted_rows(access, trust, of_key)) {
     records.push_back(*row.record);
+  }
+  if (lookup == Lookup::everywhere && !access.remote.empty()) {
+    for (const TeamRecord& shared : m_state->fetcher.records(access, trust, key)) {
+      if (std::ranges::find(records, *shared.record) == records.end()) {
+        records.push_back(*shared.record);
+      }
+    }
   }
   return records;
 }
@@ -162,12 +232,16 @@ std::shared_ptr<void> Cache::try_lock_build(const Digest& identity) {
   }
 }
 
-std::vector<std::string> Cache::finish_uploads(const Access&) {
+std::vector<std::string> Cache::finish_uploads(const Access& access) {
+  std::vector<std::string> failures;
+  if (publishes(access)) {
+    failures = m_state->uploader->finish(access);
+  }
   flush();
-  return {};
+  return failures;
 }
 
-bool Cache::is_uploading() const { return false; }
+bool Cache::is_uploading() const { return m_state->uploader->is_busy(); }
 
 void Cache::flush() {
   try {

@@ -92,6 +92,8 @@ PendingFile::PendingFile(std::string path, mode_t mode)
 
 PendingFile::~PendingFile() { unlink(m_temporary.c_str()); }
 
+void PendingFile::set_mode(mode_t mode) { chmod(m_temporary.c_str(), mode); }
+
 void PendingFile::replace() {
   m_file.sync();
   if (std::rename(m_temporary.c_str(), m_path.c_str()) != 0) {

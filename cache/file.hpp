@@ -37,6 +37,8 @@ class PendingFile {
   ~PendingFile();
 
   void write(std::string_view bytes) { m_file.write(bytes); }
+  // Regardless of the umask, where the file system has permissions.
+  void set_mode(mode_t mode);
   void replace();
   // False if the name is taken.
   bool create();

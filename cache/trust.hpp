@@ -16,7 +16,6 @@ class Trust {
   explicit Trust(const Access& access) : m_access(access) {}
 
   bool has(const std::string& signer);
-  bool is_empty() { return keys().empty(); }
 
   // For a record in a store on this machine, whose signature was checked on its way in.
   bool accepts_stored(const Signature& signature) {

@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-#include <system_error>
 #include <utility>
 
 #include "cache/limits.hpp"
@@ -211,12 +209,13 @@ std::optional<std::string> Store::read_blob(const RowId& owner, const Digest& di
   std::optional<std::string> bytes;
   try {
     read([&](Connection& connection) {
+      // One snapshot tells a lost blob from a record that has just been evicted.
+      connection.run("BEGIN");
       bytes = tables::read_blob(connection, digest, limit);
-      // Eviction takes a record together with its blobs, so this is no race.
-      if (!bytes &&
-          std::ranges::count(tables::rows_of_key(connection, owner.key), owner, &Row::id) != 0) {
+      if (!bytes && tables::has(connection, owner)) {
         fail<BadData>("a part of it is missing");
       }
+      connection.run("COMMIT");
     });
   } catch (const BadData& damage) {
     drop(owner, damage.what());

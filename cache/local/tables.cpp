@@ -75,6 +75,11 @@ std::vector<Row> all_rows(Connection& connection) {
   return collect_rows(connection.query(OPKILN_SELECT_ROWS));
 }
 
+bool has(Connection& connection, const RowId& id) {
+  return connection.number("SELECT 1 FROM records WHERE key = ? AND body = ?", id.key, id.body) !=
+         0;
+}
+
 std::optional<std::string> read_blob(Connection& connection, const Digest& digest,
                                      std::size_t limit) {
   Query query = connection.query("SELECT data FROM blobs WHERE digest = ?", digest);

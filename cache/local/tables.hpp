@@ -68,6 +68,7 @@ namespace tables {
 std::vector<Row> rows_of_key(Connection& connection, const Digest& key);
 std::vector<Row> rows_of_op(Connection& connection, const std::string& op);
 std::vector<Row> all_rows(Connection& connection);
+bool has(Connection& connection, const RowId& id);
 
 // Nothing if it is absent. Throws BadData if it is damaged.
 std::optional<std::string> read_blob(Connection& connection, const Digest& digest,

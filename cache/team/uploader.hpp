@@ -1,0 +1,61 @@
+// Works off the queue of uploads in the local store. The queue names only the remote and the
+// record; credentials and the signing key are those of the latest caller, and stay in memory.
+#pragma once
+
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "cache/team/object_store.hpp"
+
+namespace opkiln::cache {
+
+class Store;
+struct Upload;
+
+inline bool publishes(const Access& access) {
+  return !access.remote.empty() && !access.signing_key.empty();
+}
+
+class Uploader {
+ public:
+  Uploader(Store& store, Report log) : m_store(store), m_log(std::move(log)) {}
+
+  // Uploads in the background, unless this remote has just failed.
+  void start(const Access& access);
+
+  // Cheap enough for every hit: once in a while, starts on what an earlier daemon or fault left.
+  void resume(const Access& access);
+
+  // Has finish() report a build that the local store did not keep until its upload.
+  void note_lost(const Access& access, const Upload& upload);
+
+  // Returns a message for each upload that failed.
+  std::vector<std::string> finish(const Access& access);
+  bool is_busy() const;
+
+ private:
+  class Batch;
+
+  void run(const std::stop_token& stop);
+  std::vector<std::string> drain(const Access& access, const std::stop_token& stop);
+
+  Store& m_store;
+  Report m_log;
+  std::mutex m_draining;
+
+  mutable std::mutex m_mutex;
+  std::condition_variable_any m_wake;
+  // All by Access::remote.
+  std::map<std::string, Access> m_waiting;
+  std::map<std::string, Clock::time_point> m_next_resume;
+  std::map<std::string, std::vector<std::string>> m_lost;
+  std::map<Digest, Clock::time_point> m_paused_until;  // By Remote::identity().
+  bool m_is_working = false;
+  std::jthread m_thread;  // Last, so that it stops first.
+};
+
+}  // namespace opkiln::cache

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cache/local/store.hpp"
+#include "client/caller.hpp"
+#include "client/settings.hpp"
+
+namespace opkiln::daemon {
+
+// The caller's store, for a command, with a running daemon's latest counts in it.
+struct OpenedStore {
+  explicit OpenedStore(const client::Caller& caller);
+  ~OpenedStore();
+
+  client::Settings settings;
+  std::vector<std::string> damage;  // Each is also printed when it is found.
+  cache::Store store;
+};
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,198 @@
+// ls, stats, verify and gc. They open the store themselves, and start no daemon.
+#include <fmt/core.h>
+
+#include <ctime>
+#include <nlohmann/json.hpp>
+
+#include "daemon/cli/commands.hpp"
+#include "daemon/cli/opened_store.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+using cache::Counter;
+
+void print_report(const nlohmann::json& report) {
+  fmt::print("{}\n", report.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
+}
+
+std::string readable_size(std::uint64_t bytes) {
+  auto size = static_cast<double>(bytes);
+  const char* unit = "KMGT";
+  for (size /= 1024; size >= 1024 && unit[1] != '\0'; size /= 1024) {
+    ++unit;
+  }
+  return fmt::format("{:.1f} {}iB", size, *unit);
+}
+
+std::string local_time(std::time_t seconds) {
+  std::tm parts{};
+  std::array<char, 32> text{};
+  std::strftime(text.data(), text.size(), "%F %R", localtime_r(&seconds, &parts));
+  return text.data();
+}
+
+std::time_t last_used(const cache::Row& row) { return row.use.time / 1'000'000; }
+
+nlohmann::json describe_row(const cache::Row& row) {
+  const cache::Record& record = *row.record;
+  const std::string& signer = row.signature.signer;
+  return {{"op", record.op},
+          {"kind", record.kind},
+          {"variant", record.variant},
+          {"target", record.target},
+          {"toolchain", record.toolchain},
+          {"key", record.key.hex()},
+          {"artifact", record.artifact.hex()},
+          {"size", record.artifact_size},
+          {"compile_ms", record.compile_ms},
+          {"signer", signer.empty() ? nlohmann::json() : nlohmann::json(cache::key_id(signer))},
+          {"prewarmed", row.use.prewarmed},
+          {"last_used", last_used(row)}};
+}
+
+int list_records(const Invocation& invocation) {
+  OpenedStore opened(invocation.caller);
+  if (invocation.has("--json")) {
+    nlohmann::json rows = nlohmann::json::array();
+    opened.store.for_each_row([&](const cache::Row& row) { rows.push_back(describe_row(row)); });
+    print_report(rows);
+    return 0;
+  }
+  constexpr const char* line = "{:<16} {:<7} {:<11} {:<14} {:>10}  {:<16}  {:<16}  {}\n";
+  fmt::print(line, "OP", "KIND", "TARGET", "TOOLCHAIN", "SIZE", "LAST USED", "BUILT BY", "VARIANT");
+  opened.store.for_each_row([&](const cache::Row& row) {
+    const cache::Record& record = *row.record;
+    const std::string& signer = row.signature.signer;
+    fmt::print(line, record.op, record.kind, record.target, record.toolchain,
+               readable_size(record.artifact_size), local_time(last_used(row)),
+               signer.empty() ? "this machine" : cache::key_id(signer), record.variant);
+  });
+  return 0;
+}
+
+double hit_rate(const cache::Counters& counters) {
+  const auto hits =
+      static_cast<double>(counters[Counter::local_hits] + counters[Counter::remote_hits]);
+  return hits == 0 ? 0 : hits / (hits + static_cast<double>(counters[Counter::compiles]));
+}
+
+double in_seconds(std::int64_t milliseconds) { return static_cast<double>(milliseconds) / 1000; }
+
+void print_stats_json(const OpenedStore& opened, const cache::Usage& usage) {
+  nlohmann::json report{{"directory", opened.settings.cache_dir},
+                        {"records", usage.records},
+                        {"size", usage.size},
+                        {"max_size", opened.settings.max_size},
+                        {"queued_uploads", usage.queued_uploads},
+                        {"hit_rate", hit_rate(usage.counters)}};
+  for (std::size_t index = 0; index < cache::k_counters.size(); ++index) {
+    report[std::string(cache::k_counters[index].name)] = usage.counters.values[index];
+  }
+  print_report(report);
+}
+
+void print_stats_prometheus(const OpenedStore& opened, const cache::Usage& usage) {
+  const auto metric = [](const std::string& name, std::string_view help, auto value) {
+    fmt::print("# HELP opkiln_{0} {1}\n# TYPE opkiln_{0} {2}\nopkiln_{0} {3}\n", name, help,
+               name.ends_with("_total") ? "counter" : "gauge", value);
+  };
+  for (std::size_t index = 0; index < cache::k_counters.size(); ++index) {
+    const auto [name, help] = cache::k_counters[index];
+    const std::int64_t value = usage.counters.values[index];
+    if (name.ends_with("_ms")) {
+      metric(fmt::format("{}_seconds_total", name.substr(0, name.rfind('_'))), help,
+             in_seconds(value));
+    } else {
+      metric(fmt::format("{}_total", name), help, value);
+    }
+  }
+  metric("records", "Records in the local store", usage.records);
+  metric("size_bytes", "Size of the local store", usage.size);
+  metric("max_size_bytes", "Size limit of the local store", opened.settings.max_size);
+  metric("queued_uploads", "Uploads waiting", usage.queued_uploads);
+}
+
+void print_stats_text(const OpenedStore& opened, const cache::Usage& usage) {
+  const auto line = [](std::string_view label, const auto& value) {
+    fmt::print("{:<52} {}\n", label, value);
+  };
+  line("Store", opened.settings.cache_dir);
+  line("Size", fmt::format("{} of {}, in {} records", readable_size(usage.size),
+                           readable_size(opened.settings.max_size), usage.records));
+  line("Hit rate", fmt::format("{:.1f}%", 100 * hit_rate(usage.counters)));
+  for (std::size_t index = 0; index < cache::k_counters.size(); ++index) {
+    const auto [name, help] = cache::k_counters[index];
+    const std::int64_t value = usage.counters.values[index];
+    line(help, name.ends_with("_ms") ? fmt::format("{:.1f} s", in_seconds(value))
+                                     : std::to_string(value));
+  }
+  line("Uploads waiting", usage.queued_uploads);
+}
+
+int show_stats(const Invocation& invocation) {
+  if (invocation.has("--json") && invocation.has("--prometheus")) {
+    throw UsageError("choose one of --json and --prometheus");
+  }
+  OpenedStore opened(invocation.caller);
+  const auto print = invocation.has("--json")         ? print_stats_json
+                     : invocation.has("--prometheus") ? print_stats_prometheus
+                                                      : print_stats_text;
+  print(opened, opened.store.usage());
+  return 0;
+}
+
+int verify_store(const Invocation& invocation) {
+  OpenedStore opened(invocation.caller);
+  const std::int64_t sound = opened.store.verify();
+  if (invocation.has("--json")) {
+    print_report({{"sound", sound}, {"damaged", opened.damage.size()}, {"faults", opened.damage}});
+  } else {
+    fmt::print("{} records are sound, and {} faults were found{}\n", sound, opened.damage.size(),
+               opened.damage.empty() ? "." : ". What was dropped is rebuilt at its next load.");
+  }
+  return opened.damage.empty() ? 0 : 1;
+}
+
+int collect_garbage(const Invocation& invocation) {
+  OpenedStore opened(invocation.caller);
+  const std::int64_t evicted = opened.store.collect_garbage(opened.settings.max_size);
+  const cache::Usage usage = opened.store.usage();
+  if (invocation.has("--json")) {
+    print_report({{"evicted", evicted}, {"records", usage.records}, {"size", usage.size}});
+  } else {
+    fmt::print("Evicted {} records. {} remain, in {}.\n", evicted, usage.records,
+               readable_size(usage.size));
+  }
+  return 0;
+}
+
+}  // namespace
+
+std::vector<Subcommand> store_commands() {
+  const Option json{"--json", Option::flag, "Print JSON"};
+  return {
+      {"ls",
+       "List the local store, most recently used first",
+       "opkiln ls\nopkiln ls --json",
+       {json},
+       list_records},
+      {"stats",
+       "Show hits, compiles, time saved and errors",
+       "opkiln stats\nopkiln stats --prometheus > opkiln.prom",
+       {json, {"--prometheus", Option::flag, "Print Prometheus's text format"}},
+       show_stats},
+      {"verify",
+       "Check every digest and signature in the local store, and drop what is damaged",
+       "opkiln verify",
+       {json},
+       verify_store},
+      {"gc",
+       "Shrink the local store to OPKILN_MAX_SIZE, least recently used first",
+       "opkiln gc\nOPKILN_MAX_SIZE=200M opkiln gc",
+       {json},
+       collect_garbage},
+  };
+}
+
+}  // namespace opkiln::daemon
