@@ -15,6 +15,9 @@ function(opkiln_suite folder)
 endfunction()
 
 opkiln_suite(cache opkiln_cache fmt::fmt)
+target_compile_definitions(cache_tests PRIVATE
+  OPKILN_CACHE_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/cache/fixtures")
+target_link_options(cache_tests PRIVATE LINKER:--wrap=open)  # To inject NFS's errors.
 opkiln_suite(client opkiln_wire)
 opkiln_suite(daemon opkiln_daemon)
 

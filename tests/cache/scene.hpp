@@ -1,0 +1,117 @@
+// What the cache's tests share.
+#pragma once
+
+#include <filesystem>
+#include <fstream>
+#include <mutex>
+#include <sstream>
+
+#include "cache/cache.hpp"
+#include "cache/file.hpp"
+#include "cache/local/store.hpp"
+#include "tests/support/catch.hpp"
+
+namespace opkiln::cache::test {
+
+namespace fs = std::filesystem;
+
+inline std::string read_bytes(const fs::path& path) {
+  std::ostringstream bytes;
+  bytes << std::ifstream(path, std::ios::binary).rdbuf();
+  return bytes.str();
+}
+
+inline void write_bytes(const fs::path& path, const std::string& bytes) {
+  std::ofstream(path, std::ios::binary) << bytes;
+}
+
+// Bytes that do not compress.
+inline std::string noise(const std::string& seed, std::size_t size) {
+  std::string bytes;
+  for (Digest block = Digest::of(seed); bytes.size() < size;
+       block = Digest::of(bytes.substr(bytes.size() - 32))) {
+    bytes.append(block.bytes.begin(), block.bytes.end());
+  }
+  bytes.resize(size);
+  return bytes;
+}
+
+struct Build {
+  Record record;
+  std::string artifact;
+
+  explicit Build(const std::string& op, const std::string& target = "x86-64",
+                 std::size_t size = 200)
+      : artifact(noise(op + target, size)) {
+    record = {.key = Digest::of(op),
+              .fingerprint = Digest::of("toolchain"),
+              .artifact = Digest::of(artifact),
+              .artifact_size = size,
+              .requirements = {"x86_64", {"avx", "avx2"}, "sm_90", 12040, 2028},
+              .op = op,
+              .kind = "host",
+              .variant = "variant",
+              .target = target,
+              .toolchain = "Clang 19",
+              .compile_ms = 70,
+              .signatures = "signatures",
+              .inputs = "inputs",
+              .key_parts = "parts"};
+  }
+};
+
+struct Folder {
+  fs::path path = fs::temp_directory_path() / ("opkiln-test-" + unique_token());
+
+  Folder() { fs::create_directory(path); }
+  Folder(const Folder&) = delete;
+  ~Folder() {
+    std::error_code ignored;
+    fs::remove_all(path, ignored);
+  }
+  std::string operator/(const std::string& name) const { return path / name; }
+};
+
+// A store, a daemon's Cache on it, and a caller's settings.
+struct Machine {
+  Folder folder;
+  std::string directory = folder / "store";
+  Access access;
+  std::string warnings;
+  std::optional<Cache> cache;
+
+  explicit Machine(Access settings = {}) : access(std::move(settings)) {
+    access.warn = [this](const std::string& warning) { warnings += warning + "\n"; };
+    restart();
+  }
+
+  void restart() { cache.emplace(directory, nullptr); }
+  void add(const Build& build) { cache->add(access, build.record, build.artifact); }
+
+  // Whether a lookup for this build's key and target returns exactly this build.
+  bool serves(const Build& build, Lookup lookup = Lookup::everywhere) {
+    const Rank rank = [&](const Record& record) {
+      return record.target == build.record.target ? std::optional(0) : std::nullopt;
+    };
+    const std::optional<Entry> entry = cache->find(access, build.record.key, rank, lookup);
+    if (entry && (*entry->record != build.record || entry->artifact != build.artifact)) {
+      throw std::logic_error("a wrong entry was served");
+    }
+    return entry.has_value();
+  }
+
+  Store store() const {
+    return {directory, StoreMode::writable, [](const std::string&) {}};
+  }
+  Usage usage() {
+    cache->flush();
+    return store().usage();
+  }
+  std::int64_t count(Counter counter) { return usage().counters[counter]; }
+  std::string database() const { return directory + "/store.db"; }
+  void run_sql(const char* sql) const {
+    store().write([&](Connection& connection) { connection.run_script(sql); });
+  }
+};
+
+}  // namespace opkiln::cache::test
