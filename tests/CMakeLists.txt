@@ -18,7 +18,11 @@ opkiln_suite(cache opkiln_cache fmt::fmt)
 target_compile_definitions(cache_tests PRIVATE
   OPKILN_CACHE_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/cache/fixtures")
 target_link_options(cache_tests PRIVATE LINKER:--wrap=open)  # To inject NFS's errors.
-opkiln_suite(client opkiln_wire)
+opkiln_suite(client opkiln_runtime)
 opkiln_suite(daemon opkiln_daemon)
+
+add_executable(library_checks client/library_checks.cpp)
+target_link_libraries(library_checks PRIVATE opkiln_catch_main opkiln_library)
+set_target_properties(library_checks PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${OPKILN_STAGE}/tests)
 
 add_subdirectory(driver)

@@ -18,9 +18,15 @@ class Invocation {
   // Runs body(arguments, framework, arena) without the GIL.
   template <class Body>
   void run(const Body& body) {
-    {
+    try {
       GilReleased gil;
       body(m_arguments, framework(gil), m_arena);
+    } catch (const client::Error& error) {
+      // A refused call has written nothing, but one that failed halfway may have.
+      if (error.kind() == client::ErrorKind::failure && PyErr_Occurred() == nullptr) {
+        bump_versions();
+      }
+      throw;
     }
     bump_versions();
   }

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "client/runtime/scalar.hpp"
+#include "client/text.hpp"
 
 namespace opkiln::client {
 namespace {
@@ -129,12 +130,14 @@ class Binder {
         }
       }
     }
-    std::string known;
+    std::vector<std::string> known;
     for (const Param& param : m_params) {
-      known += is_context(param) ? "" : (known.empty() ? "" : ", ") + label({param});
+      if (!is_context(param)) {
+        known.push_back(label({param}));
+      }
     }
-    refuse_call(
-        fmt::format("has no argument '{}'; it takes {}", keyword, known.empty() ? "none" : known));
+    refuse_call(fmt::format("has no argument '{}'; it takes {}", keyword,
+                            known.empty() ? "none" : join(known, ", ")));
   }
 
   u64 convert(const Param& param, Argument::Value& value) {

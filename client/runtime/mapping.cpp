@@ -46,17 +46,13 @@ MemoryFile::MemoryFile(const std::string& name, std::string_view bytes)
     : m_descriptor(memfd_create(("opkiln:" + name.substr(0, k_longest_name)).c_str(),
                                 MFD_CLOEXEC | MFD_ALLOW_SEALING)) {
   struct stat status{};
-  if (m_descriptor < 0 || !fill_and_seal(m_descriptor, bytes) ||
-      fstat(m_descriptor, &status) != 0) {
-    const int cause = errno;
-    close(m_descriptor);
+  const int descriptor = m_descriptor.get();
+  if (!m_descriptor || !fill_and_seal(descriptor, bytes) || fstat(descriptor, &status) != 0) {
     fail("cannot put {} into a memory file: {}; check this process's limits (ulimit -a)", name,
-         std::strerror(cause));
+         std::strerror(errno));
   }
-  m_path = unique_path(m_descriptor, status.st_ino);
+  m_path = unique_path(descriptor, status.st_ino);
 }
-
-MemoryFile::~MemoryFile() { close(m_descriptor); }
 
 void* map_library(const std::string& name, std::string_view digest, std::string_view bytes) {
   return g_libraries->get(digest, [&] {

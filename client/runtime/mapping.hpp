@@ -4,6 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "client/descriptor.hpp"
+
 namespace opkiln::client {
 
 // Sealed bytes that can be given to dlopen. What was loaded outlives this object.
@@ -11,14 +13,11 @@ class MemoryFile {
  public:
   // `name` is what /proc/self/maps and profilers show.
   MemoryFile(const std::string& name, std::string_view bytes);
-  MemoryFile(const MemoryFile&) = delete;
-  MemoryFile& operator=(const MemoryFile&) = delete;
-  ~MemoryFile();
 
   const std::string& path() const { return m_path; }
 
  private:
-  int m_descriptor;
+  Descriptor m_descriptor;
   std::string m_path;
 };
 

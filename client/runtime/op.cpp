@@ -9,6 +9,7 @@
 #include "client/runtime/kernels.hpp"
 #include "client/runtime/mapping.hpp"
 #include "client/runtime/scalar.hpp"
+#include "client/text.hpp"
 
 namespace opkiln::client {
 namespace {
@@ -56,17 +57,17 @@ const Function& Op::find(std::string_view wanted) const {
       return function;
     }
   }
-  std::string known;
+  std::vector<std::string> known;
   for (const Function& function : functions()) {
     if (!function.name.starts_with('_')) {
-      known += (known.empty() ? "" : ", ") + function.name;
+      known.push_back(function.name);
     }
   }
   throw Error(ErrorKind::value,
               fmt::format("op {} has no {} '{}'; it has {}", name(),
                           is_instantiation(wanted) ? "kernel template" : "function", stem,
                           known.empty() ? "none, as only extern \"C\" functions and kernels count"
-                                        : known));
+                                        : join(known, ", ")));
 }
 
 Thunk Op::thunk(const Function& function) const {

@@ -78,9 +78,6 @@ class _Op(_Module):
     def __dir__(self) -> list[str]:
         return self.__all__
 
-    def __iter__(self) -> Iterable[str]:
-        return iter(self.__all__)
-
     def __deepcopy__(self, memo: object) -> _Op:
         return self
 

@@ -1,0 +1,30 @@
+#include "client/runtime/process_facts.hpp"
+
+#include <unistd.h>
+
+#include <climits>
+#include <filesystem>
+#include <fstream>
+
+#include "tests/support/catch.hpp"
+
+TEST_CASE("the tightest CPU quota counts") {
+  using opkiln::client::cgroup_cores;
+  const auto root = std::filesystem::temp_directory_path() / ("cgroup" + std::to_string(getpid()));
+  std::filesystem::create_directories(root / "job/step");
+  std::filesystem::create_directories(root / "cpu");
+  std::ofstream(root / "job/step/cpu.max") << "max 100000\n";
+  CHECK(cgroup_cores(root, "0::/job/step\n") == INT_MAX);
+
+  std::ofstream(root / "job/cpu.max") << "250000 100000\n";
+  std::ofstream(root / "cpu.max") << "800000 100000\n";
+  CHECK(cgroup_cores(root, "1:name=systemd:/\n0::/job/step\n") == 3);
+  CHECK(cgroup_cores(root, "0::/\n") == 8);
+
+  std::ofstream(root / "cpu/cpu.cfs_period_us") << "100000\n";
+  std::ofstream(root / "cpu/cpu.cfs_quota_us") << "-1\n";
+  CHECK(cgroup_cores(root, "4:cpu:/\n") == INT_MAX);
+  std::ofstream(root / "cpu/cpu.cfs_quota_us") << "50000\n";
+  CHECK(cgroup_cores(root, "4:cpu:/\n") == 1);
+  std::filesystem::remove_all(root);
+}
