@@ -117,7 +117,7 @@ OPKILN_DEVICE u32 pair_from_floats<bfloat16>(float first, float second) {
 #endif
 
 // N consecutive elements that move together, 16 bytes at a time if there are that many. Their
-// address must be a multiple of alignof(Pack). N is a power of two, and above one for 16-bit types.
+// address must be a multiple of alignof(Pack). N is a power of two.
 template <class T, int N, bool = sizeof(T) == 2>
 struct alignas(sizeof(T) * N < k_pack_bytes ? sizeof(T) * N : k_pack_bytes) Pack {
   T values[N];
@@ -149,6 +149,14 @@ struct alignas(2 * N < k_pack_bytes ? 2 * N : k_pack_bytes) Pack<T, N, true> {
   }
 };
 
+template <class T>
+struct Pack<T, 1, true> {
+  T value;
+
+  OPKILN_DEVICE float operator[](int /*index*/) const { return to_float(value); }
+  OPKILN_DEVICE void assign(const float (&from)[1]) { value = from_float<T>(from[0]); }
+};
+
 template <int N, class T>
 OPKILN_DEVICE Pack<T, N> load_pack(const T* from) {
   return *reinterpret_cast<const Pack<T, N>*>(from);
@@ -159,6 +167,35 @@ OPKILN_DEVICE void store_pack(T* to, const Value (&values)[N]) {
   Pack<T, N> pack;
   pack.assign(values);
   *reinterpret_cast<Pack<T, N>*>(to) = pack;
+}
+
+// Starts moving the memory at `address` into the L2 cache.
+OPKILN_DEVICE void prefetch(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+#else
+  static_cast<void>(*static_cast<const volatile char*>(address));
+#endif
+}
+
+// Within two units in the last place, and without the slow paths of the exact operations.
+
+OPKILN_DEVICE float fast_reciprocal(float value) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return 1 / value;
+#endif
+}
+
+OPKILN_DEVICE float fast_rsqrt(float value) {
+#ifdef __CUDA_ARCH__
+  asm("rsqrt.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return 1 / __builtin_sqrtf(value);
+#endif
 }
 
 // The launch's dynamic shared memory, aligned for any pack.

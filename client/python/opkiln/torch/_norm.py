@@ -1,0 +1,151 @@
+"""LayerNorm and RMSNorm, with the arguments and state of torch's."""
+
+import numbers
+from typing import Any, Optional, Sequence, Tuple, Union
+
+import torch
+from torch import Tensor
+
+from ._norm_autograd import normalize
+
+Shape = Union[int, Sequence[int]]
+
+
+def as_tuple(shape: Any) -> Tuple[int, ...]:
+    if isinstance(shape, tuple):
+        return shape
+    return (int(shape),) if isinstance(shape, numbers.Integral) else tuple(shape)
+
+
+def _output_dtype(x: Tensor) -> torch.dtype:
+    # Like torch's norms, ours give float32 under CUDA autocast and ignore the CPU's.
+    if x.is_cuda and torch.is_autocast_enabled() and x.dtype is not torch.float64:
+        return torch.float32
+    return x.dtype
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Shape,
+    weight: Optional[Tensor] = None,
+    bias: Optional[Tensor] = None,
+    eps: float = 1e-5,
+    *,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """As `torch.nn.functional.layer_norm`, for any mix of floating-point dtypes.
+
+    With `memory_efficient`, the backward pass works from the output, so the input can be freed.
+    """
+    shape, dtype = as_tuple(normalized_shape), _output_dtype(input)
+    return normalize(True, input, shape, weight, bias, eps, dtype, memory_efficient)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Shape,
+    weight: Optional[Tensor] = None,
+    eps: Optional[float] = None,
+    *,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """As `torch.nn.functional.rms_norm`, for any mix of floating-point dtypes.
+
+    `eps` defaults to the machine epsilon of float32, or of float64 for such an input. With
+    `memory_efficient`, the backward pass works from the output, so the input can be freed.
+    """
+    if eps is None:
+        eps = 2.0**-52 if input.dtype is torch.float64 else 2.0**-23
+    shape, dtype = as_tuple(normalized_shape), _output_dtype(input)
+    return normalize(False, input, shape, weight, None, eps, dtype, memory_efficient)
+
+
+class _NormModule(torch.nn.Module):
+    """The subclasses also derive from torch's modules, for code that finds norms by their type.
+
+    They skip those modules' constructors, which differ between versions of torch.
+    """
+
+    def __init__(
+        self, shape: Shape, eps: Any, affine: bool, memory_efficient: bool, **placement: Any
+    ) -> None:
+        torch.nn.Module.__init__(self)
+        self.normalized_shape = as_tuple(shape)
+        self.eps = eps
+        self.elementwise_affine = affine
+        self.memory_efficient = memory_efficient
+        ones = torch.ones(self.normalized_shape, **placement)
+        self.register_parameter("weight", torch.nn.Parameter(ones) if affine else None)
+
+    def reset_parameters(self) -> None:
+        for name, parameter in self.named_parameters(recurse=False):
+            torch.nn.init.constant_(parameter, 0 if name == "bias" else 1)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.normalized_shape}, eps={self.eps},"
+            f" elementwise_affine={self.elementwise_affine},"
+            f" memory_efficient={self.memory_efficient}"
+        )
+
+
+class LayerNorm(_NormModule, torch.nn.LayerNorm):
+    """A `torch.nn.LayerNorm` that runs `opkiln.torch.layer_norm`."""
+
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Optional[torch.dtype] = None,
+        *,
+        memory_efficient: bool = False,
+    ) -> None:
+        super().__init__(
+            normalized_shape, eps, elementwise_affine, memory_efficient, device=device, dtype=dtype
+        )
+        has_bias = elementwise_affine and bias
+        zeros = torch.nn.Parameter(torch.zeros_like(self.weight)) if has_bias else None
+        self.register_parameter("bias", zeros)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return layer_norm(
+            input,
+            self.normalized_shape,
+            self.weight,
+            self.bias,
+            self.eps,
+            memory_efficient=self.memory_efficient,
+        )
+
+
+_TorchRMSNorm: Any = getattr(torch.nn, "RMSNorm", torch.nn.Module)
+
+
+class RMSNorm(_NormModule, _TorchRMSNorm):  # type: ignore[misc]
+    """A `torch.nn.RMSNorm` that runs `opkiln.torch.rms_norm`."""
+
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: Optional[float] = None,
+        elementwise_affine: bool = True,
+        device: Any = None,
+        dtype: Optional[torch.dtype] = None,
+        *,
+        memory_efficient: bool = False,
+    ) -> None:
+        super().__init__(
+            normalized_shape, eps, elementwise_affine, memory_efficient, device=device, dtype=dtype
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        return rms_norm(
+            input,
+            self.normalized_shape,
+            self.weight,
+            self.eps,
+            memory_efficient=self.memory_efficient,
+        )

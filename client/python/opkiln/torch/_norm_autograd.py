@@ -1,0 +1,174 @@
+"""Differentiable norms: an autograd.Function for eager calls, and custom ops for torch.compile."""
+
+from typing import Any, List, Optional, Sequence, Tuple
+
+import torch
+from torch import Tensor
+
+from . import _norm_kernels as kernels
+from ._norm_memory import HeldInput, is_invertible
+
+
+def _never() -> bool:
+    return False
+
+
+# Older versions of torch lack these, and what they ask about.
+_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
+_is_transforming = getattr(torch._C, "_are_functorch_transforms_active", _never)
+_is_capturing = getattr(torch.cuda, "is_current_stream_capturing", _never)
+_HAS_CUSTOM_OPS = hasattr(getattr(torch, "library", None), "custom_op")
+
+
+def normalize(
+    centered: bool,
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Optional[Tensor],
+    bias: Optional[Tensor],
+    eps: float,
+    dtype: torch.dtype,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """LayerNorm if `centered`, else RMSNorm, over trailing dimensions of `shape`, into `dtype`."""
+    dims = len(shape)
+    if dims == 0 or x.shape[-dims:] != tuple(shape):
+        raise ValueError(
+            f"normalized_shape {tuple(shape)} must be the last one or more dimensions of the"
+            f" input, whose shape is {tuple(x.shape)}"
+        )
+    if x.layout is not torch.strided:
+        raise TypeError(f"the input must be dense, not {x.layout}; call to_dense() on it")
+
+    y: Tensor
+    if _is_compiling():
+        if _HAS_CUSTOM_OPS:
+            y = torch.ops.opkiln.norm(centered, x, weight, bias, dims, eps, dtype)[0]
+            return y
+    elif type(x) in (Tensor, torch.nn.Parameter) and not (
+        x.is_meta or _is_transforming() or torch._C._get_tracing_state()
+    ):
+        if not torch.is_grad_enabled():
+            return kernels.forward(centered, x, weight, bias, dims, eps, dtype, False)[0]
+        y = _Norm.apply(x, weight, bias, (centered, dims, eps, dtype, memory_efficient))
+        return y
+    return _from_torch_ops(centered, x, weight, bias, dims, eps).to(dtype)
+
+
+def _from_torch_ops(
+    centered: bool,
+    x: Tensor,
+    weight: Optional[Tensor],
+    bias: Optional[Tensor],
+    dims: int,
+    eps: float,
+) -> Tensor:
+    """For what must see torch's own operations: tracers, tensor subclasses, second derivatives."""
+    axes = tuple(range(-dims, 0))
+    y = x.to(kernels.statistics_dtype(x.dtype))
+    if centered:
+        y = y - y.mean(axes, keepdim=True)
+    y = y * torch.rsqrt((y * y).mean(axes, keepdim=True) + eps)
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Optional[Tensor], bias: Optional[Tensor], options: Any
+    ) -> Tensor:
+        centered, dims, eps, dtype, from_output = options
+        y, mean, rstd = kernels.forward(centered, x, weight, bias, dims, eps, dtype)
+        held = None
+        if from_output and (weight is not None or bias is not None):
+            if not any(ctx.needs_input_grad) or (x.is_cuda and _is_capturing()):
+                from_output = False
+            elif x.is_cuda:
+                held = HeldInput(x, is_invertible(weight, bias, dtype))
+            else:
+                from_output = bool(is_invertible(weight, bias, dtype))
+        ctx.save_for_backward(y if from_output else x, weight, bias, mean, rstd)
+        ctx.state = (centered, dims, eps, x.dtype, from_output, held)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tuple[Optional[Tensor], ...]:
+        saved, weight, bias, mean, rstd = ctx.saved_tensors
+        centered, dims, eps, dtype, from_output, held = ctx.state
+        if torch.is_grad_enabled():
+            if from_output:
+                raise RuntimeError("second derivatives need memory_efficient=False")
+            inputs = (saved, weight, bias)
+            y = _from_torch_ops(centered, *inputs, dims, eps).to(dy.dtype)
+            wanted = [tensor for tensor, needs in zip(inputs, ctx.needs_input_grad) if needs]
+            gradients = iter(torch.autograd.grad(y, wanted, dy, create_graph=True))
+            return tuple(next(gradients) if needs else None for needs in ctx.needs_input_grad)
+
+        x = None if held is None else held.get()
+        if x is not None:
+            saved, from_output = x, False
+        needs = ctx.needs_input_grad[1:]
+        dx, dweight, dbias = kernels.backward(
+            centered, dy, saved, mean, rstd, weight, bias, dims, dtype, from_output, needs
+        )
+        return dx, dweight, dbias, None
+
+
+def _register_custom_ops() -> None:
+    """A custom op cannot return None, so both leave out of their lists what does not exist."""
+
+    @torch.library.custom_op("opkiln::norm", mutates_args=())
+    def norm(
+        centered: bool,
+        x: Tensor,
+        weight: Optional[Tensor],
+        bias: Optional[Tensor],
+        dims: int,
+        eps: float,
+        dtype: torch.dtype,
+    ) -> List[Tensor]:
+        y, mean, rstd = kernels.forward(centered, x, weight, bias, dims, eps, dtype)
+        return [y, rstd, mean] if centered else [y, rstd]
+
+    @torch.library.custom_op("opkiln::norm_backward", mutates_args=())
+    def norm_backward(
+        dy: Tensor,
+        x: Tensor,
+        weight: Optional[Tensor],
+        bias: Optional[Tensor],
+        dims: int,
+        rstd: Tensor,
+        mean: Optional[Tensor] = None,
+    ) -> List[Tensor]:
+        gradients = kernels.backward(
+            mean is not None, dy, x, mean, rstd, weight, bias, dims, x.dtype
+        )
+        return [gradient for gradient in gradients if gradient is not None]
+
+    @norm.register_fake
+    def _(
+        centered: bool, x: Tensor, weight: Any, bias: Any, dims: int, eps: float, dtype: Any
+    ) -> List[Tensor]:
+        statistics = [kernels.empty_statistics(x, dims) for _ in range(1 + centered)]
+        return [x.new_empty(x.shape, dtype=dtype), *statistics]
+
+    @norm_backward.register_fake
+    def _(dy: Tensor, x: Tensor, weight: Any, bias: Any, *_: Any) -> List[Tensor]:
+        return [like.new_empty(like.shape) for like in (x, weight, bias) if like is not None]
+
+    def setup_context(ctx: Any, inputs: Any, output: List[Tensor]) -> None:
+        _, x, weight, bias, ctx.dims, _, _ = inputs
+        ctx.save_for_backward(x, weight, bias, *output[1:])
+
+    def backward(ctx: Any, gradients: List[Tensor]) -> Tuple[Optional[Tensor], ...]:
+        x, weight, bias, *statistics = ctx.saved_tensors
+        results = iter(norm_backward(gradients[0], x, weight, bias, ctx.dims, *statistics))
+        of_inputs = [None if tensor is None else next(results) for tensor in (x, weight, bias)]
+        return (None, *of_inputs, None, None, None)
+
+    norm.register_autograd(backward, setup_context=setup_context)
+
+
+if _HAS_CUSTOM_OPS:
+    _register_custom_ops()

@@ -1,0 +1,170 @@
+// Walks a row in vectors of floats or doubles, with one loop body for whole vectors and the tail.
+#pragma once
+
+#include "../simd.h"
+#include "arguments.h"
+
+#define OPKILN_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace opkiln::norm::cpu {
+
+// A vector's worth of columns: all of its lanes, or for a Tail only the first `count`.
+template <class Real, bool Tail>
+struct Lanes;
+
+template <bool Tail>
+struct Lanes<float, Tail> {
+  using Values = simd::Floats;
+  static constexpr i64 k_count = simd::k_lanes;
+
+  i64 column;
+  i64 count;
+
+  template <class T>
+  OPKILN_INLINE Values load(const T* row) const {
+    if constexpr (Tail) {
+      return simd::load(row + column, count);
+    } else {
+      return simd::load(row + column);
+    }
+  }
+
+  template <class T>
+  OPKILN_INLINE void store(T* row, Values values) const {
+    if constexpr (Tail) {
+      simd::store(row + column, values, count);
+    } else {
+      simd::store(row + column, values);
+    }
+  }
+
+  // Zeroes the lanes past the row's end.
+  OPKILN_INLINE Values trim(Values values) const {
+    if constexpr (Tail) {
+      return simd::first_lanes(count) ? values : 0.0F;
+    } else {
+      return values;
+    }
+  }
+};
+
+// Doubles go in pairs, which every target has, so a tail is a single element.
+template <bool Tail>
+struct Lanes<double, Tail> {
+  using Values = double __attribute__((ext_vector_type(2)));
+  static constexpr i64 k_count = 2;
+
+  i64 column;
+  i64 count;
+
+  OPKILN_INLINE Values load(const double* row) const {
+    return {row[column], Tail ? 0 : row[column + 1]};
+  }
+
+  OPKILN_INLINE void store(double* row, Values values) const {
+    __builtin_memcpy(row + column, &values, Tail ? sizeof(double) : sizeof values);
+  }
+
+  OPKILN_INLINE Values trim(Values values) const { return {values.x, Tail ? 0 : values.y}; }
+};
+
+template <class Real>
+using Values = typename Lanes<Real, false>::Values;
+
+OPKILN_INLINE float sum(Values<float> values) { return simd::sum(values); }
+OPKILN_INLINE double sum(Values<double> values) { return values.x + values.y; }
+
+template <class Real, class Body>
+OPKILN_INLINE void for_each_lanes(i64 begin, i64 end, const Body& body) {
+  constexpr i64 k_count = Lanes<Real, false>::k_count;
+  i64 column = begin;
+#pragma clang loop unroll(disable)
+  for (; column + k_count <= end; column += k_count) {
+    body(Lanes<Real, false>{column, k_count});
+  }
+  if (column < end) {
+    body(Lanes<Real, true>{column, end - column});
+  }
+}
+
+// Finds the row's means of the terms that body(lanes, sums) adds. Summing in blocks keeps wide rows
+// accurate, and lets the processor overlap the blocks' chains of additions.
+template <class Real, int Count, class Body>
+OPKILN_INLINE void row_means(i64 width, Real (&means)[Count], const Body& body) {
+  constexpr i64 k_block = 16 * Lanes<Real, false>::k_count;
+  Values<Real> totals[Count] = {};
+  for (i64 begin = 0; begin < width; begin += k_block) {
+    Values<Real> sums[Count] = {};
+    for_each_lanes<Real>(begin, smaller(begin + k_block, width),
+                         [&](auto lanes) OPKILN_INLINE_LAMBDA { body(lanes, sums); });
+    for (int i = 0; i < Count; ++i) {
+      totals[i] += sums[i];
+    }
+  }
+  for (int i = 0; i < Count; ++i) {
+    means[i] = sum(totals[i]) / static_cast<Real>(width);
+  }
+}
+
+// Conversions between an array of any type and Reals, for all but the commonest rows.
+
+template <class Visitor>
+OPKILN_INLINE void visit_narrow(const Array& array, const Visitor& visitor) {
+  if (array.type == Type::float16) {
+    visitor(static_cast<half*>(array.data));
+  } else if (array.type == Type::bfloat16) {
+    visitor(static_cast<bfloat16*>(array.data));
+  } else {
+    visitor(static_cast<float*>(array.data));
+  }
+}
+
+__attribute__((noinline)) inline void read(const Array& from, i64 start, i64 count, float* to) {
+  visit_narrow(from, [&](const auto* data) {
+    for_each_lanes<float>(0, count, [&](auto lanes) { lanes.store(to, lanes.load(data + start)); });
+  });
+}
+
+__attribute__((noinline)) inline void write(const Array& to, i64 start, i64 count,
+                                            const float* from) {
+  visit_narrow(to, [&](auto* data) {
+    for_each_lanes<float>(0, count,
+                          [&](auto lanes) { lanes.store(data + start, lanes.load(from)); });
+  });
+}
+
+constexpr i64 k_relay_size = 256;
+
+__attribute__((noinline)) inline void read(const Array& from, i64 start, i64 count, double* to) {
+  if (from.type == Type::float64) {
+    __builtin_memcpy(to, static_cast<const double*>(from.data) + start, count * sizeof(double));
+    return;
+  }
+  float relay[k_relay_size];
+#pragma clang loop unroll(disable)
+  for (i64 i = 0; i < count; ++i) {
+    if (i % k_relay_size == 0) {
+      read(from, start + i, smaller(k_relay_size, count - i), relay);
+    }
+    to[i] = relay[i % k_relay_size];
+  }
+}
+
+__attribute__((noinline)) inline void write(const Array& to, i64 start, i64 count,
+                                            const double* from) {
+  if (to.type == Type::float64) {
+    __builtin_memcpy(static_cast<double*>(to.data) + start, from, count * sizeof(double));
+    return;
+  }
+  float relay[k_relay_size];
+#pragma clang loop unroll(disable)
+  for (i64 i = 0; i < count; ++i) {
+    const i64 slot = i % k_relay_size;
+    relay[slot] = static_cast<float>(from[i]);
+    if (slot == k_relay_size - 1 || i == count - 1) {
+      write(to, start + i - slot, slot + 1, relay);
+    }
+  }
+}
+
+}  // namespace opkiln::norm::cpu

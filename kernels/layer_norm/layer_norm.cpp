@@ -1,0 +1,30 @@
+#include "norm/norm.h"
+
+using opkiln::Context;
+using opkiln::Tensor;
+
+/// Writes y = (x - mean) * rstd * weight + bias, where rstd = 1 / sqrt(variance + eps).
+///
+/// A row is the last `dims` dimensions of x, and that is the shape of weight and bias. The outputs
+/// mean and rstd, which backward needs, have one float32 or float64 element for each row. The other
+/// tensors may each be float16, bfloat16, float32 or float64. All are contiguous.
+extern "C" void forward(const Context& context, const Tensor& x, Tensor& y,
+                        const Tensor* weight = nullptr, const Tensor* bias = nullptr,
+                        Tensor* mean = nullptr, Tensor* rstd = nullptr, double eps = 1e-5,
+                        int dims = 1) {
+  opkiln::norm::forward<true>(context, x, y, weight, bias, mean, rstd, eps, dims);
+}
+
+/// Writes the gradients dx, dweight and dbias for the output's gradient dy.
+///
+/// `saved` is forward's x. With from_output it is forward's y instead, mean may be None, and bias
+/// must be given if forward had one. That loses the columns whose weight is zero or tiny beside its
+/// bias; opkiln.torch.layer_norm keeps x for such weights.
+extern "C" void backward(const Context& context, const Tensor& dy, const Tensor& saved,
+                         const Tensor* mean, const Tensor& rstd, Tensor& dx,
+                         const Tensor* weight = nullptr, const Tensor* bias = nullptr,
+                         Tensor* dweight = nullptr, Tensor* dbias = nullptr, int dims = 1,
+                         bool from_output = false) {
+  opkiln::norm::backward<true>(context, dy, saved, mean, rstd, dx, weight, bias, dweight, dbias,
+                               dims, from_output);
+}

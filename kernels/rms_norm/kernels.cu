@@ -1,0 +1,3 @@
+#include "norm/backward.cuh"
+#include "norm/forward.cuh"
+#include "norm/streaming.cuh"
