@@ -21,7 +21,7 @@ WHEELS = {
 }
 
 
-def _installed(name, command):
+def installed(name, command):
     """The folder, once `command` followed by its path has filled it."""
     folder, done = HOME / name, HOME / f"{name}.done"
     HOME.mkdir(parents=True, exist_ok=True)
@@ -39,13 +39,13 @@ def site_packages(version):
     wheels = [f"nvidia-cuda-{name}" for name in WHEELS[version]]
     wheels += ["nvidia-nvvm==13.0.88"] if version == "13.0" else []
     uv = Path(sys.executable).with_name("uv")
-    return _installed(f"cuda-{version}", [uv, "pip", "install", "-q", "--no-deps", *wheels, "-t"])
+    return installed(f"cuda-{version}", [uv, "pip", "install", "-q", "--no-deps", *wheels, "-t"])
 
 
 def conda_prefix(version):
     """A conda environment with cudatoolkit, which has NVRTC and no headers."""
     create = ["micromamba", "create", "-q", "-y", "--no-deps", "-c", "conda-forge"]
-    return _installed(f"conda-{version}", [*create, f"cudatoolkit={version}", "-p"])
+    return installed(f"conda-{version}", [*create, f"cudatoolkit={version}", "-p"])
 
 
 def nvrtc(version):

@@ -1,0 +1,93 @@
+"""One AdamW step over GPT-2's tensors, against the memory floor, DeepSpeed and torch."""
+
+import functools
+import itertools
+import math
+from pathlib import Path
+
+import opkiln
+import torch
+from harness import interleave, report, timed
+from peers import deepspeed_cpu_adam
+from support.optim import gpt2_shapes
+
+LR, BETA1, BETA2, EPS, WEIGHT_DECAY = 1e-4, 0.9, 0.999, 1e-8, 0.01
+ROUNDS = 9
+SIZES = [math.prod(shape) for shape in gpt2_shapes()]
+
+
+def flat(dtype):
+    """All parameters in one array. All contenders work on the same memory."""
+    return torch.empty(sum(SIZES), dtype=dtype).uniform_(0.01, 0.02)
+
+
+def ours(arrays, **options):
+    step, numbers = opkiln.load_op("cpu_adam").step, itertools.count(1)
+    lists = [array.split(SIZES) for array in arrays]
+    return lambda: step(*lists, next(numbers), LR, BETA1, BETA2, EPS, WEIGHT_DECAY, **options)
+
+
+def deepspeed(arrays):
+    op, numbers = deepspeed_cpu_adam(), itertools.count(1)
+    op.create_adam(0, LR, BETA1, BETA2, EPS, WEIGHT_DECAY, True, False)
+    rows = list(zip(*(array.split(SIZES) for array in arrays)))
+
+    def step():
+        number = next(numbers)
+        for row in rows:
+            op.adam_update(0, number, LR, BETA1, BETA2, EPS, WEIGHT_DECAY, True, *row)
+
+    return step
+
+
+def torch_fused(arrays):
+    params, grads, first, second = (array.split(SIZES) for array in arrays)
+    optimizer = torch.optim.AdamW(params, LR, (BETA1, BETA2), EPS, WEIGHT_DECAY, fused=True)
+    for param, grad, m, v in zip(params, grads, first, second):
+        param.grad = grad
+        optimizer.state[param] = {"step": torch.zeros(()), "exp_avg": m, "exp_avg_sq": v}
+    return optimizer.step
+
+
+def compare(case, arrays, targets):
+    touch = opkiln.load_op(Path(__file__).with_name("memory_floor.cpp")).touch
+    actions = {
+        "ours": ours(arrays),
+        "DeepSpeed": deepspeed(arrays),
+        "torch fused": torch_fused(arrays),
+        **{ahead: functools.partial(touch, *arrays, 0, ahead) for ahead in (False, True)},
+    }
+    seconds = interleave({name: timed(action) for name, action in actions.items()}, ROUNDS)
+    # The floor is the better of its loop with and without prefetching.
+    seconds["memory floor"] = min(seconds[False], seconds[True])
+    for peer in ("memory floor", "DeepSpeed", "torch fused"):
+        report(case, seconds["ours"], peer, seconds[peer], targets.get(peer))
+
+
+def compare_offload(case, arrays):
+    p, wide_g, m, v = arrays
+    g, copy = flat(torch.bfloat16), flat(torch.bfloat16)
+    update = deepspeed(arrays)
+
+    def in_four_passes():
+        wide_g.copy_(g).mul_(0.5)
+        update()
+        copy.copy_(p)
+
+    in_one_pass = ours([p, g, m, v], grad_multiplier=0.5, copy_to=copy.split(SIZES))
+    seconds = interleave({"ours": timed(in_one_pass), "peer": timed(in_four_passes)}, ROUNDS)
+    report(case, seconds["ours"], "DeepSpeed with torch's casts", seconds["peer"], 1.4)
+
+
+def main():
+    arrays = [flat(torch.float32) for _ in range(4)]
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        compare(f"Adam fp32, {threads} thread(s)", arrays, {"memory floor": 0.95})
+        compare_offload(f"Adam offload step, {threads} thread(s)", arrays)
+    torch.set_num_threads(1)
+    arrays = [array.bfloat16() for array in arrays]
+    compare("Adam bf16, 1 thread", arrays, {"DeepSpeed": 1.3, "torch fused": 2})
+
+
+main()

@@ -1,0 +1,108 @@
+"""What only a real GPU can show: graphs, streams, synchronisation and very large tensors."""
+
+import contextlib
+
+import opkiln
+import opkiln.torch
+import pytest
+import torch
+
+CAPTURABLE = [
+    ("AdamW", dict(capturable=True, amsgrad=True)),
+    ("Adam", dict(capturable=True, master_weights=True)),
+    ("LAMB", dict(capturable=True)),
+    ("Adagrad", dict(fused=True, lr_decay=0.1)),
+    ("SGD", dict(momentum=0.9)),
+    ("Lion", {}),
+]
+each_optimizer = pytest.mark.parametrize(("name", "options"), CAPTURABLE, ids=str)
+
+
+def make(name, options):
+    torch.manual_seed(0)
+    dtypes = [torch.float32, torch.bfloat16] * 25
+    params = [torch.randn(997 * n, device="cuda", dtype=dtype) for n, dtype in enumerate(dtypes)]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    lr = torch.tensor(0.01, device="cuda")
+    optimizer = getattr(opkiln.torch, name)(params, lr=lr, **options)
+    optimizer.step()
+    return optimizer, params, lr
+
+
+def assert_equal(params, others):
+    assert all(torch.equal(param, other) for param, other in zip(params, others))
+
+
+@contextlib.contextmanager
+def synchronisation_forbidden():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@each_optimizer
+def test_replays_of_a_graph_equal_eager_steps(name, options):
+    captured, params, lr = make(name, options)
+    eager, expected, eager_lr = make(name, options)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured.step()
+    for rate in (0.02, 0.005, 0.03):
+        lr.fill_(rate)
+        eager_lr.fill_(rate)
+        graph.replay()
+        eager.step()
+    assert_equal(params, expected)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_capturing_counters_on_the_host_is_refused():
+    optimizer, _, _ = make("AdamW", {})
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="capturable"):
+        optimizer.step()
+
+
+@each_optimizer
+def test_a_scaled_step_queues_behind_its_stream_without_waiting(name, options):
+    ours, params, _ = make(name, options)
+    plain, expected, _ = make(name, options)
+    plain.step()
+    scaler = torch.amp.GradScaler("cuda", init_scale=4)
+    scaler.scale(torch.ones((), device="cuda"))
+    torch.cuda.synchronize()
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream), synchronisation_forbidden():
+        torch.cuda._sleep(100_000_000)
+        for param in params:
+            param.grad *= 4
+        scaler.step(ours)
+    stream.synchronize()
+    assert_equal(params, expected)
+
+
+def test_one_group_may_hold_cpu_and_gpu_parameters():
+    params = [torch.ones(5), torch.ones(5, device="cuda")]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    opkiln.torch.LAMB(params, lr=0.25).step()
+    torch.testing.assert_close(torch.stack([p.cpu() for p in params]), torch.full((2, 5), 0.75))
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_more_than_two_billion_elements(offset):
+    size = 2**31 + 8
+    if torch.cuda.mem_get_info()[0] < 10 * size:
+        pytest.skip("the GPU has less than 20 GiB free")
+    op = opkiln.load_op("fused_optim")
+    p, g, m, v = torch.zeros(4, size + 8, device="cuda", dtype=torch.bfloat16)[:, offset:][:, :size]
+    g[-9:] = 1
+    op.adam(p, g, m, v, step=1, lr=0.5)
+    assert p[-10:].tolist() == [0] + [-0.5] * 9
+    total = torch.empty(1, device="cuda")
+    op.l2norm(p, total)
+    assert total.item() == 1.5
+    del p, g, m, v
+    torch.cuda.empty_cache()

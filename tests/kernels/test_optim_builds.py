@@ -1,0 +1,77 @@
+"""The optimizers on other CPUs, and what the compilers make of them."""
+
+import platform
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import optim
+from support.devices import Cpu
+from support.numerics import assert_close, decode, encode, storage_type
+from support.optim import FLOATS, Operands
+
+HERE = Path(__file__).resolve().parent
+KERNELS = HERE.parents[1] / "kernels"
+OPTIONS = dict(lr=0.1, beta1=0.8, beta2=0.95, eps=1e-3, weight_decay=0.2, step=3)
+DLPACK_TYPES = {"float32": (2, 32), "float16": (2, 16), "bfloat16": (4, 16), None: (0, 0)}
+
+# NumPy's wheels need x86-64-v2, so this uses the standard library's arrays.
+STEP_AND_PRINT = f"""
+import array, opkiln
+p, g, m, v = (array.array("f", [(i % 13 + k) / 8 for i in range(1000)]) for k in range(4))
+opkiln.load_op("cpu_adam").step(p, g, m, v, **{OPTIONS})
+print(*p)
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates this Python's own binary")
+@pytest.mark.parametrize(
+    ("model", "target"),
+    [("qemu64", "x86-64"), ("Nehalem", "x86-64-v2"), ("Haswell", "x86-64-v3")],
+)
+def test_an_older_cpu_gets_a_build_that_it_can_run(node, model, target):
+    emulated = node.run("qemu-x86_64", "-cpu", model, sys.executable, "-c", STEP_AND_PRINT)
+    expected = optim.adam(*((np.arange(1000) % 13 + k) / 8 for k in range(4)), **OPTIONS)
+    assert_close(np.array(emulated.stdout.split(), float), expected["p"], "float32", scale=1)
+    node.python(STEP_AND_PRINT, OPKILN_CPU=target)
+    assert node.stats()["compiles"] == 1
+
+
+@pytest.fixture(scope="module")
+def neon_program(tmp_path_factory):
+    program = tmp_path_factory.mktemp("neon") / "harness"
+    options = "--target=aarch64-linux-gnu -std=c++17 -O1 -fno-math-errno -static -nostdlib"
+    includes = [f"-I{KERNELS}/include", f"-I{KERNELS}/common"]
+    source = HERE / "neon_harness.cpp"
+    command = ["clang++-19", *options.split(), "-fuse-ld=lld", *includes, source, "-o", program]
+    subprocess.run(command, check=True)
+    return program
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        *((dtype, dtype, dtype, dtype, None) for dtype in FLOATS),
+        ("float32", "bfloat16", "float32", "float32", "bfloat16"),
+        ("bfloat16", "float16", "float32", "bfloat16", "float16"),
+    ],
+    ids=str,
+)
+def test_the_neon_build(neon_program, dtypes):
+    size = 32768 + 21
+    named = {name: dtype for name, dtype in zip([*"pgmv", "copy_to"], dtypes) if dtype}
+    operands = Operands(Cpu(), named, [size])
+    codes = [part for dtype in dtypes for part in (*DLPACK_TYPES[dtype], 1)]
+    request = struct.pack("<5d2q" + "BBH" * 5 + "4x", *OPTIONS.values(), size, *codes)
+    request += b"".join(
+        encode(operands.values[k][0], dtype).tobytes() for k, dtype in named.items()
+    )
+    reply = subprocess.check_output(["qemu-aarch64", neon_program], input=request)
+    for name, dtype in named.items():
+        stored = np.frombuffer(reply, storage_type(dtype), size)
+        operands.tensors[name] = [Cpu().tensor(decode(stored, dtype), dtype)]
+        reply = reply[stored.nbytes :]
+    operands.expect(optim.adam, **OPTIONS)

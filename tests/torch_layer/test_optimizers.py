@@ -1,0 +1,326 @@
+import copy
+import io
+import pickle
+
+import numpy as np
+import opkiln.torch
+import pytest
+import torch
+from support import optim
+from support.numerics import assert_close
+
+LIKE_TORCH = [
+    ("Adam", dict(weight_decay=0.1)),
+    ("Adam", dict(amsgrad=True, maximize=True, betas=(0.5, 0.6))),
+    ("AdamW", dict(weight_decay=0.3)),
+    ("SGD", dict(weight_decay=0.1)),
+    ("SGD", dict(momentum=0.9, dampening=0.3, weight_decay=0.1, maximize=True)),
+    ("SGD", dict(momentum=0.9, nesterov=True)),
+    ("Adagrad", dict(lr_decay=0.1, weight_decay=0.1, initial_accumulator_value=0.5)),
+]
+EVERY_CLASS = [LIKE_TORCH[2], LIKE_TORCH[4], LIKE_TORCH[6], ("Lion", {}), ("LAMB", {})]
+like_torch = pytest.mark.parametrize(("name", "options"), LIKE_TORCH, ids=str)
+every_class = pytest.mark.parametrize(("name", "options"), EVERY_CLASS, ids=str)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    return request.param
+
+
+def random(shape, seed):
+    """Values that every float dtype holds exactly."""
+    generator = torch.Generator().manual_seed(seed)
+    return (torch.randn(shape, generator=generator) * 16).round().add(0.5).div(16)
+
+
+def make_params(place, dtype=torch.float32):
+    shapes = [(3, 700), (5,), (), (0, 2), (2, 3, 4, 5)]
+    return [random(shape, 7).to(place, dtype).requires_grad_() for shape in shapes]
+
+
+def make(module, name, options, params, **more):
+    groups = [{"params": params[:2]}, {"params": params[2:], "lr": 0.02}]
+    return getattr(module, name)(groups, **{"lr": 0.05, **options, **more})
+
+
+def params_of(optimizer):
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def set_grads(optimizer, seed, factor=1):
+    """The second parameter has a gradient only on even steps."""
+    for index, param in enumerate(params_of(optimizer)):
+        grad = factor * random(param.shape, 100 * seed + index).to(param.device, param.dtype)
+        param.grad = None if index == 1 and seed % 2 else grad
+
+
+def train(optimizer, seeds):
+    for seed in seeds:
+        set_grads(optimizer, seed)
+        optimizer.step()
+    return optimizer
+
+
+def values(tensor):
+    tensor = tensor.detach().cpu()
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().numpy()
+
+
+def assert_alike(ours, theirs, dtype="float32", scale=5):
+    for param, other in zip(params_of(ours), params_of(theirs)):
+        assert_close(values(param), values(other), dtype, scale=scale)
+        state, other_state = ours.state.get(param, {}), theirs.state.get(other, {})
+        assert state.keys() == other_state.keys()
+        for key in state:
+            assert_close(values(state[key]), values(other_state[key]), dtype, scale=scale, what=key)
+
+
+def reference(name, options, seeds=()):
+    module = torch.optim if hasattr(torch.optim, name) else opkiln.torch
+    return train(make(module, name, options, make_params("cpu", torch.float64)), seeds)
+
+
+def saved(optimizer):
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@like_torch
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_steps_and_state_follow_torch(place, name, options, dtype):
+    ours = make(opkiln.torch, name, options, make_params(place, getattr(torch, dtype)))
+    theirs = reference(name, options, range(1, 11))
+    assert_alike(train(ours, range(1, 11)), theirs, dtype)
+    assert ours.param_groups[0].keys() == {*theirs.param_groups[0], "master_weights"}
+
+
+@pytest.mark.parametrize("name", ["Lion", "LAMB"])
+def test_lion_and_lamb_follow_their_formulas(place, name):
+    options = dict(betas=(0.81234, 0.9), weight_decay=0.1)
+    optimizer = make(opkiln.torch, name, options, make_params(place))
+    params = params_of(optimizer)
+    states = [{"p": values(param), "m": 0, "v": 0} for param in params]
+    for step in (1, 2, 3):
+        train(optimizer, [2 * step])
+        norm = np.linalg.norm([np.linalg.norm(values(param.grad)) for param in params])
+        for index, (param, state) in enumerate(zip(params, states)):
+            shared = dict(p=state["p"], g=values(param.grad), m=state["m"], weight_decay=0.1)
+            shared.update(lr=0.05 if index < 2 else 0.02, beta1=0.81234, beta2=0.9)
+            lamb = dict(v=state["v"], step=step, eps=1e-6, grad_multiplier=1 / norm)
+            state.update(optim.lion(**shared) if name == "Lion" else optim.lamb(**shared, **lamb))
+            assert_close(values(param), state["p"], "float32", scale=5)
+
+
+def test_each_parameter_counts_its_own_steps_whatever_its_dtype(place):
+    params = make_params(place)
+    params[0] = params[0].detach().bfloat16().requires_grad_()
+    ours = train(make(opkiln.torch, "AdamW", {}, params), range(1, 11))
+    theirs = params_of(reference("AdamW", {}, range(1, 11)))
+    assert [ours.state[param]["step"].item() for param in params[:2]] == [10, 5]
+    assert ours.state[params[0]]["exp_avg"].dtype == torch.bfloat16
+    assert_close(values(params[0]), values(theirs[0]), "bfloat16", rtol=10 * 2**-8, scale=0.5)
+    assert_close(values(params[1]), values(theirs[1]), "float32", scale=5)
+
+
+@every_class
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_master_weights_keep_float32_precision_through_a_checkpoint(place, name, options, dtype):
+    params = make_params(place, dtype)
+    before = train(make(opkiln.torch, name, options, params, master_weights=True), range(3))
+    after = make(opkiln.torch, name, options, params, master_weights=True)
+    after.load_state_dict(saved(before))
+    train(after, range(3, 6))
+    for param, other in zip(params, params_of(reference(name, options, range(6)))):
+        master = after.state[param]["master_param"]
+        assert_close(values(master), values(other), "float32", scale=5)
+        assert torch.equal(param, master.to(dtype))
+
+
+def test_a_stale_master_does_not_undo_steps_taken_without_it(place):
+    params = make_params(place, torch.bfloat16)
+    ours = train(make(opkiln.torch, "AdamW", {}, params, master_weights=True), [0])
+    checkpoint = saved(ours)
+    params[0].data.fill_(100)
+    ours.load_state_dict(checkpoint)
+    train(ours, [2])
+    assert params[0].min() > 99
+
+
+@like_torch
+@pytest.mark.parametrize("first", [torch.optim, opkiln.torch], ids=["from_torch", "to_torch"])
+def test_checkpoints_load_both_ways(place, name, options, first):
+    params = make_params(place)
+    before = train(make(first, name, options, params), range(3))
+    after = getattr(opkiln.torch if first is torch.optim else torch.optim, name)(
+        [{"params": params[:2]}, {"params": params[2:]}]
+    )
+    after.load_state_dict(saved(before))
+    assert_alike(train(after, range(3, 6)), reference(name, options, range(6)))
+
+
+@pytest.mark.parametrize("shape", ["apex", "torch 1.10"])
+def test_older_checkpoints_load(place, shape):
+    params = make_params(place)
+    checkpoint = saved(train(make(torch.optim, "AdamW", {}, params), [0, 2, 4]))
+    for group in checkpoint["param_groups"]:
+        for key in set(group) - {"params", "lr", "betas", "eps", "weight_decay"}:
+            del group[key]
+        group.update({"step": 3, "bias_correction": True} if shape == "apex" else {})
+    for state in checkpoint["state"].values():
+        del state["step"]
+        state.update({} if shape == "apex" else {"step": 3})
+    ours = make(opkiln.torch, "AdamW", {}, params)
+    ours.load_state_dict(checkpoint)
+    assert_alike(train(ours, [6, 7]), reference("AdamW", {}, [0, 2, 4, 6, 7]))
+
+
+@every_class
+def test_optimizers_can_be_copied_and_pickled(name, options):
+    optimizer = train(make(opkiln.torch, name, options, make_params("cpu")), [0])
+    for twin in (copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))):
+        assert_alike(train(twin, [1, 2]), reference(name, options, range(3)))
+
+
+@every_class
+def test_any_layout(place, name, options):
+    params = make_params(place)
+    backing = torch.full((3, 1400), 9.0, device=place)
+    params[0].data = backing[:, ::2].copy_(params[0].data)
+    params[4].data = params[4].data.contiguous(memory_format=torch.channels_last)
+    ours, theirs = make(opkiln.torch, name, options, params), reference(name, options)
+    for seed in (0, 2):
+        for optimizer in (ours, theirs):
+            set_grads(optimizer, seed)
+            vector = params_of(optimizer)[1]
+            vector.grad = vector.grad[0].expand(5)
+            optimizer.step()
+    assert_alike(ours, theirs)
+    assert (backing[:, 1::2] == 9).all()
+
+
+@like_torch
+def test_complex_parameters(place, name, options):
+    def run(module, place, dtype):
+        params = [torch.view_as_complex(random((9, 2), 0)).to(place, dtype).requires_grad_()]
+        optimizer = getattr(module, name)(params, lr=0.1, **options)
+        for seed in (1, 2):
+            params[0].grad = torch.view_as_complex(random((9, 2), seed)).to(place, dtype)
+            optimizer.step()
+        return optimizer
+
+    ours = run(opkiln.torch, place, torch.complex64)
+    assert_alike(ours, run(torch.optim, "cpu", torch.complex128))
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "LAMB"])
+def test_sparse_gradients_work_where_they_do_in_torch(place, name):
+    table = torch.nn.Embedding(6, 3, sparse=True).to(place)
+    twin = table.weight.detach().cpu().double().requires_grad_()
+    table(torch.tensor([1, 4, 1], device=place)).square().sum().backward()
+    twin.grad = table.weight.grad.to_dense().cpu().double()
+    optimizer = getattr(opkiln.torch, name)(table.parameters(), lr=0.1)
+    if name in ("Adam", "LAMB"):
+        with pytest.raises(RuntimeError, match="does not support sparse gradients"):
+            optimizer.step()
+    else:
+        optimizer.step()
+        getattr(torch.optim, name)([twin], lr=0.1).step()
+    assert_close(values(table.weight), values(twin), "float32", scale=1)
+
+
+@every_class
+@pytest.mark.parametrize("unscale_first", [False, True])
+def test_grad_scaler_unscales_and_skips(place, name, options, unscale_first):
+    ours = make(opkiln.torch, name, options, make_params(place))
+    scaler = torch.amp.GradScaler(place, init_scale=1024)
+    for seed, overflows in [(8, True), (0, False), (9, True), (1, False), (2, False)]:
+        set_grads(ours, seed, scaler.scale(torch.ones((), device=place)))
+        last = params_of(ours)[-1]
+        last.grad[0, 0, 0, 0] *= float("inf") if overflows else 1
+        if unscale_first:
+            scaler.unscale_(ours)
+        scaler.step(ours)
+        scaler.update()
+    theirs = reference(name, options, range(3))
+    assert_alike(ours, theirs)
+    assert scaler.get_scale() == 256
+    np.testing.assert_array_equal(values(last.grad), values(params_of(theirs)[-1].grad))
+
+
+@every_class
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_step_compiles_into_one_graph(place, name, options, backend):
+    torch.compiler.reset()
+    ours = make(opkiln.torch, name, options, make_params(place), lr=torch.tensor(0.05))
+    step = torch.compile(lambda: ours.step(), fullgraph=True, backend=backend)
+    for seed in (0, 2, 4):
+        set_grads(ours, seed)
+        step()
+    assert_alike(train(ours, [5]), reference(name, options, [0, 2, 4, 5]))
+
+
+def test_closures_schedulers_and_added_groups(place):
+    def run(module, params):
+        optimizer = module.AdamW(params[:1], lr=0.1)
+        optimizer.add_param_group({"params": params[1:], "weight_decay": 0})
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = sum(param.square().sum() for param in params)
+            loss.backward()
+            return loss
+
+        for _ in range(4):
+            assert optimizer.step(closure) > 0
+            schedule.step()
+        return optimizer
+
+    ours = run(opkiln.torch, make_params(place))
+    assert_alike(ours, run(torch.optim, make_params("cpu", torch.float64)))
+
+
+def test_autograd_notices_a_step_between_forward_and_backward(place):
+    optimizer = make(opkiln.torch, "SGD", {}, make_params(place))
+    loss = params_of(optimizer)[0].square().sum()
+    train(optimizer, [0])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@every_class
+@pytest.mark.parametrize("fault", ["integer", "meta", "repeated"])
+def test_a_bad_parameter_in_the_last_group_stops_all_groups(place, name, options, fault):
+    ours = make(opkiln.torch, name, options, make_params(place))
+    bad = {
+        "integer": torch.ones(3, dtype=torch.int32, device=place),
+        "meta": torch.ones(3, device="meta"),
+        "repeated": torch.ones(1, device=place).expand(3),
+    }[fault]
+    ours.add_param_group({"params": [bad]})
+    with pytest.raises((TypeError, ValueError), match=r"dtype|meta|repeats"):
+        train(ours, [0])
+    del ours.param_groups[-1]
+    assert_alike(train(ours, [2]), reference(name, options, [2]))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Adam", dict(lr=-1)),
+        ("Adam", dict(lr=torch.ones(2))),
+        ("AdamW", dict(betas=(0.9, 1))),
+        ("AdamW", dict(differentiable=True)),
+        ("SGD", dict(nesterov=True)),
+        ("Adagrad", dict(eps=float("nan"))),
+        ("LAMB", dict(max_grad_norm=0)),
+    ],
+    ids=str,
+)
+def test_bad_options_are_refused_by_name(name, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        getattr(opkiln.torch, name)(make_params("cpu"), **options)
