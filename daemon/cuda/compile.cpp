@@ -5,6 +5,7 @@
 #include "client/text.hpp"
 #include "daemon/cuda/discovery.hpp"
 #include "daemon/cuda/flags.hpp"
+#include "daemon/cuda/places.hpp"
 #include "daemon/files.hpp"
 #include "daemon/process.hpp"
 
@@ -84,7 +85,11 @@ Words run_nvrtc(const CudaPlan& plan, const CudaJob& job, const Words& kernels) 
   }
   append(arguments, shared_options(plan, job, flags));
   append(arguments, flags.macros);
-  append(arguments, flags.for_nvrtc);
+  for (const std::string& flag : flags.for_nvrtc) {
+    if (!makes_ptx(plan) || !flag.starts_with("--ptxas-options")) {
+      arguments.push_back(flag);
+    }
+  }
   for (const std::string& folder : nvrtc.include_dirs) {
     arguments.push_back("-I" + folder);
   }
@@ -139,6 +144,14 @@ Words run_nvcc(const CudaPlan& plan, const CudaJob& job, const Words& kernels) {
   return symbols;
 }
 
+// Line tables name the working directory. A relative path of the same length moves no offset.
+void blank_folder(std::string& image, const std::string& folder) {
+  const std::string here = "." + std::string(folder.size() - 1, '/');
+  for (std::size_t at = image.find(folder); at != std::string::npos; at = image.find(folder, at)) {
+    image.replace(at, folder.size(), here);
+  }
+}
+
 }  // namespace
 
 CudaImage compile_cuda(const CudaPlan& plan, const CudaJob& job) {
@@ -158,6 +171,7 @@ CudaImage compile_cuda(const CudaPlan& plan, const CudaJob& job) {
         "{} made no loadable image for {}. Remove any flag that changes its kind of output.",
         plan.toolchain.label(), plan.target);
   }
+  blank_folder(image.bytes, real_path(job.directory));
   if (makes_ptx(plan) && image.bytes.back() != '\0') {
     image.bytes.push_back('\0');
   }

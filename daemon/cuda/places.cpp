@@ -26,7 +26,7 @@ std::string target_dir(const std::string& root) {
 }
 
 void add_toolkit(CudaPlaces& places, const std::string& root, const std::string& origin) {
-  if (!is_present(root)) {
+  if (std::ranges::count(places.roots, root) != 0 || !is_present(root)) {
     return;
   }
   for (const std::string& folder : {root + "/lib64", root + "/lib", target_dir(root) + "/lib"}) {
