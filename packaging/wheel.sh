@@ -23,7 +23,7 @@ collect_licences() {
 
 prepare_product
 install_pip -r packaging/pip-wheel.txt
-build opkiln opkiln-worker opkiln-nvrtc
+build opkiln_command opkiln-worker opkiln-nvrtc
 rm -rf build-wheel/{third-party,plain} dist/opkiln-*.whl
 collect_licences build-wheel/third-party
 

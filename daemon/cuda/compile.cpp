@@ -90,6 +90,7 @@ Words run_nvrtc(const CudaPlan& plan, const CudaJob& job, const Words& kernels) 
       arguments.push_back(flag);
     }
   }
+  arguments.push_back("-I" + nvrtc_libc_dir());
   for (const std::string& folder : nvrtc.include_dirs) {
     arguments.push_back("-I" + folder);
   }

@@ -141,6 +141,8 @@ std::string CudaToolchain::label() const {
   return version == 0 ? name : name + " " + cuda_version_name(version);
 }
 
+std::string nvrtc_libc_dir() { return client::installation().prefix + "/share/opkiln/nvrtc"; }
+
 client::Environment nvrtc_environment(const std::string& library) {
   return {{"LD_LIBRARY_PATH", parent_of(library)}};
 }

@@ -18,6 +18,9 @@ struct CudaFind {
 std::vector<CudaFind> survey_cuda(const client::Caller& caller, const client::Settings& settings,
                                   CudaCompiler compiler, bool insisted = false);
 
+// Our stand-ins for the C headers, which NVRTC lacks.
+std::string nvrtc_libc_dir();
+
 // What opkiln-nvrtc runs in, which is nothing of the caller's.
 client::Environment nvrtc_environment(const std::string& library);
 

@@ -1,4 +1,5 @@
 #include "client/error.hpp"
+#include "daemon/cuda/discovery.hpp"
 #include "daemon/cuda/host_compiler.hpp"
 #include "daemon/cuda/toolchain.hpp"
 #include "daemon/file_digests.hpp"
@@ -29,7 +30,7 @@ cache::Digest cuda_fingerprint(const CudaPlan& plan, const client::Environment& 
     client::fail("cannot read {} at {}. Check its permissions.", toolchain.label(), toolchain.path);
   }
   if (toolchain.compiler == CudaCompiler::nvrtc) {
-    parts += contents_of(toolchain.builtins);
+    parts += contents_of(toolchain.builtins) + contents_of(nvrtc_libc_dir() + "/opkiln_libc.h");
   } else {
     for (const std::string& path : nvcc_companions(plan, environment)) {
       parts += contents_of(path);

@@ -6,3 +6,12 @@ set_target_properties(opkiln-nvrtc PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${OPKILN_STAGE}/libexec/opkiln)
 install(TARGETS opkiln-nvrtc DESTINATION libexec/opkiln)
 add_dependencies(opkiln_daemon opkiln-nvrtc)
+
+set(headers ${OPKILN_STAGE}/share/opkiln/nvrtc)
+configure_file(opkiln_libc.h ${headers}/ COPYONLY)
+foreach(name assert float limits math stddef stdint stdio stdlib string)
+  foreach(file ${name}.h c${name})
+    file(CONFIGURE OUTPUT ${headers}/${file} CONTENT "#include <opkiln_libc.h>\n")
+  endforeach()
+endforeach()
+install(DIRECTORY ${headers} DESTINATION share/opkiln)
