@@ -141,7 +141,7 @@ std::string CudaToolchain::label() const {
   return version == 0 ? name : name + " " + cuda_version_name(version);
 }
 
-std::string nvrtc_libc_dir() { return client::installation().prefix + "/share/opkiln/nvrtc"; }
+std::string nvrtc_libc_dir() { return client::installation().prefix + "/share/opkiln/nvrtc-libc"; }
 
 client::Environment nvrtc_environment(const std::string& library) {
   return {{"LD_LIBRARY_PATH", parent_of(library)}};

@@ -7,8 +7,8 @@ set_target_properties(opkiln-nvrtc PROPERTIES
 install(TARGETS opkiln-nvrtc DESTINATION libexec/opkiln)
 add_dependencies(opkiln_daemon opkiln-nvrtc)
 
-set(headers ${OPKILN_STAGE}/share/opkiln/nvrtc)
-configure_file(opkiln_libc.h ${headers}/ COPYONLY)
+set(headers ${OPKILN_STAGE}/share/opkiln/nvrtc-libc)
+configure_file(opkiln_libc.h ${headers}/opkiln_libc.h COPYONLY)
 foreach(name assert float limits math stddef stdint stdio stdlib string)
   foreach(file ${name}.h c${name})
     file(CONFIGURE OUTPUT ${headers}/${file} CONTENT "#include <opkiln_libc.h>\n")
