@@ -1,7 +1,9 @@
 #include "cache/team/team_store.hpp"
 
 #include <algorithm>
+#include <random>
 #include <set>
+#include <thread>
 
 #include "cache/choose.hpp"
 #include "cache/compression.hpp"
@@ -13,6 +15,7 @@ namespace {
 
 // A server that answers every GET with some page would otherwise be walked until the deadline.
 constexpr int k_max_useless_slots_in_a_row = 64;
+constexpr std::chrono::milliseconds k_longest_back_off{500};
 
 std::string blob_name(const Digest& digest) { return "v1/blobs/" + digest.hex(); }
 
@@ -20,6 +23,12 @@ std::string index_name(const Digest& key) { return fmt::format("v1/keys/{}.index
 
 std::string slot_name(const Digest& key, std::uint64_t slot) {
   return fmt::format("v1/keys/{}.{}", key.hex(), slot);
+}
+
+// Publishers that lost one slot together would go on to collide at the next.
+void back_off(Clock::duration lost_claim) {
+  const Clock::duration longest = std::min<Clock::duration>(16 * lost_claim, k_longest_back_off);
+  std::this_thread::sleep_for(longest * (std::random_device()() % 100) / 100);
 }
 
 // Whether `signer` has published this very build, though perhaps with another compile time.
@@ -70,11 +79,13 @@ bool TeamStore::publish(const Record& record, const std::string& artifact, const
   bool is_index_stale = read_new_slots(key, catalog, Reach::past_gaps);
   while (!lists(catalog, record, signing_key.public_key())) {
     is_index_stale = true;
+    const Clock::time_point start = Clock::now();
     if (m_objects->claim(slot_name(key, catalog.next_slot), slot)) {
       has_written = true;
       ++catalog.next_slot;
       catalog.add(entry);
     } else {
+      back_off(Clock::now() - start);
       catalog.skip_slot();
       read_new_slots(key, catalog, Reach::past_gaps);
     }

@@ -14,7 +14,7 @@ constexpr std::size_t k_upload_threads = 4;
 constexpr std::size_t k_max_lost_reports = 1000;
 
 // Nobody's load waits for an upload, so it gets multiples of a lookup's time.
-constexpr int k_stall_timeouts = 2;
+constexpr int k_stall_timeouts = 5;
 constexpr int k_deadline_timeouts = 30;
 constexpr std::uint64_t k_slowest_bytes_per_second = 100'000;
 
@@ -55,18 +55,18 @@ class Uploader::Batch {
 
  private:
   void send_all(const std::vector<Upload>& uploads) {
-    // Two faults in a row are the store's and not one entry's, and each may take a timeout.
-    int faults_in_a_row = 0;
+    // Quick refusals may concern one entry, but a store that hangs would hang for each.
+    Clock::duration wasted{};
     std::string fault;
     for (const Upload& upload : uploads) {
-      if (faults_in_a_row < 2 && !m_stop.stop_requested()) {
+      if (wasted < m_access.remote_timeout && !m_stop.stop_requested()) {
+        const Clock::time_point start = Clock::now();
         try {
           send(upload);
-          faults_in_a_row = 0;
           continue;
         } catch (const std::exception& error) {
           fault = error.what();
-          faults_in_a_row += dynamic_cast<const RemoteFault*>(&error) != nullptr ? 1 : 0;
+          wasted += Clock::now() - start;
           m_store.count(Counter::upload_errors, m_stop.stop_requested() ? 0 : 1);
         }
       }

@@ -48,6 +48,12 @@ def conda_prefix(version):
     return installed(f"conda-{version}", [*create, f"cudatoolkit={version}", "-p"])
 
 
+def conda_package(name, version):
+    """A conda environment with one package of conda-forge and what it needs."""
+    install = [sys.executable, "-c", Path(__file__).with_name("conda.py").read_text()]
+    return _installed(f"{name}-{version}", [*install, f"{name} {version}.*"])
+
+
 def nvrtc(version):
     if version not in WHEELS:
         return conda_prefix(version) / "lib" / "libnvrtc.so"
