@@ -104,13 +104,7 @@ class Uploader::Batch {
 };
 
 void Uploader::start(const Access& access) {
-  const Digest identity = Remote::of(access).identity();
-  const Clock::time_point now = Clock::now();
   const std::lock_guard lock(m_mutex);
-  std::erase_if(m_paused_until, [&](const auto& pause) { return pause.second <= now; });
-  if (m_paused_until.contains(identity)) {
-    return;
-  }
   Access& waiting = m_waiting[access.remote] = access;
   waiting.warn = nullptr;  // The caller will be gone.
   if (!m_thread.joinable()) {
@@ -142,7 +136,7 @@ void Uploader::note_lost(const Access& access, const Upload& upload) {
 }
 
 std::vector<std::string> Uploader::finish(const Access& access) {
-  std::vector<std::string> failures = drain(access, {});
+  std::vector<std::string> failures = drain(access, Retry::now, {});
   const std::lock_guard lock(m_mutex);
   if (auto lost = m_lost.extract(access.remote)) {
     failures.insert(failures.end(), lost.mapped().begin(), lost.mapped().end());
@@ -161,7 +155,7 @@ void Uploader::run(const std::stop_token& stop) {
     const Access access = std::move(m_waiting.extract(m_waiting.begin()).mapped());
     m_is_working = true;
     lock.unlock();
-    const std::vector<std::string> failures = drain(access, stop);
+    const std::vector<std::string> failures = drain(access, Retry::after_pause, stop);
     if (!failures.empty() && !stop.stop_requested()) {
       m_log(fmt::format("{} ({} failed in all)", failures.front(), failures.size()));
     }
@@ -170,17 +164,21 @@ void Uploader::run(const std::stop_token& stop) {
   }
 }
 
-std::vector<std::string> Uploader::drain(const Access& access, const std::stop_token& stop) {
+std::vector<std::string> Uploader::drain(const Access& access, Retry retry,
+                                         const std::stop_token& stop) {
   const std::lock_guard one_at_a_time(m_draining);
   try {
     const Digest identity = Remote::of(access).identity();
+    std::erase_if(m_paused_until, [](const auto& pause) { return pause.second <= Clock::now(); });
+    if (retry == Retry::after_pause && m_paused_until.contains(identity)) {
+      return {};
+    }
     std::vector<std::string> failures = Batch(*this, access, stop).run();
-    const std::lock_guard lock(m_mutex);
     if (failures.empty()) {
       m_paused_until.erase(identity);
     } else {
+      const std::lock_guard lock(m_mutex);
       m_paused_until[identity] = m_next_resume[access.remote] = Clock::now() + k_retry_interval;
-      m_waiting.erase(access.remote);
     }
     return failures;
   } catch (const std::runtime_error& error) {

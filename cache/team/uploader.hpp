@@ -39,13 +39,16 @@ class Uploader {
 
  private:
   class Batch;
+  enum class Retry { now, after_pause };
 
   void run(const std::stop_token& stop);
-  std::vector<std::string> drain(const Access& access, const std::stop_token& stop);
+  std::vector<std::string> drain(const Access& access, Retry retry, const std::stop_token& stop);
 
   Store& m_store;
   Report m_log;
+
   std::mutex m_draining;
+  std::map<Digest, Clock::time_point> m_paused_until;  // By Remote::identity().
 
   mutable std::mutex m_mutex;
   std::condition_variable_any m_wake;
@@ -53,7 +56,6 @@ class Uploader {
   std::map<std::string, Access> m_waiting;
   std::map<std::string, Clock::time_point> m_next_resume;
   std::map<std::string, std::vector<std::string>> m_lost;
-  std::map<Digest, Clock::time_point> m_paused_until;  // By Remote::identity().
   bool m_is_working = false;
   std::jthread m_thread;  // Last, so that it stops first.
 };

@@ -34,7 +34,7 @@ def cold_nodes(make_node, server):
     compiles, hits = (sum(each[name] for each in stats) for name in ("compiles", "remote_hits"))
     requests = (len(server.requests()) - before) / max(hits, 1)
     print(
-        f"{NODES} cold nodes at once: {compiles} compiles, {hits} hits, {requests:.3g} requests each"
+        f"{NODES} cold nodes: {compiles} compiles, {hits} hits, {requests:.3g} requests each"
         f" (target 0 compiles and 3 requests: {'MISSED' if compiles or requests > 3 else 'met'})"
     )
 

@@ -4,6 +4,7 @@
 
 #include <csignal>
 #include <future>
+#include <random>
 
 #include "cache/compression.hpp"
 #include "cache/limits.hpp"
@@ -323,6 +324,40 @@ TEST_CASE("processes that create and share a store lose nothing") {
   CHECK(machine.store().verify() == processes * builds);
   CHECK(machine.count(Counter::compiles) == processes * builds);
   CHECK(machine.count(Counter::local_hits) == processes * builds);
+}
+
+// For tests/bench/bench_store.py: records in the store, records in use, and seconds for a hit.
+TEST_CASE("time hits in a small and a large store", "[.scale]") {
+  constexpr int hits = 2000;
+  const auto fill = [](const Machine& machine, int records) {
+    machine.store().write([&](Connection& connection) {
+      for (int index = 0; index < records; ++index) {
+        Build build(std::to_string(index));
+        build.artifact.resize(build.record.artifact_size = 8192);
+        build.record.artifact = Digest::of(build.artifact);
+        tables::insert(connection, NewRow(build.record, compress(build.artifact), {}, false));
+      }
+    });
+  };
+  std::minstd_rand random;
+  const auto time_hits = [&](Machine& machine, int records, int in_use) {
+    const auto start = std::chrono::steady_clock::now();
+    for (int hit = 0; hit < hits; ++hit) {
+      const Digest key = Digest::of(std::to_string(random() % in_use * (records / in_use)));
+      machine.cache->find(machine.access, key, [](auto&) { return 0; }, Lookup::local).value();
+    }
+    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+    fmt::print("hit {} {} {}\n", records, in_use, time.count() / hits);
+  };
+  Machine small;
+  Machine large;
+  fill(small, 100);
+  fill(large, 100'000);
+  for (int round = 0; round < 9; ++round) {
+    time_hits(small, 100, 100);
+    time_hits(large, 100'000, 100);
+    time_hits(large, 100'000, 100'000);
+  }
 }
 
 }  // namespace opkiln::cache::test

@@ -42,10 +42,10 @@ class Nginx:
         self.root = self.folder / "root"
         self.root.mkdir(parents=True)
         self.port, self.plain_port = free_ports(2)
-        self.ca = self.folder / "certificate.pem"
+        self.ca = self.folder / "ca.pem"
         make_certificate = (
             "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 "
-            "-subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out certificate.pem"
+            "-subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out ca.pem"
         )
         subprocess.run(make_certificate.split(), cwd=folder, capture_output=True, check=True)
         (self.folder / "users").write_text(f"me:{{PLAIN}}{PASSWORD}\n")
@@ -64,7 +64,7 @@ class Nginx:
               server {{
                 listen 127.0.0.1:{self.port} ssl;
                 listen 127.0.0.1:{self.plain_port};
-                ssl_certificate certificate.pem; ssl_certificate_key key.pem;
+                ssl_certificate ca.pem; ssl_certificate_key key.pem;
                 root root; dav_methods PUT; create_full_put_path on; client_max_body_size 600m;
                 location / {{ if ($http_authorization != "Bearer {TOKEN}") {{ return 401; }} }}
                 location /basic {{ auth_basic ops; auth_basic_user_file users; }}
