@@ -1,7 +1,18 @@
+# What the worker shares with the daemon.
+add_library(opkiln_worker_job STATIC worker_job.cpp files.cpp)
+target_link_libraries(opkiln_worker_job PUBLIC opkiln_wire nlohmann_json::nlohmann_json)
+
 # Everything that the `opkiln` command is made of, as a library for it and the tests.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "/daemon/(worker/|nvrtc/|cli/main.cpp)")
+list(FILTER sources EXCLUDE REGEX "/daemon/(worker/|nvrtc/|cli/main.cpp|worker_job.cpp|files.cpp)")
 add_library(opkiln_daemon STATIC ${sources})
-target_link_libraries(opkiln_daemon PUBLIC opkiln_cache opkiln_wire nlohmann_json::nlohmann_json)
+target_link_libraries(opkiln_daemon PUBLIC opkiln_worker_job opkiln_cache opkiln_runtime)
+
+add_executable(opkiln_command cli/main.cpp)
+target_link_libraries(opkiln_command PRIVATE opkiln_daemon CLI11::CLI11)
+set_target_properties(opkiln_command PROPERTIES OUTPUT_NAME opkiln
+                      RUNTIME_OUTPUT_DIRECTORY ${OPKILN_STAGE}/bin)
+install(TARGETS opkiln_command DESTINATION bin)
 
 add_subdirectory(nvrtc)
+add_subdirectory(worker)

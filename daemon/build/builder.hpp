@@ -1,0 +1,58 @@
+// Finds an artifact, or builds it once for everyone who asks meanwhile.
+#pragma once
+
+#include <functional>
+#include <future>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "cache/cache.hpp"
+#include "daemon/build/need.hpp"
+#include "daemon/build/session.hpp"
+#include "daemon/build/slots.hpp"
+
+namespace opkiln::daemon {
+
+struct Obtained {
+  cache::Entry entry;
+  bool compiled = false;
+};
+
+class Builder {
+ public:
+  using Log = std::function<void(const std::string&)>;
+
+  Builder(const std::string& store, const Log& log) : m_cache(store, log), m_log(log) {}
+
+  // Throws Miss where the session may not compile, and Error for a failed build. Failures are
+  // never remembered: the cause may be a timeout, memory or a package that is then installed.
+  Obtained obtain(const Session& session, const Need& need);
+
+  cache::Cache& cache() { return m_cache; }
+
+ private:
+  struct Landing {
+    cache::Entry entry;
+    std::optional<std::string> error;
+    bool compiled = false;
+    bool repeatable = true;
+  };
+  struct Flight {
+    cache::Digest circumstances;
+    std::shared_future<Landing> landing;
+  };
+
+  std::optional<cache::Entry> find(const Session& session, const Need& need, cache::Lookup lookup);
+  Obtained fetch_or_compile_once(const Session& session, const Need& need);
+  Landing fetch_or_compile(const Session& session, const Need& need, const cache::Digest& identity);
+  Landing compile(const Session& session, const Need& need);
+
+  cache::Cache m_cache;
+  Log m_log;
+  Slots m_slots;
+  std::mutex m_mutex;
+  std::map<cache::Digest, Flight> m_flights;
+};
+
+}  // namespace opkiln::daemon

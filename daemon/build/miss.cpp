@@ -1,0 +1,50 @@
+#include "daemon/build/miss.hpp"
+
+#include <algorithm>
+
+#include "client/text.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+std::string explain_miss(cache::Cache& cache, const Session& session, const Need& need) {
+  std::vector<Verdict> verdicts;
+  for (const cache::Record& record :
+       cache.records_of_key(session.access, need.key.digest(), cache::Lookup::everywhere)) {
+    Verdict verdict = need.judge(record);
+    verdicts.push_back(verdict.rank ? Verdict{.objection = "its artifact is missing or damaged"}
+                                    : std::move(verdict));
+  }
+  if (verdicts.empty()) {
+    for (const cache::Record& record : cache.records_of_op(session.access, need.op)) {
+      const auto differences = need.key.differences(record.key_parts);
+      if (record.kind == need.kind && !differences.empty()) {
+        verdicts.push_back({.objection = client::join(differences, "; "),
+                            .distance = static_cast<int>(differences.size())});
+      }
+    }
+  }
+  return verdicts.empty() ? "nothing like it has been built, or signed by a trusted key"
+                          : std::ranges::min(verdicts, {}, &Verdict::distance).objection;
+}
+
+}  // namespace
+
+Miss::Miss(cache::Cache& cache, const Session& session, const Need& need)
+    : Miss(need, explain_miss(cache, session, need)) {}
+
+Miss::Miss(const Need& need, const std::string& why)
+    : Error(client::ErrorKind::failure,
+            fmt::format("{} is not in the cache ({}), and OPKILN_NO_COMPILE is set. Supply it with "
+                        "`{}` where compiling is allowed.",
+                        need.description(), why, need.remedy)),
+      missing(need.description()),
+      reason(why) {}
+
+Verdict toolchain_differs(const std::string& label, const cache::Record& record) {
+  return Verdict::other_toolchain(label == record.toolchain
+                                      ? fmt::format("the files or variables of {} changed", label)
+                                      : fmt::format("{}, was {}", label, record.toolchain));
+}
+
+}  // namespace opkiln::daemon

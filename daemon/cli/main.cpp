@@ -1,0 +1,125 @@
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <csignal>
+
+#include "client/text.hpp"
+#include "daemon/cli/commands.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+constexpr int k_usage_status = 2;
+
+std::vector<Subcommand> all_commands() {
+  std::vector<Subcommand> commands;
+  for (const auto group : {prewarm_commands, store_commands, team_commands, daemon_commands}) {
+    std::ranges::move(group(), std::back_inserter(commands));
+  }
+  return commands;
+}
+
+void add_option(CLI::App& parser, const Option& option) {
+  if (option.kind == Option::flag) {
+    parser.add_flag(option.name)->description(option.help);
+    return;
+  }
+  CLI::Option* added = parser.add_option(option.name)->description(option.help);
+  added->required(option.kind == Option::required_value);
+  if (option.kind == Option::values) {
+    added->take_all();
+    if (added->get_positional()) {
+      added->expected(-1)->allow_extra_args();
+    }
+  }
+}
+
+CLI::App& add_command(CLI::App& root, const Subcommand& command) {
+  CLI::App* parser = &root;
+  for (const std::string& word : client::split(command.name, " ")) {
+    const auto known =
+        parser->get_subcommands([&](CLI::App* sub) { return sub->get_name() == word; });
+    parser->require_subcommand(1);
+    parser =
+        known.empty() ? parser->add_subcommand(word, "Run, find or stop the " + word) : known[0];
+  }
+  parser->description(command.summary);
+  parser->footer("Examples:\n  " + client::join(client::split(command.examples, "\n"), "\n  "));
+  for (const Option& option : command.options) {
+    add_option(*parser, option);
+  }
+  return *parser;
+}
+
+// The nearest command or option to the first word that was not understood.
+std::string suggestion(CLI::App& parser) {
+  if (!parser.get_subcommands().empty()) {
+    return suggestion(*parser.get_subcommands().front());
+  }
+  const std::vector<std::string> strays = parser.remaining();
+  std::vector<std::string> names;
+  if (!strays.empty() && strays[0].starts_with('-')) {
+    for (const CLI::Option* option :
+         parser.get_options([](CLI::Option* it) { return it->nonpositional(); })) {
+      names.push_back(option->get_name());
+    }
+  } else {
+    for (const CLI::App* command : parser.get_subcommands([](CLI::App*) { return true; })) {
+      names.push_back(command->get_name());
+    }
+  }
+  return strays.empty() || names.empty()
+             ? ""
+             : fmt::format("'{}' is not known. Did you mean '{}'?", strays[0],
+                           client::nearest(strays[0], names));
+}
+
+// The Python package's launcher passes on what only Python knows.
+client::Caller describe_launcher() {
+  client::Caller caller = client::describe_caller();
+  caller.package_dirs =
+      client::split(client::variable(caller.environment, "_OPKILN_PACKAGE_DIRS").value_or(""), ":");
+  caller.python_prefix = client::variable(caller.environment, "_OPKILN_PREFIX").value_or("");
+  return caller;
+}
+
+int dispatch(int argc, char** argv) {
+  CLI::App root("Compiles, caches and serves fused CPU and CUDA ops.", "opkiln");
+  root.set_version_flag("--version", "opkiln " OPKILN_VERSION);
+  const std::vector<Subcommand> commands = all_commands();
+  std::vector<const CLI::App*> parsers;
+  for (const Subcommand& command : commands) {
+    parsers.push_back(&add_command(root, command));
+  }
+  try {
+    root.parse(argc, argv);
+  } catch (const CLI::Success& shown) {
+    return root.exit(shown);
+  } catch (const CLI::ParseError& error) {
+    const std::string nearest = suggestion(root);
+    throw UsageError(nearest.empty() ? error.what() : nearest);
+  }
+  const size_t chosen = std::ranges::find_if(parsers, &CLI::App::parsed) - parsers.begin();
+  Invocation invocation{.caller = describe_launcher()};
+  for (const Option& option : commands[chosen].options) {
+    if (const CLI::Option* parsed = parsers[chosen]->get_option(option.name); parsed->count() > 0) {
+      invocation.given[option.name] = parsed->results();
+    }
+  }
+  return commands[chosen].run(invocation);
+}
+
+}  // namespace
+}  // namespace opkiln::daemon
+
+int main(int argc, char** argv) try {
+  // A job may have left it ignored, and then there would be no compiler's status to wait for.
+  std::signal(SIGCHLD, SIG_DFL);
+  return opkiln::daemon::dispatch(argc, argv);
+} catch (const opkiln::daemon::UsageError& error) {
+  fmt::print(stderr, "opkiln: {}\nRun with --help for usage.\n", error.what());
+  return opkiln::daemon::k_usage_status;
+} catch (const std::exception& error) {
+  fmt::print(stderr, "opkiln: {}\n", error.what());
+  return 1;
+}

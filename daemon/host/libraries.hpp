@@ -1,0 +1,27 @@
+// The libraries that an op links, found as the linker would find them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "daemon/build/key.hpp"
+#include "daemon/host/system_compiler.hpp"
+#include "daemon/op/compile_options.hpp"
+
+namespace opkiln::daemon {
+
+// Those in the user's folders go by content. A shared one also goes by its folder, which the op
+// must remember in order to find it when it is loaded.
+void add_libraries_to(Key& key, const CompileOptions& options, const client::Caller& caller);
+
+std::vector<std::string> library_arguments(const CompileOptions& options,
+                                           const client::Caller& caller);
+
+// Those that the compiler finds in its own folders.
+std::vector<Input> system_library_inputs(const CompileOptions& options,
+                                         const SystemCompiler& compiler);
+
+// The newest glibc whose symbols a shared object asks for, as 2036 for 2.36.
+int glibc_needed_by(std::string_view library);
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,59 @@
+// The headers that a build read, and the places where it found none, by folder number and not by
+// path. A record serves wherever the same files, and the same gaps, are found under the same
+// numbers: so a new header that would shadow an old one is a miss, and another checkout is a hit.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cache/digest.hpp"
+
+namespace opkiln::daemon {
+
+struct Root {
+  enum Role : char {
+    source = 's',     // A source file's folder, which only that file's "includes" search.
+    quote = 'q',      // -iquote
+    include = 'I',    // -I
+    system = 'S',     // -isystem
+    after = 'a',      // -idirafter
+    toolchain = 't',  // Built into the compiler. These come last.
+  };
+
+  std::string path;
+  Role role;
+};
+
+// In search order.
+using Roots = std::vector<Root>;
+
+// A file or folder. Its name may hold "..".
+struct Place {
+  static constexpr std::uint16_t k_absolute = 0xffff;
+
+  std::uint16_t root = k_absolute;
+  std::string name;
+
+  std::string path(const Roots& roots) const;
+  auto operator<=>(const Place&) const = default;
+};
+
+struct Input {
+  enum State : char { file = 'f', missing = 'm', not_a_file = 'n' };
+
+  Place place;
+  State state = file;
+  cache::Digest digest;
+};
+
+// For each: the state, the root in 2 bytes (low first), a file's digest, the name and a NUL.
+std::string encode_inputs(const std::vector<Input>& inputs);
+
+// The first input that is no longer so, as "header util.h changed". Inputs under numbers that
+// `roots` lacks are passed over, which is how a machine with no compiler checks the rest.
+std::optional<std::string> first_change(std::string_view inputs, const Roots& roots);
+
+}  // namespace opkiln::daemon

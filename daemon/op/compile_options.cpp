@@ -1,0 +1,187 @@
+#include "daemon/op/compile_options.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <deque>
+#include <utility>
+
+#include "client/error.hpp"
+#include "client/text.hpp"
+#include "daemon/file_digests.hpp"
+#include "daemon/files.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+constexpr int k_most_response_files = 100;
+
+// In search order.
+constexpr std::array<std::pair<Root::Role, std::string_view>, 4> k_root_flags{
+    {{Root::quote, "-iquote"},
+     {Root::include, "-I"},
+     {Root::system, "-isystem"},
+     {Root::after, "-idirafter"}}};
+
+// The value of `flag`, whether joined to it or the next word, if the first word is that flag.
+std::optional<std::string> take_value(std::deque<std::string>& words, std::string_view flag) {
+  if (!words.front().starts_with(flag)) {
+    return std::nullopt;
+  }
+  std::string value = words.front().substr(flag.size());
+  words.pop_front();
+  if (value.empty()) {
+    if (words.empty()) {
+      client::fail("the flag {} needs a value after it.", flag);
+    }
+    value = std::move(words.front());
+    words.pop_front();
+  }
+  return value;
+}
+
+bool take_root(std::deque<std::string>& words, const std::string& directory, Roots& roots) {
+  for (const auto& [role, flag] : k_root_flags) {
+    if (const auto folder = take_value(words, flag)) {
+      roots.push_back({client::absolute(*folder, directory), role});
+      return true;
+    }
+  }
+  return false;
+}
+
+// As in -fplugin=FILE or -Wl,-T,FILE. The compiler runs elsewhere, so it gets the whole path.
+std::string with_named_files(const std::string& word, const std::string& directory,
+                             std::vector<std::string>& files) {
+  std::string resolved;
+  for (size_t start = 0; start <= word.size();) {
+    const size_t end = std::min(word.find_first_of("=,", start), word.size());
+    const std::string piece = word.substr(start, end - start);
+    const std::string path = client::absolute(piece, directory);
+    const bool is_file =
+        start > 0 && piece.find_first_of("./") != std::string::npos && file_stamp(path);
+    if (is_file) {
+      files.push_back(path);
+    }
+    resolved += (is_file ? path : piece) + word.substr(end, 1);
+    start = end + 1;
+  }
+  return resolved;
+}
+
+}  // namespace
+
+void CompileOptions::add(const std::vector<std::string>& words, const std::string& directory) {
+  int response_files = 0;
+  for (std::deque<std::string> rest(words.begin(), words.end()); !rest.empty();) {
+    if (take_root(rest, directory, include_roots)) {
+      continue;
+    }
+    if (const auto file = take_value(rest, "@")) {
+      if (++response_files > k_most_response_files) {
+        client::fail("the response file {} includes itself.", *file);
+      }
+      const auto inner = split_words(read_file(client::absolute(*file, directory)));
+      rest.insert(rest.begin(), inner.begin(), inner.end());
+    } else if (const auto defined = take_value(rest, "-D")) {
+      defines.push_back("-D" + *defined);
+    } else if (const auto undefined = take_value(rest, "-U")) {
+      defines.push_back("-U" + *undefined);
+    } else if (const auto header = take_value(rest, "-include")) {
+      const std::string path = client::absolute(*header, directory);
+      forced_includes.push_back(file_stamp(path) ? path : *header);
+    } else if (const auto folder = take_value(rest, "-L")) {
+      library_dirs.push_back(client::absolute(*folder, directory));
+    } else if (const auto name =
+                   rest.front() == "-lineinfo" ? std::nullopt : take_value(rest, "-l")) {
+      libraries.push_back(*name);
+    } else {
+      const std::string path = client::absolute(rest.front(), directory);
+      if (!rest.front().starts_with('-') && file_stamp(path)) {
+        libraries.push_back(path);
+      } else {
+        flags.push_back(with_named_files(rest.front(), directory, named_files));
+      }
+      rest.pop_front();
+    }
+  }
+}
+
+void CompileOptions::append_roots(Roots& roots) const {
+  for (const auto& [role, flag] : k_root_flags) {
+    std::ranges::copy_if(include_roots, std::back_inserter(roots),
+                         [wanted = role](const Root& root) { return root.role == wanted; });
+  }
+}
+
+std::vector<std::string> CompileOptions::macro_arguments() const {
+  std::vector<std::string> words = defines;
+  for (const std::string& header : forced_includes) {
+    words.insert(words.end(), {"-include", header});
+  }
+  return words;
+}
+
+void CompileOptions::add_to(Key& key) const {
+  std::vector<std::string> portable_flags = flags;
+  for (size_t index = 0; index < named_files.size(); ++index) {
+    const std::string& path = named_files[index];
+    const std::string name = fmt::format("{} ({})", client::name_of(path), index + 1);
+    key.add_content("file " + name, file_digest(path).value_or(cache::Digest{}));
+    for (std::string& flag : portable_flags) {
+      if (const size_t at = flag.find(path); at != std::string::npos) {
+        flag.replace(at, path.size(), name);
+      }
+    }
+  }
+  key.add("flags", portable_flags);
+  key.add("defines", defines);
+  for (size_t index = 0; index < forced_includes.size(); ++index) {
+    const std::string& header = forced_includes[index];
+    const bool is_path = header.starts_with('/');
+    key.add_content(
+        fmt::format("-include {} ({})", is_path ? client::name_of(header) : header, index + 1),
+        is_path ? file_digest(header).value_or(cache::Digest{}) : cache::Digest{});
+  }
+}
+
+std::vector<std::string> root_arguments(const Roots& roots) {
+  std::vector<std::string> words;
+  for (const Root& root : roots) {
+    for (const auto& [role, flag] : k_root_flags) {
+      if (root.role == role) {
+        words.insert(words.end(), {std::string(flag), root.path});
+      }
+    }
+    if (root.role != Root::toolchain && root.path.find('=') == std::string::npos) {
+      words.push_back("-ffile-prefix-map=" + root.path + "/=");
+    }
+  }
+  return words;
+}
+
+std::vector<std::string> split_words(std::string_view text) {
+  std::vector<std::string> words;
+  bool in_word = false;
+  char quote = 0;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char c = text[at];
+    if (quote == 0 && std::isspace(static_cast<unsigned char>(c))) {
+      in_word = false;
+      continue;
+    }
+    if (!std::exchange(in_word, true)) {
+      words.emplace_back();
+    }
+    if (c == '\\' && quote != '\'' && at + 1 < text.size()) {
+      words.back() += text[++at];
+    } else if (quote == 0 ? c == '"' || c == '\'' : c == quote) {
+      quote = quote == 0 ? c : '\0';
+    } else {
+      words.back() += c;
+    }
+  }
+  return words;
+}
+
+}  // namespace opkiln::daemon

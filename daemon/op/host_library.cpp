@@ -1,0 +1,111 @@
+#include "daemon/op/host_library.hpp"
+
+#include "daemon/build/miss.hpp"
+#include "daemon/host/libraries.hpp"
+#include "daemon/op/host_compile.hpp"
+#include "daemon/op/worker_run.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+Key host_key(const Session& session, const OpDescription& op, const CpuTarget& target) {
+  Key key = op.host.key("host");
+  key.add("architecture", target.cpu.architecture);
+  key.add("compiler", op.compiler == "system" ? op.compiler : "auto");
+  if (asks_for_native(op.host.options)) {
+    key.add("native features", target.cpu.features);
+  }
+  add_libraries_to(key, op.host.options, session.caller);
+  return key;
+}
+
+class HostJudge {
+ public:
+  HostJudge(const Session& session, const OpDescription& op, const CpuTarget& target)
+      : m_session(session), m_op(op), m_target(target) {}
+
+  Verdict operator()(const cache::Record& record) {
+    // Prewarm builds for other machines than this one.
+    const std::string unmet =
+        m_session.wants_exact_target()
+            ? ""
+            : unmet_requirement(record.requirements, m_session.caller.cpu, m_session.caller.glibc);
+    if (!unmet.empty()) {
+      return Verdict::other_target(fmt::format("the build for {} {}", record.target, unmet));
+    }
+    const bool embedded = record.toolchain.starts_with("embedded");
+    const bool any_toolchain =
+        m_op.built_in || m_session.settings.no_compile || (!embedded && !system_compiler());
+    const bool lower_will_do = any_toolchain && !m_session.wants_exact_target() &&
+                               (m_session.settings.cpu.empty() || m_session.settings.no_compile);
+    // The levels' names sort as the levels do.
+    if (lower_will_do ? record.target > m_target.name : record.target != m_target.name) {
+      return Verdict::other_target(fmt::format("{}, was {}", m_target.name, record.target));
+    }
+    Roots roots = m_op.host.roots;
+    if (!any_toolchain) {
+      if (record.fingerprint !=
+          (embedded ? worker_fingerprint() : system_compiler()->fingerprint)) {
+        return toolchain_differs(embedded ? k_worker_label : system_compiler()->label, record);
+      }
+      if (!embedded) {
+        roots.insert(roots.end(), system_compiler()->roots.begin(), system_compiler()->roots.end());
+      }
+    }
+    if (const auto change = first_change(record.inputs, roots)) {
+      return Verdict::other_headers(*change);
+    }
+    return Verdict::serves(static_cast<int>(record.requirements.cpu_features.size()));
+  }
+
+ private:
+  const SystemCompiler* system_compiler() {
+    if (!m_system_compiler) {
+      m_system_compiler = system_compiler_for(m_session, m_op, m_target);
+    }
+    return m_system_compiler->get();
+  }
+
+  const Session& m_session;
+  const OpDescription& m_op;
+  const CpuTarget& m_target;
+  std::optional<std::shared_ptr<const SystemCompiler>> m_system_compiler;
+};
+
+// The key was made from the files that flags and libraries name, as they were then.
+Built compile_as_keyed(const Session& session, const OpDescription& op, const CpuTarget& target,
+                       const Key& key) {
+  Built built = compile_host(session, op, target);
+  const auto changes = host_key(session, op, target).differences(key.text());
+  if (!changes.empty()) {
+    built.unrepeatable = changes.front() + " while it was compiled";
+  }
+  return built;
+}
+
+}  // namespace
+
+Obtained obtain_host_library(Builder& builder, const Session& session, const OpDescription& op,
+                             const CpuTarget& target) {
+  const Key key = host_key(session, op, target);
+  Obtained library = builder.obtain(
+      session, {.key = key,
+                .op = op.name,
+                .kind = "host",
+                .target = target.name,
+                .remedy = fmt::format("opkiln prewarm {} --cpu {}", op.spelling, target.name),
+                .circumstances = op.host.folders(),
+                .judge = HostJudge(session, op, target),
+                .build = [&] { return compile_as_keyed(session, op, target, key); }});
+  const std::string unmet = unmet_requirement(library.entry.record->requirements,
+                                              session.caller.cpu, session.caller.glibc);
+  if (session.purpose == Purpose::serve && !unmet.empty()) {
+    client::fail(
+        "{} was built with flags for another CPU: it {}, and would crash here. Remove its -m "
+        "flags.",
+        op.name, unmet);
+  }
+  return library;
+}
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,90 @@
+#include "daemon/server/answers.hpp"
+
+#include <algorithm>
+
+#include "client/codec.hpp"
+#include "client/error.hpp"
+#include "daemon/op/device_code.hpp"
+#include "daemon/op/device_scan.hpp"
+#include "daemon/op/host_library.hpp"
+#include "daemon/op/variants.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+using client::ParamKind;
+
+// With no host code to launch it, a kernel must be callable from outside.
+void refuse_opaque_params(const OpDescription& op, const std::string& signatures) {
+  for (const client::Function& kernel : client::decode_functions(signatures)) {
+    const auto opaque = std::ranges::find(kernel.params, ParamKind::opaque, &client::Param::kind);
+    if (opaque != kernel.params.end()) {
+      client::fail(
+          "{}: the kernel {} cannot be called: its parameter '{}' has the unsupported type '{}'. "
+          "Use a number or a pointer to numbers, or launch it from host code.",
+          op.name, kernel.name, opaque->name, opaque->type);
+    }
+  }
+}
+
+std::vector<std::string> answer_load(Builder& builder, const Session& session,
+                                     const client::OpSpec& spec) {
+  const OpDescription op = describe_op(spec, session.caller);
+  std::vector<std::string> parts(6);
+  auto& name = parts[0];
+  auto& library = parts[1];
+  auto& library_digest = parts[2];
+  auto& functions = parts[3];
+  auto& kernels = parts[4];
+  auto& sources = parts[5];
+  name = op.name;
+  if (!op.host.sources.empty()) {
+    const CpuTarget target = cpu_target(session.caller.cpu, session.settings.cpu);
+    cache::Entry host = obtain_host_library(builder, session, op, target).entry;
+    library = std::move(host.artifact);
+    library_digest = host.record->artifact.hex();
+    functions = host.record->signatures;
+  }
+  if (!op.device.sources.empty()) {
+    cache::Entry scan = obtain_device_scan(builder, session, op).entry;
+    kernels = scan.record->signatures;
+    sources = encode(device_sources(op, std::move(scan.artifact)));
+    if (op.host.sources.empty()) {
+      refuse_opaque_params(op, kernels);
+    }
+  }
+  static const std::string none = client::encode_functions({});
+  if ((functions.empty() || functions == none) && (kernels.empty() || kernels == none)) {
+    client::fail(
+        R"({} has nothing to call. Declare its functions extern "C", or its kernels __global__.)",
+        op.name);
+  }
+  return parts;
+}
+
+std::vector<std::string> answer_kernels(Builder& builder, const Session& session,
+                                        client::Message& request) {
+  const client::GpuTarget gpu = client::decode_gpu_target(request.part(3));
+  cache::Entry code =
+      obtain_device_code(builder, session, decode_device_sources(request.part(1)),
+                         normalise_instantiation(request.part(2)),
+                         {.arch = {.capability = gpu.capability}, .driver = gpu.driver})
+          .entry;
+  return {std::move(code.artifact), code.record->signatures};
+}
+
+}  // namespace
+
+std::vector<std::string> answer(Builder& builder, const Session& session,
+                                client::Message& request) {
+  switch (request.kind) {
+    case client::MessageKind::load:
+      return answer_load(builder, session, client::decode_op_spec(request.part(1)));
+    case client::MessageKind::kernels:
+      return answer_kernels(builder, session, request);
+    default:
+      client::fail("the daemon does not know this kind of request. Reinstall opkiln.");
+  }
+}
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,66 @@
+#include "daemon/server/detach.hpp"
+
+#include <fcntl.h>
+
+#include <array>
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+#include <vector>
+
+#include "client/error.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+void point_at_nothing(int fd) {
+  const int nothing = open("/dev/null", O_RDWR);
+  if (nothing != fd) {
+    dup2(nothing, fd);
+    close(nothing);
+  }
+}
+
+void close_inherited_descriptors() {
+  std::vector<int> inherited;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    inherited.push_back(std::stoi(entry.path().filename()));
+  }
+  for (const int fd : inherited) {
+    if (fd > STDERR_FILENO) {
+      close(fd);
+    }
+  }
+  point_at_nothing(STDIN_FILENO);
+  point_at_nothing(STDOUT_FILENO);
+}
+
+}  // namespace
+
+Detachment::Detachment() {
+  close_inherited_descriptors();
+  // An ignored signal stays so across exec, and with SIGCHLD there would be no child to wait for.
+  for (int number = 1; number < NSIG; ++number) {
+    signal(number, SIG_DFL);
+  }
+  std::array<int, 2> ends{};
+  const pid_t child = chdir("/") == 0 && pipe2(ends.data(), O_CLOEXEC) == 0 ? fork() : -1;
+  if (child < 0) {
+    client::fail("cannot start a process: {}. Raise the limit on processes.", std::strerror(errno));
+  }
+  if (child > 0) {
+    close(ends[1]);
+    char nothing = 0;
+    std::_Exit(read(ends[0], &nothing, 1) == 0 ? 0 : 1);
+  }
+  close(ends[0]);
+  m_holds_parent = client::Descriptor(ends[1]);
+  setsid();
+}
+
+void Detachment::ready() {
+  point_at_nothing(STDERR_FILENO);
+  m_holds_parent = {};
+}
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,31 @@
+#include "daemon/server/log.hpp"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdio>
+#include <ctime>
+#include <fstream>
+
+#include "daemon/file_digests.hpp"
+
+namespace opkiln::daemon {
+
+// Opened for each line, since the folder may be deleted and several daemons may share it.
+void log_line(const std::string& store, const std::string& text) {
+  constexpr std::int64_t k_most_log_bytes = 1 << 20;
+  const std::string path = store + "/daemon.log";
+  if (file_stamp(path).value_or(FileStamp{}).size > k_most_log_bytes) {
+    std::rename(path.c_str(), (path + ".old").c_str());
+  }
+  const std::time_t now = std::time(nullptr);
+  std::tm parts{};
+  std::array<char, 32> time{};
+  std::strftime(time.data(), time.size(), "%FT%TZ", gmtime_r(&now, &parts));
+  const std::string line = fmt::format("{} [{}] {}\n", time.data(), getpid(), text);
+  std::ofstream(path, std::ios::app) << line;
+  std::fputs(line.c_str(), stderr);
+}
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,182 @@
+#include "daemon/server/server.hpp"
+
+#include <malloc.h>
+#include <poll.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <csignal>
+#include <thread>
+
+#include "client/codec.hpp"
+#include "client/error.hpp"
+#include "daemon/server/answers.hpp"
+#include "daemon/server/log.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+using client::MessageKind;
+
+constexpr int k_stall_seconds = 60;
+
+// Must precede every thread, which inherits the mask.
+client::Descriptor watch_signals() {
+  sigset_t ending;
+  sigemptyset(&ending);
+  for (const int number : {SIGTERM, SIGINT, SIGHUP}) {
+    sigaddset(&ending, number);
+  }
+  sigprocmask(SIG_SETMASK, &ending, nullptr);
+  signal(SIGPIPE, SIG_IGN);
+  return client::Descriptor(signalfd(-1, &ending, SFD_CLOEXEC));
+}
+
+}  // namespace
+
+class Server::Connection {
+ public:
+  explicit Connection(client::Descriptor socket) : m_socket(std::move(socket)) {
+    const timeval limit{k_stall_seconds, 0};
+    setsockopt(m_socket.get(), SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
+  }
+
+  // A client that was only suspended finds the connection closed, and asks again.
+  std::optional<client::Message> receive() const {
+    const auto deadline = Clock::now() + k_stall_seconds * 1s;
+    return client::receive_message(m_socket.get(), [&] {
+      if (Clock::now() > deadline) {
+        shutdown(m_socket.get(), SHUT_RDWR);
+      }
+    });
+  }
+
+  void send(MessageKind kind, const std::vector<std::string_view>& parts) {
+    const std::lock_guard lock(m_sending);
+    if (!client::send_message(m_socket.get(), kind, parts)) {
+      shutdown(m_socket.get(), SHUT_RDWR);
+    }
+  }
+
+  // Uploads keep a session's callbacks after its connection has gone.
+  static auto sender(std::weak_ptr<Connection> connection, MessageKind kind) {
+    return [connection = std::move(connection), kind](const std::string& text) {
+      if (const auto open = connection.lock()) {
+        open->send(kind, {text});
+      }
+    };
+  }
+
+ private:
+  client::Descriptor m_socket;
+  std::mutex m_sending;
+};
+
+Server::Server(Listener& listener, const client::Settings& settings, bool follows_clients)
+    : m_listener(listener),
+      m_store(settings.cache_dir),
+      m_follows_clients(follows_clients),
+      m_signals(watch_signals()),
+      m_builder(m_store, [this](const std::string& text) { log_line(m_store, text); }),
+      m_idle_seconds(settings.idle_timeout.count()) {}
+
+void Server::run() {
+  log_line(m_store, "opkiln " OPKILN_VERSION " started");
+  std::thread(&Server::keep_house, this).detach();
+  std::array<pollfd, 2> watched{{{m_listener.socket(), POLLIN, 0}, {m_signals.get(), POLLIN, 0}}};
+  while (watched[1].revents == 0) {
+    const bool woken = poll(watched.data(), watched.size(), m_idle_seconds < 2 ? 20 : 1000) > 0;
+    if (woken) {
+      accept_clients();
+    } else if (is_idle()) {
+      break;
+    }
+  }
+  // First, so that `opkiln stats` finds either a daemon to ask or the counters written.
+  m_builder.cache().flush();
+  m_listener.withdraw();
+  m_builder.cache().flush();
+  log_line(m_store, watched[1].revents == 0 ? "idle, so exiting" : "stopped");
+  std::_Exit(0);
+}
+
+void Server::accept_clients() try {
+  client::Descriptor socket(accept4(m_listener.socket(), nullptr, nullptr, SOCK_CLOEXEC));
+  if (!socket) {
+    // Out of descriptors, the client waits in the backlog until others are done.
+    std::this_thread::sleep_for(errno == EAGAIN ? 0ms : 10ms);
+  } else if (!client::trusted_peer(socket.get())) {
+    log_line(m_store, "refused a connection from another user");
+  } else {
+    ++m_connections;
+    const std::shared_ptr<Connection> connection(new Connection(std::move(socket)),
+                                                 [this](Connection* ended) {
+                                                   delete ended;
+                                                   m_last_active = Clock::now();
+                                                   --m_connections;
+                                                 });
+    std::thread(&Server::serve, this, connection).detach();
+  }
+} catch (const std::system_error& error) {
+  log_line(m_store,
+           fmt::format("cannot start a thread, so a client must ask again: {}", error.what()));
+}
+
+void Server::serve(const std::shared_ptr<Connection>& connection) try {
+  auto request = connection->receive();
+  if (!request) {
+    return;
+  }
+  switch (request->kind) {
+    case MessageKind::flush:
+      m_builder.cache().flush();
+      [[fallthrough]];
+    case MessageKind::status:
+      connection->send(MessageKind::done, {});
+      break;
+    case MessageKind::stop:
+      connection->send(MessageKind::done, {});
+      kill(getpid(), SIGTERM);
+      // The connection closes with the process, which is how the client knows.
+      std::this_thread::sleep_for(k_stall_seconds * 1s);
+      break;
+    default:
+      serve_request(connection, *request);
+  }
+} catch (const std::exception& error) {
+  connection->send(MessageKind::error, {error.what()});
+}
+
+void Server::serve_request(const std::shared_ptr<Connection>& connection,
+                           client::Message& request) {
+  Session session(client::decode_caller(request.part(0)), Purpose::serve);
+  session.progress = Connection::sender(connection, MessageKind::progress);
+  session.access.warn = Connection::sender(connection, MessageKind::warning);
+  if (m_follows_clients) {
+    m_idle_seconds = session.settings.idle_timeout.count();
+  }
+  const std::shared_ptr<void> on_return(nullptr, [this](void*) { m_has_served = true; });
+  const std::vector<std::string> parts = answer(m_builder, session, request);
+  connection->send(MessageKind::done, {parts.begin(), parts.end()});
+}
+
+// Apart from accepting, since a write may wait for another daemon's.
+void Server::keep_house() {
+  while (true) {
+    std::this_thread::sleep_for(1s);
+    if (m_has_served.exchange(false)) {
+      m_builder.cache().flush();
+      malloc_trim(0);
+    }
+  }
+}
+
+bool Server::is_idle() {
+  const client::Seconds quiet = Clock::now() - m_last_active.load();
+  return m_connections == 0 && (quiet.count() > m_idle_seconds || !m_listener.is_reachable()) &&
+         !m_builder.cache().is_uploading();
+}
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,157 @@
+#include "daemon/worker/frontend.hpp"
+
+#include <clang/AST/ASTConsumer.h>
+#include <clang/Basic/DiagnosticLex.h>
+#include <clang/Basic/DiagnosticSema.h>
+#include <clang/CodeGen/CodeGenAction.h>
+#include <clang/Frontend/CompilerInstance.h>
+#include <clang/Frontend/TextDiagnosticPrinter.h>
+#include <clang/Lex/Preprocessor.h>
+#include <clang/Tooling/Tooling.h>
+
+#include "client/cpu.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+class ErrorCollector : public clang::DiagnosticConsumer {
+ public:
+  explicit ErrorCollector(std::vector<Complaint>& errors) : m_errors(errors) {}
+
+  void BeginSourceFile(const clang::LangOptions& language,
+                       const clang::Preprocessor* preprocessor) override {
+    m_printer.BeginSourceFile(language, preprocessor);
+  }
+  void EndSourceFile() override { m_printer.EndSourceFile(); }
+
+  void HandleDiagnostic(clang::DiagnosticsEngine::Level level,
+                        const clang::Diagnostic& info) override {
+    DiagnosticConsumer::HandleDiagnostic(level, info);
+    if (level >= clang::DiagnosticsEngine::Error) {
+      m_errors.push_back(locate(info));
+      m_errors.back().is_fatal = level == clang::DiagnosticsEngine::Fatal;
+    }
+    if (level != clang::DiagnosticsEngine::Note) {
+      m_follows_error = level >= clang::DiagnosticsEngine::Error;
+    }
+    if (m_follows_error) {
+      m_printer.HandleDiagnostic(level, info);
+      m_errors.back().text += std::exchange(m_text, "");
+    }
+  }
+
+ private:
+  static Complaint locate(const clang::Diagnostic& info) {
+    const clang::SourceLocation place = info.getLocation();
+    if (place.isInvalid()) {
+      return {.another_compiler_may_accept = true};
+    }
+    const clang::SourceManager& sources = info.getSourceManager();
+    return {.file = sources.getFilename(sources.getExpansionLoc(place)).str(),
+            .line = sources.getExpansionLineNumber(place),
+            .in_system_header = sources.isInSystemHeader(place),
+            .another_compiler_may_accept = info.getID() == clang::diag::err_pp_file_not_found ||
+                                           info.getID() == clang::diag::err_exceptions_disabled};
+  }
+
+  std::vector<Complaint>& m_errors;
+  bool m_follows_error = false;
+  std::string m_text;
+  llvm::raw_string_ostream m_stream{m_text};
+  clang::TextDiagnosticPrinter m_printer{m_stream, new clang::DiagnosticOptions};
+};
+
+class IncludeRecorder : public clang::PPCallbacks {
+ public:
+  IncludeRecorder(std::vector<std::string>& files, bool skip_missing)
+      : m_files(files), m_skip_missing(skip_missing) {}
+
+  bool FileNotFound(llvm::StringRef) override { return m_skip_missing; }
+
+  void InclusionDirective(clang::SourceLocation, const clang::Token&, llvm::StringRef, bool,
+                          clang::CharSourceRange, clang::OptionalFileEntryRef file, llvm::StringRef,
+                          llvm::StringRef, const clang::Module*, bool,
+                          clang::SrcMgr::CharacteristicKind) override {
+    if (file) {
+      m_files.push_back(file->getName().str());
+    }
+  }
+
+ private:
+  std::vector<std::string>& m_files;
+  bool m_skip_missing;
+};
+
+class ScanAction : public clang::ASTFrontendAction {
+ public:
+  explicit ScanAction(FrontendResult& result) : m_result(result) {}
+
+  std::unique_ptr<clang::ASTConsumer> CreateASTConsumer(clang::CompilerInstance& compiler,
+                                                        llvm::StringRef) override {
+    compiler.getFrontendOpts().SkipFunctionBodies = true;
+    compiler.getPreprocessor().addPPCallbacks(
+        std::make_unique<IncludeRecorder>(m_result.files_read, compiler.getLangOpts().CUDA != 0));
+    return std::make_unique<clang::ASTConsumer>();
+  }
+
+  void EndSourceFileAction() override {
+    clang::CompilerInstance& compiler = getCompilerInstance();
+    m_result.functions = read_signatures(compiler.getASTContext());
+    // The predefined ones only: a source that defines __AVX2__ itself gains no instruction by it.
+    const auto note_macro = [&](const std::string& name) {
+      if (compiler.getPreprocessor().getPredefines().find("#define " + name + " ") !=
+          std::string::npos) {
+        m_result.macros.push_back(name);
+      }
+    };
+    note_macro("__x86_64__");
+    for (const client::CpuFeature& feature : client::x86_features()) {
+      note_macro(feature.macro);
+    }
+  }
+
+ private:
+  FrontendResult& m_result;
+};
+
+void run_action(std::unique_ptr<clang::FrontendAction> action, const WorkerSource& source,
+                std::vector<std::string> arguments, std::vector<Complaint>& errors) {
+  const auto given = llvm::makeIntrusiveRefCnt<llvm::vfs::InMemoryFileSystem>();
+  given->addFile(source.path, 0, llvm::MemoryBuffer::getMemBuffer(source.text));
+  const auto files =
+      llvm::makeIntrusiveRefCnt<llvm::vfs::OverlayFileSystem>(llvm::vfs::getRealFileSystem());
+  files->pushOverlay(given);
+  const auto manager =
+      llvm::makeIntrusiveRefCnt<clang::FileManager>(clang::FileSystemOptions(), files);
+
+  arguments.insert(arguments.begin(), "clang++");
+  arguments.push_back(source.path);
+  ErrorCollector collector(errors);
+  clang::tooling::ToolInvocation invocation(std::move(arguments), std::move(action), manager.get());
+  invocation.setDiagnosticConsumer(&collector);
+  if (!invocation.run() && errors.empty()) {
+    errors.push_back(
+        {.text = "Clang does not accept these flags.\n", .another_compiler_may_accept = true});
+  }
+}
+
+}  // namespace
+
+FrontendResult scan_source(const WorkerSource& source, const std::vector<std::string>& arguments) {
+  FrontendResult result;
+  std::vector<std::string> words = arguments;
+  words.insert(words.end(), {"-fsyntax-only", "-fparse-all-comments", "-ferror-limit=0", "-w"});
+  run_action(std::make_unique<ScanAction>(result), source, words, result.errors);
+  return result;
+}
+
+FrontendResult compile_source(const WorkerSource& source, const std::vector<std::string>& arguments,
+                              const std::string& object) {
+  FrontendResult result;
+  std::vector<std::string> words = arguments;
+  words.insert(words.end(), {"-c", "-o", object});
+  run_action(std::make_unique<clang::EmitObjAction>(), source, words, result.errors);
+  return result;
+}
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,35 @@
+// Runs Clang in this process. Its headers take long to compile, so they stay behind this one.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "daemon/worker/scanned.hpp"
+#include "daemon/worker_job.hpp"
+
+namespace opkiln::daemon {
+
+struct Complaint {
+  std::string text;  // With its source line and notes.
+  std::string file;
+  unsigned line = 0;
+  bool in_system_header = false;
+  bool is_fatal = false;
+  bool another_compiler_may_accept = false;  // A missing header, an unknown flag or a `throw`.
+};
+
+struct FrontendResult {
+  std::vector<Complaint> errors;
+  std::vector<Scanned> functions;
+  std::vector<std::string> files_read;
+  std::vector<std::string> macros;
+};
+
+// Skips function bodies. In CUDA it also skips headers that are not found: they are the toolkit's,
+// which a scan does not have.
+FrontendResult scan_source(const WorkerSource& source, const std::vector<std::string>& arguments);
+
+FrontendResult compile_source(const WorkerSource& source, const std::vector<std::string>& arguments,
+                              const std::string& object);
+
+}  // namespace opkiln::daemon

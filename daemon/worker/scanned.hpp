@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "client/signature.hpp"
+
+namespace clang {
+class ASTContext;
+}
+
+namespace opkiln::daemon {
+
+struct Scanned {
+  client::Function function;
+  // As any compiler must see them too: fully qualified, and with no alias.
+  std::string qualified_name;
+  std::string result_type;
+  std::vector<std::string> param_types;
+  // The lines of its declaration, where any error makes the reading unsafe.
+  std::string file;
+  unsigned first_line = 0;
+  unsigned last_line = 0;
+  std::string refusal;  // Why it cannot be called; else empty.
+};
+
+// The variable that a scan for one instantiation points at it.
+constexpr const char* k_instantiation_variable = "opkiln_instantiation";
+
+// The extern "C" functions that a unit defines, or in CUDA its kernels, or just the instantiation.
+std::vector<Scanned> read_signatures(clang::ASTContext& ast);
+
+}  // namespace opkiln::daemon
