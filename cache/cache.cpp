@@ -64,7 +64,7 @@ struct Cache::State {
   }
 
   std::vector<std::shared_ptr<Store>> stores(const Access& access) {
-    if (access.base_cache.empty()) {
+    if (access.base_cache.empty() || access.base_cache == local->database().directory()) {
       return {local};
     }
     const std::lock_guard lock(mutex);

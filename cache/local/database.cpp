@@ -188,6 +188,12 @@ std::unique_ptr<Database::Handle> Database::take_reader(const Stamp& file) {
   return open_frozen(file);
 }
 
+// They would miss new writes, and SQLite would give the writer their read-only shared memory.
+void Database::close_frozen_readers() {
+  const std::lock_guard lock(m_readers_mutex);
+  std::erase_if(m_idle_readers, [](const auto& reader) { return reader->is_frozen; });
+}
+
 // The wait is bounded because the holder may be a stopped process.
 std::unique_ptr<File> Database::lock_writes() const {
   make_private_folder(m_directory);
@@ -231,6 +237,7 @@ void Database::transact(const Work& work) {
   }
   if (const Stamp file = stamp(); !writer || !writer->serves(file)) {
     check_permissions();
+    close_frozen_readers();
     writer = open_writable(file);
   }
   Connection& connection = writer->connection;

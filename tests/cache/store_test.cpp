@@ -210,6 +210,8 @@ TEST_CASE("a read-only store serves hits, even if its daemon was killed") {
     CHECK_THAT(image.warnings, mentions("cannot write the store in " + image.directory));
   }
   set_writable(image.directory, true);
+  image.add(Build("other"));
+  CHECK(image.serves(Build("other")));
 }
 
 TEST_CASE("a full disk is a warning, and loses nothing") {
