@@ -188,10 +188,11 @@ std::unique_ptr<Database::Handle> Database::take_reader(const Stamp& file) {
   return open_frozen(file);
 }
 
-// They would miss new writes, and SQLite would give the writer their read-only shared memory.
-void Database::close_frozen_readers() {
+// Those opened while the store was read-only would miss new writes, and SQLite would give the
+// writer their read-only shared memory.
+void Database::close_idle_readers() {
   const std::lock_guard lock(m_readers_mutex);
-  std::erase_if(m_idle_readers, [](const auto& reader) { return reader->is_frozen; });
+  m_idle_readers.clear();
 }
 
 // The wait is bounded because the holder may be a stopped process.
@@ -237,7 +238,7 @@ void Database::transact(const Work& work) {
   }
   if (const Stamp file = stamp(); !writer || !writer->serves(file)) {
     check_permissions();
-    close_frozen_readers();
+    close_idle_readers();
     writer = open_writable(file);
   }
   Connection& connection = writer->connection;

@@ -52,7 +52,7 @@ class Database {
   std::unique_ptr<Handle> open_writable(const Stamp& file) const;
   std::unique_ptr<Handle> open_frozen(const Stamp& file) const;
   std::unique_ptr<Handle> take_reader(const Stamp& file);
-  void close_frozen_readers();
+  void close_idle_readers();
   std::unique_ptr<File> lock_writes() const;
   void create() const;
   void transact(const Work& work);
