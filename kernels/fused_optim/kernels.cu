@@ -17,7 +17,7 @@ struct Combine {
 // What one thread works out for its whole block.
 template <class Rule, class S>
 struct Share {
-  Item item;
+  int slot;  // Of its item in the batch.
   typename Rule::template Step<S> step;
   i64 begin;
   int size;
@@ -32,7 +32,8 @@ struct Share {
       const int middle = (low + high) / 2;
       (batch.first_blocks[middle] <= blockIdx.x ? low : high) = middle;
     }
-    item = batch.items[low];
+    slot = low;
+    const Item& item = batch.items[low];
     begin = i64(blockIdx.x - batch.first_blocks[low]) * k_block_elements;
     size = item.size - begin < k_block_elements ? int(item.size - begin) : k_block_elements;
     u64 address_bits = 0;
@@ -48,9 +49,10 @@ struct Share {
 };
 
 template <class Rule, class S, class Mover>
-OPKILN_DEVICE void update_tile(const Share<Rule, S>& share, const Mover& mover, S (&totals)[2]) {
+OPKILN_DEVICE void update_tile(const Share<Rule, S>& share, const Item& item, const Mover& mover,
+                               S (&totals)[2]) {
   Tile<S> tile = {};
-  mover.load(share.item, Rule::k_reads, tile);
+  mover.load(item, Rule::k_reads, tile);
 #pragma unroll
   for (int i = 0; i < Tile<S>::k_width; ++i) {
     S* const x = tile.x[i];
@@ -58,32 +60,34 @@ OPKILN_DEVICE void update_tile(const Share<Rule, S>& share, const Mover& mover, 
     totals[0] = combine(Rule::k_reduction, totals[0], mover.holds(i) ? x[k_first_term] : S(0));
     totals[1] = combine(Rule::k_reduction, totals[1], mover.holds(i) ? x[k_second_term] : S(0));
   }
-  mover.store(share.item, Rule::k_writes & ~k_copy, tile);
-  if ((Rule::k_writes & k_copy) != 0 && share.item.formats[Operand::copy] != Format::none) {
+  mover.store(item, Rule::k_writes & ~k_copy, tile);
+  if ((Rule::k_writes & k_copy) != 0 && item.formats[Operand::copy] != Format::none) {
 #pragma unroll
     for (int i = 0; i < Tile<S>::k_width; ++i) {
-      tile.x[i][Operand::copy] = rounded_to(share.item.formats[Operand::p], tile.x[i][Operand::p]);
+      tile.x[i][Operand::copy] = rounded_to(item.formats[Operand::p], tile.x[i][Operand::p]);
     }
-    mover.store(share.item, k_copy, tile);
+    mover.store(item, k_copy, tile);
   }
 }
 
 // Returns how many of the block's elements it did.
 template <class Rule>
-OPKILN_DEVICE int update_packs(const Share<Rule, float>& share, float (&totals)[2]) {
+OPKILN_DEVICE int update_packs(const Share<Rule, float>& share, const Item& item,
+                               float (&totals)[2]) {
   const int size = share.is_aligned ? share.size - share.size % Tile<float>::k_size : 0;
   const int lane = threadIdx.x % k_warp_size;
   const int mine = threadIdx.x * 8 - (share.has_16_bits ? 0 : lane * 4);
 #pragma unroll 1
   for (int done = 0; done < size; done += Tile<float>::k_size) {
-    const Packs packs{share.begin + done + mine, share.has_16_bits ? 4 : 4 * k_warp_size};
-    update_tile(share, packs, totals);
+    const Packs packs{share.begin + done + mine, share.has_16_bits ? 1 : k_warp_size};
+    update_tile(share, item, packs, totals);
   }
   return size;
 }
 
 template <class Rule>
-OPKILN_DEVICE int update_packs(const Share<Rule, double>& /*share*/, double (& /*totals*/)[2]) {
+OPKILN_DEVICE int update_packs(const Share<Rule, double>& /*share*/, const Item& /*item*/,
+                               double (& /*totals*/)[2]) {
   return 0;
 }
 
@@ -101,11 +105,13 @@ __global__ void __launch_bounds__(opkiln::k_block_threads)
   if (share.is_skipped) {
     return;
   }
+  // Pointers read from the parameters, not from shared memory, are known to be global.
+  const Item& item = batch.items[share.slot];
   S totals[2] = {};
 #pragma unroll 1
-  for (int done = update_packs(share, totals); done < share.size; done += Tile<S>::k_size) {
+  for (int done = update_packs(share, item, totals); done < share.size; done += Tile<S>::k_size) {
     const int mine = done + threadIdx.x;
-    update_tile(share, Elements<S>{share.begin + mine, share.size - mine}, totals);
+    update_tile(share, item, Elements<S>{share.begin + mine, share.size - mine}, totals);
   }
   if (Rule::k_reduction == Reduction::check) {
     batch.flags.note({totals[0], 0});

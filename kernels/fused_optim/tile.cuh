@@ -92,9 +92,14 @@ struct Packs {
   using Raw = Pack<u32, 4>;
 
   i64 first;  // Of this thread's first four elements.
-  int gap;    // To its other four: adjacent if some operand is 16-bit, else a warp's width away.
+  int gap;    // In packs, to its other four: 1 if some operand is 16-bit, else a warp's width.
 
   OPKILN_DEVICE bool holds(int /*i*/) const { return true; }
+
+  OPKILN_DEVICE Raw* first_pack(const Item& item, int operand) const {
+    const int shift = item.formats[operand] == Format::float32 ? 2 : 3;
+    return static_cast<Raw*>(item.data[operand]) + (first >> shift);
+  }
 
   // Every load is issued before any is converted, so that all are in flight together.
   OPKILN_DEVICE void load(const Item& item, u32 operands, Tile<float>& tile) const {
@@ -103,12 +108,11 @@ struct Packs {
 #pragma unroll
     for (int operand = 0; operand < k_max_operands; ++operand) {
       const Format format = has(operands, operand) ? item.formats[operand] : Format::none;
-      const u32* words = static_cast<const u32*>(item.data[operand]);
       if (format != Format::none) {
-        low[operand] = load_pack<4>(words + (format == Format::float32 ? first : first >> 1));
+        low[operand] = first_pack(item, operand)[0];
       }
       if (format == Format::float32) {
-        high[operand] = load_pack<4>(words + first + gap);
+        high[operand] = first_pack(item, operand)[gap];
       }
     }
 #pragma unroll
@@ -142,24 +146,40 @@ struct Packs {
     }
   }
 
+  template <class T>
+  static OPKILN_DEVICE Raw narrow_pairs(int operand, const Tile<float>& tile) {
+    Raw pairs;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      pairs.values[i] = pair_from_floats<T>(tile.x[2 * i][operand], tile.x[2 * i + 1][operand]);
+    }
+    return pairs;
+  }
+
+  // With a store in each format's branch, the compiler would merge them into 4-byte ones.
   OPKILN_DEVICE void store(const Item& item, u32 operands, const Tile<float>& tile) const {
 #pragma unroll
     for (int operand = 0; operand < k_max_operands; ++operand) {
       const Format format = has(operands, operand) ? item.formats[operand] : Format::none;
-      float all[8];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        all[i] = tile.x[i][operand];
+      if (format == Format::none) {
+        continue;
       }
-      if (format == Format::float32) {
-        const float low[] = {all[0], all[1], all[2], all[3]};
-        const float high[] = {all[4], all[5], all[6], all[7]};
-        store_pack(static_cast<float*>(item.data[operand]) + first, low);
-        store_pack(static_cast<float*>(item.data[operand]) + first + gap, high);
-      } else if (format == Format::bfloat16) {
-        store_pack(static_cast<bfloat16*>(item.data[operand]) + first, all);
+      Raw low;
+      Raw high;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        low.values[i] = bit_cast<u32>(tile.x[i][operand]);
+        high.values[i] = bit_cast<u32>(tile.x[i + 4][operand]);
+      }
+      if (format == Format::bfloat16) {
+        low = narrow_pairs<bfloat16>(operand, tile);
       } else if (format == Format::float16) {
-        store_pack(static_cast<half*>(item.data[operand]) + first, all);
+        low = narrow_pairs<half>(operand, tile);
+      }
+      Raw* const packs = first_pack(item, operand);
+      packs[0] = low;
+      if (format == Format::float32) {
+        packs[gap] = high;
       }
     }
   }

@@ -1,4 +1,5 @@
 import itertools
+from pathlib import Path
 
 import numpy as np
 import opkiln
@@ -9,15 +10,25 @@ from support.numerics import assert_close, decode, rounded
 from support.optim import FLOATS, Operands
 
 OPTIONS = dict(step=3, lr=0.1, beta1=0.8, beta2=0.95, eps=1e-3, weight_decay=0.2)
+NARROWER = {"x86-64": "avx2", "x86-64-v3": "avx512vl"}
 FLOAT32 = dict.fromkeys("pgmv", "float32")
 
 
-@pytest.fixture(scope="module")
-def step():
-    return opkiln.load_op("cpu_adam").step
+def cpu_targets():
+    """The best that this CPU runs, and on x86 each narrower vector as well."""
+    features = Path("/proc/cpuinfo").read_text().split()
+    return [None, *(name for name, wider in NARROWER.items() if wider in features)]
 
 
-def check(step, operands, **options):
+@pytest.fixture(scope="module", params=cpu_targets())
+def step(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param:
+            patch.setenv("OPKILN_CPU", request.param)
+        return opkiln.load_op("cpu_adam").step
+
+
+def check(step, operands, /, **options):
     step(**operands.tensors, **{**OPTIONS, **options})
     operands.expect(optim.adam, **{**OPTIONS, **options})
 

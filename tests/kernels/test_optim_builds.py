@@ -1,6 +1,7 @@
 """The optimizers on other CPUs, and what the compilers make of them."""
 
 import platform
+import re
 import struct
 import subprocess
 import sys
@@ -10,11 +11,11 @@ import numpy as np
 import pytest
 from support import optim
 from support.devices import Cpu
+from support.machine_code import KERNELS, compile_variant, variants
 from support.numerics import assert_close, decode, encode, storage_type
 from support.optim import FLOATS, Operands
 
 HERE = Path(__file__).resolve().parent
-KERNELS = HERE.parents[1] / "kernels"
 OPTIONS = dict(lr=0.1, beta1=0.8, beta2=0.95, eps=1e-3, weight_decay=0.2, step=3)
 DLPACK_TYPES = {"float32": (2, 32), "float16": (2, 16), "bfloat16": (4, 16), None: (0, 0)}
 
@@ -75,3 +76,49 @@ def test_the_neon_build(neon_program, dtypes):
         operands.tensors[name] = [Cpu().tensor(decode(stored, dtype), dtype)]
         reply = reply[stored.nbytes :]
     operands.expect(optim.adam, **OPTIONS)
+
+
+def test_fused_optim_with_sse2_alone_and_any_number_of_threads(node):
+    code = f"""
+        import numpy as np, opkiln
+        from support import optim
+        from support.devices import Cpu
+
+        op = opkiln.load_op("fused_optim")
+        operands = optim.Operands(Cpu(), dict.fromkeys("pgmv", optim.FLOATS), [5, 9, 70, 300_000])
+        op.lamb(**operands.tensors, **{OPTIONS})
+        operands.expect(optim.lamb, **{OPTIONS})
+        total = np.zeros(1)
+        op.l2norm(operands.tensors["p"], total)
+        print(total.tobytes().hex())
+    """
+    target = "x86-64" if platform.machine() == "x86_64" else None
+    variables = dict(OPKILN_CPU=target, PYTHONPATH=HERE.parent)
+    assert len({node.python(code, OMP_NUM_THREADS=n, **variables).stdout for n in (1, 3)}) == 1
+
+
+def test_the_variants_are_exactly_the_kernels_that_the_host_names():
+    # No name is put together at run time, so the preprocessed source has them all.
+    includes = [f"-I{KERNELS}/include", f"-I{KERNELS}/common"]
+    source = KERNELS / "fused_optim/fused_optim.cpp"
+    text = subprocess.check_output(["clang++-19", "-E", "-P", *includes, source], text=True)
+    names = re.findall(r'"((?:update|each)<[^"]*)"', re.sub(r'"\s+"', "", text))
+    assert set(names) == set(variants("fused_optim"))
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        name if name.endswith(",float>") else pytest.param(name, marks=pytest.mark.slow)
+        for name in variants("fused_optim")
+    ],
+)
+def test_no_spills_and_whole_packs_on_the_aligned_path(variant):
+    ptx, local_bytes = compile_variant("fused_optim", variant)
+    assert local_bytes == 0
+    if variant.endswith(",float>"):
+        # An operand moves in two packs, or else in 8 elements of each of the two 16-bit formats.
+        for access in ("ld", "st"):
+            packs = len(re.findall(rf"{access}\.global\.v4\.\w32", ptx))
+            assert 8 * packs == len(re.findall(rf"{access}\.global\.\w16", ptx))
+        assert "ld.global.v4" in ptx

@@ -119,7 +119,7 @@ class Operands:
             self.expect_at(index, formula(**self.inputs(index), **options))
 
     def expect_at(self, index, results):
-        """Requires these results, `copy_to` to hold p, and all other operands to be as they were."""
+        """Requires these results, p in `copy_to`, and all other operands as they were."""
         for name, dtypes in self.dtypes.items():
             actual, dtype, what = self.read(name, index), dtypes[index], f"{name}[{index}]"
             if name in results:

@@ -33,7 +33,6 @@ def test_distilgpt2_follows_the_loss_curve_of_torch_adamw():
 
     optimizer = torch.optim.AdamW(theirs.parameters(), LR, weight_decay=WEIGHT_DECAY)
     expected = losses(theirs, batches, lambda _: optimizer.step())
-    del optimizer
 
     adam, params = opkiln.load_op("cpu_adam"), list(ours.parameters())
     m, v = ([torch.zeros_like(param) for param in params] for _ in "mv")
