@@ -174,9 +174,9 @@ def test_driver_failures_are_reported(op, gpu, function):
 
 
 def test_a_handle_builds_variants_from_the_sources_it_was_loaded_from(gpu, tmp_path):
-    source = Path(shutil.copy(LAUNCHER / "kernels.cu", tmp_path))
-    old, x = opkiln.load_op(source), gpu.empty(2)
-    source.write_text("#error edited")
+    folder = shutil.copytree(LAUNCHER, tmp_path / "launcher")
+    old, x = opkiln.load_op(folder), gpu.empty(2)
+    (folder / "kernels.cu").write_text("#error edited")
     old["fill<float, 9>"][1, 2](x)
     assert gpu.read(x).tolist() == [9, 9]
 

@@ -21,6 +21,8 @@ class Tagged(torch.Tensor):
 class Wrapper(torch.Tensor):
     @staticmethod
     def __new__(cls):
+        if not hasattr(torch.Tensor, "_make_wrapper_subclass"):
+            return torch.Tensor._make_subclass(cls, torch.ones(4, device="meta"))
         return torch.Tensor._make_wrapper_subclass(cls, (4,))
 
     @classmethod
@@ -29,8 +31,9 @@ class Wrapper(torch.Tensor):
 
 
 def fake():
-    with pytest.importorskip("torch._subclasses.fake_tensor").FakeTensorMode():
-        return torch.ones(4)
+    fakes = pytest.importorskip("torch._subclasses.fake_tensor")
+    # Making one the usual way imports the compiler, which takes seconds.
+    return torch.Tensor._make_subclass(fakes.FakeTensor, torch.ones(4, device="meta"))
 
 
 def freed(offset):
