@@ -34,6 +34,18 @@ class SignatureReader {
   }
 
  private:
+  // By default, Clang would name the host's stub for the kernel.
+  std::string kernel_symbol(const clang::FunctionDecl& kernel) const {
+    if (kernel.isExternC()) {
+      return kernel.getNameAsString();
+    }
+    std::string symbol;
+    llvm::raw_string_ostream out(symbol);
+    std::unique_ptr<clang::MangleContext>(m_ast.createMangleContext())
+        ->mangleName(clang::GlobalDecl(&kernel, clang::KernelReferenceKind::Kernel), out);
+    return symbol;
+  }
+
   static const clang::FunctionDecl* kernel_in(const clang::VarDecl& pointer) {
     const auto* address = llvm::dyn_cast_or_null<clang::UnaryOperator>(pointer.getInit());
     const auto* name =
@@ -93,9 +105,8 @@ class SignatureReader {
     if (kind == FunctionKind::kernel_template || function.isInvalidDecl()) {
       return scanned;
     }
-    scanned.function.symbol = kind == FunctionKind::host
-                                  ? "opkiln_call_" + scanned.function.name
-                                  : clang::ASTNameGenerator(m_ast).getName(&function);
+    scanned.function.symbol = kind == FunctionKind::host ? "opkiln_call_" + scanned.function.name
+                                                         : kernel_symbol(function);
     describe_result(function, scanned);
     for (const clang::ParmVarDecl* declared : function.parameters()) {
       const Param& param = scanned.function.params.emplace_back(describe_param(*declared, kind));
