@@ -7,7 +7,7 @@ namespace opkiln::cache {
 namespace {
 
 constexpr std::chrono::seconds k_cooldown{60};
-// Prewarm is run to fill the store, often just after its operator has mended the server.
+// Prewarm can spare a timeout sooner than it can compile a whole matrix.
 constexpr std::chrono::seconds k_prewarm_cooldown{5};
 
 std::chrono::seconds cooldown_of(const Access& access) {

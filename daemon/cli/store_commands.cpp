@@ -6,15 +6,12 @@
 
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/opened_store.hpp"
+#include "daemon/cli/report.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
 using cache::Counter;
-
-void print_report(const nlohmann::json& report) {
-  fmt::print("{}\n", report.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
-}
 
 std::string readable_size(std::uint64_t bytes) {
   auto size = static_cast<double>(bytes);
@@ -56,7 +53,7 @@ int list_records(const Invocation& invocation) {
   if (invocation.has("--json")) {
     nlohmann::json rows = nlohmann::json::array();
     opened.store.for_each_row([&](const cache::Row& row) { rows.push_back(describe_row(row)); });
-    print_report(rows);
+    print_json(rows);
     return 0;
   }
   constexpr const char* line = "{:<16} {:<7} {:<11} {:<14} {:>10}  {:<16}  {:<16}  {}\n";
@@ -89,7 +86,7 @@ void print_stats_json(const OpenedStore& opened, const cache::Usage& usage) {
   for (std::size_t index = 0; index < cache::k_counters.size(); ++index) {
     report[std::string(cache::k_counters[index].name)] = usage.counters.values[index];
   }
-  print_report(report);
+  print_json(report);
 }
 
 void print_stats_prometheus(const OpenedStore& opened, const cache::Usage& usage) {
@@ -146,7 +143,7 @@ int verify_store(const Invocation& invocation) {
   OpenedStore opened(invocation.caller);
   const std::int64_t sound = opened.store.verify();
   if (invocation.has("--json")) {
-    print_report({{"sound", sound}, {"damaged", opened.damage.size()}, {"faults", opened.damage}});
+    print_json({{"sound", sound}, {"damaged", opened.damage.size()}, {"faults", opened.damage}});
   } else {
     fmt::print("{} records are sound, and {} faults were found{}\n", sound, opened.damage.size(),
                opened.damage.empty() ? "." : ". What was dropped is rebuilt at its next load.");
@@ -159,7 +156,7 @@ int collect_garbage(const Invocation& invocation) {
   const std::int64_t evicted = opened.store.collect_garbage(opened.settings.max_size);
   const cache::Usage usage = opened.store.usage();
   if (invocation.has("--json")) {
-    print_report({{"evicted", evicted}, {"records", usage.records}, {"size", usage.size}});
+    print_json({{"evicted", evicted}, {"records", usage.records}, {"size", usage.size}});
   } else {
     fmt::print("Evicted {} records. {} remain, in {}.\n", evicted, usage.records,
                readable_size(usage.size));

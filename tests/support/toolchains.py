@@ -51,7 +51,7 @@ def conda_prefix(version):
 def conda_package(name, version):
     """A conda environment with one package of conda-forge and what it needs."""
     install = [sys.executable, "-c", Path(__file__).with_name("conda.py").read_text()]
-    return _installed(f"{name}-{version}", [*install, f"{name} {version}.*"])
+    return installed(f"{name}-{version}", [*install, f"{name} {version}.*"])
 
 
 def nvrtc(version):

@@ -124,6 +124,9 @@ def test_one_node_builds_and_another_loads(request, kind, publisher, reader, key
 def test_racing_publishers_lose_nothing(request, kind, node):
     suite = Path(opkiln.__file__).parent / "tests" / "cache_tests"
     assert "1 test case" in node.run(suite, "[server]", **settings_for(request, kind)).stdout
+    if kind == "nginx":  # The index alone led the reader to each of the 18 records.
+        reads = request.getfixturevalue("nginx").requests()[-36:]
+        assert [line.endswith(".index 200") for line in reads] == [True, False] * 18
 
 
 def test_s3_checks_credentials(s3, publisher, reader):
