@@ -127,8 +127,14 @@ class Driver:
         """Captures a stream of the current GPU, and gives a function that replays its work."""
         graph = ctypes.c_uint64()
         self.call("cuStreamBeginCapture_v2", stream, 0)
+        index = self.get("cuCtxGetDevice")
+
+        def replay():
+            with self.current(index):
+                self.call("cuGraphLaunch", graph, stream)
+
         try:
-            yield lambda: self.call("cuGraphLaunch", graph, stream)
+            yield replay
         finally:
             self.call("cuStreamEndCapture", stream, ctypes.byref(graph))
 
