@@ -17,7 +17,7 @@ from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, include_paths
 # What a training step launches for bfloat16 rows of 4096.
 VARIANTS = [
     "opkiln::norm::forward<true,opkiln::bfloat16,opkiln::bfloat16,8,4,1024>",
-    "opkiln::norm::backward<true,opkiln::bfloat16,opkiln::bfloat16,8,2,2,512,false>",
+    "opkiln::norm::backward<true,opkiln::bfloat16,opkiln::bfloat16,8,4,1,512,false>",
     "opkiln::norm::add_partials<float>",
 ]
 

@@ -39,12 +39,17 @@ class Buffers {
     return (*this)[index];
   }
 
-  Real* parameter(i64 index, const Array& array, Real absent) const {
-    return array.data == nullptr ? fill(index, absent) : widen(index, array, 0);
+  // For use beside rows of `row_type`.
+  Real* parameter(i64 index, const Array& array, Real absent, Type row_type) const {
+    Real* const buffer = array.data == nullptr ? fill(index, absent) : widen(index, array, 0);
+    if (row_type == Type::bfloat16) {
+      reorder(buffer, m_width, false);
+    }
+    return buffer;
   }
 
  private:
-  static constexpr i64 k_line = 16;
+  static constexpr i64 k_line = 32;
 
   i64 m_width;
   i64 m_stride;
@@ -54,8 +59,8 @@ class Buffers {
 // Statistics are float32 or float64.
 template <class Real>
 Real read_statistic(const Array& array, i64 row) {
-  return array.type == Type::float32 ? static_cast<const float*>(array.data)[row]
-                                     : static_cast<const Real*>(array.data)[row];
+  return plain_nan<Real>(array.type == Type::float32 ? static_cast<const float*>(array.data)[row]
+                                                     : static_cast<const Real*>(array.data)[row]);
 }
 
 template <class Real>
@@ -75,7 +80,7 @@ template <class Real, class Pick>
 auto specialise(Type type, const Pick& pick) {
   if constexpr (k_type_of<Real> == Type::float32) {
     if (type != Type::float32) {
-      return type == Type::float16 ? pick(half{}) : pick(bfloat16{});
+      return type == Type::float16 ? pick(half{}) : pick(UnorderedBfloat16{});
     }
   }
   return pick(Real{});
@@ -89,15 +94,15 @@ bool is_usable(Type type) {
 template <bool Centered, class Real>
 void forward(const Context& context, const Forward& call) {
   const bool direct = call.x.type == call.y.type && is_usable<Real>(call.x.type);
-  const auto run_row = specialise<Real>(direct ? call.x.type : k_type_of<Real>, [](auto type) {
-    return &forward_row<Centered, Real, decltype(type)>;
-  });
+  const Type row_type = direct ? call.x.type : k_type_of<Real>;
+  const auto run_row = specialise<Real>(
+      row_type, [](auto type) { return &forward_row<Centered, Real, decltype(type)>; });
   const Buffers<Real> buffers(context, 2 + (direct ? 0 : context.threads), call.width);
   if (!buffers) {
     return;
   }
-  const Real* const weight = buffers.parameter(0, call.weight, 1);
-  const Real* const bias = Centered ? buffers.parameter(1, call.bias, 0) : nullptr;
+  const Real* const weight = buffers.parameter(0, call.weight, 1, row_type);
+  const Real* const bias = Centered ? buffers.parameter(1, call.bias, 0, row_type) : nullptr;
 
   const i64 task_rows =
       larger(ceil_div(k_task_elements, call.width), call.rows / (16L * context.threads));
@@ -160,12 +165,13 @@ class BackwardPass {
     return larger(larger(preferred, ceil_div(rows, 256)), ceil_div(k_task_elements, width));
   }
 
+  Type row_type() const { return m_direct ? m_call.dy.type : k_type_of<Real>; }
   i64 sums_index(i64 part, i64 kind) const { return m_first_sums + part * k_kinds + kind; }
 
   void prepare_parameters() const {
-    const Real* const weight = m_buffers.parameter(k_weight, m_call.weight, 1);
+    const Real* const weight = m_buffers.parameter(k_weight, m_call.weight, 1, row_type());
     if (m_call.from_output) {
-      m_buffers.parameter(k_bias, m_call.bias, 0);
+      m_buffers.parameter(k_bias, m_call.bias, 0, row_type());
       for_each_lanes<Real>(0, m_call.width, [&](auto lanes) {
         const auto values = lanes.load(weight);
         const auto tiny = __builtin_elementwise_abs(values) < Real{k_min_invertible_weight};
@@ -175,9 +181,8 @@ class BackwardPass {
   }
 
   void run_part(i64 part, i32 thread) const {
-    const auto run_row =
-        specialise<Real>(m_direct ? m_call.dy.type : k_type_of<Real>,
-                         [](auto type) { return &backward_row<Centered, Real, decltype(type)>; });
+    const auto run_row = specialise<Real>(
+        row_type(), [](auto type) { return &backward_row<Centered, Real, decltype(type)>; });
     BackwardRow<Real> work{};
     work.weight = m_buffers[k_weight];
     work.width = m_call.width;
@@ -230,6 +235,9 @@ class BackwardPass {
       for_each_lanes<Real>(begin, end, [&](auto lanes) {
         lanes.store(totals, lanes.load(totals) + lanes.load(sums));
       });
+    }
+    if (row_type() == Type::bfloat16) {
+      reorder(totals + begin, end - begin, true);
     }
     write(gradient, begin, end - begin, totals + begin);
   }

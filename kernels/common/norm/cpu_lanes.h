@@ -4,6 +4,9 @@
 #include "../simd.h"
 #include "arguments.h"
 
+// Vectors wider than a register pass only between functions that are inlined.
+#pragma clang diagnostic ignored "-Wpsabi"
+
 #define OPKILN_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace opkiln::norm::cpu {
@@ -12,36 +15,79 @@ namespace opkiln::norm::cpu {
 template <class Real, bool Tail>
 struct Lanes;
 
+// Stands for bfloat16 in rows whose columns may come in any order. Taking the even ones into one
+// register and the odd ones into another needs no shuffle. Floats that are used beside such a row
+// must have been through reorder().
+struct UnorderedBfloat16 : bfloat16 {};
+
+// Floats go in two registers at a time, which also makes two chains of additions.
 template <bool Tail>
 struct Lanes<float, Tail> {
-  using Values = simd::Floats;
-  static constexpr i64 k_count = simd::k_lanes;
+  static constexpr i64 k_half = simd::k_lanes;
+  static constexpr i64 k_count = 2 * k_half;
+  using Values = float __attribute__((ext_vector_type(k_count)));
 
   i64 column;
   i64 count;
 
+  static OPKILN_INLINE Values join(simd::Floats low, simd::Floats high) {
+    Values values;
+    values.lo = low;
+    values.hi = high;
+    return values;
+  }
+
   template <class T>
   OPKILN_INLINE Values load(const T* row) const {
+    const T* const from = row + column;
     if constexpr (Tail) {
-      return simd::load(row + column, count);
+      return join(simd::load(from, smaller(count, k_half)),
+                  simd::load(from + k_half, count - k_half));
     } else {
-      return simd::load(row + column);
+      return join(simd::load(from), simd::load(from + k_half));
     }
   }
 
   template <class T>
   OPKILN_INLINE void store(T* row, Values values) const {
+    T* const to = row + column;
     if constexpr (Tail) {
-      simd::store(row + column, values, count);
+      simd::store(to, values.lo, smaller(count, k_half));
+      simd::store(to + k_half, values.hi, count - k_half);
     } else {
-      simd::store(row + column, values);
+      simd::store(to, values.lo);
+      simd::store(to + k_half, values.hi);
+    }
+  }
+
+  OPKILN_INLINE Values load(const UnorderedBfloat16* row) const {
+    if constexpr (Tail) {
+      return load<bfloat16>(row);
+    } else {
+      simd::Words pairs;
+      __builtin_memcpy(&pairs, static_cast<const void*>(row + column), sizeof pairs);
+      return join(simd::bit_cast<simd::Floats>(pairs << 16),
+                  simd::bit_cast<simd::Floats>(pairs & 0xffff0000U));
+    }
+  }
+
+  // Ties round away from zero, at a third of the cost. No NaN may have bits in its low half.
+  OPKILN_INLINE void store(UnorderedBfloat16* row, Values values) const {
+    if constexpr (Tail) {
+      store<bfloat16>(row, values);
+    } else {
+      const simd::Words even = simd::bit_cast<simd::Words>(values.lo) + 0x8000U;
+      const simd::Words odd = simd::bit_cast<simd::Words>(values.hi) + 0x8000U;
+      const simd::Words pairs = even >> 16 | (odd & 0xffff0000U);
+      __builtin_memcpy(static_cast<void*>(row + column), &pairs, sizeof pairs);
     }
   }
 
   // Zeroes the lanes past the row's end.
   OPKILN_INLINE Values trim(Values values) const {
     if constexpr (Tail) {
-      return simd::first_lanes(count) ? values : 0.0F;
+      return join(simd::first_lanes(count) ? values.lo : 0.0F,
+                  simd::first_lanes(count - k_half) ? values.hi : 0.0F);
     } else {
       return values;
     }
@@ -71,7 +117,7 @@ struct Lanes<double, Tail> {
 template <class Real>
 using Values = typename Lanes<Real, false>::Values;
 
-OPKILN_INLINE float sum(Values<float> values) { return simd::sum(values); }
+OPKILN_INLINE float sum(Values<float> values) { return simd::sum(values.lo + values.hi); }
 OPKILN_INLINE double sum(Values<double> values) { return values.x + values.y; }
 
 template <class Real, class Body>
@@ -84,6 +130,17 @@ OPKILN_INLINE void for_each_lanes(i64 begin, i64 end, const Body& body) {
   }
   if (column < end) {
     body(Lanes<Real, true>{column, end - column});
+  }
+}
+
+enum Cache { k_l2 = 2, k_l1 = 3 };
+
+// Starts loading the lanes' columns of `row`, which need not exist.
+template <Cache Level, class Real, bool Tail, class T>
+OPKILN_INLINE void prefetch(Lanes<Real, Tail> lanes, const T* row) {
+  constexpr i64 k_line = 64 / sizeof(T);
+  for (i64 offset = 0; offset < lanes.k_count; offset += k_line) {
+    __builtin_prefetch(row + lanes.column + offset, 0, Level);
   }
 }
 
@@ -106,6 +163,31 @@ OPKILN_INLINE void row_means(i64 width, Real (&means)[Count], const Body& body) 
   }
 }
 
+template <class Real>
+OPKILN_INLINE Real plain_nan(Real value) {
+  return __builtin_isnan(value) ? __builtin_nanf("") : value;
+}
+
+// Puts floats into the order of UnorderedBfloat16's lanes, or back, and makes their NaNs plain.
+template <class Real>
+__attribute__((noinline)) void reorder(Real* values, i64 count, bool back) {
+  constexpr i64 k_count = Lanes<Real, false>::k_count;
+  for (Real* group = values; group + k_count <= values + count; group += k_count) {
+    Values<Real> before = Lanes<Real, false>{}.load(group);
+    // NOLINTNEXTLINE(misc-redundant-expression)
+    before = before == before ? before : Real{__builtin_nanf("")};
+    Values<Real> after;
+    if (back) {
+      after.even = before.lo;
+      after.odd = before.hi;
+    } else {
+      after.lo = before.even;
+      after.hi = before.odd;
+    }
+    Lanes<Real, false>{}.store(group, after);
+  }
+}
+
 // Conversions between an array of any type and Reals, for all but the commonest rows.
 
 template <class Visitor>
@@ -121,15 +203,18 @@ OPKILN_INLINE void visit_narrow(const Array& array, const Visitor& visitor) {
 
 __attribute__((noinline)) inline void read(const Array& from, i64 start, i64 count, float* to) {
   visit_narrow(from, [&](const auto* data) {
-    for_each_lanes<float>(0, count, [&](auto lanes) { lanes.store(to, lanes.load(data + start)); });
+    for_each_lanes<float>(0, count, [&](auto lanes) OPKILN_INLINE_LAMBDA {
+      lanes.store(to, lanes.load(data + start));
+    });
   });
 }
 
 __attribute__((noinline)) inline void write(const Array& to, i64 start, i64 count,
                                             const float* from) {
   visit_narrow(to, [&](auto* data) {
-    for_each_lanes<float>(0, count,
-                          [&](auto lanes) { lanes.store(data + start, lanes.load(from)); });
+    for_each_lanes<float>(0, count, [&](auto lanes) OPKILN_INLINE_LAMBDA {
+      lanes.store(data + start, lanes.load(from));
+    });
   });
 }
 

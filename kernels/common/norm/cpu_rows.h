@@ -6,6 +6,9 @@
 
 namespace opkiln::norm::cpu {
 
+// How many elements ahead of the stores their cache lines are fetched.
+constexpr i64 k_store_lead = 256;
+
 template <class Real>
 struct Statistics {
   Real mean;
@@ -51,7 +54,8 @@ Statistics<Real> forward_row(ForwardRow<Real> row) {
   const Real rstd = inverse_sqrt((variance < 0 ? 0 : variance) + row.eps);
 
   for_each_lanes<Real>(0, row.width, [&](auto lanes) OPKILN_INLINE_LAMBDA {
-    __builtin_prefetch(x + row.width + lanes.column, 0, 2);
+    prefetch<k_l2>(lanes, x + row.width);
+    prefetch<k_l1>(lanes, y + k_store_lead);
     const auto weight = lanes.load(row.weight);
     if constexpr (Centered) {
       const auto normalised = (lanes.load(x) - shift) * rstd - residual * rstd;
@@ -75,7 +79,8 @@ struct BackwardRow {
   Real mean;  // The normalised row is (x - mean) * scale.
   Real scale;
   Real rstd;
-  bool recentre;  // Whether to make up for the mean's rounding error.
+  bool recentre;  // Whether to make up for the mean's rounding error, if T is precise enough to
+                  // show it.
 };
 
 template <bool Centered, class Real, class T>
@@ -94,12 +99,13 @@ void backward_row(BackwardRow<Real> row) {
     sums[2] += lanes.trim(deviation);
   });
   const Real offset = Centered ? means[1] : 0;
-  const Real residual = Centered && row.recentre ? means[2] : 0;
+  const Real residual = Centered && sizeof(T) > 2 && row.recentre ? means[2] : 0;
   const Real slope = (means[0] - residual * offset) * row.scale;
 
   for_each_lanes<Real>(0, row.width, [&](auto lanes) OPKILN_INLINE_LAMBDA {
-    __builtin_prefetch(x + row.width + lanes.column, 0, 2);
-    __builtin_prefetch(dy + row.width + lanes.column, 0, 2);
+    prefetch<k_l2>(lanes, x + row.width);
+    prefetch<k_l2>(lanes, dy + row.width);
+    prefetch<k_l1>(lanes, dx + k_store_lead);
     const auto gradient = lanes.load(dy);
     const auto normalised = (lanes.load(x) - mean - residual) * row.scale;
     lanes.store(dx, (gradient * lanes.load(row.weight) - offset - normalised * slope) * row.rstd);

@@ -6,18 +6,22 @@
 namespace opkiln {
 namespace norm {
 
-// One block for each blockDim.y rows.
+// One block for each blockDim.y rows. Each prefetches for the block that is `lookahead` rows later,
+// unless that is 0.
 template <bool Centered, class T, class W, int N, int Packs, int Threads>
-__global__ void __launch_bounds__(Threads) forward(Forward call) {
+__global__ void __launch_bounds__(Threads) forward(Forward call, int lookahead) {
   const i64 row = i64(blockIdx.x) * blockDim.y + threadIdx.y;
   const i64 start = row * call.width;
-  const Share<N, Packs> share(row < call.rows ? call.width : 0);
+  const Share<N, Packs> share(row < call.rows ? call.width : 0, threadIdx.x);
   RowMeans<float> row_means(call.width);
 
   Pack<T, N> x[Packs];
 #pragma unroll
   for (int pack = 0; pack < Packs; ++pack) {
     x[pack] = share.template load<T>(call.x, start, pack);
+  }
+  if (lookahead > 0 && row + lookahead < call.rows) {
+    share.template prefetch_row<T>(call.x, (row + lookahead) * call.width);
   }
 
   float mean[1] = {};
@@ -27,7 +31,7 @@ __global__ void __launch_bounds__(Threads) forward(Forward call) {
       mean[0] += x[i / N][i % N];
     }
     row_means(mean);
-    keep_packed(x, call.width >> 31);
+    keep_packed(x, Packs > 4 ? call.width >> 31 : 0);
   }
 
   // The mean of the deviations is what rounding took from the mean.
@@ -41,7 +45,7 @@ __global__ void __launch_bounds__(Threads) forward(Forward call) {
     }
   }
   row_means(moments);
-  keep_packed(x, u32(call.rows >> 63));
+  keep_packed(x, Packs > 4 ? call.rows >> 63 : 0);
   const float residual = Centered ? moments[Centered] : 0;
   const float rstd = inverse_sqrt(variance_of(moments[0], residual) + float(call.eps));
 

@@ -1,83 +1,16 @@
-// Chooses a kernel and a launch shape for each call. Every name that this can produce must be among
-// the variants in both ops' op.toml.
+// Launches the kernels for a call.
 #pragma once
 
-#include "arguments.h"
+#include "kernel_name.h"
+#include "tiles.h"
 
 namespace opkiln::norm::gpu {
 
-constexpr i64 k_warp = 32;
-constexpr i64 k_pack_bytes = 16;
 constexpr i64 k_static_shared_bytes = 1024;
-
-// The template arguments of a resident kernel, which share.cuh explains.
-struct Tile {
-  i32 packs;
-  i32 kept;
-  i32 threads;
-};
-
-// Each list goes from narrow rows to wide ones, and ends with an empty tile.
-constexpr Tile k_forward_tiles[] = {{1, 0, 1024}, {4, 0, 1024}, {8, 0, 1024}, {}};
-constexpr Tile k_backward_tiles[] = {{2, 2, 512}, {4, 1, 512}, {8, 1, 512}, {16, 2, 512}, {}};
-constexpr Tile k_unaligned_forward_tiles[] = {{8, 0, 1024}, {}};
-constexpr Tile k_unaligned_backward_tiles[] = {{8, 8, 512}, {}};
-
-class KernelName {
- public:
-  explicit KernelName(const char* name) { append("opkiln::norm::").append(name).append("<"); }
-
-  KernelName& operator<<(const char* argument) { return append(argument).append(","); }
-  KernelName& operator<<(bool flag) { return *this << (flag ? "true" : "false"); }
-
-  KernelName& operator<<(Type type) {
-    constexpr const char* k_names[] = {"opkiln::half", "opkiln::bfloat16", "float", "double"};
-    return *this << k_names[static_cast<int>(type)];
-  }
-
-  __attribute__((noinline)) KernelName& operator<<(i32 number) {
-    char digits[12] = {};
-    char* first = digits + sizeof digits - 1;
-    do {
-      *--first = static_cast<char>('0' + number % 10);
-      number /= 10;
-    } while (number > 0);
-    return *this << first;
-  }
-
-  const char* finish() {
-    m_text[m_size - 1] = '>';
-    m_text[m_size] = '\0';
-    return m_text;
-  }
-
- private:
-  __attribute__((noinline)) KernelName& append(const char* text) {
-    while (*text != '\0') {
-      m_text[m_size++] = *text++;
-    }
-    return *this;
-  }
-
-  char m_text[128];
-  int m_size = 0;
-};
 
 template <class... Arrays>
 bool start_at_packs(const Arrays&... arrays) {
   return (reinterpret_cast<u64>(arrays.data) | ...) % k_pack_bytes == 0;
-}
-
-inline i64 power_of_two_from(i64 value) {
-  return value <= 1 ? 1 : 2L << (63 - __builtin_clzl(value - 1));
-}
-
-// A block for rows of `items`, of which each thread takes `share` if the row needs whole warps. It
-// has as many rows as fit in `threads`.
-inline Dim3 block_for(i64 items, i64 share, i64 threads) {
-  const i64 x =
-      items <= k_warp ? power_of_two_from(items) : ceil_div(items, k_warp * share) * k_warp;
-  return {static_cast<u32>(x), static_cast<u32>(power_of_two_from(threads / x / 2 + 1))};
 }
 
 class Launcher {
@@ -91,22 +24,21 @@ class Launcher {
   void forward(const Forward& call) const {
     const bool aligned = start_at_packs(call.x, call.y, call.weight, call.bias);
     const Layout layout = layout_of(call.x.type, call.weight, call.bias, call.width, aligned);
-    if (call.x.type == call.y.type && layout.resident) {
-      for (const Tile* tile = layout.elements > 1 ? k_forward_tiles : k_unaligned_forward_tiles;
-           tile->packs > 0; ++tile) {
-        const Dim3 block = block_for(layout.packs, tile->packs, 128);
-        if (is_built(layout, *tile) && block.x <= (tile->packs == 1 ? k_warp : tile->threads)) {
-          KernelName name = resident_name("forward", layout);
-          name << tile->packs << tile->threads;
-          m_context.launch(name.finish(), row_grid(call.rows, block), call);
-          return;
-        }
-      }
+    const bool fast = call.x.type == call.y.type && has_fast_types(layout, call.bias);
+    const Tile tile = fast ? forward_tile(layout) : Tile{};
+    if (tile.packs == 0) {
+      KernelName name("stream_forward");
+      name << m_centered << m_real;
+      m_context.launch(name.finish(), row_grid(call.rows, streaming_block(call.width)), call,
+                       aligned && call.width % k_chunk == 0);
+      return;
     }
-    KernelName name("stream_forward");
-    name << m_centered << m_real;
-    m_context.launch(name.finish(), row_grid(call.rows, streaming_block(call.width)), call,
-                     aligned && call.width % k_chunk == 0);
+    const i64 lookahead = has_large_cache(m_context.gpu) * k_lookahead_bytes *
+                          m_context.gpu.multiprocessors / (call.width * size_of(call.x.type));
+    KernelName name = fast_name("forward", layout);
+    name << tile.packs << tile.threads;
+    m_context.launch(name.finish(), row_grid(call.rows, tile.block(layout)), call,
+                     static_cast<i32>(lookahead));
   }
 
   void backward(const Backward& call) const {
@@ -117,47 +49,32 @@ class Launcher {
     const Array bias = call.from_output ? call.bias : Array{};
     const bool aligned = start_at_packs(call.dy, call.saved, call.dx, call.weight, bias);
     const Layout layout = layout_of(call.dy.type, call.weight, bias, call.width, aligned);
-    if (call.dy.type == call.saved.type && call.dy.type == call.dx.type && layout.resident) {
-      for (const Tile* tile = layout.elements > 1 ? k_backward_tiles : k_unaligned_backward_tiles;
-           tile->packs > 0; ++tile) {
-        if (try_resident_backward(call, layout, *tile)) {
-          return;
-        }
-      }
+    const bool fast = call.dy.type == call.saved.type && call.dy.type == call.dx.type &&
+                      has_fast_types(layout, bias);
+    const Tile tile = fast ? backward_tile(layout, call.from_output, m_context.gpu) : Tile{};
+    if (tile.packs > 0 && resident_blocks(layout, tile) > 0) {
+      fast_backward(call, layout, tile);
+    } else {
+      stream_backward(call, aligned && call.width % k_chunk == 0);
     }
-    stream_backward(call, aligned && call.width % k_chunk == 0);
   }
 
  private:
-  struct Layout {
-    Type activations;
-    Type parameters;
-    i32 elements;   // In a pack.
-    i64 packs;      // In a row.
-    bool resident;  // Whether resident kernels exist for these types.
-  };
-
-  Layout layout_of(Type type, const Array& weight, const Array& bias, i64 width,
-                   bool aligned) const {
+  static Layout layout_of(Type type, const Array& weight, const Array& bias, i64 width,
+                          bool aligned) {
     const Type of_bias = bias.data != nullptr ? bias.type : type;
-    const Type parameters = weight.data != nullptr ? weight.type : of_bias;
     const i64 widest = k_pack_bytes / size_of(type);
     const i64 elements = aligned && width % widest == 0 ? widest : 1;
-    const bool resident = m_real == Type::float32 &&
-                          (bias.data == nullptr || of_bias == parameters) &&
-                          (parameters == type || parameters == Type::float32);
-    return {type, parameters, static_cast<i32>(elements), width / elements, resident};
+    return {type, weight.data != nullptr ? weight.type : of_bias, static_cast<i32>(elements),
+            width / elements};
   }
 
-  // Rare combinations go to the streaming kernels, which keeps the variants few.
-  static bool is_built(const Layout& layout, const Tile& tile) {
-    if (layout.parameters != layout.activations) {
-      return tile.packs <= 4;
-    }
-    return tile.packs <= 8 || layout.activations == Type::float32;
+  bool has_fast_types(const Layout& layout, const Array& bias) const {
+    return m_real == Type::float32 && (bias.data == nullptr || bias.type == layout.parameters) &&
+           (layout.is_uniform() || layout.parameters == Type::float32);
   }
 
-  KernelName resident_name(const char* kernel, const Layout& layout) const {
+  KernelName fast_name(const char* kernel, const Layout& layout) const {
     KernelName name(kernel);
     name << m_centered << layout.activations << layout.parameters << layout.elements;
     return name;
@@ -176,37 +93,41 @@ class Launcher {
     return static_cast<u32>(block.y / 2 * sums * block.x * size_of(m_real));
   }
 
-  // False if the tile does not fit the call or the GPU.
-  bool try_resident_backward(const Backward& call, const Layout& layout, const Tile& tile) const {
-    const bool in_registers = tile.kept == tile.packs;
-    const Dim3 block = block_for(layout.packs, tile.packs, in_registers ? 256 : 1);
-    const i64 pack_sums = m_kinds * layout.elements;
-    const i64 shared_bytes = in_registers
-                                 ? bytes_to_add(block, tile.packs * pack_sums)
-                                 : (tile.packs - tile.kept) * pack_sums * block.x * size_of(m_real);
-    const i64 blocks_per_multiprocessor =
-        smaller(tile.threads / (block.x * block.y),
-                m_context.gpu.max_shared_bytes / (shared_bytes + k_static_shared_bytes));
-    if (blocks_per_multiprocessor == 0 || !is_built(layout, tile) ||
-        (call.from_output && (layout.elements == 1 || tile.packs > 4))) {
-      return false;
-    }
-    const i64 blocks = smaller(ceil_div(call.rows, block.y),
-                               blocks_per_multiprocessor * m_context.gpu.multiprocessors);
+  u32 column_sum_bytes(const Layout& layout, const Tile& tile) const {
+    const Dim3 block = tile.block(layout);
+    const i64 sums = (tile.packs - tile.kept) * m_kinds * layout.elements * block.x * block.y;
+    return bytes_to_add(block, layout.elements) + static_cast<u32>(sums * sizeof(float));
+  }
+
+  // How many of the backward kernel's blocks a multiprocessor has room for.
+  i64 resident_blocks(const Layout& layout, const Tile& tile) const {
+    const Dim3 block = tile.block(layout);
+    return smaller(
+        tile.threads / (block.x * block.y),
+        m_context.gpu.max_shared_bytes / (column_sum_bytes(layout, tile) + k_static_shared_bytes));
+  }
+
+  void fast_backward(const Backward& call, const Layout& layout, const Tile& tile) const {
+    const Dim3 block = tile.block(layout);
+    const i64 room = resident_blocks(layout, tile) * m_context.gpu.multiprocessors;
+    const i64 teams = smaller(ceil_div(call.rows, block.y), larger(room / tile.team_size, 1));
     void* partials = nullptr;
     if (has_column_sums(call)) {
-      partials = m_context.workspace(partial_bytes(call, blocks));
+      partials = m_context.workspace(partial_bytes(call, teams));
       if (partials == nullptr) {
-        return true;
+        return;
       }
     }
-    KernelName name = resident_name("backward", layout);
+    KernelName name = fast_name(tile.team_size == 2 ? "paired_backward" : "backward", layout);
     name << tile.packs << tile.kept << tile.threads << call.from_output;
-    const LaunchShape shape{{static_cast<u32>(blocks)}, block, static_cast<u32>(shared_bytes)};
-    if (m_context.launch(name.finish(), shape, call, partials)) {
-      add_partials(call, partials, blocks);
+    const LaunchShape shape{
+        {static_cast<u32>(teams * tile.team_size)}, block, column_sum_bytes(layout, tile)};
+    // With eight whole packs for each thread, prefetched rows would crowd the cache.
+    const bool prefetches =
+        has_large_cache(m_context.gpu) && (tile.packs < 8 || !layout.is_aligned());
+    if (m_context.launch(name.finish(), shape, call, partials, prefetches)) {
+      add_partials(call, partials, teams);
     }
-    return true;
   }
 
   void stream_backward(const Backward& call, bool aligned) const {

@@ -16,8 +16,9 @@ class Share {
  public:
   static constexpr int k_stride = k_warp_size * N;
 
-  OPKILN_DEVICE explicit Share(int width)
-      : m_first((threadIdx.x / k_warp_size * k_warp_size * Packs + threadIdx.x % k_warp_size) * N),
+  // `thread` counts the threads of the row.
+  OPKILN_DEVICE Share(int width, u32 thread)
+      : m_first((thread / k_warp_size * k_warp_size * Packs + thread % k_warp_size) * N),
         m_remaining(width - m_first) {}
 
   OPKILN_DEVICE bool has(int pack) const { return pack * k_stride < m_remaining; }
@@ -82,7 +83,7 @@ template <class T, int Packs>
 OPKILN_DEVICE void keep_packed(Pack<T, 8> (&packs)[Packs], u32 zero) {
 #pragma unroll
   for (int i = 0; i < 4 * Packs; ++i) {
-    packs[i / 4].pairs[i % 4] ^= Packs > 2 ? zero : 0;
+    packs[i / 4].pairs[i % 4] ^= zero;
   }
 }
 

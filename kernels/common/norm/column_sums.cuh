@@ -1,0 +1,82 @@
+// A thread's running sums for the parameters' gradients: `Kinds` for each of its columns. Those of
+// its first `Kept` packs are in registers, and the others in dynamic shared memory.
+#pragma once
+
+#include "share.cuh"
+
+namespace opkiln {
+namespace norm {
+
+template <int Kinds, int N, int Packs, int Kept>
+class ColumnSums {
+ public:
+  // The slots follow the memory that add_across_rows takes. Those of a warp are interleaved, so
+  // that it never meets a bank twice.
+  OPKILN_DEVICE ColumnSums() {
+    const u32 thread = threadIdx.y * blockDim.x + threadIdx.x;
+    const u32 lane = thread % k_warp_size;
+    const u32 reserved = blockDim.y / 2 * blockDim.x * (N / k_width);
+    m_slots = dynamic_shared<Slot>() + reserved + (thread - lane) * k_slots + lane;
+#pragma unroll 1
+    for (int slot = 0; slot < k_slots; ++slot) {
+      m_slots[slot * k_warp_size] = {};
+    }
+  }
+
+  OPKILN_DEVICE void add(int pack, int kind, const float (&terms)[N]) {
+#pragma unroll
+    for (int first = 0; first < N; first += k_width) {
+      Slot sums = get(pack, kind, first);
+#pragma unroll
+      for (int i = 0; i < k_width; ++i) {
+        sums.values[i] += terms[first + i];
+      }
+      if (pack < Kept) {
+        m_kept[index(pack, kind, first)] = sums;
+      } else {
+        m_slots[index(pack - Kept, kind, first) * k_warp_size] = sums;
+      }
+    }
+  }
+
+  // Writes the block's totals to partials[team][kind][column]. `thread` is as for Share.
+  OPKILN_DEVICE void write(float* partials, i64 team, int width, u32 thread) const {
+    const Share<N, Packs> share(threadIdx.y == 0 ? width : 0, thread);
+#pragma unroll
+    for (int pack = 0; pack < Packs; ++pack) {
+#pragma unroll
+      for (int kind = 0; kind < Kinds; ++kind) {
+        float sums[N];
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          sums[i] = get(pack, kind, i)[i % k_width];
+        }
+        add_across_rows(sums);
+        share.template store<float>({partials, Type::float32}, (team * Kinds + kind) * width, pack,
+                                    sums);
+      }
+    }
+  }
+
+ private:
+  static constexpr int k_width = N < 4 ? N : 4;
+  static constexpr int k_slots = (Packs - Kept) * Kinds * N / k_width;
+  using Slot = Pack<float, k_width>;
+
+  static OPKILN_DEVICE int index(int pack, int kind, int i) {
+    return ((pack * Kinds + kind) * N + i) / k_width;
+  }
+
+  OPKILN_DEVICE Slot get(int pack, int kind, int i) const {
+    if (pack < Kept) {
+      return m_kept[index(pack, kind, i)];
+    }
+    return m_slots[index(pack - Kept, kind, i) * k_warp_size];
+  }
+
+  Slot m_kept[Kept * Kinds * N / k_width] = {};
+  Slot* m_slots;
+};
+
+}  // namespace norm
+}  // namespace opkiln

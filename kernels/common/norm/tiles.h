@@ -1,0 +1,101 @@
+// Which of the fast kernels suits a call, and in what shape. The figures come from sweeps on
+// Hopper. Every choice that this can make must be among the variants in both ops' op.toml.
+#pragma once
+
+#include "arguments.h"
+
+namespace opkiln::norm::gpu {
+
+constexpr i64 k_warp = 32;
+constexpr i64 k_pack_bytes = 16;
+
+inline i64 power_of_two_from(i64 value) {
+  return value <= 1 ? 1 : 2L << (63 - __builtin_clzl(value - 1));
+}
+
+// A block for rows of `items`, of which each thread takes `share` if the row needs whole warps. It
+// has as many rows as fit in `threads`, and at least one.
+inline Dim3 block_for(i64 items, i64 share, i64 threads) {
+  const i64 x =
+      items <= k_warp ? power_of_two_from(items) : ceil_div(items, k_warp * share) * k_warp;
+  return {static_cast<u32>(x), static_cast<u32>(power_of_two_from(threads / x / 2 + 1))};
+}
+
+struct Layout {
+  Type activations;
+  Type parameters;
+  i32 elements;  // In a pack.
+  i64 packs;     // In a row.
+
+  bool is_aligned() const { return elements > 1; }
+  bool is_uniform() const { return parameters == activations; }
+};
+
+// The template arguments that share.cuh explains, and how to launch the kernel. With no packs, it
+// leaves the call to the streaming kernels, as we do for rare cases to keep the variants few.
+struct Tile {
+  i32 packs = 0;
+  i32 kept = 0;
+  i32 threads = 0;
+  i32 block_threads = 0;  // Narrower rows share a block.
+  i32 team_size = 1;      // Blocks for each row.
+
+  Dim3 block(const Layout& layout) const {
+    return block_for(ceil_div(layout.packs, team_size), packs, block_threads);
+  }
+
+  bool holds(const Layout& layout) const {
+    return layout.packs <= i64{packs} * threads * team_size;
+  }
+};
+
+inline Tile forward_tile(const Layout& layout) {
+  constexpr Tile k_narrow{1, 0, 1024, 128};
+  constexpr Tile k_usual{4, 0, 1024, 128};
+  constexpr Tile k_wide{8, 0, 1024, 128};
+  if (layout.is_aligned() && k_usual.holds(layout)) {
+    return layout.packs <= k_warp ? k_narrow : k_usual;
+  }
+  return layout.is_uniform() && k_wide.holds(layout) ? k_wide : Tile{};
+}
+
+inline Tile backward_tile(const Layout& layout, bool from_output, const Gpu& gpu) {
+  constexpr Tile k_unaligned{8, 8, 512, 256};
+  constexpr Tile k_narrow{1, 1, 1024, 1024};
+  constexpr Tile k_three_packs{3, 3, 512, 512};  // A warp for 768 16-bit elements.
+  constexpr Tile k_usual{4, 1, 512, 256};
+  constexpr Tile k_pair{4, 1, 512, 1, 2};
+  constexpr Tile k_wide_pair{8, 1, 512, 1, 2};
+  const bool is_float32 = layout.activations == Type::float32;
+
+  if (from_output) {
+    return layout.is_aligned() && k_usual.holds(layout) ? k_usual : Tile{};
+  }
+  if (!layout.is_aligned()) {
+    return layout.is_uniform() && k_unaligned.holds(layout) ? k_unaligned : Tile{};
+  }
+  if (layout.packs <= k_warp) {
+    return k_narrow;
+  }
+  if (ceil_div(layout.packs, k_warp) == 3 && !is_float32) {
+    return k_three_packs;
+  }
+  if (k_usual.holds(layout)) {
+    return k_usual;
+  }
+  if (gpu.capability < 90 || !layout.is_uniform()) {
+    return {};
+  }
+  if (k_pair.holds(layout)) {
+    return k_pair;
+  }
+  return is_float32 && k_wide_pair.holds(layout) ? k_wide_pair : Tile{};
+}
+
+// Prefetching needs an L2 cache of tens of megabytes, or it evicts rows before they are used.
+inline bool has_large_cache(const Gpu& gpu) { return gpu.capability == 80 || gpu.capability >= 89; }
+
+// How far ahead the forward kernel prefetches, for each multiprocessor.
+constexpr i64 k_lookahead_bytes = 32768;
+
+}  // namespace opkiln::norm::gpu
