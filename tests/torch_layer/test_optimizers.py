@@ -23,13 +23,6 @@ like_torch = pytest.mark.parametrize(("name", "options"), LIKE_TORCH, ids=str)
 every_class = pytest.mark.parametrize(("name", "options"), EVERY_CLASS, ids=str)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
-    return request.param
-
-
 def random(shape, seed):
     """Values that every float dtype holds exactly."""
     generator = torch.Generator().manual_seed(seed)
