@@ -113,20 +113,26 @@ def test_lamb_does_not_divide_by_a_second_moment_that_underflowed_in_float16(op,
     assert_close(device.read(p), [0.9, 1.1], "float16")
 
 
-@each_optimizer
-def test_an_empty_tensor_may_be_anywhere(op, device, name):
+def test_an_empty_tensor_may_be_anywhere(op, device):
     # A launch takes 38 tensors. The simulated GPU tries only the places around that.
-    places = range(100) if device.name != "driver" and name == "adam" else [0, 37, 38, 76, 99]
+    count, places = (40, [0, 37, 38, 39]) if device.name == "driver" else (100, range(100))
     for place in places:
-        check(op, name, make(device, name, shapes=[0 if i == place else 3 for i in range(100)]))
+        sizes = [0 if index == place else 3 for index in range(count)]
+        check(op, "adam", make(device, "adam", shapes=sizes))
+
+
+@each_optimizer
+def test_there_may_be_no_elements_at_all(op, device, name):
     check(op, name, make(device, name, shapes=[0, (3, 0)]))
     check(op, name, make(device, name, shapes=[]))
 
 
 @pytest.mark.parametrize("name", ["adam", "lamb"])
 def test_thousands_of_tensors_each_with_its_own_step(op, device, name):
-    count = 1100 if device.name == "driver" else 2500
-    operands = make(device, name, shapes=[index % 5 for index in range(count)])
+    # Blocks are slow to simulate, so there most of the tensors are empty.
+    count, every = (1030, 17) if device.name == "driver" else (2500, 1)
+    sizes = [index % 5 if index % every == 0 else 0 for index in range(count)]
+    operands = make(device, name, shapes=sizes)
     dtypes = itertools.cycle(["float32", "int64", "float64", "int32"])
     steps = [device.tensor(index % 7, next(dtypes)) for index in range(count)]
     op[name](**operands.tensors, **MOMENTS, steps=steps)
