@@ -45,21 +45,25 @@ bool find_symbol(void* library, const char* name, Pointer& pointer) {
 
 Torch::Torch() {
   constexpr const char* k_capsule = "dlpack_exchange_api";
-  const Ref capsule = helper("EXCHANGE_API");
-  if (PyCapsule_IsValid(capsule.get(), k_capsule) == 0) {
-    return;
+  if (const Ref capsule = helper("EXCHANGE_API");
+      PyCapsule_IsValid(capsule.get(), k_capsule) != 0) {
+    const auto* table =
+        static_cast<dlpack::Exchange*>(PyCapsule_GetPointer(capsule.get(), k_capsule));
+    m_exchange =
+        table->version.major == dlpack::k_major && table->describe != nullptr ? table : nullptr;
   }
-  const auto* table =
-      static_cast<dlpack::Exchange*>(PyCapsule_GetPointer(capsule.get(), k_capsule));
-  if (table->version.major == dlpack::k_major && table->describe != nullptr) {
-    m_exchange = table;
-  }
-  StableApi stable{};
-  if (void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-      library != nullptr && find_symbol(library, "torch_tensor_from_pyobject", stable.wrap) &&
-      find_symbol(library, "torch_is_neg", stable.is_neg) &&
-      find_symbol(library, "aoti_torch_delete_tensor_object", stable.release)) {
+  // A null handle searches the program, into which torch may be linked.
+  void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  if (StableApi stable{}; m_exchange != nullptr &&
+                          find_symbol(library, "torch_tensor_from_pyobject", stable.wrap) &&
+                          find_symbol(library, "torch_is_neg", stable.is_neg) &&
+                          find_symbol(library, "aoti_torch_delete_tensor_object", stable.release)) {
     m_stable = stable;
+  }
+  if (m_bump_versions.get() == Py_None &&
+      !find_symbol(library, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
+                   m_bump_version)) {
+    client::fail("this build of torch cannot be told of writes to tensors; use an official one");
   }
 }
 
@@ -175,7 +179,20 @@ void* Torch::current_stream(Device device) const {
   return stream;
 }
 
-void Torch::bump_versions(PyObject* tensors) const { call(m_bump_versions.get(), tensors); }
+void Torch::bump_versions(PyObject* tensors) const {
+  if (m_bump_version == nullptr) {
+    call(m_bump_versions.get(), tensors);
+    return;
+  }
+  static PyObject* const implementation_name = interned("_cdata");
+  for (Py_ssize_t index = 0; index < PyTuple_Size(tensors); ++index) {
+    // An inference tensor has no version counter.
+    if (PyObject* tensor = PyTuple_GetItem(tensors, index);
+        call(m_is_inference.get(), tensor).get() != Py_True) {
+      m_bump_version(to_pointer(own(PyObject_GetAttr(tensor, implementation_name))));
+    }
+  }
+}
 
 // If the table fails, torch.empty tries again, and raises torch's own out-of-memory exception.
 std::shared_ptr<void> Torch::allocate(Device device, u64 bytes, GilReleased& gil) const {

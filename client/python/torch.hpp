@@ -21,7 +21,7 @@ class Torch {
 
   void* current_stream(Device device) const;
 
-  // Tells autograd that a list of tensors was written to.
+  // Tells autograd that a tuple of tensors was written to.
   void bump_versions(PyObject* tensors) const;
 
   // Memory from the caching allocator, for the current stream. Drop the result with the GIL held.
@@ -49,15 +49,18 @@ class Torch {
   Ref m_tensor_type = helper("Tensor");
   Ref m_parameter_type = helper("Parameter");
   Ref m_dtypes = helper("DTYPES");
-  Ref m_bump_versions = helper("bump_versions");
+  Ref m_bump_versions = call(helper("bulk_version_bumper").get());
   Ref m_data_ptr = method("data_ptr");
   Ref m_get_device = method("get_device");
   Ref m_is_conj = method("is_conj");
+  Ref m_is_inference = method("is_inference");
   Ref m_is_neg = method("is_neg");
   Ref m_storage_offset = method("storage_offset");
   Ref m_stride = method("stride");
   const dlpack::Exchange* m_exchange = nullptr;
   StableApi m_stable{};
+  // torch::autograd::impl::bump_version. The at::Tensor that it takes is one pointer.
+  void (*m_bump_version)(void* const& tensor) = nullptr;
 };
 
 }  // namespace opkiln::python

@@ -1,5 +1,6 @@
 """Checked calls with torch tensors. test_old_python.py runs this file too, with no conftest.py."""
 
+import sys
 import threading
 from pathlib import Path
 
@@ -113,7 +114,8 @@ def test_inference_tensors(op):
     with torch.inference_mode():
         x = torch.ones(2)
         op.scale(x, 2)
-    assert x.tolist() == [2, 2]
+    op.scale(x, 1)
+    assert x.tolist() == [4, 2]
 
 
 @pytest.mark.parametrize(
@@ -133,6 +135,16 @@ def test_inference_tensors(op):
 def test_tensors_without_their_values_in_memory_are_refused(op, make, message):
     with pytest.raises(ValueError, match=rf"'read'\[1\] {message}"):
         op.count([torch.ones(1), make()])
+
+
+def test_calls_keep_no_references(op):
+    arguments = [torch.ones(4), np.ones(4), torch.ones(4, device="meta"), 10**30]
+    before = [sys.getrefcount(each) for each in arguments]
+    for _ in range(3):
+        op.count(arguments[:2], written=arguments[:2])
+        with pytest.raises(ValueError, match="meta"):
+            op.count(arguments)
+    assert [sys.getrefcount(each) for each in arguments] == before
 
 
 def test_follows_torchs_thread_count(op):

@@ -54,6 +54,9 @@ class _Function(_native.Function):
 # A module, so that help() lists its functions. Every attribute of its own has two underscores,
 # which C++ reserves, so none can hide a function.
 class _Op(_Module):
+    # Beside __getattr__, a module's own would be called by a slow route.
+    __getattribute__ = object.__getattribute__
+
     def __init__(self, handle: object, name: str, functions: list[str]) -> None:
         super().__init__(name, "An op that opkiln has loaded.")
         self.__handle = handle

@@ -61,24 +61,10 @@ def empty_bytes(size: int, device: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def _bump_one_by_one(tensors: Sequence[torch.Tensor]) -> None:
-    for tensor in tensors:
-        if not tensor.is_inference():
-            _bump(tensor)
-
-
-def _write_nothing(tensor: torch.Tensor) -> None:
-    # A view shares its base's version counter.
-    tensor.detach().as_strided((0,), (1,)).zero_()
-
-
-def _choose_bump_versions() -> Callable[[Sequence[torch.Tensor]], None]:
+def bulk_version_bumper() -> Callable[[Sequence[torch.Tensor]], None] | None:
+    """None for a torch that has no such function, or one that takes only a single tensor."""
     try:
         torch._C._increment_version(())
     except (AttributeError, TypeError):
-        return _bump_one_by_one
+        return None
     return torch._C._increment_version
-
-
-_bump = getattr(torch._C, "_increment_version", _write_nothing)
-bump_versions = _choose_bump_versions()
