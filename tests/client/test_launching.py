@@ -39,6 +39,8 @@ def test_kernel_with_keywords_and_defaults(op, gpu):
     op.saxpy[4, 32](x, y, a=0.5, n=99)
     assert gpu.read(y).tolist() == [*(2.5 * np.arange(99)), 198]
     assert list(inspect.signature(op.saxpy).parameters) == ["x", "y", "n", "a"]
+    assert "op.saxpy[grid, block" in op.saxpy.__doc__
+    assert 'op["fill<...>"][grid, block' in op.fill.__doc__
 
 
 def test_templates_and_namespaces(op, gpu):

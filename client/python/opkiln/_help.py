@@ -43,5 +43,6 @@ def help_text(function: Function) -> str:
     doc, is_kernel, params, _ = function._describe()
     if not is_kernel:
         return doc
-    usage = 'A kernel template: op["name<...>"]' if params is None else "A kernel: op.name"
-    return f"{doc}\n\n{usage}[grid, block, shared_bytes=0, stream=None](...)".lstrip()
+    name = function.__name__ + "<...>" * (params is None and "<" not in function.__name__)
+    kernel = f"op.{name}" if name.isidentifier() else f'op["{name}"]'
+    return f"{doc}\n\nLaunch as {kernel}[grid, block, shared_bytes=0, stream=None](...)".lstrip()
