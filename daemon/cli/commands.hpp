@@ -45,6 +45,7 @@ struct Subcommand {
 };
 
 std::vector<Subcommand> daemon_commands();
+std::vector<Subcommand> doctor_commands();
 std::vector<Subcommand> prewarm_commands();
 std::vector<Subcommand> store_commands();
 std::vector<Subcommand> team_commands();

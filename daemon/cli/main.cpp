@@ -13,7 +13,8 @@ constexpr int k_usage_status = 2;
 
 std::vector<Subcommand> all_commands() {
   std::vector<Subcommand> commands;
-  for (const auto group : {prewarm_commands, store_commands, team_commands, daemon_commands}) {
+  for (const auto group :
+       {prewarm_commands, doctor_commands, store_commands, team_commands, daemon_commands}) {
     std::ranges::move(group(), std::back_inserter(commands));
   }
   return commands;

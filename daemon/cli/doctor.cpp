@@ -1,0 +1,198 @@
+#include "daemon/cli/doctor.hpp"
+
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "client/control.hpp"
+#include "client/error.hpp"
+#include "client/installation.hpp"
+#include "client/places.hpp"
+#include "client/text.hpp"
+#include "daemon/cli/commands.hpp"
+#include "daemon/host/cpu_target.hpp"
+#include "daemon/host/system_compiler.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+using nlohmann::ordered_json;
+
+// Text shows only what is set, while JSON always has the same members.
+void note(DoctorSection& section, const std::string& name, const ordered_json& value) {
+  section.json[name] = value;
+  const std::string text = value.is_string()  ? value.get<std::string>()
+                           : value.is_array() ? client::join(value, " ")
+                           : value.is_null()  ? ""
+                                              : value.dump();
+  if (!text.empty()) {
+    section.rows.emplace_back(name, text);
+  }
+}
+
+void require_access(DoctorSection& section, const std::string& path, int mode,
+                    const std::string& remedy) {
+  if (!path.empty() && access(path.c_str(), mode) != 0) {
+    section.problems.push_back(fmt::format("{}: {}. {}", path, std::strerror(errno), remedy));
+  }
+}
+
+void examine_installation(DoctorSection& section) {
+  const client::Installation& parts = client::installation();
+  note(section, "version", OPKILN_VERSION);
+  note(section, "prefix", parts.prefix);
+  for (const std::string& part : {parts.worker(), parts.nvrtc_runner(), parts.built_in_ops()}) {
+    require_access(section, part, X_OK, "Reinstall opkiln.");
+  }
+}
+
+void examine_cpu(DoctorSection& section) {
+  const client::Caller& caller = section.caller;
+  note(section, "architecture", caller.cpu.architecture);
+  note(section, "features", caller.cpu.features);
+  note(section, "glibc", fmt::format("{}.{}", caller.glibc / 1000, caller.glibc % 1000));
+  note(section, "target", cpu_target(caller.cpu, section.settings.cpu).name);
+  const std::string compiler = client::join(system_compiler_command(caller), " ");
+  section.json["system_compiler"] = compiler;
+  section.rows.emplace_back("compiler", "the embedded Clang, for code with no system header");
+  section.rows.emplace_back("", compiler.empty() ? "none for other code; the built-in ops need none"
+                                                 : compiler + " for other code");
+  if (const auto named = client::variable(caller.environment, "CXX"); named && compiler.empty()) {
+    section.problems.push_back(
+        fmt::format("CXX is {}, and there is no such program. Correct or unset it.", *named));
+  }
+}
+
+void examine_store(DoctorSection& section) {
+  constexpr std::uint64_t k_least_free_bytes = 64 << 20;
+  const std::string remedy = "Set OPKILN_CACHE_DIR to a writable folder on a local disk with room.";
+  note(section, "folder", section.settings.cache_dir);
+  std::string nearest = section.settings.cache_dir;
+  while (access(nearest.c_str(), F_OK) != 0 && nearest != "/") {
+    nearest = client::parent_of(nearest);
+  }
+  require_access(section, nearest + "/", W_OK | X_OK, remedy);
+  if (struct statvfs disk{}; statvfs(nearest.c_str(), &disk) == 0) {
+    const std::uint64_t free_bytes = disk.f_bavail * disk.f_frsize;
+    section.json["free_bytes"] = free_bytes;
+    section.rows.emplace_back("free", fmt::format("{:.1f} GiB", free_bytes / double{1 << 30}));
+    if (free_bytes < k_least_free_bytes) {
+      section.problems.push_back(fmt::format("the disk of {} is full. {}", nearest, remedy));
+    }
+  }
+  const std::optional<int> daemon = client::daemon_process_id(section.caller);
+  section.json["daemon_pid"] = daemon ? ordered_json(*daemon) : ordered_json();
+  section.rows.emplace_back("daemon", daemon ? fmt::format("running as process {}", *daemon)
+                                             : "not running; it starts on demand");
+}
+
+// A URL may hold a password, or a signature in its query.
+std::string without_secrets(std::string url) {
+  const std::size_t host = url.find("://") == std::string::npos ? 0 : url.find("://") + 3;
+  if (const std::size_t at = url.rfind('@'); at != std::string::npos && at >= host) {
+    url.replace(host, at - host, "(hidden)");
+  }
+  const std::size_t query = url.find('?');
+  return query == std::string::npos ? url : url.substr(0, query) + "?(hidden)";
+}
+
+void examine_settings(DoctorSection& section) {
+  const client::Settings& settings = section.settings;
+  std::vector<std::string> files = client::config_files(section.caller);
+  std::erase_if(files, [](const std::string& file) { return access(file.c_str(), F_OK) != 0; });
+  note(section, "files", files);
+  note(section, "max_size", settings.max_size);
+  note(section, "base_cache", settings.base_cache);
+  note(section, "record", settings.record);
+  note(section, "compile_timeout", settings.compile_timeout.count());
+  note(section, "idle_timeout", settings.idle_timeout.count());
+  note(section, "remote_timeout", settings.remote_timeout.count());
+  note(section, "no_compile", settings.no_compile);
+  note(section, "cpu", settings.cpu);
+  note(section, "nvrtc", settings.nvrtc);
+  note(section, "nvcc", settings.nvcc);
+  note(section, "remote", without_secrets(settings.remote));
+  note(section, "remote_token", settings.remote_token.empty() ? "" : "(hidden)");
+  note(section, "remote_ca", settings.remote_ca);
+  note(section, "signing_key", settings.signing_key);
+  note(section, "trusted_keys", settings.trusted_keys);
+
+  require_access(section, settings.base_cache, R_OK, "Correct OPKILN_BASE_CACHE.");
+  require_access(section, settings.remote_ca, R_OK, "Correct OPKILN_REMOTE_CA.");
+  require_access(section, settings.signing_key, R_OK, "Correct OPKILN_SIGNING_KEY.");
+  for (const std::string& key : settings.trusted_keys) {
+    require_access(section, key, R_OK, "Correct OPKILN_TRUSTED_KEYS.");
+  }
+  if (!settings.remote.empty() && settings.trusted_keys.empty() && settings.signing_key.empty()) {
+    section.problems.emplace_back(
+        "no key is trusted, so nothing in the team store will be used. Set OPKILN_TRUSTED_KEYS to "
+        "your team's .pub files.");
+  }
+}
+
+struct Examination {
+  const char* key;
+  const char* title;
+  void (*examine)(DoctorSection&);
+};
+
+constexpr Examination k_examinations[] = {{"opkiln", "opkiln", examine_installation},
+                                          {"cpu", "CPU", examine_cpu},
+                                          {"cuda", "CUDA", examine_cuda},
+                                          {"store", "Store", examine_store},
+                                          {"settings", "Settings", examine_settings}};
+
+int run_doctor(const Invocation& invocation) {
+  std::vector<std::string> problems;
+  client::Settings settings;
+  try {
+    settings = client::read_settings(invocation.caller);
+  } catch (const client::Error& error) {
+    problems.push_back(fmt::format("{}\nThe defaults are shown in its place.", error.what()));
+    settings.cache_dir = client::store_dir(invocation.caller, "");
+  }
+
+  ordered_json json;
+  std::string text;
+  for (const Examination& examination : k_examinations) {
+    DoctorSection section{invocation.caller, settings, json[examination.key]};
+    try {
+      examination.examine(section);
+    } catch (const client::Error& error) {
+      section.problems.emplace_back(error.what());
+    }
+    text += fmt::format("{}\n", examination.title);
+    for (const auto& [name, value] : section.rows) {
+      text += fmt::format("  {:<16} {}\n", name, value);
+    }
+    for (const std::string& problem : section.problems) {
+      if (std::ranges::count_if(problems, [&](auto& each) { return each.starts_with(problem); }) ==
+          0) {
+        problems.push_back(problem);
+      }
+    }
+    text += "\n";
+  }
+  json["problems"] = problems;
+  text += problems.empty() ? "No problems found." : "Problems";
+  for (const std::string& problem : problems) {
+    text += "\n  - " + client::join(client::split(problem, "\n"), "\n    ");
+  }
+  const auto lenient = ordered_json::error_handler_t::replace;  // A path need not be UTF-8.
+  fmt::print("{}\n", invocation.has("--json") ? json.dump(2, ' ', false, lenient) : text);
+  return problems.empty() ? 0 : 1;
+}
+
+}  // namespace
+
+std::vector<Subcommand> doctor_commands() {
+  return {{"doctor",
+           "Show what was found, what will be used and why, and what is wrong",
+           "opkiln doctor\nopkiln doctor --json",
+           {{"--json", Option::flag, "Print JSON"}},
+           run_doctor}};
+}
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,23 @@
+// `opkiln doctor` is a list of sections. Each examines one thing, and writes it both ways.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <vector>
+
+#include "client/caller.hpp"
+#include "client/settings.hpp"
+
+namespace opkiln::daemon {
+
+struct DoctorSection {
+  const client::Caller& caller;
+  const client::Settings& settings;
+  nlohmann::ordered_json& json;
+  std::vector<std::pair<std::string, std::string>> rows;
+  std::vector<std::string> problems;  // Each with its remedy. Any makes the exit status 1.
+};
+
+void examine_cuda(DoctorSection& section);
+
+}  // namespace opkiln::daemon
