@@ -12,16 +12,17 @@
 #include "client/places.hpp"
 #include "client/text.hpp"
 #include "daemon/cli/commands.hpp"
+#include "daemon/cli/report.hpp"
 #include "daemon/host/cpu_target.hpp"
 #include "daemon/host/system_compiler.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
-using nlohmann::ordered_json;
+using Json = nlohmann::json;
 
 // Text shows only what is set, while JSON always has the same members.
-void note(DoctorSection& section, const std::string& name, const ordered_json& value) {
+void note(DoctorSection& section, const std::string& name, const Json& value) {
   section.json[name] = value;
   const std::string text = value.is_string()  ? value.get<std::string>()
                            : value.is_array() ? client::join(value, " ")
@@ -83,7 +84,7 @@ void examine_store(DoctorSection& section) {
     }
   }
   const std::optional<int> daemon = client::daemon_process_id(section.caller);
-  section.json["daemon_pid"] = daemon ? ordered_json(*daemon) : ordered_json();
+  section.json["daemon_pid"] = daemon ? Json(*daemon) : Json();
   section.rows.emplace_back("daemon", daemon ? fmt::format("running as process {}", *daemon)
                                              : "not running; it starts on demand");
 }
@@ -154,7 +155,7 @@ int run_doctor(const Invocation& invocation) {
     settings.cache_dir = client::store_dir(invocation.caller, "");
   }
 
-  ordered_json json;
+  Json json;
   std::string text;
   for (const Examination& examination : k_examinations) {
     DoctorSection section{invocation.caller, settings, json[examination.key]};
@@ -180,8 +181,11 @@ int run_doctor(const Invocation& invocation) {
   for (const std::string& problem : problems) {
     text += "\n  - " + client::join(client::split(problem, "\n"), "\n    ");
   }
-  const auto lenient = ordered_json::error_handler_t::replace;  // A path need not be UTF-8.
-  fmt::print("{}\n", invocation.has("--json") ? json.dump(2, ' ', false, lenient) : text);
+  if (invocation.has("--json")) {
+    print_json(json);
+  } else {
+    fmt::print("{}\n", text);
+  }
   return problems.empty() ? 0 : 1;
 }
 

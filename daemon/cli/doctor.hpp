@@ -13,7 +13,7 @@ namespace opkiln::daemon {
 struct DoctorSection {
   const client::Caller& caller;
   const client::Settings& settings;
-  nlohmann::ordered_json& json;
+  nlohmann::json& json;
   std::vector<std::pair<std::string, std::string>> rows;
   std::vector<std::string> problems;  // Each with its remedy. Any makes the exit status 1.
 };

@@ -11,7 +11,7 @@
 namespace opkiln::daemon {
 namespace {
 
-using nlohmann::ordered_json;
+using Json = nlohmann::json;
 
 void add_toolchain(DoctorSection& section, CudaFind find) {
   const CudaToolchain& toolchain = find.toolchain;
@@ -57,7 +57,7 @@ void add_toolchain(DoctorSection& section, CudaFind find) {
 void add_gpu(DoctorSection& section, const client::GpuInfo& gpu, int driver) {
   const std::string title = fmt::format("GPU {}", section.json["gpus"].size());
   const std::string capability = capability_name(gpu.capability);
-  ordered_json choice;
+  Json choice;
   section.rows.emplace_back(title, fmt::format("{}, compute capability {}", gpu.name, capability));
   try {
     const CudaPlan plan =
@@ -84,10 +84,10 @@ void add_gpu(DoctorSection& section, const client::GpuInfo& gpu, int driver) {
 void examine_cuda(DoctorSection& section) {
   const client::GpuReport report = client::list_gpus();
   const std::string driver = cuda_version_name(report.driver);
-  section.json = {{"driver", report.driver != 0 ? ordered_json(driver) : ordered_json()},
-                  {"gpus", ordered_json::array()},
+  section.json = {{"driver", report.driver != 0 ? Json(driver) : Json()},
+                  {"gpus", Json::array()},
                   {"no_gpu_because", report.problem},
-                  {"toolchains", ordered_json::array()}};
+                  {"toolchains", Json::array()}};
   section.rows.emplace_back("driver", report.driver != 0
                                           ? "for CUDA " + driver + ", which is no toolkit's version"
                                           : "none");

@@ -68,7 +68,7 @@ void run_compiler(const CudaPlan& plan, const CudaJob& job, const Words& argumen
 }
 
 // Returns the kernels' symbols.
-Words run_nvrtc(const CudaPlan& plan, const CudaJob& job, const Words& kernels) {
+Words run_nvrtc(const CudaPlan& plan, const CudaJob& job) {
   const CudaToolchain& nvrtc = plan.toolchain;
   const CudaFlags flags = sort_cuda_flags(job.flags);
   Words arguments{client::installation().nvrtc_runner(),
@@ -77,7 +77,7 @@ Words run_nvrtc(const CudaPlan& plan, const CudaJob& job, const Words& kernels) 
                   nvrtc.builtins,
                   job.source,
                   image_name(plan)};
-  append(arguments, kernels);
+  append(arguments, job.kernels);
   // All that NVRTC sees is device code, so a function needs no __device__.
   append(arguments, {"--", "-default-device"});
   if (nvrtc.version >= 12090) {
@@ -101,7 +101,7 @@ Words run_nvrtc(const CudaPlan& plan, const CudaJob& job, const Words& kernels) 
 
 // Macros go in the file because nvcc splits a -D at commas and hands it to a shell. Taking a
 // kernel's address instantiates it, and leaves its symbol where the PTX shows it.
-std::string nvcc_unit(const CudaJob& job, const Words& macros, const Words& kernels) {
+std::string nvcc_unit(const CudaJob& job, const Words& macros) {
   std::string text;
   for (std::string macro : macros) {
     const std::size_t equals = macro.find('=');
@@ -112,16 +112,17 @@ std::string nvcc_unit(const CudaJob& job, const Words& macros, const Words& kern
     }
   }
   text += fmt::format("#include \"{}\"\n", job.source);
-  for (std::size_t index = 0; index < kernels.size(); ++index) {
-    text += fmt::format("__device__ auto {}{} = &{};\n", k_address_prefix, index, kernels[index]);
+  for (std::size_t index = 0; index < job.kernels.size(); ++index) {
+    text +=
+        fmt::format("__device__ auto {}{} = &{};\n", k_address_prefix, index, job.kernels[index]);
   }
   return text;
 }
 
-Words run_nvcc(const CudaPlan& plan, const CudaJob& job, const Words& kernels) {
+Words run_nvcc(const CudaPlan& plan, const CudaJob& job) {
   const CudaFlags flags = sort_cuda_flags(job.flags);
   const std::string unit = fmt::format("{}.cu", k_unit);
-  write_file(job.directory + "/" + unit, nvcc_unit(job, flags.macros, kernels));
+  write_file(job.directory + "/" + unit, nvcc_unit(job, flags.macros));
 
   Words arguments{plan.toolchain.path, "-ccbin", plan.host_compiler, "--keep", unit};
   append(arguments, {makes_ptx(plan) ? "-ptx" : "-cubin", "-o", image_name(plan)});
@@ -133,7 +134,7 @@ Words run_nvcc(const CudaPlan& plan, const CudaJob& job, const Words& kernels) {
 
   const std::string ptx = read_file(fmt::format("{}/{}.ptx", job.directory, k_unit));
   Words symbols;
-  for (const std::string& kernel : kernels) {
+  for (const std::string& kernel : job.kernels) {
     const std::string start = fmt::format("{}{} = ", k_address_prefix, symbols.size());
     const std::size_t found = ptx.find(start);
     if (found == std::string::npos) {
@@ -156,18 +157,13 @@ void blank_folder(std::string& image, const std::string& folder) {
 }  // namespace
 
 CudaImage compile_cuda(const CudaPlan& plan, const CudaJob& job) {
-  Words kernels = job.kernels;
-  if (!job.instantiation.empty()) {
-    kernels.push_back(job.instantiation);
-  }
   CudaImage image;
-  image.kernel_symbols = plan.toolchain.compiler == CudaCompiler::nvrtc
-                             ? run_nvrtc(plan, job, kernels)
-                             : run_nvcc(plan, job, kernels);
+  image.symbols =
+      plan.toolchain.compiler == CudaCompiler::nvrtc ? run_nvrtc(plan, job) : run_nvcc(plan, job);
   image.bytes = read_file(job.directory + "/" + image_name(plan));
   const bool is_image = makes_ptx(plan) ? image.bytes.find(".target") != std::string::npos
                                         : image.bytes.starts_with("\177ELF");
-  if (!is_image || image.kernel_symbols.size() != kernels.size()) {
+  if (!is_image || image.symbols.size() != job.kernels.size()) {
     client::fail(
         "{} made no loadable image for {}. Remove any flag that changes its kind of output.",
         plan.toolchain.label(), plan.target);
@@ -175,10 +171,6 @@ CudaImage compile_cuda(const CudaPlan& plan, const CudaJob& job) {
   blank_folder(image.bytes, real_path(job.directory));
   if (makes_ptx(plan) && image.bytes.back() != '\0') {
     image.bytes.push_back('\0');
-  }
-  if (!job.instantiation.empty()) {
-    image.symbol = image.kernel_symbols.back();
-    image.kernel_symbols.pop_back();
   }
   return image;
 }

@@ -12,19 +12,17 @@ struct CudaJob {
   std::string directory;  // Private, and the compiler's working directory.
   std::string source;     // Like the include folders, relative to `directory`.
   std::vector<std::string> include_dirs;
-  std::vector<std::string> flags;  // With -D. The standard and the target are not among them.
-  std::string instantiation;       // "fill<float,4>", or empty.
+  std::vector<std::string> flags;    // With -D. The standard and the target are not among them.
+  std::vector<std::string> kernels;  // "scale", or "fill<float,4>", which is then instantiated.
   client::Environment environment;
   client::Seconds timeout{60};
-  std::vector<std::string> kernels;  // Qualified names of other kernels whose symbols are wanted.
 };
 
 struct CudaImage {
-  std::string bytes;   // A cubin, or PTX with its final NUL.
-  std::string symbol;  // The mangled name of the instantiation.
+  std::string bytes;  // A cubin, or PTX with its final NUL.
   // Of CudaJob::kernels. Clang's may differ: int64_t is `long long` to NVRTC, and nvcc names
   // anonymous namespaces in its own way.
-  std::vector<std::string> kernel_symbols;
+  std::vector<std::string> symbols;
 };
 
 // Throws client::Error with the compiler's own message.

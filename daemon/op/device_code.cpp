@@ -85,13 +85,15 @@ class DeviceBuild {
     track_outside_headers(unit, built);
 
     write_file(folder + "/" + m_snapshot.sources[0], unit.sources[0].text + scan.epilogues[0]);
-    CudaImage image = compile_cuda(plan(), job_in(folder));
     auto kernels = client::decode_functions(scan.functions);
     std::erase_if(kernels, [](const client::Function& kernel) {
       return kernel.kind != client::FunctionKind::kernel;
     });
-    if (!m_instantiation.empty()) {
-      kernels.at(0).symbol = image.symbol;
+    CudaJob job = job_in(folder);
+    std::ranges::transform(kernels, std::back_inserter(job.kernels), &client::Function::name);
+    CudaImage image = compile_cuda(plan(), job);
+    for (size_t index = 0; index < kernels.size(); ++index) {
+      kernels[index].symbol = image.symbols[index];
     }
     built.record.signatures = client::encode_functions(kernels);
     built.artifact = std::move(image.bytes);
@@ -171,7 +173,6 @@ class DeviceBuild {
                 .source = m_snapshot.sources[0],
                 .include_dirs = m_snapshot.include_dirs,
                 .flags = m_sources.flags,
-                .instantiation = m_instantiation,
                 .environment = m_environment,
                 .timeout = m_session.settings.compile_timeout};
     std::ranges::copy(m_sources.defines, std::back_inserter(job.flags));

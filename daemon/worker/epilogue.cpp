@@ -64,11 +64,19 @@ template <class opkiln_T> struct opkiln_fits<opkiln_T, opkiln_T> { static const 
 template <int opkiln_N, class opkiln_T> struct opkiln_fits<opkiln_sized<opkiln_N>, opkiln_T> {
   static const bool opkiln_is = sizeof(opkiln_T) == opkiln_N;
 };
+// int64_t is `long` to Clang and `long long` to NVRTC.
+template <class opkiln_T> struct opkiln_lp64 { using opkiln_as = opkiln_T; };
+template <> struct opkiln_lp64<long long> { using opkiln_as = long; };
+template <> struct opkiln_lp64<unsigned long long> { using opkiln_as = unsigned long; };
+template <class opkiln_T> using opkiln_plain = typename opkiln_lp64<opkiln_T>::opkiln_as;
+template <class opkiln_T> struct opkiln_lp64<opkiln_T*> { using opkiln_as = opkiln_plain<opkiln_T>*; };
+template <class opkiln_T> struct opkiln_lp64<const opkiln_T> { using opkiln_as = const opkiln_plain<opkiln_T>; };
+template <class opkiln_S, class opkiln_R> using opkiln_alike = opkiln_fits<opkiln_plain<opkiln_S>, opkiln_plain<opkiln_R>>;
 template <class, class...> struct opkiln_takes;
 template <class... opkiln_Real, class... opkiln_Seen>
 struct opkiln_takes<void (*)(opkiln_Real...), opkiln_Seen...>
-    : opkiln_fits<opkiln_flags<true, opkiln_fits<opkiln_Seen, opkiln_Real>::opkiln_is...>,
-                  opkiln_flags<opkiln_fits<opkiln_Seen, opkiln_Real>::opkiln_is..., true>> {};
+    : opkiln_fits<opkiln_flags<true, opkiln_alike<opkiln_Seen, opkiln_Real>::opkiln_is...>,
+                  opkiln_flags<opkiln_alike<opkiln_Seen, opkiln_Real>::opkiln_is..., true>> {};
 )";
 
 constexpr const char* k_kernel_check = R"(
