@@ -21,10 +21,14 @@ DLPACK_TYPES = {"float32": (2, 32), "float16": (2, 16), "bfloat16": (4, 16), Non
 
 # NumPy's wheels need x86-64-v2, so this uses the standard library's arrays.
 STEP_AND_PRINT = f"""
-import array, opkiln
-p, g, m, v = (array.array("f", [(i % 13 + k) / 8 for i in range(1000)]) for k in range(4))
-opkiln.load_op("cpu_adam").step(p, g, m, v, **{OPTIONS})
-print(*p)
+import array, types, opkiln
+from support import dlpack
+
+arrays = [array.array("f", [(i % 13 + k) / 8 for i in range(1000)]) for k in range(4)]
+memories = [types.SimpleNamespace(address=each.buffer_info()[0]) for each in arrays]
+tensors = [dlpack.Tensor(each, (dlpack.CPU, 0), "float32", (1000,), (1,), 0) for each in memories]
+opkiln.load_op("cpu_adam").step(*tensors, **{OPTIONS})
+print(*arrays[0])
 """
 
 
@@ -33,7 +37,8 @@ print(*p)
     ("model", "target"),
     [("qemu64", "x86-64"), ("Nehalem", "x86-64-v2"), ("Haswell", "x86-64-v3")],
 )
-def test_an_older_cpu_gets_a_build_that_it_can_run(node, model, target):
+def test_an_older_cpu_gets_a_build_that_it_can_run(make_node, model, target):
+    node = make_node(PYTHONPATH=HERE.parent)
     emulated = node.run("qemu-x86_64", "-cpu", model, sys.executable, "-c", STEP_AND_PRINT)
     expected = optim.adam(*((np.arange(1000) % 13 + k) / 8 for k in range(4)), **OPTIONS)
     assert_close(np.array(emulated.stdout.split(), float), expected["p"], "float32", scale=1)

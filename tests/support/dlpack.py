@@ -2,8 +2,6 @@
 
 import ctypes
 
-from support.numerics import storage_type
-
 CPU, CUDA = 1, 2
 _TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 
@@ -39,13 +37,14 @@ class Tensor:
     def __init__(self, memory, device, dtype, shape, strides, offset):
         self.memory, self.device, self.dtype = memory, device, dtype
         self.shape, self.strides, self.offset = shape, strides, offset
-        size = storage_type(dtype).itemsize
+        family = dtype.rstrip("0123456789")
+        size = int(dtype[len(family) :] or 8) // 8
         axes = ctypes.c_int64 * len(shape)
         self._managed = _ManagedTensor(
             memory.address + offset * size,
             *device,
             len(shape),
-            _TYPE_CODES[dtype.rstrip("0123456789")],
+            _TYPE_CODES[family],
             8 * size,
             1,
             axes(*shape),

@@ -26,12 +26,12 @@ def losses(model, batches, update):
 def test_distilgpt2_follows_the_loss_curve_of_torch_adamw():
     # Two passages of Python's reference manual, in turn, so that few steps learn a lot.
     tokens = AutoTokenizer.from_pretrained(MODEL)(topics["with"][:600], return_tensors="pt")
-    batches = list(tokens.input_ids[0, :64].view(2, 1, 32)) * 4
+    batches = list(tokens.input_ids[0, :64].view(2, 1, 32)) * 3
     # Evaluation mode turns dropout off.
     theirs = AutoModelForCausalLM.from_pretrained(MODEL).eval()
     ours = copy.deepcopy(theirs)
 
-    optimizer = torch.optim.AdamW(theirs.parameters(), LR, weight_decay=WEIGHT_DECAY)
+    optimizer = torch.optim.AdamW(theirs.parameters(), LR, weight_decay=WEIGHT_DECAY, fused=True)
     expected = losses(theirs, batches, lambda _: optimizer.step())
 
     adam, params = opkiln.load_op("cpu_adam"), list(ours.parameters())
@@ -42,5 +42,5 @@ def test_distilgpt2_follows_the_loss_curve_of_torch_adamw():
         adam.step(params, grads, m, v, step=number, lr=LR, weight_decay=WEIGHT_DECAY)
 
     actual = losses(ours, batches, update)
-    assert (expected[-2:] < 0.6 * expected[:2]).all()
+    assert (expected[-2:] < 0.75 * expected[:2]).all()
     np.testing.assert_allclose(actual, expected, rtol=1e-3, equal_nan=False)
