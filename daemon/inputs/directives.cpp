@@ -146,4 +146,13 @@ Directives scan_directives(std::string_view text) {
   return DirectiveScanner(without_line_splices(text)).scan();
 }
 
+std::string untrackable_define(const std::vector<std::string>& defines) {
+  for (const std::string& define : defines) {
+    if (const std::string used = scan_directives(define).untrackable; !used.empty()) {
+      return define + " uses " + used;
+    }
+  }
+  return "";
+}
+
 }  // namespace opkiln::daemon

@@ -22,4 +22,7 @@ struct Directives {
 
 Directives scan_directives(std::string_view text);
 
+// As "-DWHEN=__DATE__ uses __DATE__", if one of these flags does; else empty.
+std::string untrackable_define(const std::vector<std::string>& defines);
+
 }  // namespace opkiln::daemon

@@ -6,8 +6,10 @@
 
 namespace opkiln::daemon {
 
-InputWatch::InputWatch(const Roots& roots, std::vector<Source> sources)
+InputWatch::InputWatch(const Roots& roots, std::vector<Source> sources,
+                       const std::vector<std::string>& defines)
     : m_sources(std::move(sources)) {
+  m_untrackable_define = untrackable_define(defines);
   IncludeWalk before(roots);
   before.walk(m_sources);
   m_stamps_before = before.stamps();
@@ -24,7 +26,8 @@ TrackedInputs InputWatch::finish(const Roots& all_roots,
   IncludeWalk after(all_roots, files_read);
   after.walk(m_sources);
   after.walk_unreached(files_read);
-  TrackedInputs tracked{after.inputs(), after.untrackable()};
+  TrackedInputs tracked{after.inputs(),
+                        m_untrackable_define.empty() ? after.untrackable() : m_untrackable_define};
   for (const auto& [path, stamp] : after.stamps()) {
     const auto before = m_stamps_before.find(path);
     const bool was_touched =

@@ -19,7 +19,8 @@ struct TrackedInputs {
 class InputWatch {
  public:
   // `roots` are the user's, without the toolchain's.
-  InputWatch(const Roots& roots, std::vector<Source> sources);
+  InputWatch(const Roots& roots, std::vector<Source> sources,
+             const std::vector<std::string>& defines = {});
 
   // `files_read` are absolute, and leave out the sources themselves.
   TrackedInputs finish(const Roots& all_roots, const std::vector<std::string>& files_read) const;
@@ -27,6 +28,7 @@ class InputWatch {
  private:
   std::vector<Source> m_sources;
   std::map<std::string, FileStamp> m_stamps_before;
+  std::string m_untrackable_define;
   std::int64_t m_start_ns;
 };
 

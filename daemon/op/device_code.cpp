@@ -114,7 +114,10 @@ class DeviceBuild {
     return *m_plan;
   }
 
-  bool has_plan() try { return plan(), true; } catch (const client::Error&) {
+  bool has_plan() try {
+    plan();
+    return true;
+  } catch (const client::Error&) {
     return false;
   }
 
@@ -165,7 +168,8 @@ class DeviceBuild {
       }
     }
     built.record.inputs = encode_inputs(outside);
-    built.unrepeatable = walk.untrackable();
+    built.unrepeatable =
+        walk.untrackable().empty() ? untrackable_define(m_sources.defines) : walk.untrackable();
   }
 
   CudaJob job_in(const std::string& folder) const {

@@ -28,7 +28,7 @@ std::vector<std::string> all_includable_files(const SourceSet& set,
 Built scan_device_sources(const Session& session, const OpDescription& op) {
   const SourceSet& set = op.device;
   const ScratchDir scratch(session.scratch_parent());
-  const InputWatch watch(set.roots, set.sources);
+  const InputWatch watch(set.roots, set.sources, set.options.defines);
   WorkerJob job{.task = WorkerTask::scan_device,
                 .architecture = session.caller.cpu.architecture,
                 .sources = worker_sources(set),

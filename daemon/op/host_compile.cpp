@@ -78,7 +78,7 @@ class HostBuild {
         m_op(op),
         m_target(target),
         m_scratch(session.scratch_parent()),
-        m_watch(op.host.roots, op.host.sources) {}
+        m_watch(op.host.roots, op.host.sources, op.host.options.defines) {}
 
   Built build() const {
     if (m_op.compiler == "system" || needs_system_linker(m_op.host.options)) {

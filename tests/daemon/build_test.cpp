@@ -1,0 +1,119 @@
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <set>
+#include <thread>
+
+#include "client/text.hpp"
+#include "daemon/build/key.hpp"
+#include "daemon/build/slots.hpp"
+#include "daemon/host/cpu_target.hpp"
+#include "daemon/inputs/directives.hpp"
+#include "daemon/inputs/input_watch.hpp"
+#include "daemon/op/compile_options.hpp"
+#include "daemon/op/variants.hpp"
+#include "tests/support/catch.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+using Words = std::vector<std::string>;
+
+std::string included_by(std::string_view text) {
+  Words names;
+  for (const Directive& directive : scan_directives(text).includes) {
+    names.push_back(directive.name);
+  }
+  return client::join(names, " ");
+}
+
+TEST_CASE("includes are found however they are written") {
+  CHECK(included_by("#include <a//b.h>\n  #  include\"c.h\"\n%:include <d.h>") == "a//b.h c.h d.h");
+  CHECK(included_by("#inc\\\r\nlude /* x */ <a.h>\n#if __has_include ( \"b.h\" )") == "a.h b.h");
+  CHECK(included_by("int n = 1'000; char c = '\"';\n#include <a.h>") == "a.h");
+  CHECK(included_by("#if 0\nit's\n#endif\nauto s = \"/*\";\n#include <a.h>") == "a.h");
+  CHECK(included_by("auto s = R\"x(\n/* )\" )x\";\n#include <a.h>") == "a.h");
+  CHECK(included_by("// #include <a.h>\n/*\n#include <b.h>\n*/").empty());
+  CHECK(scan_directives("#include NAME").has_computed_include);
+}
+
+TEST_CASE("what no key can cover is named") {
+  CHECK(scan_directives("puts(__TIMESTAMP__);").untrackable == "__TIMESTAMP__");
+  CHECK(scan_directives("asm(\".incbin \\\"blob\\\"\");").untrackable == ".incbin");
+  CHECK(scan_directives("#embed \"blob\"").untrackable == "#embed");
+  CHECK(scan_directives("#if __has_include(NAME)").untrackable == "__has_include of a macro");
+  CHECK(scan_directives("#ifndef __has_include\n#define __has_include(x) 0").untrackable.empty());
+  CHECK(scan_directives("// __TIME__\nputs(\"__DATE__\"); int MY__TIME__;").untrackable.empty());
+}
+
+TEST_CASE("a depfile's escapes are undone") {
+  CHECK(parse_depfile("op: a\\ b.h \\\n /c\\#$$.h ./d.h\n", "/at") ==
+        Words{"/at/a b.h", "/c#$.h", "/at/d.h"});
+}
+
+TEST_CASE("different words never make one key") {
+  std::set<cache::Digest> digests;
+  const std::vector<Words> lists{{}, {""}, {"", ""}, {"a b"}, {"a", "b"}, {"ab"}, {"{3:a b}"}};
+  for (const Words& words : lists) {
+    Key key("test");
+    key.add("flags", words);
+    digests.insert(key.digest());
+  }
+  CHECK(digests.size() == lists.size());
+}
+
+TEST_CASE("flags are sorted by what they name") {
+  CompileOptions options;
+  options.add(
+      {"-O3", "-I", "inc", "-isystem/usr/x", "-DN=a b", "-U", "M", "-Llib", "-lm", "-lineinfo"},
+      "/op");
+  CHECK(options.flags == Words{"-O3", "-lineinfo"});
+  CHECK(options.defines == Words{"-DN=a b", "-UM"});
+  CHECK(options.include_roots.at(0).path == "/op/inc");
+  CHECK(options.include_roots.at(1).role == Root::system);
+  CHECK(options.library_dirs == Words{"/op/lib"});
+  CHECK(options.libraries == Words{"m"});
+  CHECK_THROWS_WITH(options.add({"-I"}, "/op"), mentions("-I needs a value"));
+}
+
+TEST_CASE("variants expand as in a shell, in one spelling") {
+  CHECK(expand_variants({"f< {unsigned  int, {a,b}c}, 1 >", "f<ac,1>"}) ==
+        Words{"f<ac,1>", "f<bc,1>", "f<unsigned int,1>"});
+  CHECK_THROWS_WITH(expand_variants({"f<{a,b>"}), mentions("never closed"));
+}
+
+TEST_CASE("code is served only where its requirements hold") {
+  const client::Cpu avx2 = named_cpu_target("x86-64-v3").cpu;
+  const client::Cpu avx512 = named_cpu_target("x86-64-v4").cpu;
+  CHECK(cpu_target(avx2, "").name == "x86-64-v3");
+  CHECK(cpu_target(avx512, "").name == "x86-64-v4");
+  CHECK(unmet_requirement({"x86_64", avx2.features}, avx512, 2028).empty());
+  CHECK_THAT(unmet_requirement({"x86_64", avx512.features}, avx2, 2028), mentions("avx512f"));
+  CHECK(unmet_requirement({"aarch64"}, avx2, 2028) == "needs aarch64");
+  CHECK(unmet_requirement({.cpu_architecture = "x86_64", .glibc = 2036}, avx2, 2028) ==
+        "needs glibc 2.36");
+}
+
+TEST_CASE("compiles are bounded by memory as well as by cores") {
+  const auto most_at_once = [](int jobs, std::uint64_t bytes) {
+    Slots slots;
+    std::atomic<int> running = 0;
+    std::array<int, 32> seen{};
+    std::vector<std::jthread> threads;
+    for (int& count : seen) {
+      threads.emplace_back([&] {
+        const auto slot = slots.acquire(jobs, bytes);
+        count = ++running;
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        --running;
+      });
+    }
+    threads.clear();
+    return std::ranges::max(seen);
+  };
+  CHECK(most_at_once(3, 1) <= 3);
+  CHECK(most_at_once(32, 2 * available_memory()) == 1);
+}
+
+}  // namespace
+}  // namespace opkiln::daemon
