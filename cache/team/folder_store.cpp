@@ -102,13 +102,15 @@ class FolderStore : public ObjectStore {
     std::packaged_task<std::invoke_result_t<Work>()> task(
         [owned = std::move(work)] { return with_retries(owned); });
     auto result = task.get_future();
-    std::thread(std::move(task)).detach();
+    std::thread thread(std::move(task));
     while (Clock::now() < m_patience.deadline && !m_patience.stop.stop_requested()) {
       if (result.wait_until(std::min(m_patience.deadline, Clock::now() + k_stop_poll)) ==
           std::future_status::ready) {
+        thread.join();
         return result.get();
       }
     }
+    thread.detach();
     fail<RemoteFault>("it did not answer in time (see OPKILN_REMOTE_TIMEOUT)");
   }
 

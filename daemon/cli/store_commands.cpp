@@ -56,7 +56,7 @@ int list_records(const Invocation& invocation) {
     print_json(rows);
     return 0;
   }
-  constexpr const char* line = "{:<16} {:<7} {:<11} {:<14} {:>10}  {:<16}  {:<16}  {}\n";
+  constexpr const char* line = "{:<16} {:<7} {:<11} {:<18} {:>10}  {:<16}  {:<16}  {}\n";
   fmt::print(line, "OP", "KIND", "TARGET", "TOOLCHAIN", "SIZE", "LAST USED", "BUILT BY", "VARIANT");
   opened.store.for_each_row([&](const cache::Row& row) {
     const cache::Record& record = *row.record;

@@ -100,8 +100,7 @@ TEST_CASE("the highest rank serves, and a damaged best gives way to the next") {
 
 TEST_CASE("damage to a row is a miss, and a rebuild mends it") {
   for (const char* damage : {
-           "UPDATE blobs SET data = substr(data, 1, 50) WHERE digest IN (SELECT artifact FROM "
-           "records)",
+           "UPDATE blobs SET data = x'00' WHERE digest IN (SELECT artifact FROM records)",
            "UPDATE blobs SET data = substr(data, 1, 50) WHERE digest IN (SELECT body FROM records)",
            "UPDATE blobs SET data = (SELECT data FROM blobs, records WHERE digest = artifact)",
            "DELETE FROM blobs WHERE digest IN (SELECT artifact FROM records)",
