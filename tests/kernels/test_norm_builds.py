@@ -28,14 +28,15 @@ def test_the_variants_are_exactly_what_calls_can_launch(norm):
     assert launched == set(variants(norm))
 
 
-@pytest.mark.parametrize("norm", NORMS)
+# RMSNorm's kernels are LayerNorm's with less in their registers.
+@pytest.mark.parametrize("norm", ["layer_norm", pytest.param("rms_norm", marks=pytest.mark.slow)])
 def test_no_spills_and_whole_packs_on_the_aligned_path(norm):
     faults = []
     for variant in variants(norm):
         ptx, local_bytes = compile_variant(norm, variant)
         if local_bytes:
             faults.append(f"{variant} uses {local_bytes} bytes of local memory")
-        if re.search(r"::(for|back)ward<\w+,[\w:]+,[\w:]+,[48],", variant):
+        if re.search(r"::(paired_)?(for|back)ward<\w+,[\w:]+,[\w:]+,[48],", variant):
             accesses = re.findall(r"\b(?:ld|st)\.global\.(?:nc\.)?(\S+)", ptx)
             narrow = [access for access in accesses if not re.fullmatch(r"v4\.\w32", access)]
             # Only the row's one or two statistics move singly.

@@ -183,7 +183,8 @@ def test_the_custom_op_keeps_the_rules_of_torch(centered):
 @pytest.mark.filterwarnings("ignore")
 def test_tracing_transforms_and_meta_tensors(make, place):
     module, x = make(), torch.randn(4, 7, 64, device=place)
-    assert_same(torch.jit.trace(module, x + 1)(x), module(x))
+    if hasattr(torch.jit, "trace"):
+        assert_same(torch.jit.trace(module, x + 1)(x), module(x))
     assert_same(torch.func.vmap(module)(x), module(x))
     assert module.to("meta")(x.to("meta")).shape == x.shape
 

@@ -58,9 +58,7 @@ class GradientRow {
   }
 
   template <class Sums>
-  OPKILN_DEVICE void finish(const float (&means)[k_means], Sums& column_sums) {
-    keep_packed(m_saved, Packs == 3 ? m_call.width >> 31 : 0);
-    keep_packed(m_dy, Packs == 3 ? m_call.width >> 31 : 0);
+  OPKILN_DEVICE void finish(const float (&means)[k_means], Sums& column_sums) const {
     const float scale = FromOutput ? 1 : m_rstd;
     const float offset = Centered ? means[Centered] : 0;
     const float residual = k_recentres ? means[2 * k_recentres] : 0;

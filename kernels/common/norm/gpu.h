@@ -122,9 +122,8 @@ class Launcher {
     name << tile.packs << tile.kept << tile.threads << call.from_output;
     const LaunchShape shape{
         {static_cast<u32>(teams * tile.team_size)}, block, column_sum_bytes(layout, tile)};
-    // With eight whole packs for each thread, prefetched rows would crowd the cache.
-    const bool prefetches =
-        has_large_cache(m_context.gpu) && (tile.packs < 8 || !layout.is_aligned());
+
+    const bool prefetches = has_large_cache(m_context.gpu) && (m_centered || !tile.crowds_cache());
     if (m_context.launch(name.finish(), shape, call, partials, prefetches)) {
       add_partials(call, partials, teams);
     }
@@ -174,7 +173,8 @@ class Launcher {
     if (!has_column_sums(call)) {
       return;
     }
-    const Dim3 block{k_warp, static_cast<u32>(smaller(power_of_two_from(parts / 16), 32))};
+    const Dim3 block{k_warp, static_cast<u32>(smaller(
+                                 power_of_two_from(ceil_div(parts, k_parts_in_flight)), 32))};
     const Dim3 grid{static_cast<u32>(ceil_div(call.width, k_warp)), static_cast<u32>(m_kinds)};
     KernelName name("add_partials");
     name << m_real;

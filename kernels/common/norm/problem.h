@@ -37,5 +37,8 @@ constexpr int k_chunk = 8;
 constexpr int k_streaming_threads = 512;
 constexpr int k_column_threads = 256;
 
+// How many partial sums a thread loads at once when it adds them up.
+constexpr int k_parts_in_flight = 18;
+
 }  // namespace norm
 }  // namespace opkiln

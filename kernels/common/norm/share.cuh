@@ -77,18 +77,5 @@ class Share {
   int m_remaining;
 };
 
-// Left alone, the compiler keeps 16-bit values widened from one pass to the next, in twice the
-// registers. Mixing in a zero that it cannot foresee makes it widen them again.
-template <class T, int Packs>
-OPKILN_DEVICE void keep_packed(Pack<T, 8> (&packs)[Packs], u32 zero) {
-#pragma unroll
-  for (int i = 0; i < 4 * Packs; ++i) {
-    packs[i / 4].pairs[i % 4] ^= zero;
-  }
-}
-
-template <class T, int N, int Packs>
-OPKILN_DEVICE void keep_packed(Pack<T, N> (& /*packs*/)[Packs], u32 /*zero*/) {}
-
 }  // namespace norm
 }  // namespace opkiln

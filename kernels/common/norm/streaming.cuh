@@ -304,10 +304,12 @@ __global__ void add_partials(const Real* partials, int parts, int width, Array d
                              Array dbias) {
   const int column = blockIdx.x * blockDim.x + threadIdx.x;
   Real sum[1] = {};
-  if (column < width) {
-#pragma unroll 4
-    for (int part = threadIdx.y; part < parts; part += blockDim.y) {
-      sum[0] += partials[(i64(part) * gridDim.y + blockIdx.y) * width + column];
+  for (int first = threadIdx.y * k_parts_in_flight; first < parts && column < width;
+       first += blockDim.y * k_parts_in_flight) {
+#pragma unroll
+    for (int i = 0; i < k_parts_in_flight; ++i) {
+      const i64 part = first + i;
+      sum[0] += part < parts ? partials[(part * gridDim.y + blockIdx.y) * width + column] : 0;
     }
   }
   add_across_rows(sum);

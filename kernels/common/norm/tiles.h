@@ -44,26 +44,32 @@ struct Tile {
     return block_for(ceil_div(layout.packs, team_size), packs, block_threads);
   }
 
-  bool holds(const Layout& layout) const {
-    return layout.packs <= i64{packs} * threads * team_size;
+  // Whether a multiprocessor's threads are enough for its share of that many rows.
+  bool holds(const Layout& layout, i64 rows = 1) const {
+    return rows * layout.packs <= i64{packs} * threads * team_size;
   }
+
+  // Whether rows are so wide that prefetching them pays only beside LayerNorm's longer arithmetic.
+  bool crowds_cache() const { return packs == 8 && team_size == 2; }
 };
 
 inline Tile forward_tile(const Layout& layout) {
   constexpr Tile k_narrow{1, 0, 1024, 128};
   constexpr Tile k_usual{4, 0, 1024, 128};
   constexpr Tile k_wide{8, 0, 1024, 128};
-  if (layout.is_aligned() && k_usual.holds(layout)) {
+  // A multiprocessor should have room for two blocks, so that one loads while the other computes.
+  const bool has_wide = layout.is_uniform();
+  if (layout.is_aligned() && k_usual.holds(layout, has_wide ? 2 : 1)) {
     return layout.packs <= k_warp ? k_narrow : k_usual;
   }
-  return layout.is_uniform() && k_wide.holds(layout) ? k_wide : Tile{};
+  return has_wide && k_wide.holds(layout) ? k_wide : Tile{};
 }
 
 inline Tile backward_tile(const Layout& layout, bool from_output, const Gpu& gpu) {
   constexpr Tile k_unaligned{8, 8, 512, 256};
   constexpr Tile k_narrow{1, 1, 1024, 1024};
-  constexpr Tile k_three_packs{3, 3, 512, 512};  // A warp for 768 16-bit elements.
-  constexpr Tile k_usual{4, 1, 512, 256};
+  constexpr Tile k_three_packs{3, 3, 512, 128};  // A warp for 768 16-bit elements.
+  constexpr Tile k_usual{4, 1, 512, 128};
   constexpr Tile k_pair{4, 1, 512, 1, 2};
   constexpr Tile k_wide_pair{8, 1, 512, 1, 2};
   const bool is_float32 = layout.activations == Type::float32;
@@ -80,10 +86,11 @@ inline Tile backward_tile(const Layout& layout, bool from_output, const Gpu& gpu
   if (ceil_div(layout.packs, k_warp) == 3 && !is_float32) {
     return k_three_packs;
   }
-  if (k_usual.holds(layout)) {
+  const bool has_pairs = gpu.capability >= 90 && layout.is_uniform();
+  if (k_usual.holds(layout, has_pairs ? 2 : 1)) {
     return k_usual;
   }
-  if (gpu.capability < 90 || !layout.is_uniform()) {
+  if (!has_pairs) {
     return {};
   }
   if (k_pair.holds(layout)) {
@@ -96,6 +103,6 @@ inline Tile backward_tile(const Layout& layout, bool from_output, const Gpu& gpu
 inline bool has_large_cache(const Gpu& gpu) { return gpu.capability == 80 || gpu.capability >= 89; }
 
 // How far ahead the forward kernel prefetches, for each multiprocessor.
-constexpr i64 k_lookahead_bytes = 32768;
+constexpr i64 k_lookahead_bytes = 40960;
 
 }  // namespace opkiln::norm::gpu

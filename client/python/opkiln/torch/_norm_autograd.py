@@ -13,9 +13,10 @@ def _never() -> bool:
     return False
 
 
-# Older versions of torch lack these, and what they ask about.
+# Some versions of torch lack these, and what they ask about.
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
 _is_transforming = getattr(torch._C, "_are_functorch_transforms_active", _never)
+_is_tracing = getattr(torch._C, "_get_tracing_state", _never)
 _is_capturing = getattr(torch.cuda, "is_current_stream_capturing", _never)
 _HAS_CUSTOM_OPS = hasattr(getattr(torch, "library", None), "custom_op")
 
@@ -46,7 +47,7 @@ def normalize(
             y = torch.ops.opkiln.norm(centered, x, weight, bias, dims, eps, dtype)[0]
             return y
     elif type(x) in (Tensor, torch.nn.Parameter) and not (
-        x.is_meta or _is_transforming() or torch._C._get_tracing_state()
+        x.is_meta or _is_transforming() or _is_tracing()
     ):
         if not torch.is_grad_enabled():
             return kernels.forward(centered, x, weight, bias, dims, eps, dtype, False)[0]
