@@ -105,7 +105,8 @@ class InputRow {
 // One block for each blockDim.y rows. Each prefetches for the block that is `lookahead` rows later,
 // unless that is 0.
 template <bool Centered, class T, class W, int N, int Packs, int Threads>
-__global__ void __launch_bounds__(Threads) forward(Forward call, int lookahead) {
+__global__ void __launch_bounds__(Threads, Packs == 1 ? 2 : 1)
+    forward(Forward call, int lookahead) {
   const i64 index = i64(blockIdx.x) * blockDim.y + threadIdx.y;
   InputRow<Centered, T, W, N, Packs> row(call, index);
   if (lookahead > 0 && index + lookahead < call.rows) {
