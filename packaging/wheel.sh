@@ -21,7 +21,8 @@ use_this_distribution() {
 
   local package
   for package in libclang-19-dev libcli11-dev libfmt-dev libtomlplusplus-dev nlohmann-json3-dev \
-    $(libraries_of build/site/opkiln/bin/opkiln | sed 's|.*/|*/|' | xargs dpkg-query -S | cut -d: -f1); do
+    $(libraries_of build/site/opkiln/bin/opkiln | sed 's|^/\(usr/\)\?|*/|' |
+      xargs dpkg-query -S | cut -d: -f1); do
     cp "/usr/share/doc/$package/copyright" \
       "$licences/$package-$(dpkg-query -W -f '${source:Upstream-Version}' "$package").txt"
   done

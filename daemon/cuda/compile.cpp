@@ -1,5 +1,11 @@
 #include "daemon/cuda/compile.hpp"
 
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <array>
+#include <filesystem>
+
 #include "client/error.hpp"
 #include "client/installation.hpp"
 #include "client/text.hpp"
@@ -146,7 +152,15 @@ Words run_nvcc(const CudaPlan& plan, const CudaJob& job) {
   return symbols;
 }
 
-// Line tables name the working directory. A relative path of the same length moves no offset.
+// Line tables hold each file's time, which would make every build differ.
+void reset_times(const std::string& folder) {
+  const std::array<timespec, 2> long_ago{{{1, 0}, {1, 0}}};
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(folder)) {
+    utimensat(AT_FDCWD, entry.path().c_str(), long_ago.data(), AT_SYMLINK_NOFOLLOW);
+  }
+}
+
+// They also name the working directory. A relative path of the same length moves no offset.
 void blank_folder(std::string& image, const std::string& folder) {
   const std::string here = "." + std::string(folder.size() - 1, '/');
   for (std::size_t at = image.find(folder); at != std::string::npos; at = image.find(folder, at)) {
@@ -157,6 +171,7 @@ void blank_folder(std::string& image, const std::string& folder) {
 }  // namespace
 
 CudaImage compile_cuda(const CudaPlan& plan, const CudaJob& job) {
+  reset_times(job.directory);
   CudaImage image;
   image.symbols =
       plan.toolchain.compiler == CudaCompiler::nvrtc ? run_nvrtc(plan, job) : run_nvcc(plan, job);

@@ -90,6 +90,9 @@ void CompileOptions::add(const std::vector<std::string>& words, const std::strin
     } else if (const auto header = take_value(rest, "-include")) {
       const std::string path = client::absolute(*header, directory);
       forced_includes.push_back(file_stamp(path) ? path : *header);
+    } else if (rest.size() > 1 && (rest[0] == "-ccbin" || rest[0] == "--compiler-bindir")) {
+      rest.pop_front();
+      rest[0].insert(0, "-ccbin=");  // Alone, the path would pass for a library's.
     } else if (const auto folder = take_value(rest, "-L")) {
       library_dirs.push_back(client::absolute(*folder, directory));
     } else if (const auto name =

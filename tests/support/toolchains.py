@@ -42,12 +42,6 @@ def site_packages(version):
     return installed(f"cuda-{version}", [uv, "pip", "install", "-q", "--no-deps", *wheels, "-t"])
 
 
-def conda_prefix(version):
-    """A conda environment with cudatoolkit, which has NVRTC and no headers."""
-    create = ["micromamba", "create", "-q", "-y", "--no-deps", "-c", "conda-forge"]
-    return installed(f"conda-{version}", [*create, f"cudatoolkit={version}", "-p"])
-
-
 def conda_package(name, version):
     """A conda environment with one package of conda-forge and what it needs."""
     install = [sys.executable, "-c", Path(__file__).with_name("conda.py").read_text()]
@@ -56,7 +50,7 @@ def conda_package(name, version):
 
 def nvrtc(version):
     if version not in WHEELS:
-        return conda_prefix(version) / "lib" / "libnvrtc.so"
+        return conda_package("cudatoolkit", version) / "lib" / "libnvrtc.so"
     (library,) = site_packages(version).glob("nvidia/*/lib/libnvrtc.so.*")
     return library
 
