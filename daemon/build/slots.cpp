@@ -1,12 +1,10 @@
 #include "daemon/build/slots.hpp"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
-#include <limits>
 
+#include "client/runtime/process_facts.hpp"
 #include "client/text.hpp"
 
 namespace opkiln::daemon {
@@ -42,20 +40,7 @@ std::vector<std::string> cgroup_folders() {
 int job_limit(const client::Caller& caller) {
   const int asked =
       std::atoi(client::variable(caller.environment, "MAX_JOBS").value_or("").c_str());
-  if (asked > 0) {
-    return asked;
-  }
-  cpu_set_t allowed;
-  int cores =
-      sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : CPU_SETSIZE;
-  for (const std::string& folder : cgroup_folders()) {
-    const auto quota = client::split(line_after(folder + "/cpu.max", ""), " ");
-    if (quota.size() == 2 && quota[0] != "max") {
-      cores =
-          std::min(cores, static_cast<int>((std::stol(quota[0]) - 1) / std::stol(quota[1]) + 1));
-    }
-  }
-  return cores;
+  return asked > 0 ? asked : client::usable_cores();
 }
 
 std::uint64_t available_memory() {

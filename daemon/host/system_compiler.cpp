@@ -175,7 +175,6 @@ std::shared_ptr<const SystemCompiler> probe_system_compiler(const Session& sessi
   auto probe = known == g_probes.end() ? nullptr : known->second;
   lock.unlock();
   if (!probe || !probe->still_holds()) {
-    session.progress("asking " + command[0] + " what it is");
     probe = std::make_shared<CompilerProbe>(run_probe(session, command, flags, identity));
     lock.lock();
     if (g_probes.size() >= k_most_remembered_probes) {

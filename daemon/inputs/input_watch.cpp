@@ -1,5 +1,6 @@
 #include "daemon/inputs/input_watch.hpp"
 
+#include <filesystem>
 #include <thread>
 
 #include "client/text.hpp"
@@ -40,6 +41,10 @@ TrackedInputs InputWatch::finish(const Roots& all_roots,
   for (const auto& [path, stamp] : m_stamps_before) {
     if (!file_stamp(path)) {
       tracked.unrepeatable = path + " went away while it was compiled";
+    }
+    // gcc takes this in place of the header, and does not say so.
+    if (std::filesystem::exists(path + ".gch")) {
+      tracked.unrepeatable = path + ".gch may stand in for its header";
     }
   }
   return tracked;

@@ -8,6 +8,7 @@
 #include <ctime>
 #include <fstream>
 
+#include "cache/local/folder.hpp"
 #include "daemon/file_digests.hpp"
 
 namespace opkiln::daemon {
@@ -15,6 +16,11 @@ namespace opkiln::daemon {
 // Opened for each line, since the folder may be deleted and several daemons may share it.
 void log_line(const std::string& store, const std::string& text) {
   constexpr std::int64_t k_most_log_bytes = 1 << 20;
+  try {
+    cache::make_private_folder(store);
+  } catch (const std::exception&) {
+    // The store tells users of this.
+  }
   const std::string path = store + "/daemon.log";
   if (file_stamp(path).value_or(FileStamp{}).size > k_most_log_bytes) {
     std::rename(path.c_str(), (path + ".old").c_str());

@@ -218,3 +218,12 @@ def test_a_built_in_takes_a_lower_target_that_is_there(kiln):
     kiln.load("cpu_adam")
     assert kiln.compiles() == 3
     kiln.node.opkiln("prewarm", "cpu_adam", "--cpu", "x86-64-v3", "--check", status=1)
+
+
+def test_a_precompiled_header_of_the_users_cannot_leave_a_stale_build(kiln):
+    op = kiln.op("N", head='#include "n.h"', compiler="system")
+    (op / "n.h").write_text("#define N 1")
+    (op / "n.h.gch").mkdir()
+    kiln.load(op)
+    kiln.load(op)
+    assert kiln.compiles() == 2
