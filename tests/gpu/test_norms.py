@@ -10,7 +10,7 @@ PAIRS = [
     pytest.param(opkiln.torch.layer_norm, F.layer_norm, id="layer_norm"),
     pytest.param(opkiln.torch.rms_norm, F.rms_norm, id="rms_norm"),
 ]
-pytestmark = pytest.mark.parametrize(("ours", "theirs"), PAIRS)
+pytestmark = [pytest.mark.parametrize(("ours", "theirs"), PAIRS), pytest.mark.unsanitized]
 
 
 def gradients(norm, x, weight, dy, **options):

@@ -172,6 +172,7 @@ def test_compiles_to_one_graph(make, place, affine, backend):
         check(module, torch.randn(64, rows, 2, device=place).transpose(0, 2), call=compiled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("centered", [True, False])
 def test_the_custom_op_keeps_the_rules_of_torch(centered):
     x, weight = (torch.randn(shape, requires_grad=True) for shape in [(2, 3, 8), (8,)])

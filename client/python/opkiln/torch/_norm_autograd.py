@@ -51,7 +51,7 @@ def normalize(
     ):
         if not torch.is_grad_enabled():
             return kernels.forward(centered, x, weight, bias, dims, eps, dtype, False)[0]
-        y = _Norm.apply(x, weight, bias, (centered, dims, eps, dtype, memory_efficient))
+        y = _apply(x, weight, bias, (centered, dims, eps, dtype, memory_efficient))
         return y
     return _from_torch_ops(centered, x, weight, bias, dims, eps).to(dtype)
 
@@ -114,6 +114,10 @@ class _Norm(torch.autograd.Function):
             centered, dy, saved, mean, rstd, weight, bias, dims, dtype, from_output, needs
         )
         return dx, dweight, dbias, None
+
+
+# Function.apply is a Python wrapper for torch.func, which costs as much as the rest of a call.
+_apply = super(torch.autograd.Function, _Norm).apply  # type: ignore[misc]
 
 
 def _register_custom_ops() -> None:
