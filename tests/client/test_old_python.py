@@ -42,3 +42,8 @@ def test_python_38_with_torch_110(node):
     files = [HERE / "test_calls.py", HERE / "test_torch_tensors.py"]
     path = f"{packages}:{Path(opkiln.__file__).parents[1]}"
     node.run(python, "-m", "pytest", *OPTIONS, *files, PYTHONPATH=path)
+    # The other optimizer tests lean on a torch.optim that is newer.
+    layer = HERE.parent / "torch_layer"
+    chosen = ["-m", "not gpu", "-k", "Lion and not (scaler or graph) or own_steps or sparse"]
+    options = ["-q", "-p", "no:cacheprovider", "--confcutdir", layer, *chosen]
+    node.run(python, "-m", "pytest", *options, layer / "test_optimizers.py", PYTHONPATH=path)

@@ -56,7 +56,7 @@ def _flattened(call: Call) -> tuple[Call, list[tuple[Tensor, Tensor]]]:
         else torch.empty(leader.shape, device="meta")
         for leader in leaders
     ]
-    stand_ins = []
+    stand_ins: list[tuple[Tensor, Tensor]] = []
 
     def convert(name: str, value: Any, is_written: bool) -> Any:
         if not isinstance(value, list) or name == "steps":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Dict, Iterable, NamedTuple, Union
+from typing import Any, Callable, Dict, Iterable, NamedTuple, Tuple, Union
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from ._fused_calls import Call, is_capturing, run_all
 
 Group = Dict[str, Any]
-Params = Iterable[Union[Tensor, Group, Any]]
+Params = Union[Iterable[Tensor], Iterable[Group], Iterable[Tuple[str, Tensor]]]
 Rate = Union[float, Tensor]
 
 _MASTER = "master_param"
