@@ -11,5 +11,6 @@ tracked 'c|cpp|hpp|h|cu|cuh' | xargs -r clang-format-19 --dry-run --Werror
 tracked 'py|pyi' | xargs -r .venv/bin/ruff format --check --quiet
 tracked 'py|pyi' | xargs -r .venv/bin/ruff check --quiet
 [[ -z $(tracked 'py|pyi' | grep '^client/') ]] || .venv/bin/mypy --no-error-summary
-tracked cpp | xargs -r -n 1 -P "${MAX_JOBS:-$(nproc)}" clang-tidy-19 -p build --quiet 2>&1 |
+tracked cpp | xargs -r -n 1 -P "${MAX_JOBS:-$(nproc)}" clang-tidy-19 -p build --quiet \
+  --extra-arg="-I$PWD/kernels/common" 2>&1 |
   { grep -v ' generated\.$' || true; }
