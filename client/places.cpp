@@ -94,7 +94,10 @@ std::string store_dir(const Caller& caller, const std::string& chosen) {
   }
   if (std::string usual = xdg_dir(caller, "XDG_CACHE_HOME", ".cache"); !usual.empty()) {
     const std::string existing = nearest_existing(usual);
-    if (!is_on_network(existing) && access(existing.c_str(), W_OK) == 0) {
+    // Root in a container can write a user's mounted store, but must not run code from it.
+    struct stat info{};
+    const bool is_anothers = stat(usual.c_str(), &info) == 0 && info.st_uid != geteuid();
+    if (!is_anothers && !is_on_network(existing) && access(existing.c_str(), W_OK) == 0) {
       return usual;
     }
   }

@@ -94,7 +94,15 @@ void CallContext::record_formatted(const Context* context, Failure failure, cons
   from(context).record(error_kind(failure), message.data());
 }
 
-void CallContext::throw_failure() const {
+void CallContext::close() {
+  if (m_scope) {
+    attempt([&] {
+      for (StreamMemory& memory : m_gpu_memory) {
+        memory.close();
+      }
+      m_scope->close();
+    });
+  }
   if (m_failure) {
     throw Error(*m_failure);
   }

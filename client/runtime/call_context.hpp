@@ -18,8 +18,8 @@ class CallContext : public Context {
   // Fills in the Context. Only this touches CUDA, and only if `used` is a GPU.
   void open(Device used);
 
-  // Throws the first failure, if there was one.
-  void throw_failure() const;
+  // Gives back what the call took on the GPU, and throws the first failure, if there was one.
+  void close();
 
  private:
   struct Free {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <utility>
 
 #include "client/error.hpp"
 #include "client/runtime/lazy.hpp"
@@ -92,7 +93,14 @@ ContextScope::ContextScope(const GpuDevice& gpu) {
   }
 }
 
-// The two destructors' calls fail only once the context is broken, which its next use reports.
+void ContextScope::close() {
+  if (std::exchange(m_pushed, false)) {
+    cuda::Handle popped = nullptr;
+    cuda::driver().context_pop(&popped);
+  }
+}
+
+// The two destructors have work left only while another error is being reported.
 ContextScope::~ContextScope() {
   if (m_pushed) {
     cuda::Handle popped = nullptr;
@@ -110,10 +118,16 @@ StreamMemory::StreamMemory(const GpuDevice& gpu, cuda::Handle stream, u64 bytes)
   }
 }
 
+void StreamMemory::close() {
+  if (m_block == nullptr) {
+    cuda::driver().free_async(std::exchange(m_address, 0), m_stream);
+  }
+}
+
 StreamMemory::~StreamMemory() {
   if (m_block != nullptr) {
     m_block->in_use.store(false);
-  } else {
+  } else if (m_address != 0) {
     cuda::driver().free_async.unchecked(m_address, m_stream);
   }
 }

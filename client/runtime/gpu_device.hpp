@@ -45,6 +45,9 @@ class ContextScope {
   ContextScope& operator=(const ContextScope&) = delete;
   ~ContextScope();
 
+  // Does the destructor's work, and throws if that fails.
+  void close();
+
  private:
   bool m_pushed = false;
 };
@@ -56,6 +59,9 @@ class StreamMemory {
   StreamMemory(const StreamMemory&) = delete;
   StreamMemory& operator=(const StreamMemory&) = delete;
   ~StreamMemory();
+
+  // Does the destructor's work, and throws if that fails.
+  void close();
 
   void* data() const { return reinterpret_cast<void*>(m_address); }
 

@@ -103,7 +103,7 @@ Argument::Value Op::call(const Function& function, std::span<Argument> arguments
   }
   u64 result = 0;
   const char* exception = thunk(function)(binding.values.data(), &result);
-  context.throw_failure();
+  context.close();
   if (exception != nullptr) {
     fail("{}() threw an exception: {}", function.name, exception);
   }
@@ -127,13 +127,14 @@ void Op::launch(const Function& function, std::string_view kernel_name, const La
   const GpuDevice& gpu = !binding                    ? gpu_for_template(kernel_name, arguments)
                          : binding->device.is_cuda() ? gpu_device(binding->device.index)
                                                      : current_gpu_device();
-  const ContextScope scope(gpu);
+  ContextScope scope(gpu);
   const Kernel& kernel =
       kernels().find(gpu, is_template ? kernel_name : function.name, framework.interrupted);
   if (is_template) {
     binding = bind_arguments(kernel.signature(), arguments, nullptr, arena);
   }
   kernel.launch(shape, framework.stream, binding->values.data());
+  scope.close();
 }
 
 }  // namespace opkiln::client

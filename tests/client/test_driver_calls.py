@@ -115,6 +115,21 @@ def test_every_error_of_a_first_call_surfaces_and_can_be_retried(run):
     run(PRELUDE + code)
 
 
+def test_errors_in_giving_back_surface_too(run):
+    code = """
+        for name in ["cuMemFreeAsync", "cuCtxPopCurrent_v2"]:
+            y = gpus[0].zeros(4)
+            try:
+                with driver.failing(**{name: "OUT_OF_MEMORY"}):
+                    op.add_twelve(y, 4)
+            except opkiln.Error as error:
+                assert f"{name} failed" in str(error), error
+            else:
+                raise AssertionError(f"the failure of {name} was lost")
+    """
+    run(PRELUDE + code)
+
+
 def test_a_workspace_can_be_captured_on_a_driver_without_memory_pools(run):
     code = """
         y = gpus[0].zeros(4)

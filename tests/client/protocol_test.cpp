@@ -1,0 +1,72 @@
+#include "client/protocol.hpp"
+
+#include <sys/socket.h>
+
+#include <array>
+
+#include "client/codec.hpp"
+#include "client/descriptor.hpp"
+#include "client/error.hpp"
+#include "tests/support/catch.hpp"
+
+namespace opkiln::client {
+namespace {
+
+using namespace std::string_view_literals;
+
+constexpr auto k_wire = "OPKN\1\0\0\0\1\0\0\0\2\0\0\0\2\0\0\0\0\0\0\0hi"sv;
+
+struct SocketPair {
+  Descriptor near;
+  Descriptor far;
+
+  SocketPair() {
+    std::array<int, 2> ends{};
+    REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
+    near = Descriptor(ends[0]);
+    far = Descriptor(ends[1]);
+  }
+};
+
+std::optional<Message> receive_bytes(std::string_view bytes) {
+  SocketPair pair;
+  REQUIRE(write(pair.near.get(), bytes.data(), bytes.size()) == std::ssize(bytes));
+  pair.near = {};
+  return receive_message(pair.far.get(), [] {});
+}
+
+TEST_CASE("a message has these bytes") {
+  const SocketPair pair;
+  REQUIRE(send_message(pair.near.get(), MessageKind::load, {"hi", ""}));
+  std::array<char, 64> bytes{};
+  CHECK(std::string_view(bytes.data(), read(pair.far.get(), bytes.data(), bytes.size())) == k_wire);
+  CHECK(receive_bytes(k_wire).value().parts == std::vector<std::string>{"hi", ""});
+}
+
+TEST_CASE("a message that is cut short anywhere is a lost peer") {
+  for (size_t size = 0; size < k_wire.size(); ++size) {
+    CHECK(!receive_bytes(k_wire.substr(0, size)));
+  }
+}
+
+TEST_CASE("a request keeps bytes that are not text") {
+  const OpSpec spec{.op = "\xff.cpp", .source = "", .defines = {{"A\xfe", "b c"}}};
+  const OpSpec copy = decode_op_spec(encode(spec));
+  CHECK(copy.op == spec.op);
+  CHECK(copy.source == spec.source);
+  CHECK(copy.defines == spec.defines);
+  CHECK(!decode_op_spec(encode(OpSpec{})).source);
+}
+
+TEST_CASE("a default argument keeps its type") {
+  for (const Constant value : {Constant{}, Constant{true}, Constant{std::int64_t{1}},
+                               Constant{std::uint64_t{1}}, Constant{1.0}}) {
+    const Function function{.params = {{.default_value = value}, {}}};
+    const auto params = decode_functions(encode_functions({function})).at(0).params;
+    CHECK((params.at(0).default_value == value));
+    CHECK(!params.at(1).default_value);
+  }
+}
+
+}  // namespace
+}  // namespace opkiln::client
