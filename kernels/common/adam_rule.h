@@ -28,7 +28,7 @@ struct Descent {
 
     template <class V>
     OPKILN_RULE void descend(V* x, V direction, S rate) const {
-      x[Operand::p] = x[Operand::p] * keep - direction * rate;
+      x[Operand::p] = direction * -rate + x[Operand::p] * keep;
     }
   };
 

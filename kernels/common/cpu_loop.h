@@ -9,9 +9,8 @@ namespace opkiln {
 // Loops advance by two vectors, which halves the cost of choosing a conversion at run time.
 constexpr i64 k_stride = 2 * simd::k_lanes;
 
-// The hardware's prefetcher starts afresh at every page. Asking this many elements ahead hides
-// that.
-constexpr i64 k_prefetch_distance = 512;
+// The hardware's prefetcher starts afresh at every page. Asking this far ahead hides that.
+constexpr i64 k_prefetch_bytes = 1024;
 
 // Works on [begin, end), and may touch memory up to the next multiple of k_stride.
 using Loop = Totals (*)(const void* rule, const Item& item, i64 begin, i64 end);
@@ -22,9 +21,9 @@ struct Pair {
 
 template <class T>
 OPKILN_INLINE void prefetch(const T* from) {
-  __builtin_prefetch(from + k_prefetch_distance);
+  __builtin_prefetch(from + k_prefetch_bytes / sizeof(T));
   if constexpr (k_stride * sizeof(T) > 64) {
-    __builtin_prefetch(from + k_prefetch_distance + simd::k_lanes);
+    __builtin_prefetch(from + k_prefetch_bytes / sizeof(T) + simd::k_lanes);
   }
 }
 
@@ -194,7 +193,13 @@ template <class Layout, bool k_is_plain>
 __attribute__((noinline)) Totals run_adam(Adam::Step<float> step, const Item& item, i64 begin,
                                           i64 end) {
   step.amsgrad = step.amsgrad && (Layout::k_present & k_extra) != 0;
-  step.descent.has_l2 = step.descent.has_l2 && !k_is_plain;
+  if constexpr (k_is_plain) {
+    const float multiplier = step.descent.multiplier;
+    step.first.new_share *= multiplier;
+    step.second.new_share *= multiplier * multiplier;
+    step.descent.multiplier = 1;
+    step.descent.has_l2 = false;
+  }
   return run_vectors<Adam, Layout>(step, item, begin, end);
 }
 
@@ -213,7 +218,10 @@ Totals adam_loop(const void* rule, const Item& item, i64 begin, i64 end) {
     wide |= static_cast<u32>(item.formats[operand] == Format::float32) << operand;
     brain |= static_cast<u32>(item.formats[operand] == Format::bfloat16) << operand;
   }
-  const bool is_plain = !step.descent.has_l2 && is_finite(step.descent.multiplier + step.rate);
+  // Within this range, the multiplier can move into the averages without overflow or underflow.
+  const float gain = __builtin_fabsf(step.descent.multiplier);
+  const bool is_plain =
+      !step.descent.has_l2 && gain >= 0x1p-24F && gain <= 0x1p24F && is_finite(step.rate);
   if (is_plain && present == basic && brain == basic) {
     return run_adam<Layout<basic, Interleaved>, true>(step, item, begin, end);
   }

@@ -61,6 +61,13 @@ def test_options(step, options):
     check(step, Operands(Cpu(), FLOAT32), **options)
 
 
+@pytest.mark.parametrize("power", [-80, -24, 24, 80])
+def test_a_multiplier_brings_a_gradient_into_range_before_it_is_squared(step, power):
+    operands = Operands(Cpu(), dict.fromkeys("pgmv", "bfloat16"), [100])
+    operands.replace("g", 0, operands.values["g"][0] / 2.0**power)
+    check(step, operands, grad_multiplier=2.0**power)
+
+
 def test_a_hundred_steps_on_numpy_arrays_follow_float64(step):
     random = np.random.default_rng(0)
     p, m, v = (
