@@ -2,10 +2,9 @@
 
 import ctypes
 
+import opkiln.torch
 import torch
 from harness import interleave, report, timed
-
-import opkiln.torch
 
 SHAPES = [(4096, 4096), (8192, 1152)]
 # How many times the floor's time we may take.

@@ -8,11 +8,10 @@ import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 
+import opkiln.torch
 import torch
 import torch.nn.functional as F
 from harness import duration, interleave
-
-import opkiln.torch
 
 WIDTHS = {
     torch.bfloat16: [768, 1024, 2048, 4096, 5120, 8192, 16384, 32768],

@@ -1,10 +1,9 @@
 """What only a real GPU can show about the norms."""
 
+import opkiln.torch
 import pytest
 import torch
 import torch.nn.functional as F
-
-import opkiln.torch
 
 PAIRS = [
     pytest.param(opkiln.torch.layer_norm, F.layer_norm, id="layer_norm"),

@@ -6,11 +6,10 @@ import re
 from pathlib import Path
 
 import numpy as np
+import opkiln
 import pytest
 from support.machine_code import KERNELS, compile_variant, variants
 from support.norms import NORMS
-
-import opkiln
 
 TESTS = str(Path(__file__).parents[1])
 

@@ -3,10 +3,9 @@
 import itertools
 
 import numpy as np
+import opkiln
 import pytest
 from support.norms import NORMS, Case
-
-import opkiln
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 

@@ -1,8 +1,8 @@
 """Runs layer_norm or rms_norm forward and backward, and checks every element against float64."""
 
 import numpy as np
-
 import opkiln
+
 from support.numerics import EPSILON, assert_close, rounded
 
 NORMS = ("layer_norm", "rms_norm")

@@ -2,12 +2,11 @@ import copy
 import pickle
 import weakref
 
+import opkiln.torch
 import pytest
 import torch
 import torch.nn.functional as F
 from support.numerics import EPSILON, assert_close
-
-import opkiln.torch
 
 NORMS = [
     pytest.param((opkiln.torch.LayerNorm, torch.nn.LayerNorm), id="layer_norm"),

@@ -127,6 +127,8 @@ _TorchRMSNorm: Any = getattr(torch.nn, "RMSNorm", torch.nn.Module)
 class RMSNorm(_NormModule, _TorchRMSNorm):  # type: ignore[misc]
     """A `torch.nn.RMSNorm` that runs `opkiln.torch.rms_norm`."""
 
+    weight: Optional[Tensor]
+
     def __init__(
         self,
         normalized_shape: Shape,

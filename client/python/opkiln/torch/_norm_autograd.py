@@ -1,6 +1,6 @@
 """Differentiable norms: an autograd.Function for eager calls, and custom ops for torch.compile."""
 
-from typing import Any, List, Optional, Sequence, Tuple
+from typing import Any, Callable, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -41,18 +41,15 @@ def normalize(
     if x.layout is not torch.strided:
         raise TypeError(f"the input must be dense, not {x.layout}; call to_dense() on it")
 
-    y: Tensor
     if _is_compiling():
         if _HAS_CUSTOM_OPS:
-            y = torch.ops.opkiln.norm(centered, x, weight, bias, dims, eps, dtype)[0]
-            return y
+            return _custom_op(centered, x, weight, bias, dims, eps, dtype)[0]
     elif type(x) in (Tensor, torch.nn.Parameter) and not (
         x.is_meta or _is_transforming() or _is_tracing()
     ):
         if not torch.is_grad_enabled():
             return kernels.forward(centered, x, weight, bias, dims, eps, dtype, False)[0]
-        y = _apply(x, weight, bias, (centered, dims, eps, dtype, memory_efficient))
-        return y
+        return _apply(x, weight, bias, (centered, dims, eps, dtype, memory_efficient))
     return _from_torch_ops(centered, x, weight, bias, dims, eps).to(dtype)
 
 
@@ -117,11 +114,11 @@ class _Norm(torch.autograd.Function):
 
 
 # Function.apply is a Python wrapper for torch.func, which costs as much as the rest of a call.
-_apply = super(torch.autograd.Function, _Norm).apply  # type: ignore[misc]
+_apply: Callable[..., Tensor] = super(torch.autograd.Function, _Norm).apply
 
 
 def _register_custom_ops() -> None:
-    """A custom op cannot return None, so both leave out of their lists what does not exist."""
+    """A custom op cannot return None, so both ops leave out of their lists what does not exist."""
 
     @torch.library.custom_op("opkiln::norm", mutates_args=())
     def norm(
@@ -177,3 +174,4 @@ def _register_custom_ops() -> None:
 
 if _HAS_CUSTOM_OPS:
     _register_custom_ops()
+    _custom_op: Callable[..., List[Tensor]] = torch.ops.opkiln.norm
