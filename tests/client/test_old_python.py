@@ -47,3 +47,5 @@ def test_python_38_with_torch_110(node):
     chosen = ["-m", "not gpu", "-k", "Lion and not (scaler or graph) or own_steps or sparse"]
     options = ["-q", "-p", "no:cacheprovider", "--confcutdir", layer, *chosen]
     node.run(python, "-m", "pytest", *options, layer / "test_optimizers.py", PYTHONPATH=path)
+    norms = layer / "test_norms_on_any_torch.py"
+    node.run(python, "-m", "pytest", *OPTIONS, norms, PYTHONPATH=path)
