@@ -24,6 +24,9 @@ include(packaging/dependencies.cmake)
 add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${OPKILN_WERROR}>:-Werror>
                     -Wno-missing-field-initializers -ffunction-sections -fdata-sections)
 add_link_options(LINKER:--gc-sections LINKER:--as-needed LINKER:--build-id=sha1)
+if(SKBUILD)
+  add_link_options(-static-libstdc++)  # A bare system with Python may have none.
+endif()
 add_compile_definitions(OPKILN_VERSION="${PROJECT_VERSION}")
 include_directories(${PROJECT_SOURCE_DIR} kernels/include)
 

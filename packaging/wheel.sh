@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds dist/opkiln-*.whl, which holds every library that it needs beyond the C and C++ runtimes.
+# Builds dist/opkiln-*.whl, which holds every library that it needs beyond glibc, libgcc and zlib.
 #
 #   packaging/wheel.sh            for this distribution and later ones; quick after ./run build
 #   packaging/wheel.sh portable   for glibc 2.28 and later, with conda-forge's toolchain
@@ -40,7 +40,7 @@ use_conda_forge() {
   PATH=$prefix/bin:$PATH
   pip install -q -r packaging/pip-wheel.txt
   export CC=$compiler CXX=$compiler++ CMAKE_PREFIX_PATH=$prefix
-  export LDFLAGS="-fuse-ld=lld -static-libstdc++ -static-libgcc" AUDITWHEEL_LD_LIBRARY_PATH=$prefix/lib
+  export LDFLAGS="-fuse-ld=lld -static-libgcc" AUDITWHEEL_LD_LIBRARY_PATH=$prefix/lib
   export AUDITWHEEL_PLAT=manylinux_2_28_$(uname -m)
   options=(-C "build-dir=$folder" -C "build.tool-args=-j${MAX_JOBS:-$(nproc)}"
     -C "cmake.define.OPKILN_LLVM_ROOT=$prefix")
