@@ -25,6 +25,7 @@ using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
 constexpr int k_most_lost_daemons = 20;
+constexpr auto k_most_silence = 8s;
 
 // Keeps a wait interruptible, and never silent for long.
 class Wait {
@@ -111,8 +112,46 @@ Descriptor connect_or_start(const std::string& socket, const std::string& store,
   return connect_to(socket);
 }
 
-std::optional<Message> await_reply(int connection, Wait& wait) {
-  while (auto message = receive_message(connection, [&] { wait.tick(); })) {
+// A daemon that was suspended with the job that started it keeps its socket, and never answers.
+// So during a long wait it is asked for its status, and one that stays silent loses the socket.
+class Pulse {
+ public:
+  Pulse(int connection, const std::string& socket) : m_connection(connection), m_socket(socket) {}
+
+  void check() {
+    if (Clock::now() < m_next_check) {
+      return;
+    }
+    m_next_check = Clock::now() + k_most_silence;
+    char answer = 0;
+    if (m_question && recv(m_question.get(), &answer, 1, MSG_DONTWAIT) < 0 && errno == EAGAIN) {
+      // Another client may have replaced it already.
+      if (trusted_peer(connect_to(m_socket).get()) == trusted_peer(m_question.get())) {
+        unlink(m_socket.c_str());
+      }
+      shutdown(m_connection, SHUT_RDWR);
+    } else if (m_question = connect_to(m_socket);
+               trusted_peer(m_question.get()) == trusted_peer(m_connection)) {
+      send_message(m_question.get(), MessageKind::status, {});
+    } else {
+      shutdown(m_connection, SHUT_RDWR);
+    }
+  }
+
+ private:
+  int m_connection;
+  const std::string& m_socket;
+  Descriptor m_question;
+  Clock::time_point m_next_check = Clock::now() + 1s;
+};
+
+std::optional<Message> await_reply(int connection, const std::string& socket, Wait& wait) {
+  Pulse pulse(connection, socket);
+  const auto idle = [&] {
+    wait.tick();
+    pulse.check();
+  };
+  while (auto message = receive_message(connection, idle)) {
     switch (message->kind) {
       case MessageKind::progress:
         wait.set_activity(message->part(0));
@@ -161,10 +200,11 @@ Message ask_daemon(MessageKind kind, std::vector<std::string_view> parts,
   parts.insert(parts.begin(), encoded_caller);
   Wait wait(interrupted);
   for (int lost = 0; lost < k_most_lost_daemons; ++lost) {
-    if (const Descriptor connection = connect_or_start(socket_path(caller, store), store, wait)) {
+    const std::string socket = socket_path(caller, store);
+    if (const Descriptor connection = connect_or_start(socket, store, wait)) {
       // A daemon that refuses the request may answer and hang up before all of it is sent.
       send_message(connection.get(), kind, parts);
-      if (auto reply = await_reply(connection.get(), wait)) {
+      if (auto reply = await_reply(connection.get(), socket, wait)) {
         return std::move(*reply);
       }
     }

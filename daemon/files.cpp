@@ -31,6 +31,10 @@ void write_file(const std::string& path, std::string_view bytes) {
   }
 }
 
+std::string_view without_byte_order_mark(std::string_view text) {
+  return text.substr(text.starts_with("\xef\xbb\xbf") ? 3 : 0);
+}
+
 ScratchDir::ScratchDir(const std::string& parent) : m_path(parent + "/opkiln-XXXXXX") {
   std::error_code reported_below;
   fs::create_directories(parent, reported_below);

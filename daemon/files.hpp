@@ -9,6 +9,9 @@ namespace opkiln::daemon {
 std::string read_file(const std::string& path);
 void write_file(const std::string& path, std::string_view bytes);
 
+// NVRTC takes one nowhere, and other compilers only at the very start.
+std::string_view without_byte_order_mark(std::string_view text);
+
 // A private folder that is removed with this object.
 class ScratchDir {
  public:

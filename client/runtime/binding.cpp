@@ -253,9 +253,10 @@ class Binder {
     m_device = device;
   }
 
-  void check_alignment(Place place, const Tensor& checked) const {
+  void check_alignment(Place place, const Tensor& checked, u64 lanes = 1) const {
     // Only the parts of a complex number need be aligned.
-    const u64 bytes = checked.dtype.bytes() / (checked.dtype.code == DType::k_complex ? 2 : 1);
+    const u64 bytes =
+        lanes * checked.dtype.bytes() / (checked.dtype.code == DType::k_complex ? 2 : 1);
     if (bytes > 1 && (reinterpret_cast<std::uintptr_t>(checked.data) & (bytes - 1)) != 0 &&
         checked.numel() != 0) {
       refuse(ErrorKind::value, place,
@@ -264,9 +265,11 @@ class Binder {
   }
 
   void check_pointee(const Param& param, const Tensor& pointee) const {
-    if (param.dtype.bits != 0 && pointee.dtype != param.dtype) {
+    // A float4* takes float32 data.
+    const DType element{param.dtype.code, param.dtype.bits, 1};
+    if (element.bits != 0 && pointee.dtype != element) {
       refuse(ErrorKind::type, {param},
-             fmt::format("must have dtype {} ({}), not {}", dtype_name(param.dtype), param.type,
+             fmt::format("must have dtype {} ({}), not {}", dtype_name(element), param.type,
                          dtype_name(pointee.dtype)));
     }
     const bool is_host = m_function.kind == FunctionKind::host;
@@ -282,7 +285,7 @@ class Binder {
       refuse(ErrorKind::value, {param}, "must be contiguous, in row-major order");
     }
     if (param.dtype.bits != 0) {
-      check_alignment({param}, pointee);
+      check_alignment({param}, pointee, param.dtype.lanes);
     }
   }
 

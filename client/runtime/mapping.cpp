@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cfenv>
 #include <cstring>
 
 #include "client/error.hpp"
@@ -57,7 +58,11 @@ MemoryFile::MemoryFile(const std::string& name, std::string_view bytes)
 void* map_library(const std::string& name, std::string_view digest, std::string_view bytes) {
   return g_libraries->get(digest, [&] {
     const MemoryFile file(name, bytes);
+    // A library that was linked with -ffast-math turns on flush-to-zero as it loads.
+    std::fenv_t arithmetic;
+    std::fegetenv(&arithmetic);
     void* library = dlopen(file.path().c_str(), RTLD_NOW | RTLD_LOCAL);
+    std::fesetenv(&arithmetic);
     if (library == nullptr) {
       std::string_view cause = dlerror();
       if (cause.starts_with(file.path() + ": ")) {

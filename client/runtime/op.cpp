@@ -39,6 +39,10 @@ const GpuDevice& gpu_for_template(std::string_view name, std::span<const Argumen
   return current_gpu_device();
 }
 
+auto passing_of(const Param& param) {
+  return std::tie(param.kind, param.dtype, param.writable, param.default_value);
+}
+
 }  // namespace
 
 Op::Op(const OpSpec& spec, const Interrupted& interrupted)
@@ -132,6 +136,12 @@ void Op::launch(const Function& function, std::string_view kernel_name, const La
       kernels().find(gpu, is_template ? kernel_name : function.name, framework.interrupted);
   if (is_template) {
     binding = bind_arguments(kernel.signature(), arguments, nullptr, arena);
+  } else if (!std::ranges::equal(function.params, kernel.signature().params, {}, passing_of,
+                                 passing_of)) {
+    fail(
+        "the parameters of {} are not the same for every GPU or compiler. Make it a template, or "
+        "declare them outside any #if.",
+        function.name);
   }
   kernel.launch(shape, framework.stream, binding->values.data());
   scope.close();

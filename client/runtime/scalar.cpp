@@ -20,10 +20,10 @@ T read_as(const void* bytes) {
 
 template <class Real>
 Stored store_real(double value, void* bytes) {
-  if (std::isfinite(value) && std::abs(value) > std::numeric_limits<Real>::max()) {
+  const auto narrowed = static_cast<Real>(value);
+  if (std::isfinite(value) && std::isinf(narrowed)) {
     return Stored::out_of_range;
   }
-  const auto narrowed = static_cast<Real>(value);
   std::memcpy(bytes, &narrowed, sizeof narrowed);
   return Stored::yes;
 }

@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "client/text.hpp"
 #include "daemon/build/miss.hpp"
 
 namespace opkiln::daemon {
@@ -47,7 +48,11 @@ std::optional<cache::Entry> Builder::find(const Session& session, const Need& ne
 // One key can stand for different builds, with other headers or another compiler. So whoever
 // waited judges the result like any record, and takes a turn of its own if it does not serve.
 Obtained Builder::fetch_or_compile_once(const Session& session, const Need& need) {
-  const cache::Digest identity = cache::Digest::of(need.key.text() + need.target);
+  // Whoever names another compiler must not wait for one that hangs.
+  const cache::Digest identity = cache::Digest::of(
+      client::join({need.key.text(), need.target, session.settings.nvrtc, session.settings.nvcc,
+                    client::variable(session.caller.environment, "CXX").value_or("")},
+                   "\n"));
   const cache::Digest circumstances = circumstances_of(session, need);
   while (true) {
     std::promise<Landing> promise;

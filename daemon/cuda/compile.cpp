@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <array>
 #include <filesystem>
 
@@ -13,6 +14,7 @@
 #include "daemon/cuda/flags.hpp"
 #include "daemon/cuda/places.hpp"
 #include "daemon/files.hpp"
+#include "daemon/inputs/input_watch.hpp"
 #include "daemon/process.hpp"
 
 namespace opkiln::daemon {
@@ -21,6 +23,7 @@ namespace {
 using Words = std::vector<std::string>;
 
 constexpr std::string_view k_unit = "opkiln_unit";
+constexpr const char* k_depfile = "opkiln_unit.d";
 constexpr std::string_view k_address_prefix = "opkiln_kernel_address_";
 
 void append(Words& words, const Words& more) {
@@ -37,14 +40,24 @@ Words shared_options(const CudaPlan& plan, const CudaJob& job, const CudaFlags& 
   const char* newest = plan.toolchain.version >= 11000 ? "c++17" : "c++14";
   Words options{"-arch=" + plan.target,
                 "-std=" + (flags.standard.empty() ? newest : flags.standard)};
+  // nvcc hands its arguments to a shell and splits them at commas, so folders get plain names.
   for (const std::string& folder : job.include_dirs) {
-    options.push_back("-I" + folder);
+    const std::string link = fmt::format("opkiln_include_{}", options.size());
+    std::filesystem::create_directory_symlink(folder, job.directory + "/" + link);
+    options.push_back("-I" + link);
   }
   return options;
 }
 
 // Says what to do about a header that the compiler's own message only calls missing.
 std::string advice_on(const CudaToolchain& toolchain, const std::string& log) {
+  if (log.find("device-side kernel launch") != std::string::npos) {
+    return "\nA .cu file holds device code only. Launch its kernels from Python, or with "
+           "Context::launch from a .cpp file of the same op.";
+  }
+  if (log.find("_t\" is undefined") != std::string::npos) {
+    return "\nFor int64_t and its like, #include <stdint.h>.";
+  }
   const bool lacks_header = log.find("open source file") != std::string::npos;
   if (toolchain.compiler != CudaCompiler::nvrtc || !lacks_header) {
     return "";
@@ -58,8 +71,9 @@ std::string advice_on(const CudaToolchain& toolchain, const std::string& log) {
           ? "install NVIDIA's toolkit"
           : fmt::format("pip install 'nvidia-cuda-runtime{0}' 'nvidia-cuda-cccl{0}'", ending);
   return fmt::format(
-      "\nIf that is one of CUDA's headers, it must be of the compiler's version: {}. NVRTC has no "
-      "C++ standard library; for that, set compiler = \"nvcc\" in op.toml, or set OPKILN_NVCC.",
+      "\nIf that is one of CUDA's headers, it must be of the compiler's version: {}. The C++ "
+      "standard library needs nvcc, which is tried by itself if it is installed and OPKILN_NVRTC "
+      "is not set.",
       from);
 }
 
@@ -68,8 +82,18 @@ void run_compiler(const CudaPlan& plan, const CudaJob& job, const Words& argumen
   Outcome outcome = run({arguments, environment, job.directory, job.timeout});
   if (outcome.status != 0) {
     outcome.output.erase(outcome.output.find_last_not_of('\n') + 1);
-    client::fail("{} failed to compile for {}:\n{}{}", plan.toolchain.label(), plan.target,
-                 outcome.output, advice_on(plan.toolchain, outcome.output));
+    const std::string message =
+        fmt::format("{} failed to compile for {}:\n{}{}", plan.toolchain.label(), plan.target,
+                    outcome.output, advice_on(plan.toolchain, outcome.output));
+    const auto starts_log = [&](const std::string& folder) {
+      return outcome.output.starts_with(folder);
+    };
+    if (plan.toolchain.compiler == CudaCompiler::nvrtc &&
+        (outcome.output.find("open source file") != std::string::npos ||
+         std::ranges::any_of(plan.toolchain.include_dirs, starts_log))) {
+      throw NeedsNvcc(message);
+    }
+    client::fail("{}", message);
   }
 }
 
@@ -91,6 +115,9 @@ Words run_nvrtc(const CudaPlan& plan, const CudaJob& job) {
   }
   append(arguments, shared_options(plan, job, flags));
   append(arguments, flags.macros);
+  for (const std::string& header : job.forced_includes) {
+    arguments.push_back("--pre-include=" + header);
+  }
   for (const std::string& flag : flags.for_nvrtc) {
     if (!makes_ptx(plan) || !flag.starts_with("--ptxas-options")) {
       arguments.push_back(flag);
@@ -117,6 +144,9 @@ std::string nvcc_unit(const CudaJob& job, const Words& macros) {
       text += fmt::format("#define {}\n", macro.substr(2));
     }
   }
+  for (const std::string& header : job.forced_includes) {
+    text += fmt::format("#include \"{}\"\n", header);
+  }
   text += fmt::format("#include \"{}\"\n", job.source);
   for (std::size_t index = 0; index < job.kernels.size(); ++index) {
     text +=
@@ -133,6 +163,7 @@ Words run_nvcc(const CudaPlan& plan, const CudaJob& job) {
   Words arguments{plan.toolchain.path, "-ccbin", plan.host_compiler, "--keep", unit};
   append(arguments, {makes_ptx(plan) ? "-ptx" : "-cubin", "-o", image_name(plan)});
   append(arguments, shared_options(plan, job, flags));
+  append(arguments, {"-MD", "-MF", k_depfile});
   append(arguments, flags.for_nvcc);
   client::Environment environment = job.environment;
   environment["TMPDIR"] = ".";
@@ -176,6 +207,9 @@ CudaImage compile_cuda(const CudaPlan& plan, const CudaJob& job) {
   image.symbols =
       plan.toolchain.compiler == CudaCompiler::nvrtc ? run_nvrtc(plan, job) : run_nvcc(plan, job);
   image.bytes = read_file(job.directory + "/" + image_name(plan));
+  if (plan.toolchain.compiler == CudaCompiler::nvcc) {
+    image.files_read = parse_depfile(read_file(job.directory + "/" + k_depfile), job.directory);
+  }
   const bool is_image = makes_ptx(plan) ? image.bytes.find(".target") != std::string::npos
                                         : image.bytes.starts_with("\177ELF");
   if (!is_image || image.symbols.size() != job.kernels.size()) {

@@ -54,6 +54,15 @@ void add_libraries_to(Key& key, const CompileOptions& options, const client::Cal
                       file_digest(path).value_or(cache::Digest{}));
     }
   }
+  // -Bstatic passes over the shared library of that name.
+  for (const std::string& library : std::ranges::count(order, "-Wl,-Bstatic") > 0
+                                        ? options.libraries
+                                        : std::vector<std::string>{}) {
+    const std::string archive =
+        find_library(":lib" + library + ".a", user_library_dirs(options, caller));
+    key.add_content("archive " + client::name_of(archive),
+                    file_digest(archive).value_or(cache::Digest{}));
+  }
   key.add("libraries", order);
 }
 
@@ -65,7 +74,8 @@ std::vector<std::string> library_arguments(const CompileOptions& options,
     words.push_back("-L" + folder);
   }
   for (const std::string& library : options.libraries) {
-    words.push_back(library.starts_with('/') ? library : "-l" + library);
+    words.push_back(library.starts_with('/') || library.starts_with("-Wl,") ? library
+                                                                            : "-l" + library);
     const std::string path = find_library(library, folders);
     // CUDA's stubs are for linking only, and must never be found in place of the driver.
     if (is_shared(path) && !client::parent_of(path).ends_with("/stubs")) {

@@ -34,6 +34,12 @@ void IncludeWalk::walk(const std::vector<Source>& sources) {
   for (const Source& source : sources) {
     visit(source.place, source.text);
   }
+  for (size_t index = 0; index < m_roots.size(); ++index) {
+    if (const Place forced{static_cast<std::uint16_t>(index), m_roots[index].forced};
+        !forced.name.empty()) {
+      note(forced, file_stamp(forced.path(m_roots)));
+    }
+  }
   visit_pending();
 }
 
@@ -62,9 +68,21 @@ void IncludeWalk::walk_unreached(const std::vector<std::string>& paths) {
       }
     }
     if (!is_reached()) {
-      note({.name = path}, stamp);
+      note_both_ways(path, *stamp);
     }
     visit_pending();
+  }
+}
+
+// Nothing tells whether the compiler was given this very path or found it beside a source. In the
+// second case another checkout would read its own copy, so both must be as they are now.
+void IncludeWalk::note_both_ways(const std::string& path, const FileStamp& stamp) {
+  note({.name = path}, stamp);
+  for (size_t index = 0; index < m_roots.size(); ++index) {
+    if (const Root& root = m_roots[index];
+        root.role == Root::source && path.starts_with(root.path + "/")) {
+      note({static_cast<std::uint16_t>(index), path.substr(root.path.size() + 1)}, stamp);
+    }
   }
 }
 
@@ -181,8 +199,11 @@ void IncludeWalk::visit(const Place& place, std::string_view text) {
   const Directives directives = scan_directives(text);
   const Root::Role role =
       place.root == Place::k_absolute ? Root::include : m_roots[place.root].role;
-  // System headers mention __DATE__ in macros that nobody expands.
-  if (!directives.untrackable.empty() && role != Root::toolchain && role != Root::system) {
+  // Libraries mention these in macros that nobody expands: the compiler's own any of them, and
+  // others all but the time.
+  const bool is_time = directives.untrackable.ends_with("__");
+  if (!directives.untrackable.empty() && role != Root::toolchain &&
+      (role != Root::system || is_time)) {
     m_untrackable = place.name + " uses " + directives.untrackable;
   }
   if (directives.has_computed_include) {

@@ -48,6 +48,7 @@ class IncludeWalk {
   std::vector<Place> candidates(const Directive& directive, const Place& includer) const;
   void search(const Directive& directive, const Place& includer);
   void note(const Place& place, const std::optional<FileStamp>& stamp);
+  void note_both_ways(const std::string& path, const FileStamp& stamp);
   void note_gap(const Place& place);
   void visit(const Place& place, std::string_view text);
   void visit_pending();

@@ -25,6 +25,7 @@ struct Root {
 
   std::string path;
   Role role;
+  std::string forced;  // The file in it that -include names, if it is listed for that.
 };
 
 // In search order.

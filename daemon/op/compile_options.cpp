@@ -23,6 +23,37 @@ constexpr std::array<std::pair<Root::Role, std::string_view>, 4> k_root_flags{
      {Root::system, "-isystem"},
      {Root::after, "-idirafter"}}};
 
+// gcc's and nvcc's other spellings of the flags that name headers and macros.
+constexpr std::array<std::pair<std::string_view, std::string_view>, 10> k_long_flags{
+    {{"--include-path", "-I"},
+     {"--include-directory", "-I"},
+     {"-I", "-I"},
+     {"--system-include", "-isystem"},
+     {"-isystem", "-isystem"},
+     {"--pre-include", "-include"},
+     {"--include", "-include"},
+     {"-include", "-include"},
+     {"--define-macro", "-D"},
+     {"--undefine-macro", "-U"}}};
+
+void shorten(std::string& word) {
+  const size_t equals = word.find('=');
+  for (const auto& [spelling, usual] : k_long_flags) {
+    if (word.substr(0, equals) == spelling) {
+      word.replace(0, equals == std::string::npos ? equals : equals + 1, usual);
+      return;
+    }
+  }
+}
+
+// Linker switches that act on the libraries after them.
+bool is_positional(const std::string& word) {
+  constexpr std::array k_switches{"whole-archive", "-Bstatic", "-Bdynamic", "as-needed", "-group"};
+  return word.starts_with("-Wl,") && word.find(',', 4) == std::string::npos &&
+         std::ranges::any_of(k_switches,
+                             [&](const char* ending) { return word.ends_with(ending); });
+}
+
 // The value of `flag`, whether joined to it or the next word, if the first word is that flag.
 std::optional<std::string> take_value(std::deque<std::string>& words, std::string_view flag) {
   if (!words.front().starts_with(flag)) {
@@ -74,6 +105,7 @@ std::string with_named_files(const std::string& word, const std::string& directo
 void CompileOptions::add(const std::vector<std::string>& words, const std::string& directory) {
   int response_files = 0;
   for (std::deque<std::string> rest(words.begin(), words.end()); !rest.empty();) {
+    shorten(rest.front());
     if (take_root(rest, directory, include_roots)) {
       continue;
     }
@@ -99,18 +131,40 @@ void CompileOptions::add(const std::vector<std::string>& words, const std::strin
                    rest.front() == "-lineinfo" ? std::nullopt : take_value(rest, "-l")) {
       libraries.push_back(*name);
     } else {
-      const std::string path = client::absolute(rest.front(), directory);
-      if (!rest.front().starts_with('-') && file_stamp(path)) {
-        libraries.push_back(path);
-      } else {
-        flags.push_back(with_named_files(rest.front(), directory, named_files));
-      }
+      add_other(rest.front(), directory);
       rest.pop_front();
     }
   }
 }
 
+void CompileOptions::add_other(const std::string& word, const std::string& directory) {
+  const std::string path = client::absolute(word, directory);
+  const std::string name = client::name_of(path);
+  if (word.starts_with("-imacros")) {
+    client::fail("the headers behind -imacros cannot be tracked. Use -include.");
+  }
+  if (is_positional(word)) {
+    libraries.push_back(word);
+  } else if (word.starts_with('-') || !file_stamp(path)) {
+    flags.push_back(with_named_files(word, directory, named_files));
+  } else if (name.ends_with(".a") || name.ends_with(".o") ||
+             name.find(".so") != std::string::npos) {
+    libraries.push_back(path);
+  } else if (!flags.empty() && (flags.back() == "-Xlinker" || flags.back() == "-T")) {
+    flags.push_back(named_files.emplace_back(path));
+  } else {
+    client::fail(
+        "the flag {} is a file, but not a library. List a C++ source among the op's sources.",
+        word);
+  }
+}
+
 void CompileOptions::append_roots(Roots& roots) const {
+  for (const std::string& header : forced_includes) {
+    if (header.starts_with('/')) {
+      roots.push_back({client::parent_of(header), Root::source, client::name_of(header)});
+    }
+  }
   for (const auto& [role, flag] : k_root_flags) {
     std::ranges::copy_if(include_roots, std::back_inserter(roots),
                          [wanted = role](const Root& root) { return root.role == wanted; });

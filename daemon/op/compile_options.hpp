@@ -16,7 +16,7 @@ struct CompileOptions {
   Roots include_roots;
   std::vector<std::string> forced_includes;  // -include
   std::vector<std::string> library_dirs;
-  std::vector<std::string> libraries;    // A name as after -l, or an absolute path.
+  std::vector<std::string> libraries;    // A name as after -l, an absolute path, or a -Wl switch.
   std::vector<std::string> named_files;  // Other files that flags name, such as a linker script.
 
   // Relative paths are taken from `directory`. A word "@file" stands for the words in that file.
@@ -29,6 +29,9 @@ struct CompileOptions {
   std::vector<std::string> macro_arguments() const;
 
   void add_to(Key& key) const;
+
+ private:
+  void add_other(const std::string& word, const std::string& directory);
 };
 
 // -I and its like for `roots`, and flags that keep them out of __FILE__.

@@ -180,6 +180,10 @@ OpDescription describe_op(const client::OpSpec& spec, const client::Caller& call
   const std::string path = client::absolute(spec.op, caller.directory);
   OpDescription op{.name = client::name_of(path), .spelling = spec.op};
   if (spec.source) {
+    if (!fs::is_directory(client::parent_of(path))) {
+      fail("there is no folder {}, where the includes of {} would be. Give the text a bare name.",
+           client::parent_of(path), op.name);
+    }
     add_source(op, path, spec.source);
   } else if (spec.op.find_first_of("./") == std::string::npos) {
     read_built_in(op, caller);

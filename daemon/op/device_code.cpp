@@ -6,27 +6,34 @@
 #include "daemon/build/miss.hpp"
 #include "daemon/cuda/arch.hpp"
 #include "daemon/cuda/compile.hpp"
+#include "daemon/cuda/places.hpp"
 #include "daemon/op/device_scan.hpp"
 #include "daemon/op/worker_run.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
+// Marks what nvcc built in NVRTC's place, which serves callers whose own choice is NVRTC.
+constexpr std::string_view k_fallback_note = ", where NVRTC could not";
+
+// The last stands for all else that nvcc reads, such as the host compiler's headers.
 Roots toolkit_roots(const CudaPlan& plan) {
   Roots roots;
   for (const std::string& folder : plan.toolchain.include_dirs) {
     roots.push_back({folder, Root::toolchain});
   }
+  roots.push_back({"", Root::source});
   return roots;
 }
 
 class DeviceBuild {
  public:
-  DeviceBuild(const Session& session, const DeviceSources& sources,
-              const std::string& instantiation, const GpuWish& wish)
+  DeviceBuild(const Session& session, const DeviceSources& sources, const Snapshot& snapshot,
+              const std::string& instantiation, const GpuWish& wish, bool needs_nvcc)
       : m_session(session),
         m_sources(sources),
-        m_snapshot(decode_snapshot(sources.snapshot)),
+        m_snapshot(snapshot),
+        m_required(needs_nvcc ? std::optional(CudaCompiler::nvcc) : std::nullopt),
         m_instantiation(instantiation),
         m_wish(wish),
         m_environment(session.caller.environment) {
@@ -82,7 +89,7 @@ class DeviceBuild {
     unpack_snapshot(m_snapshot, folder);
     const SourceSet unit = unit_in(folder);
     const WorkerResult scan = scan_unit(unit, scratch);
-    track_outside_headers(unit, built);
+    std::vector<Input> inputs = outside_headers(unit, built.unrepeatable);
 
     write_file(folder + "/" + m_snapshot.sources[0], unit.sources[0].text + scan.epilogues[0]);
     auto kernels = client::decode_functions(scan.functions);
@@ -95,6 +102,8 @@ class DeviceBuild {
     for (size_t index = 0; index < kernels.size(); ++index) {
       kernels[index].symbol = image.symbols[index];
     }
+    add_files_read(image.files_read, folder, inputs);
+    built.record.inputs = encode_inputs(inputs);
     built.record.signatures = client::encode_functions(kernels);
     built.artifact = std::move(image.bytes);
     if (first_change(built.record.inputs, toolkit_roots(plan())) ||
@@ -104,16 +113,6 @@ class DeviceBuild {
     return built;
   }
 
- private:
-  // Throws Error, naming what to install, if there is none.
-  const CudaPlan& plan() {
-    if (!m_plan) {
-      const auto required = m_sources.needs_nvcc ? std::optional(CudaCompiler::nvcc) : std::nullopt;
-      m_plan = choose_cuda(m_session.caller, m_session.settings, m_wish, required, m_sources.flags);
-    }
-    return *m_plan;
-  }
-
   bool has_plan() try {
     plan();
     return true;
@@ -121,10 +120,20 @@ class DeviceBuild {
     return false;
   }
 
+ private:
+  // Throws Error, naming what to install, if there is none.
+  const CudaPlan& plan() {
+    if (!m_plan) {
+      m_plan =
+          choose_cuda(m_session.caller, m_session.settings, m_wish, m_required, m_sources.flags);
+    }
+    return *m_plan;
+  }
+
   // The first source includes the others at its end, which keeps its line numbers.
   SourceSet unit_in(const std::string& folder) const {
     const std::filesystem::path first = m_snapshot.sources.at(0);
-    SourceSet unit{.sources = {{{0, first}, m_snapshot.files.at(first)}},
+    SourceSet unit{.sources = {{{0, first}, read_file(folder + "/" + first.string())}},
                    .roots = {{folder, Root::source}},
                    .options = {.defines = m_sources.defines}};
     for (size_t index = 1; index < m_snapshot.sources.size(); ++index) {
@@ -147,7 +156,8 @@ class DeviceBuild {
                   .architecture = m_session.caller.cpu.architecture,
                   .sources = worker_sources(unit),
                   .arguments = device_scan_arguments(
-                      m_sources.flags, parse_target(plan().target).value().capability),
+                      m_sources.flags, parse_target(plan().target).value().capability,
+                      plan().toolchain.compiler, plan().toolchain.version),
                   .instantiation = m_instantiation};
     std::ranges::copy(unit.preprocessor_arguments(), std::back_inserter(job.arguments));
     return run_worker(m_session, job, scratch,
@@ -155,41 +165,59 @@ class DeviceBuild {
   }
 
   // NVRTC does not say what it read, so this takes all of the toolkit that it could have.
-  void track_outside_headers(const SourceSet& unit, Built& built) {
+  std::vector<Input> outside_headers(const SourceSet& unit, std::string& unrepeatable) {
     Roots roots = unit.roots;
     std::ranges::copy(toolkit_roots(plan()), std::back_inserter(roots));
     IncludeWalk walk(roots);
     walk.walk(unit.sources);
+    walk.walk_unreached(unit.options.forced_includes);
     std::vector<Input> outside;
     for (Input input : walk.inputs()) {
-      if (input.place.root >= unit.roots.size()) {
+      if (input.place.root >= unit.roots.size() &&
+          !input.place.path(roots).starts_with(unit.roots[0].path)) {
         input.place.root -= input.place.root == Place::k_absolute ? 0 : unit.roots.size();
         outside.push_back(std::move(input));
       }
     }
-    built.record.inputs = encode_inputs(outside);
-    built.unrepeatable =
+    unrepeatable =
         walk.untrackable().empty() ? untrackable_define(m_sources.defines) : walk.untrackable();
+    return outside;
+  }
+
+  // Flags and variables can lead nvcc to any folder.
+  void add_files_read(const std::vector<std::string>& paths, const std::string& folder,
+                      std::vector<Input>& inputs) {
+    const std::vector<std::string>& toolkit = plan().toolchain.include_dirs;
+    std::vector<std::string> covered{real_path(folder)};
+    std::ranges::transform(toolkit, std::back_inserter(covered), real_path);
+    for (const std::string& path : paths) {
+      const auto holds_it = [real = real_path(path)](const std::string& top) {
+        return real.starts_with(top + "/");
+      };
+      if (std::ranges::none_of(covered, holds_it)) {
+        inputs.push_back({{static_cast<std::uint16_t>(toolkit.size()), path.substr(1)},
+                          Input::file,
+                          file_digest(path).value_or(cache::Digest{})});
+      }
+    }
   }
 
   CudaJob job_in(const std::string& folder) const {
     CudaJob job{.directory = folder,
                 .source = m_snapshot.sources[0],
                 .include_dirs = m_snapshot.include_dirs,
+                .forced_includes = m_snapshot.forced_includes,
                 .flags = m_sources.flags,
                 .environment = m_environment,
                 .timeout = m_session.settings.compile_timeout};
     std::ranges::copy(m_sources.defines, std::back_inserter(job.flags));
-    for (const std::string& header : m_snapshot.forced_includes) {
-      job.flags.push_back("--pre-include=" +
-                          (m_snapshot.files.contains(header) ? folder + "/" + header : header));
-    }
     return job;
   }
 
   const Session& m_session;
   const DeviceSources& m_sources;
-  Snapshot m_snapshot;
+  const Snapshot& m_snapshot;
+  std::optional<CudaCompiler> m_required;
   const std::string& m_instantiation;
   GpuWish m_wish;
   client::Environment m_environment;
@@ -206,17 +234,33 @@ std::string prewarm_command(const DeviceSources& sources, const GpuWish& wish) {
 
 Obtained obtain_device_code(Builder& builder, const Session& session, const DeviceSources& sources,
                             const std::string& instantiation, const GpuWish& wish) {
-  DeviceBuild device(session, sources, instantiation, wish);
-  return builder.obtain(session,
-                        {.key = device.key(),
-                         .op = sources.name,
-                         .kind = "device",
-                         .variant = instantiation,
-                         .target = target_name(wish.arch),
-                         .remedy = prewarm_command(sources, wish),
-                         .circumstances = std::to_string(wish.driver),
-                         .judge = [&](const cache::Record& record) { return device.judge(record); },
-                         .build = [&] { return device.build(); }});
+  const Snapshot snapshot = decode_snapshot(sources.snapshot);
+  DeviceBuild device(session, sources, snapshot, instantiation, wish, sources.needs_nvcc);
+  DeviceBuild fallback(session, sources, snapshot, instantiation, wish, true);
+  const auto judge = [&](const cache::Record& record) {
+    return (record.toolchain.ends_with(k_fallback_note) ? fallback : device).judge(record);
+  };
+  const auto build = [&] {
+    try {
+      return device.build();
+    } catch (const NeedsNvcc&) {
+      if (!session.settings.nvrtc.empty() || !fallback.has_plan()) {
+        throw;
+      }
+      Built built = fallback.build();
+      built.record.toolchain += k_fallback_note;
+      return built;
+    }
+  };
+  return builder.obtain(session, {.key = device.key(),
+                                  .op = sources.name,
+                                  .kind = "device",
+                                  .variant = instantiation,
+                                  .target = target_name(wish.arch),
+                                  .remedy = prewarm_command(sources, wish),
+                                  .circumstances = std::to_string(wish.driver),
+                                  .judge = judge,
+                                  .build = build});
 }
 
 }  // namespace opkiln::daemon

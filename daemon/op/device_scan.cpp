@@ -12,6 +12,7 @@ namespace {
 
 // A load does not know the GPU, so it lists the kernels that a recent one would have.
 constexpr int k_listed_capability = 90;
+constexpr int k_listed_version = 13000;
 
 // Clang does not take the branches that NVRTC or nvcc will, so this follows all of them.
 std::vector<std::string> all_includable_files(const SourceSet& set,
@@ -29,10 +30,13 @@ Built scan_device_sources(const Session& session, const OpDescription& op) {
   const SourceSet& set = op.device;
   const ScratchDir scratch(session.scratch_parent());
   const InputWatch watch(set.roots, set.sources, set.options.defines);
-  WorkerJob job{.task = WorkerTask::scan_device,
-                .architecture = session.caller.cpu.architecture,
-                .sources = worker_sources(set),
-                .arguments = device_scan_arguments(set.options.flags, k_listed_capability)};
+  WorkerJob job{
+      .task = WorkerTask::scan_device,
+      .architecture = session.caller.cpu.architecture,
+      .sources = worker_sources(set),
+      .arguments = device_scan_arguments(
+          set.options.flags, k_listed_capability,
+          op.compiler == "nvcc" ? CudaCompiler::nvcc : CudaCompiler::nvrtc, k_listed_version)};
   std::ranges::copy(set.preprocessor_arguments(), std::back_inserter(job.arguments));
   const WorkerResult scan = run_worker(session, job, scratch, op.name);
 
@@ -54,7 +58,9 @@ Obtained obtain_device_scan(Builder& builder, const Session& session, const OpDe
     const auto change = first_change(record.inputs, op.device.roots);
     return change ? Verdict::other_headers(*change) : Verdict::serves();
   };
-  return builder.obtain(session, {.key = op.device.key("scan"),
+  Key key = op.device.key("scan");
+  key.add("compiler", op.compiler == "nvcc" ? "nvcc" : "auto");
+  return builder.obtain(session, {.key = key,
                                   .op = op.name,
                                   .kind = "scan",
                                   .variant = "kernel list",
@@ -75,8 +81,12 @@ DeviceSources device_sources(const OpDescription& op, std::string snapshot) {
 }
 
 std::vector<std::string> device_scan_arguments(const std::vector<std::string>& flags,
-                                               int capability) {
-  std::vector<std::string> words{"-std=c++17", fmt::format("-D__CUDA_ARCH__={}0", capability)};
+                                               int capability, CudaCompiler compiler, int version) {
+  std::vector<std::string> words{
+      "-std=c++17", fmt::format("-D__CUDA_ARCH__={}0", capability),
+      fmt::format("-D__CUDACC_VER_MAJOR__={}", version / 1000),
+      fmt::format("-D__CUDACC_VER_MINOR__={}", version % 1000 / 10),
+      compiler == CudaCompiler::nvrtc ? "-D__CUDACC_RTC__" : "-D__NVCC__"};
   std::ranges::copy_if(flags, std::back_inserter(words), [](const std::string& flag) {
     return flag == "-std=c++20" || flag == "--std=c++20";
   });

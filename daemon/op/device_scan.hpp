@@ -3,6 +3,7 @@
 #pragma once
 
 #include "daemon/build/builder.hpp"
+#include "daemon/cuda/toolchain.hpp"
 #include "daemon/op/snapshot.hpp"
 
 namespace opkiln::daemon {
@@ -12,8 +13,8 @@ Obtained obtain_device_scan(Builder& builder, const Session& session, const OpDe
 
 DeviceSources device_sources(const OpDescription& op, std::string snapshot);
 
-// What Clang can use of an op's device flags, to read it as for `capability`.
+// What Clang can use of an op's device flags, and the macros of that compiler for that GPU.
 std::vector<std::string> device_scan_arguments(const std::vector<std::string>& flags,
-                                               int capability);
+                                               int capability, CudaCompiler compiler, int version);
 
 }  // namespace opkiln::daemon

@@ -67,8 +67,7 @@ std::string text_for_stdin(const WorkerSource& source, const std::string& epilog
   for (const unsigned char byte : source.path) {
     name += fmt::format("\\{:03o}", byte);
   }
-  const size_t byte_order_mark = source.text.starts_with("\xef\xbb\xbf") ? 3 : 0;
-  return fmt::format("#line 1 \"{}\"\n{}{}", name, source.text.substr(byte_order_mark), epilogue);
+  return fmt::format("#line 1 \"{}\"\n{}{}", name, without_byte_order_mark(source.text), epilogue);
 }
 
 class HostBuild {
@@ -172,6 +171,9 @@ class HostBuild {
     });
     for (const std::string& feature : features_of_macros(compiler.macros)) {
       arguments.push_back("-m" + feature);
+    }
+    if (!compiler.is_clang) {
+      arguments.push_back("-fgnuc-version=" + client::split(compiler.label, " ").back());
     }
     WorkerJob scan = job(WorkerTask::scan_host, arguments);
     for (const Root& root : compiler.roots) {

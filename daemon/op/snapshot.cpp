@@ -100,7 +100,7 @@ void unpack_snapshot(const Snapshot& snapshot, const std::string& folder) {
       client::fail("the stored sources name a file outside themselves: {}. Run `opkiln verify`.",
                    name);
     }
-    write_file(folder + "/" + name, text);
+    write_file(folder + "/" + name, without_byte_order_mark(text));
   }
 }
 

@@ -1,6 +1,7 @@
 #include "daemon/server/detach.hpp"
 
 #include <fcntl.h>
+#include <sched.h>
 
 #include <array>
 #include <csignal>
@@ -56,6 +57,10 @@ Detachment::Detachment() {
   close(ends[0]);
   m_holds_parent = client::Descriptor(ends[1]);
   setsid();
+  // A rank that is pinned to one core would pin every compile. A cpuset still confines us.
+  cpu_set_t every_core;
+  std::memset(&every_core, 0xff, sizeof every_core);
+  sched_setaffinity(0, sizeof every_core, &every_core);
 }
 
 void Detachment::ready() {

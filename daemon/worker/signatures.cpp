@@ -77,14 +77,8 @@ class SignatureReader {
       }
     } else if (function.hasAttr<clang::CUDAGlobalAttr>()) {
       const bool is_template = function.getDescribedFunctionTemplate() != nullptr;
-      Scanned kernel =
-          describe(function, is_template ? FunctionKind::kernel_template : FunctionKind::kernel);
-      if (!is_template && !function.isExternallyVisible()) {
-        kernel.refusal =
-            "it is static or in an unnamed namespace, so it has no name to be found by. "
-            "Give it external linkage";
-      }
-      m_found.push_back(std::move(kernel));
+      m_found.push_back(
+          describe(function, is_template ? FunctionKind::kernel_template : FunctionKind::kernel));
     }
   }
 
@@ -190,6 +184,14 @@ class SignatureReader {
         {"opkiln::bfloat16", k_bfloat16},
         {"__nv_bfloat16", k_bfloat16},
         {"__bf16", k_bfloat16},
+        {"__half2", {DType::k_float, 16, 2}},
+        {"__nv_bfloat162", {DType::k_bfloat, 16, 2}},
+        {"float2", {DType::k_float, 32, 2}},
+        {"float4", {DType::k_float, 32, 4}},
+        {"double2", {DType::k_float, 64, 2}},
+        {"int2", {DType::k_int, 32, 2}},
+        {"int4", {DType::k_int, 32, 4}},
+        {"uchar4", {DType::k_uint, 8, 4}},
         {"std::complex<float>", {DType::k_complex, 64, 1}},
         {"std::complex<double>", {DType::k_complex, 128, 1}}};
     const auto named = by_name.find(exact_name(type));

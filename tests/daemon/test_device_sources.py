@@ -2,9 +2,10 @@
 
 import shutil
 
+import opkiln
 import pytest
 from support.devices import SimulatedGpu
-from support.toolchains import nvrtc
+from support.toolchains import nvcc, nvrtc
 
 KERNEL = """
     #include "factor.h"
@@ -33,7 +34,7 @@ def test_another_folder_and_reordered_architectures_hit(node, op):
 
 
 def test_a_header_that_only_the_real_compiler_reads(node, op):
-    (op / "factor.h").write_text('#ifdef __CUDACC_RTC__\n#include "../rtc.h"\n#endif')
+    (op / "factor.h").write_text('#ifndef __clang__\n#include "../rtc.h"\n#endif')
     for factor in (2, 3):
         node.write("rtc.h", f"#define FACTOR {factor}")
         assert states(node, op) == ["built"] * 3
@@ -66,7 +67,7 @@ def test_the_real_compiler_confirms_each_signature(node, op):
     node.write(
         "k.cu",
         """
-        #ifdef __CUDACC_RTC__
+        #ifndef __clang__
         using real = double;
         #else
         using real = float;
@@ -83,7 +84,6 @@ def test_the_real_compiler_confirms_each_signature(node, op):
     [
         ("struct S { int a; };\n__global__ void k(S config) {}", ["kernel k", "'config'", "'S'"]),
         ("\n__global__ void k(index_t n) {}", ["k.cu:2:", "index_t"]),
-        ("static __global__ void k() {}", ["k.cu:1", "static"]),
         ("__global__ void k(int) {}\n__global__ void k(float) {}", ["k is overloaded"]),
     ],
 )
@@ -103,3 +103,73 @@ def test_what_cannot_be_launched_is_refused_at_load(kiln, source, words):
 def test_a_wrong_instantiation_is_named(node, op, variant, words):
     (op / "op.toml").write_text(f'sources = ["k.cu"]\nvariants = ["{variant}"]')
     assert words in node.opkiln("prewarm", op, "--arch", "9.0", status=1).stderr
+
+
+IDIOMS = """\ufeff
+    #include <cuda.h>
+    #include <cuda_runtime.h>
+    #include <math.h>
+    #include <mma.h>
+    #include <stdint.h>
+    __global__ void wide(const float4* x, half2* y, float limit = INFINITY) { y->x = x->x * M_PI_2; }
+    static __global__ void hidden(uint64_t* x) { *x = UINT64_C(1); }
+    namespace { __global__ void unnamed(half* x) { *x = HUGE_VALF; } }
+    #if __CUDACC_VER_MAJOR__ >= 11 && CUDA_VERSION >= 11000
+    __global__ void recent() {}
+    #endif
+"""
+
+
+def test_common_idioms_load_and_compile(kiln, op):
+    (op / "k.cu").write_text(IDIOMS)
+    assert dir(kiln.load(op / "k.cu")) == ["hidden", "recent", "unnamed", "wide"]
+    assert states(kiln.node, op / "k.cu") == ["built"]
+
+
+def test_a_vector_pointer_takes_aligned_data_of_its_element(kiln, op, driver):
+    path = kiln.node.write("wide.cu", "__global__ void last(float4* x) { x->x = x->w; }")
+    driver.add_source(path)
+    last, gpu = kiln.load(path).last, SimulatedGpu(driver)
+    with pytest.raises(ValueError, match="'x' is not aligned to 16"):
+        last[1, 1](gpu.tensor([1, 2, 3, 4], "float32", offset=1))
+    values = gpu.tensor([1, 2, 3, 4], "float32")
+    last[1, 1](values)
+    assert gpu.read(values).tolist() == [4, 2, 3, 4]
+
+
+def test_parameters_that_depend_on_the_gpu_are_refused(kiln, op, driver):
+    source = "#if __CUDA_ARCH__ < 900\n#define T double\n#else\n#define T float\n#endif\n__global__ void k(T* x) {}"
+    with pytest.raises(opkiln.Error, match="not the same for every GPU"):
+        kiln.load("k.cu", source=source).k[1, 1](SimulatedGpu(driver, 1).tensor([1], "float32"))
+
+
+@pytest.mark.parametrize(
+    "header", ["type_traits", pytest.param("cub/cub.cuh", marks=pytest.mark.slow)]
+)
+def test_nvcc_steps_in_for_headers_that_nvrtc_cannot_build(node, header):
+    path = node.write(
+        "k.cu",
+        f"#include <{header}>\n__global__ void k(int* x) {{ *x = std::is_same_v<int, int>; }}",
+    )
+    assert states(node, path, CUDA_HOME=nvcc().parents[1]) == ["built"]
+    assert states(node, path, CUDA_HOME=nvcc().parents[1]) == ["cached"]
+
+
+@pytest.mark.parametrize("route", ["long flag", "forced", "odd name", "variable"])
+def test_every_route_to_a_header_is_tracked(node, route):
+    folder = "a`echo b`,c" if route == "odd name" else "inc"
+    header = node.write(f"{folder}/n.h", "#define N 1")
+    path = node.write(
+        "src/k.cu", '#ifndef N\n#include "n.h"\n#endif\n__global__ void k(int* x) { *x = N; }'
+    )
+    options, variables = {
+        "long flag": ([f"--flag=--include-path={header.parent}"], {"OPKILN_NVRTC": nvrtc("13.0")}),
+        "forced": ([f"--flag=--pre-include={header}"], {"OPKILN_NVRTC": nvrtc("13.0")}),
+        "odd name": (["--include", header.parent], {"OPKILN_NVCC": nvcc()}),
+        "variable": ([], {"OPKILN_NVCC": nvcc(), "NVCC_APPEND_FLAGS": f"-I{header.parent}"}),
+    }[route]
+    command = ["prewarm", path, "--arch", "9.0", *options]
+    node.opkiln(*command, **variables)
+    node.opkiln(*command, "--check", **variables)
+    header.write_text("#define N 2")
+    node.opkiln(*command, "--check", status=1, **variables)

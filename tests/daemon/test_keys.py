@@ -227,3 +227,23 @@ def test_a_precompiled_header_of_the_users_cannot_leave_a_stale_build(kiln):
     kiln.load(op)
     kiln.load(op)
     assert kiln.compiles() == 2
+
+
+@pytest.mark.parametrize(
+    "flags", [["-include", "../pre/pre.h"], ["--include=../pre/pre.h"], ["-Wp,-include,pre.h"]]
+)
+def test_a_forced_include_of_another_checkout_reads_its_own_headers(kiln, flags):
+    for number in (1, 2):
+        op = kiln.op("N", f"checkout{number}/op", compiler="system")
+        for folder in ("op", "pre"):
+            kiln.node.write(f"checkout{number}/{folder}/pre.h", '#include "n.h"')
+            kiln.node.write(f"checkout{number}/{folder}/n.h", f"#define N {number}")
+        assert kiln.value(op, cwd=op, flags=flags) == number
+
+
+def test_the_time_in_a_users_system_header_is_never_cached(kiln):
+    op = kiln.op("sizeof WHEN", head="#include <when.h>")
+    kiln.node.write("inc/when.h", "#define WHEN __TIME__")
+    for _ in range(2):
+        kiln.load(op, flags=["-isystem", "inc"])
+    assert kiln.compiles() == 2

@@ -233,3 +233,25 @@ def test_a_client_refuses_another_users_socket(kiln):
     assert "another user is listening" in kiln.error("cpu_adam")
     impostor.communicate("\n")
     os.unlink(path)
+
+
+def test_a_suspended_daemon_is_replaced(kiln):
+    op = kiln.op("2")
+    kiln.node.opkiln("prewarm", op)
+    kiln.error("no_such_op")
+    suspended = kiln.status()["pid"]
+    os.kill(suspended, signal.SIGSTOP)
+    try:
+        assert outputs(kiln.crowd(op, 3)) == ["2"] * 3
+        assert kiln.status()["pid"] != suspended
+    finally:
+        os.kill(suspended, signal.SIGCONT)
+    wait_until(lambda: not is_running(suspended))
+
+
+def test_a_pinned_client_does_not_pin_the_daemon(kiln):
+    core = min(os.sched_getaffinity(0))
+    kiln.node.python(
+        f"import opkiln, os; os.sched_setaffinity(0, [{core}]); opkiln.load_op({str(kiln.op('1'))!r})"
+    )
+    assert os.sched_getaffinity(kiln.status()["pid"]) >= os.sched_getaffinity(0)

@@ -163,3 +163,29 @@ def test_an_oversized_source_is_refused(kiln):
     with open(path, "wb") as file:
         file.truncate(65 << 20)
     assert "limit of 64 MiB" in kiln.error(path)
+
+
+def test_a_source_among_the_flags_is_refused(kiln):
+    kiln.node.write("helper.cpp", "")
+    assert "among the op's sources" in kiln.error(kiln.op("1"), flags=["helper.cpp"])
+
+
+def test_fast_math_leaves_the_callers_arithmetic_alone(kiln):
+    kiln.load(kiln.op("1", compiler="system"), flags=["-ffast-math"])
+    assert (np.float32(1e-40) * np.float32(1)).view(np.uint32) != 0
+
+
+def test_linker_switches_keep_their_place_among_libraries(kiln):
+    op = kiln.op(
+        "hidden ? hidden() : 0",
+        head='extern "C" __attribute__((weak, visibility("default"))) int hidden();',
+    )
+    kiln.node.write("lib.c", "int hidden(void) { return 5; }")
+    kiln.node.run("gcc", "-fPIC", "-c", "lib.c")
+    kiln.node.run("ar", "rcs", "libmine.a", "lib.o")
+    assert kiln.value(op, flags=["-Wl,--whole-archive", "libmine.a", "-Wl,--no-whole-archive"]) == 5
+
+
+def test_the_scan_sees_gccs_version_and_the_largest_float_fits(kiln):
+    source = '#include <cfloat>\n#if __GNUC__ < 7\n#error\n#endif\nextern "C" bool is_max(float x) { return x == FLT_MAX; }'
+    assert kiln.load("op.cpp", {"CXX": "g++"}, source=source).is_max(3.4028235e38)

@@ -98,3 +98,13 @@ def test_a_compilers_flood_of_output_is_cut_short(kiln, watched):
     watched.does("before", "yes noise | head -c 50000000; exit 1")
     message = kiln.error(kiln.op("1", compiler="system"))
     assert "noise" in message and len(message) < 100_000
+
+
+def test_another_compiler_does_not_wait_for_an_abandoned_one(kiln, watched):
+    op = kiln.op("1", compiler="system")
+    watched.hold()
+    client = kiln.start(op)
+    watched.wait_for(1)
+    client.kill()
+    client.communicate()
+    assert kiln.value(op, {"CXX": "g++"}) == 1

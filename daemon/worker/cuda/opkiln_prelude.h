@@ -39,6 +39,12 @@ OPKILN_VECTORS(ulonglong, unsigned long long)
 OPKILN_VECTORS(float, float)
 OPKILN_VECTORS(double, double)
 
+#define INFINITY __builtin_inff()
+#define FLT_MAX __FLT_MAX__
+#define INT_MAX __INT_MAX__
+
+using uint = unsigned;
+
 struct dim3 {
   unsigned x, y, z;
 };
@@ -46,6 +52,17 @@ struct dim3 {
 namespace std {
 using ::int16_t, ::int32_t, ::int64_t, ::int8_t, ::ptrdiff_t, ::size_t;
 using ::uint16_t, ::uint32_t, ::uint64_t, ::uint8_t, ::uintptr_t;
+
+template <bool, class T, class>
+struct conditional {
+  using type = T;
+};
+template <class T, class F>
+struct conditional<false, T, F> {
+  using type = F;
+};
+template <bool B, class T, class F>
+using conditional_t = typename conditional<B, T, F>::type;
 }  // namespace std
 
 namespace cuda {
