@@ -6,8 +6,10 @@
 
 namespace opkiln {
 
-constexpr int k_block_threads = 256;
-constexpr int k_block_elements = 8192;
+// Adam's threads take over 80 registers. With small blocks a multiprocessor still holds several,
+// so that some move data while another works out its coefficients.
+constexpr int k_block_threads = 128;
+constexpr int k_block_elements = 4096;
 
 // Both ends of a call that handles overflow. They may be the same tensor.
 struct Flags {

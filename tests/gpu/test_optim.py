@@ -7,6 +7,8 @@ import opkiln.torch
 import pytest
 import torch
 
+pytestmark = pytest.mark.unsanitized
+
 CAPTURABLE = [
     ("AdamW", dict(capturable=True, amsgrad=True)),
     ("Adam", dict(capturable=True, master_weights=True)),

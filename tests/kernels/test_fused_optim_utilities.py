@@ -43,7 +43,7 @@ def test_l2norm_of_nothing_is_zero(op, device):
 
 def test_l2norm_of_a_long_tensor_is_accurate_and_repeatable(op, device):
     # More blocks than the gathering kernel has threads.
-    x = Operands(device, {"x": "bfloat16"}, [2_200_000])
+    x = Operands(device, {"x": "bfloat16"}, [600_000])
     results = {l2norm(op, device, x.tensors["x"])[0] for _ in range(2)}
     assert_close([*results], [np.linalg.norm(x.values["x"][0])], "float32")
 
