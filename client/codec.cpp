@@ -45,6 +45,9 @@ OPKILN_PACKED(Cpu, it.architecture, it.features)
 OPKILN_PACKED(Caller, it.environment, it.directory, it.cpu, it.glibc, it.package_dirs,
               it.python_prefix)
 OPKILN_PACKED(OpSpec, it.op, it.source, it.defines, it.include_dirs, it.flags)
+OPKILN_PACKED(ExtensionSpec, it.name, it.directory, it.sources, it.texts, it.cflags, it.cuda_cflags,
+              it.ldflags, it.torch_dir, it.torch_includes, it.python_include, it.python_abi,
+              it.cuda_home, it.nvcc)
 OPKILN_PACKED(GpuTarget, it.capability, it.driver)
 
 // These two are stored in records: a change needs a new k_key_version.
@@ -62,6 +65,7 @@ std::string write_packed(const nlohmann::json& value) {
 
 std::string encode(const Caller& caller) { return write_packed(caller); }
 std::string encode(const OpSpec& spec) { return write_packed(spec); }
+std::string encode(const ExtensionSpec& spec) { return write_packed(spec); }
 std::string encode(const GpuTarget& gpu) { return write_packed(gpu); }
 std::string encode_functions(const std::vector<Function>& functions) {
   return write_packed(functions);
@@ -69,6 +73,7 @@ std::string encode_functions(const std::vector<Function>& functions) {
 
 Caller decode_caller(std::string_view bytes) { return unpack<Caller>(bytes); }
 OpSpec decode_op_spec(std::string_view bytes) { return unpack<OpSpec>(bytes); }
+ExtensionSpec decode_extension_spec(std::string_view bytes) { return unpack<ExtensionSpec>(bytes); }
 GpuTarget decode_gpu_target(std::string_view bytes) { return unpack<GpuTarget>(bytes); }
 std::vector<Function> decode_functions(std::string_view bytes) {
   return bytes.empty() ? std::vector<Function>{} : unpack<std::vector<Function>>(bytes);

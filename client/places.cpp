@@ -104,7 +104,7 @@ std::string store_dir(const Caller& caller, const std::string& chosen) {
   return private_dir({"/var/tmp", "/tmp", "/dev/shm"}) + "/store";
 }
 
-std::string socket_path(const Caller& caller, const std::string& store) {
+std::string runtime_dir(const Caller& caller) {
   // /tmp comes first: a login's runtime folder goes away at logout, while its jobs run on.
   std::vector<std::string> parents{"/tmp", "/dev/shm"};
   for (const char* name : {"XDG_RUNTIME_DIR", "TMPDIR"}) {
@@ -113,11 +113,15 @@ std::string socket_path(const Caller& caller, const std::string& store) {
       parents.push_back(parent);
     }
   }
+  return private_dir(parents);
+}
+
+std::string socket_path(const Caller& caller, const std::string& store) {
   struct stat mounts{};
   stat("/proc/self/ns/mnt", &mounts);
   const std::string identity = fmt::format("{}{}{}\n{}", identify(installation().command()),
                                            identify(installation().worker()), mounts.st_ino, store);
-  return fmt::format("{}/{:016x}.sock", private_dir(parents), std::hash<std::string>{}(identity));
+  return fmt::format("{}/{:016x}.sock", runtime_dir(caller), std::hash<std::string>{}(identity));
 }
 
 }  // namespace opkiln::client

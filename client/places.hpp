@@ -15,7 +15,10 @@ std::vector<std::string> config_files(const Caller& caller);
 // and shared memory do not hold.
 std::string store_dir(const Caller& caller, const std::string& chosen);
 
-// One for each user, opkiln build, mount namespace and store, in a folder that only we can enter.
+// A folder on this machine that only we can enter, for what need not outlive a reboot.
+std::string runtime_dir(const Caller& caller);
+
+// One in that folder for each opkiln build, mount namespace and store.
 std::string socket_path(const Caller& caller, const std::string& store);
 
 }  // namespace opkiln::client

@@ -24,6 +24,7 @@ enum class MessageKind : std::uint32_t {
   status,    // This and the next two have no parts at all.
   flush,
   stop,
+  extension,       // ExtensionSpec. Done: the library, its digest.
   progress = 100,  // What the daemon is doing, to show if it takes long.
   warning,         // Text to show now.
   error,           // Text.

@@ -25,4 +25,9 @@ LoadedKernels request_kernels(std::string_view device_sources, std::string_view 
   return {.image = std::move(reply.part(0)), .kernels = decode_functions(reply.part(1))};
 }
 
+BuiltExtension request_extension(const ExtensionSpec& spec, const Interrupted& interrupted) {
+  Message reply = ask_daemon(MessageKind::extension, {encode(spec)}, interrupted);
+  return {.bytes = std::move(reply.part(0)), .digest = std::move(reply.part(1))};
+}
+
 }  // namespace opkiln::client

@@ -28,20 +28,24 @@ std::unordered_map<std::uint64_t, RememberedDigest> g_digests;
 
 std::int64_t nanoseconds(timespec time) { return time.tv_sec * k_second_ns + time.tv_nsec; }
 
-bool has_settled(const FileStamp& stamp, std::int64_t now) {
-  return now - stamp.changed_ns >
-         (stamp.changed_ns % k_second_ns == 0 ? k_coarse_tick_ns : k_fine_tick_ns);
-}
-
-}  // namespace
-
-std::optional<FileStamp> file_stamp(const std::string& path) {
+std::optional<FileStamp> stamp_of(const std::string& path, mode_t kind) {
   struct stat info{};
-  if (stat(path.c_str(), &info) != 0 || !S_ISREG(info.st_mode)) {
+  if (stat(path.c_str(), &info) != 0 || (info.st_mode & S_IFMT) != kind) {
     return std::nullopt;
   }
   return FileStamp{info.st_dev, info.st_ino, info.st_size, nanoseconds(info.st_mtim),
                    nanoseconds(info.st_ctim)};
+}
+
+}  // namespace
+
+std::optional<FileStamp> file_stamp(const std::string& path) { return stamp_of(path, S_IFREG); }
+
+std::optional<FileStamp> folder_stamp(const std::string& path) { return stamp_of(path, S_IFDIR); }
+
+bool has_settled(const FileStamp& stamp, std::int64_t now) {
+  return now - stamp.changed_ns >
+         (stamp.changed_ns % k_second_ns == 0 ? k_coarse_tick_ns : k_fine_tick_ns);
 }
 
 std::int64_t file_clock_ns() {

@@ -22,6 +22,12 @@ struct FileStamp {
 
 std::optional<FileStamp> file_stamp(const std::string& path);
 
+// Changes when a name in the folder comes, goes or is replaced.
+std::optional<FileStamp> folder_stamp(const std::string& path);
+
+// Whether any change from `now` on is sure to give another stamp.
+bool has_settled(const FileStamp& stamp, std::int64_t now);
+
 // The clock that stamps files, which lags the precise one by up to a tick.
 std::int64_t file_clock_ns();
 

@@ -1,17 +1,10 @@
 // opkiln._native. _native.pyi describes it.
 #include "client/caller.hpp"
+#include "client/python/extension.hpp"
 #include "client/python/function.hpp"
 
 namespace opkiln::python {
 namespace {
-
-std::vector<std::string> read_strings(PyObject* list) {
-  std::vector<std::string> strings;
-  for (Py_ssize_t index = 0; index < PyList_Size(list); ++index) {
-    strings.emplace_back(view_bytes(PyList_GetItem(list, index)));
-  }
-  return strings;
-}
 
 client::OpSpec read_spec(PyObject* arguments) {
   const char* op = nullptr;
@@ -23,15 +16,12 @@ client::OpSpec read_spec(PyObject* arguments) {
                        &include_dirs, &PyList_Type, &flags) == 0) {
     throw PythonError{};
   }
-  client::OpSpec spec{
-      .op = op, .include_dirs = read_strings(include_dirs), .flags = read_strings(flags)};
+  client::OpSpec spec{.op = op,
+                      .defines = read_string_map(defines),
+                      .include_dirs = read_strings(include_dirs),
+                      .flags = read_strings(flags)};
   if (source != Py_None) {
     spec.source = view_bytes(source);
-  }
-  PyObject* name = nullptr;
-  PyObject* value = nullptr;
-  for (Py_ssize_t position = 0; PyDict_Next(defines, &position, &name, &value) != 0;) {
-    spec.defines.emplace(view_bytes(name), view_bytes(value));
   }
   return spec;
 }
@@ -77,7 +67,19 @@ PyObject* load(PyObject*, PyObject* arguments) {
   });
 }
 
-PyMethodDef g_module_functions[] = {{"load", load, METH_VARARGS}, {}};
+PyObject* extension(PyObject*, PyObject* fields) {
+  return guarded([&] {
+    note_python_paths();
+    return obtain_extension(fields);
+  });
+}
+
+PyObject* private_folder(PyObject*, PyObject*) { return guarded(make_private_folder); }
+
+PyMethodDef g_module_functions[] = {{"load", load, METH_VARARGS},
+                                    {"extension", extension, METH_O},
+                                    {"private_folder", private_folder, METH_NOARGS},
+                                    {}};
 PyModuleDef g_module{PyModuleDef_HEAD_INIT, "opkiln._native", nullptr, -1, g_module_functions};
 
 Ref make_module() {

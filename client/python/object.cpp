@@ -36,6 +36,24 @@ std::string_view view_bytes(PyObject* bytes) {
   return {data, static_cast<std::size_t>(size)};
 }
 
+std::vector<std::string> read_strings(PyObject* list) {
+  std::vector<std::string> strings;
+  for (Py_ssize_t index = 0; index < PyList_Size(list); ++index) {
+    strings.emplace_back(view_bytes(PyList_GetItem(list, index)));
+  }
+  return strings;
+}
+
+std::map<std::string, std::string> read_string_map(PyObject* dictionary) {
+  std::map<std::string, std::string> strings;
+  PyObject* name = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(dictionary, &position, &name, &value) != 0;) {
+    strings.emplace(view_bytes(name), view_bytes(value));
+  }
+  return strings;
+}
+
 std::string to_string(PyObject* object) {
   const Ref text = own(PyObject_Str(object));
   return std::string(

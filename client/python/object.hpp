@@ -3,9 +3,11 @@
 
 #include <Python.h>
 
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace opkiln::python {
 
@@ -48,6 +50,8 @@ Ref optional_attribute(PyObject* object, PyObject* name);
 
 long long to_integer(PyObject* object);
 std::string_view view_bytes(PyObject* bytes);
+std::vector<std::string> read_strings(PyObject* list);
+std::map<std::string, std::string> read_string_map(PyObject* dictionary);
 std::string to_string(PyObject* object);
 std::string type_name(PyObject* object);
 Ref make_text(std::string_view text);

@@ -27,8 +27,7 @@ cache::Digest circumstances_of(const Session& session, const Need& need) {
 }  // namespace
 
 Obtained Builder::obtain(const Session& session, const Need& need) {
-  const bool may_compile = !session.settings.no_compile && session.purpose != Purpose::check &&
-                           session.purpose != Purpose::explain;
+  const bool may_compile = session.may_compile();
   if (auto hit =
           find(session, need, may_compile ? cache::Lookup::local : cache::Lookup::everywhere)) {
     return {std::move(*hit)};
@@ -37,6 +36,15 @@ Obtained Builder::obtain(const Session& session, const Need& need) {
     throw Miss(m_cache, session, need);
   }
   return fetch_or_compile_once(session, need);
+}
+
+std::optional<cache::Entry> Builder::find_before_building(const Session& session,
+                                                          const Need& need) {
+  auto hit = find(session, need, cache::Lookup::everywhere);
+  if (!hit && !session.may_compile()) {
+    throw Miss(m_cache, session, need);
+  }
+  return hit;
 }
 
 std::optional<cache::Entry> Builder::find(const Session& session, const Need& need,

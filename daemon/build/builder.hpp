@@ -29,6 +29,10 @@ class Builder {
   // never remembered: the cause may be a timeout, memory or a package that is then installed.
   Obtained obtain(const Session& session, const Need& need);
 
+  // For a caller that must obtain other things before `need` can be built. Nothing means that it
+  // is to be built; where that is not allowed, this throws Miss.
+  std::optional<cache::Entry> find_before_building(const Session& session, const Need& need);
+
   cache::Cache& cache() { return m_cache; }
 
  private:

@@ -54,6 +54,12 @@ void Key::add_content(const std::string& name, const cache::Digest& digest) {
   add(name, std::string(k_content_mark) + digest.hex());
 }
 
+void Key::add_all(const std::string& prefix, const Key& other) {
+  for (const auto& [name, value] : other.m_parts) {
+    add(prefix + name, value);
+  }
+}
+
 std::string Key::text() const {
   std::string text;
   for (const auto& [name, value] : m_parts) {

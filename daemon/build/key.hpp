@@ -17,6 +17,7 @@ class Key {
   void add(const std::string& name, std::string value);
   void add(const std::string& name, const std::vector<std::string>& words);
   void add_content(const std::string& name, const cache::Digest& digest);
+  void add_all(const std::string& prefix, const Key& other);
 
   // Unambiguous whatever bytes the parts hold. Records keep it as their key_parts.
   std::string text() const;

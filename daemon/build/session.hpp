@@ -29,6 +29,9 @@ struct Session {
   bool wants_exact_target() const {
     return purpose == Purpose::prewarm || purpose == Purpose::check;
   }
+  bool may_compile() const {
+    return !settings.no_compile && purpose != Purpose::check && purpose != Purpose::explain;
+  }
   std::string scratch_parent() const;
 };
 

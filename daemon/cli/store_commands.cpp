@@ -6,6 +6,7 @@
 
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/opened_store.hpp"
+#include "daemon/extension/precompiled.hpp"
 #include "daemon/cli/report.hpp"
 
 namespace opkiln::daemon {
@@ -155,6 +156,8 @@ int collect_garbage(const Invocation& invocation) {
   OpenedStore opened(invocation.caller);
   const std::int64_t evicted = opened.store.collect_garbage(opened.settings.max_size);
   const cache::Usage usage = opened.store.usage();
+  const std::uint64_t limit = opened.settings.max_size;
+  trim_precompiled(opened.settings.cache_dir, limit - std::min<std::uint64_t>(limit, usage.size));
   if (invocation.has("--json")) {
     print_json({{"evicted", evicted}, {"records", usage.records}, {"size", usage.size}});
   } else {

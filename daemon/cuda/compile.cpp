@@ -16,19 +16,14 @@
 #include "daemon/files.hpp"
 #include "daemon/inputs/input_watch.hpp"
 #include "daemon/process.hpp"
+#include "daemon/words.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
-using Words = std::vector<std::string>;
-
 constexpr std::string_view k_unit = "opkiln_unit";
 constexpr const char* k_depfile = "opkiln_unit.d";
 constexpr std::string_view k_address_prefix = "opkiln_kernel_address_";
-
-void append(Words& words, const Words& more) {
-  words.insert(words.end(), more.begin(), more.end());
-}
 
 bool makes_ptx(const CudaPlan& plan) { return plan.target.starts_with("compute_"); }
 

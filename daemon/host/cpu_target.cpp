@@ -71,6 +71,8 @@ CpuTarget cpu_target(const client::Cpu& cpu, const std::string& chosen) {
   return {k_arm_level, cpu};
 }
 
+bool is_native(std::string_view flag) { return flag == "-march=native" || flag == "-mcpu=native"; }
+
 std::vector<std::string> level_flags(const CpuTarget& target) {
   std::vector<std::string> flags = as_feature_flags(named_cpu_target(target.name).cpu.features);
   flags.insert(flags.begin(), target.name == k_arm_level ? "-march=armv8-a" : "-march=x86-64");

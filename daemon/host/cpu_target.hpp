@@ -20,6 +20,9 @@ CpuTarget named_cpu_target(const std::string& name);
 // `chosen` if there is one, which the CPU must be able to run; else the best level that it has.
 CpuTarget cpu_target(const client::Cpu& cpu, const std::string& chosen);
 
+// Whether the flag asks for the CPU that the compiler runs on.
+bool is_native(std::string_view flag);
+
 // Flags that select the level's features, also in compilers that predate the levels' names.
 std::vector<std::string> level_flags(const CpuTarget& target);
 

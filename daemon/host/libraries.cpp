@@ -8,9 +8,7 @@
 #include "daemon/file_digests.hpp"
 
 namespace opkiln::daemon {
-namespace {
 
-// Empty if there is none.
 std::string find_library(const std::string& library, const std::vector<std::string>& folders) {
   if (library.starts_with('/')) {
     return library;
@@ -41,8 +39,6 @@ std::vector<std::string> user_library_dirs(const CompileOptions& options,
 bool is_shared(const std::string& path) {
   return client::name_of(path).find(".so") != std::string::npos;
 }
-
-}  // namespace
 
 void add_libraries_to(Key& key, const CompileOptions& options, const client::Caller& caller) {
   std::vector<std::string> order;

@@ -10,6 +10,15 @@
 
 namespace opkiln::daemon {
 
+// `library` is as in CompileOptions. Empty if there is none.
+std::string find_library(const std::string& library, const std::vector<std::string>& folders);
+
+// Those of -L and LIBRARY_PATH.
+std::vector<std::string> user_library_dirs(const CompileOptions& options,
+                                           const client::Caller& caller);
+
+bool is_shared(const std::string& path);
+
 // Those in the user's folders go by content. A shared one also goes by its folder, which the op
 // must remember in order to find it when it is loaded.
 void add_libraries_to(Key& key, const CompileOptions& options, const client::Caller& caller);

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "daemon/file_digests.hpp"
+#include "daemon/inputs/quiet_inputs.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -40,6 +41,28 @@ std::optional<std::string> change_of(const Input& input, const std::string& path
   return std::nullopt;
 }
 
+std::optional<std::string> first_change_among(std::string_view inputs, const Roots& roots) {
+  for (Input input; !inputs.empty() && take_input(inputs, input);) {
+    if (auto change = change_of(input, input.place.path(roots))) {
+      return change;
+    }
+  }
+  return std::nullopt;
+}
+
+// Empty if the first is malformed.
+std::string_view take_inputs_of_one_root(std::string_view& inputs, std::uint16_t& root) {
+  const std::string_view all = inputs;
+  Input input;
+  for (std::string_view rest = inputs; !rest.empty() && take_input(rest, input); inputs = rest) {
+    if (inputs.size() < all.size() && input.place.root != root) {
+      break;
+    }
+    root = input.place.root;
+  }
+  return all.substr(0, all.size() - inputs.size());
+}
+
 }  // namespace
 
 std::string Place::path(const Roots& roots) const {
@@ -59,15 +82,27 @@ std::string encode_inputs(const std::vector<Input>& inputs) {
   return bytes;
 }
 
+std::vector<Input> decode_inputs(std::string_view bytes) {
+  std::vector<Input> inputs;
+  for (Input input; !bytes.empty() && take_input(bytes, input); input = {}) {
+    inputs.push_back(std::move(input));
+  }
+  return inputs;
+}
+
 std::optional<std::string> first_change(std::string_view inputs, const Roots& roots) {
-  for (Input input; !inputs.empty();) {
-    if (!take_input(inputs, input)) {
+  const auto check = [&](std::string_view some) { return first_change_among(some, roots); };
+  while (!inputs.empty()) {
+    std::uint16_t root = 0;
+    const std::string_view run = take_inputs_of_one_root(inputs, root);
+    if (run.empty()) {
       return "its list of headers is damaged";
     }
-    if (input.place.root < roots.size() || input.place.root == Place::k_absolute) {
-      if (auto change = change_of(input, input.place.path(roots))) {
-        return change;
-      }
+    auto change = root < roots.size()         ? check_unless_quiet(run, roots[root].path, check)
+                  : root == Place::k_absolute ? check(run)
+                                              : std::nullopt;
+    if (change) {
+      return change;
     }
   }
   return std::nullopt;

@@ -52,6 +52,7 @@ struct Input {
 
 // For each: the state, the root in 2 bytes (low first), a file's digest, the name and a NUL.
 std::string encode_inputs(const std::vector<Input>& inputs);
+std::vector<Input> decode_inputs(std::string_view bytes);
 
 // The first input that is no longer so, as "header util.h changed". Inputs under numbers that
 // `roots` lacks are passed over, which is how a machine with no compiler checks the rest.

@@ -159,6 +159,20 @@ void CompileOptions::add_other(const std::string& word, const std::string& direc
   }
 }
 
+void CompileOptions::add_variable_roots(const client::Caller& caller) {
+  for (const auto& [name, role] :
+       {std::pair("CPATH", Root::include), std::pair("CPLUS_INCLUDE_PATH", Root::system)}) {
+    const std::string folders = client::variable(caller.environment, name).value_or("");
+    for (size_t start = 0; !folders.empty() && start <= folders.size();) {
+      // An empty entry is the working directory.
+      const size_t end = std::min(folders.find(':', start), folders.size());
+      include_roots.push_back(
+          {client::absolute(folders.substr(start, end - start), caller.directory), role});
+      start = end + 1;
+    }
+  }
+}
+
 void CompileOptions::append_roots(Roots& roots) const {
   for (const std::string& header : forced_includes) {
     if (header.starts_with('/')) {

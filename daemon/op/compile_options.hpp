@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "client/caller.hpp"
 #include "daemon/build/key.hpp"
 #include "daemon/inputs/inputs.hpp"
 
@@ -21,6 +22,10 @@ struct CompileOptions {
 
   // Relative paths are taken from `directory`. A word "@file" stands for the words in that file.
   void add(const std::vector<std::string>& words, const std::string& directory);
+
+  // Those of CPATH and its like. As explicit folders they reach every compiler alike, and are keyed
+  // by what is found in them.
+  void add_variable_roots(const client::Caller& caller);
 
   // Appends the folders in the order that compilers search them.
   void append_roots(Roots& roots) const;

@@ -116,21 +116,6 @@ void add_caller_options(OpDescription& op, const client::OpSpec& spec,
   std::ranges::copy(given.include_roots, std::back_inserter(op.device.options.include_roots));
 }
 
-// As explicit folders they reach every compiler alike, and are keyed by what is found in them.
-void add_variable_roots(CompileOptions& options, const client::Caller& caller) {
-  for (const auto& [name, role] :
-       {std::pair("CPATH", Root::include), std::pair("CPLUS_INCLUDE_PATH", Root::system)}) {
-    const std::string folders = client::variable(caller.environment, name).value_or("");
-    for (size_t start = 0; !folders.empty() && start <= folders.size();) {
-      // An empty entry is the working directory.
-      const size_t end = std::min(folders.find(':', start), folders.size());
-      options.include_roots.push_back(
-          {client::absolute(folders.substr(start, end - start), caller.directory), role});
-      start = end + 1;
-    }
-  }
-}
-
 }  // namespace
 
 Key SourceSet::key(std::string_view kind) const {
@@ -199,10 +184,10 @@ OpDescription describe_op(const client::OpSpec& spec, const client::Caller& call
   }
   add_caller_options(op, spec, caller.directory);
   if (!op.built_in) {
-    add_variable_roots(op.host.options, caller);
+    op.host.options.add_variable_roots(caller);
   }
   if (op.compiler == "nvcc") {
-    add_variable_roots(op.device.options, caller);
+    op.device.options.add_variable_roots(caller);
   }
   for (SourceSet* set : {&op.host, &op.device}) {
     set->options.append_roots(set->roots);

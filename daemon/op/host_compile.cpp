@@ -5,22 +5,13 @@
 #include "client/error.hpp"
 #include "client/text.hpp"
 #include "daemon/host/libraries.hpp"
+#include "daemon/host/text_compile.hpp"
 #include "daemon/inputs/input_watch.hpp"
 #include "daemon/op/worker_run.hpp"
+#include "daemon/words.hpp"
 
 namespace opkiln::daemon {
 namespace {
-
-using Words = std::vector<std::string>;
-
-Words operator+(Words words, const Words& more) {
-  words.insert(words.end(), more.begin(), more.end());
-  return words;
-}
-
-bool is_native(const std::string& flag) {
-  return flag == "-march=native" || flag == "-mcpu=native";
-}
 
 bool has_flag(const Words& flags, std::string_view prefix) {
   return std::ranges::any_of(flags,
@@ -46,28 +37,11 @@ bool needs_system_linker(const CompileOptions& options) {
              for_linker, [&](const std::string& flag) { return has_flag(options.flags, flag); });
 }
 
-// An older compiler does not know a newer CPU's every feature.
 Words system_code_flags(const Session& session, const Words& command, const CompileOptions& options,
                         const CpuTarget& target) {
-  Words known;
-  if (asks_for_native(options)) {
-    const auto native =
-        features_of_macros(probe_system_compiler(session, command, {"-march=native"})->macros);
-    std::ranges::copy_if(extra_feature_flags(target), std::back_inserter(known),
-                         [&](const std::string& flag) {
-                           return std::ranges::binary_search(native, flag.substr(2));
-                         });
-  }
-  return code_flags(options, target, known);
-}
-
-// The text that was keyed goes in on stdin, where "includes" start from the working directory.
-std::string text_for_stdin(const WorkerSource& source, const std::string& epilogue) {
-  std::string name;
-  for (const unsigned char byte : source.path) {
-    name += fmt::format("\\{:03o}", byte);
-  }
-  return fmt::format("#line 1 \"{}\"\n{}{}", name, without_byte_order_mark(source.text), epilogue);
+  return code_flags(
+      options, target,
+      asks_for_native(options) ? known_extra_flags(session, command, target) : Words{});
 }
 
 class HostBuild {
@@ -121,25 +95,21 @@ class HostBuild {
     Words objects;
     Words files_read;
     for (const WorkerSource& source : worker_sources(m_op.host)) {
-      const std::string stem = m_scratch / std::to_string(objects.size());
-      write_file(stem + ".cpp", text_for_stdin(source, scan.epilogues[objects.size()]));
-      objects.push_back(stem + ".o");
       // Unique symbols would hand a reloaded op the static variables of its earlier self.
-      const Words gcc_only{"-fno-gnu-unique", "-fno-canonical-system-headers"};
-      Command command =
-          command_for(*compiler, flags + m_op.host.preprocessor_arguments() +
-                                     (compiler->is_clang ? Words{} : gcc_only) +
-                                     Words{"-MD", "-MT", "op", "-MF", stem + ".d", "-c", "-o",
-                                           objects.back(), "-x", "c++", "-"});
-      command.input = stem + ".cpp";
-      command.directory = client::parent_of(source.path);
-      check_compiled(run(command), "compile " + m_op.name);
-      files_read = files_read + parse_depfile(read_file(stem + ".d"), command.directory);
+      const Words arguments = flags + m_op.host.preprocessor_arguments() +
+                              (compiler->is_clang ? Words{} : Words{"-fno-gnu-unique"});
+      const TextCompile job{.action = "compile " + m_op.name,
+                            .path = source.path,
+                            .text = source.text + scan.epilogues[objects.size()],
+                            .arguments = arguments,
+                            .output = m_scratch / fmt::format("{}.o", objects.size())};
+      files_read = files_read + compile_text(m_session, *compiler, job, m_scratch);
+      objects.push_back(job.output);
     }
     check_compiled(
-        run(command_for(*compiler, Words{"-shared", "-Wl,-z,defs", "-o", m_scratch / "op.so"} +
-                                       objects + flags +
-                                       library_arguments(m_op.host.options, m_session.caller))),
+        run(scratch_command(m_session, compiler->command, m_scratch,
+                            Words{"-shared", "-Wl,-z,defs", "-o", m_scratch / "op.so"} + objects +
+                                flags + library_arguments(m_op.host.options, m_session.caller))),
         fmt::format("link {} (define what is missing, or list its library in op.toml)", m_op.name));
 
     Roots roots = m_op.host.roots;
@@ -154,12 +124,6 @@ class HostBuild {
     built.record.fingerprint = compiler->fingerprint;
     built.record.toolchain = compiler->label;
     return built;
-  }
-
-  Command command_for(const SystemCompiler& compiler, const Words& arguments) const {
-    Command command = compiler_command(m_session, compiler.command, arguments);
-    command.environment["TMPDIR"] = m_scratch.path();
-    return command;
   }
 
   // Clang reads that compiler's C and C++ library, but its own intrinsics. Of the flags it takes

@@ -4,6 +4,7 @@
 
 #include "client/codec.hpp"
 #include "client/error.hpp"
+#include "daemon/extension/extension.hpp"
 #include "daemon/op/device_code.hpp"
 #include "daemon/op/device_scan.hpp"
 #include "daemon/op/host_library.hpp"
@@ -73,6 +74,16 @@ std::vector<std::string> answer_kernels(Builder& builder, const Session& session
   return {std::move(code.artifact), code.record->signatures};
 }
 
+std::vector<std::string> answer_extension(Builder& builder, const Session& session,
+                                          const client::ExtensionSpec& spec) {
+  const CpuTarget target = cpu_target(session.caller.cpu, session.settings.cpu);
+  cache::Entry library = obtain_extension(builder, session, spec, target).entry;
+  std::vector<std::string> parts(2);
+  parts[0] = std::move(library.artifact);
+  parts[1] = library.record->artifact.hex();
+  return parts;
+}
+
 }  // namespace
 
 std::vector<std::string> answer(Builder& builder, const Session& session,
@@ -82,6 +93,8 @@ std::vector<std::string> answer(Builder& builder, const Session& session,
       return answer_load(builder, session, client::decode_op_spec(request.part(1)));
     case client::MessageKind::kernels:
       return answer_kernels(builder, session, request);
+    case client::MessageKind::extension:
+      return answer_extension(builder, session, client::decode_extension_spec(request.part(1)));
     default:
       client::fail("the daemon does not know this kind of request. Reinstall opkiln.");
   }

@@ -1,5 +1,6 @@
 """PyTorch optimizers and layers that run on opkiln's ops. Ops are loaded on first use."""
 
+from ._extensions import load, load_inline
 from ._norm import LayerNorm, RMSNorm, layer_norm, rms_norm
 from ._optimizers import LAMB, SGD, Adagrad, Adam, AdamW, Lion
 
@@ -13,5 +14,7 @@ __all__ = [
     "Lion",
     "RMSNorm",
     "layer_norm",
+    "load",
+    "load_inline",
     "rms_norm",
 ]

@@ -1,0 +1,161 @@
+"""torch.utils.cpp_extension's load and load_inline, with the daemon in place of ninja."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
+import os
+import re
+import threading
+from types import ModuleType
+from typing import Any, Callable
+
+import torch
+
+from .. import _native
+from ._extensions_recipe import MODULE, NotOursError, Recipes, replace_file
+from ._extensions_spec import build_directory, describe
+
+# A later torch's further arguments are left to it, unless they keep their defaults.
+_UNDERSTOOD = {
+    *("name", "sources", "cpp_sources", "cuda_sources", "sycl_sources", "functions"),
+    *("extra_cflags", "extra_cuda_cflags", "extra_sycl_cflags", "extra_ldflags"),
+    *("extra_include_paths", "build_directory", "verbose", "with_cuda", "with_sycl"),
+    *("is_python_module", "is_standalone", "with_pytorch_error_handling", "keep_intermediates"),
+    *("use_pch", "no_implicit_headers", "gil_not_used"),
+}
+_OPS_UNDER_ITS_NAME = rb"TORCH_LIBRARY\w*\(\s*TORCH_EXTENSION_NAME\b"
+
+_originals: dict[str, Callable[..., Any]] = {}
+_loading = threading.RLock()
+_loaded: dict[str, dict[str, Any]] = {}  # By name, then by digest.
+
+
+def load(*args: Any, **kwargs: Any) -> Any:
+    """Build a torch extension from source files, unless a cache has it, and load it.
+
+    Takes and returns what `torch.utils.cpp_extension.load` does in the installed torch.
+    """
+    return _serve("load", args, kwargs)
+
+
+def load_inline(*args: Any, **kwargs: Any) -> Any:
+    """Build a torch extension from strings, unless a cache has it, and load it.
+
+    Takes and returns what `torch.utils.cpp_extension.load_inline` does in the installed torch.
+    """
+    return _serve("load_inline", args, kwargs)
+
+
+class _TorchSignature:
+    """Where inspect and help() end up by way of __wrapped__, so that nothing is asked at import."""
+
+    def __init__(self, function: str) -> None:
+        self._function = function
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return Recipes().signature(self._function)
+
+
+for _function in (load, load_inline):
+    vars(_function)["__wrapped__"] = _TorchSignature(_function.__name__)
+
+
+def stand_in(module: ModuleType) -> None:
+    """Make the load and load_inline of `module`, which is torch.utils.cpp_extension, ours."""
+    for name in ("load", "load_inline"):
+        if name not in _originals:
+            original = _originals[name] = getattr(module, name)
+            setattr(module, name, functools.wraps(original)(_server_of(name)))
+
+
+def _server_of(function: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _serve(function, args, kwargs)
+
+
+def _serve(function: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    recipes = Recipes()
+    try:
+        arguments = _bind(recipes.signature(function), args, kwargs)
+        fields = describe(arguments, recipes)
+    except NotOursError:
+        pass
+    else:
+        return _obtain(arguments, fields, recipes)
+    original = _originals.get(function) or getattr(importlib.import_module(MODULE), function)
+    return original(*args, **kwargs)
+
+
+def _bind(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any]:
+    bound = signature.bind(*args, **kwargs)
+    for name, value in bound.arguments.items():
+        if name not in _UNDERSTOOD and value is not signature.parameters[name].default:
+            raise NotOursError
+    bound.apply_defaults()
+    if bound.arguments["is_python_module"] and bound.arguments.get("is_standalone"):
+        raise ValueError("a standalone program is no module: pass is_python_module=False too")
+    return dict(bound.arguments)
+
+
+def _obtain(arguments: dict[str, Any], fields: dict[str, Any], recipes: Recipes) -> Any:
+    path, digest = _native.extension(fields)
+    if arguments.get("is_standalone"):
+        return _export(arguments, path, digest, arguments["name"])
+    with _loading:
+        versions = _loaded.setdefault(arguments["name"], {})
+        identity = f"{digest} {bool(arguments['is_python_module'])}"
+        if identity in versions:
+            return versions[identity]
+        if versions and _names_its_ops(fields):
+            # torch would abort at a second library of one name, and so it renames the extension.
+            renamed = {**arguments, "name": f"{arguments['name']}_v{len(versions)}"}
+            versions[identity] = _obtain(renamed, describe(renamed, recipes), recipes)
+        else:
+            versions[identity] = _open(arguments, path, digest, len(versions))
+        return versions[identity]
+
+
+def _names_its_ops(fields: dict[str, Any]) -> bool:
+    texts = (fields["texts"].get(path) or _read(path) for path in fields["sources"])
+    return any(re.search(_OPS_UNDER_ITS_NAME, text) for text in texts)
+
+
+def _open(arguments: dict[str, Any], path: bytes, digest: str, version: int) -> Any:
+    name = arguments["name"]
+    if not arguments["is_python_module"]:
+        library = _export(arguments, path, digest, f"{name}.so")
+        torch.ops.load_library(library)  # type: ignore[no-untyped-call]
+        return library
+    if arguments["build_directory"]:
+        _export(arguments, path, digest, f"{name}.so")
+    # pybind11 hands out its earlier module for a name that it has seen.
+    unique = f"opkiln_v{version}.{name}" if version else name
+    loader = importlib.machinery.ExtensionFileLoader(unique, os.fsdecode(path))
+    spec = importlib.machinery.ModuleSpec(unique, loader, origin=loader.path)
+    spec.has_location = True
+    module = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def _read(path: str | bytes) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def _export(arguments: dict[str, Any], path: bytes, digest: str, file_name: str) -> str:
+    """Each build gets a path of its own, since the dynamic loader goes by paths."""
+    content = _read(path)
+    directory = build_directory(arguments)
+    own = f"{directory}/opkiln-{digest[:16]}/{file_name}"
+    for copy in [own, *([f"{directory}/{file_name}"] if arguments["build_directory"] else [])]:
+        if not os.path.exists(copy) or _read(copy) != content:
+            os.makedirs(os.path.dirname(copy), exist_ok=True)
+            replace_file(copy, content, 0o755)
+            # So that torch's ninja never takes it for an up-to-date build of its own.
+            os.utime(copy, (1, 1))
+    return own

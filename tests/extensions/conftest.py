@@ -1,0 +1,7 @@
+import pytest
+from support.extensions import Project
+
+
+@pytest.fixture
+def project(node):
+    return Project(node)

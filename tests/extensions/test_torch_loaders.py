@@ -1,0 +1,210 @@
+"""opkiln.torch.load and load_inline, on the installed torch. Most sources here include only
+Python.h, since torch's own headers take a minute."""
+
+import inspect
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import opkiln.torch
+import pytest
+import torch
+from opkiln.torch import _extensions, _extensions_recipe, _extensions_spec
+from support import toolchains
+from support.extensions import built_since
+from torch.utils import cpp_extension
+
+MODULE = """
+#include <Python.h>
+#define JOIN(a, b) a##b
+#define INIT(name) JOIN(PyInit_, name)
+inline long& remembered() { static long value = %s; return value; }
+static PyObject* answer(PyObject*, PyObject*) { return PyLong_FromLong(remembered()); }
+static PyMethodDef methods[] = {{"answer", answer, METH_NOARGS}, {}};
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "light", nullptr, -1, methods};
+PyMODINIT_FUNC INIT(TORCH_EXTENSION_NAME)() { return PyModule_Create(&module); }
+"""
+
+
+@pytest.fixture(autouse=True)
+def extensions_dir(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "extensions"))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0+PTX;8.0")
+    monkeypatch.setenv("TORCH_NO_COMPILER_WRAPPER", "1")
+    monkeypatch.setattr(cpp_extension, "CUDA_HOME", str(toolchains.nvcc().parents[1]))
+
+
+def write(folder, name, text):
+    (folder / name).write_text(text)
+    return str(folder / name)
+
+
+def describe(function, *args, **kwargs):
+    recipes = _extensions_recipe.Recipes()
+    arguments = _extensions._bind(recipes.signature(function), args, kwargs)
+    return _extensions_spec.describe(arguments, recipes)
+
+
+@pytest.mark.parametrize("function", ["load", "load_inline"])
+def test_the_signatures_are_torchs(function):
+    def shape(module):
+        parameters = inspect.signature(getattr(module, function)).parameters.values()
+        return [(it.name, it.kind, it.default) for it in parameters]
+
+    assert shape(opkiln.torch) == shape(cpp_extension)
+
+
+@pytest.mark.parametrize("cuda_flags", [["-O3"], ["-std=c++17", "-arch=sm_80"]])
+def test_the_flags_are_torchs(tmp_path, monkeypatch, cuda_flags):
+    def arguments():
+        return {
+            "name": f"flags{len(cuda_flags)}",
+            "sources": [write(tmp_path, "a.cpp", ""), write(tmp_path, "b.cu", "")],
+            "extra_cflags": ["-O2 -DA=1", r"-DB=\"b\"", "'-DC=c d'"],
+            "extra_cuda_cflags": list(cuda_flags),
+            "extra_ldflags": ["-lm", "-Wl,-rpath,'$$ORIGIN'"],
+            "extra_include_paths": ["in c"],
+            "build_directory": str(tmp_path),
+        }
+
+    fields = describe("load", **arguments())
+    monkeypatch.setattr(cpp_extension, "_run_ninja_build", lambda *_, **__: None)
+    monkeypatch.setattr(cpp_extension, "verify_ninja_availability", lambda: None)
+    monkeypatch.setattr(cpp_extension, "_import_module_from_library", lambda *_: None)
+    cpp_extension.load(**arguments())
+    lines = (tmp_path / "build.ninja").read_text().replace("$$", "$").splitlines()
+    ninja = dict(line.split(" = ", 1) for line in lines if " = " in line)
+    apart = [fields["torch_dir"] + b"/" + folder for folder in fields["torch_includes"]]
+    apart += [fields["python_include"], fields["cuda_home"] + b"/include"]
+    for kind in ("cflags", "cuda_cflags", "ldflags"):
+        words = shlex.split(ninja[kind].replace("-isystem ", "-isystem"))
+        folders = [os.path.realpath(word[8:]).encode() for word in words if "-isystem" in word]
+        assert sorted(folders) == sorted(map(os.path.realpath, apart if kind != "ldflags" else []))
+        rest = [it for it in words if "-isystem" not in it and cpp_extension.CUDA_HOME not in it]
+        assert sorted(map(os.fsdecode, fields[kind])) == sorted(rest)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"functions": "f"},
+        {"functions": {"f": "Does f.", "g": "Does g."}, "with_pytorch_error_handling": False},
+        {"functions": ["f"], "cuda_sources": "void g();", "gil_not_used": True},
+        {"cuda_sources": "void g();", "no_implicit_headers": True},
+    ],
+)
+def test_inline_sources_are_torchs(tmp_path, monkeypatch, options):
+    sources = ["void f();", "void g();"]
+    texts = describe("load_inline", "inline", sources, build_directory=tmp_path, **options)["texts"]
+    assert sources == ["void f();", "void g();"]
+    monkeypatch.setattr(cpp_extension, "_jit_compile", lambda *_, **__: None)
+    cpp_extension.load_inline("inline", sources, build_directory=str(tmp_path), **options)
+    assert texts == {bytes(path): path.read_bytes() for path in tmp_path.glob("*.c*")}
+
+
+def test_an_edit_gives_new_code_and_the_old_keeps_working(tmp_path):
+    def load(value):
+        return opkiln.torch.load("edited", write(tmp_path, "module.cpp", MODULE % value))
+
+    first, second = load(1), load(2)
+    assert (first.answer(), second.answer()) == (1, 2)
+    assert load(1) is first
+    assert Path(first.__file__).read_bytes().startswith(b"\x7fELF")
+    assert not (tmp_path / "extensions").exists()
+
+
+def test_a_build_directory_gets_the_library(tmp_path):
+    path = write(tmp_path, "module.cpp", MODULE % "VALUE")
+    module = opkiln.torch.load("placed", [Path(path)], ["-DVALUE=3"], build_directory=tmp_path)
+    assert module.answer() == 3
+    assert cpp_extension._import_module_from_library("placed", str(tmp_path), True).answer() == 3
+
+
+def test_a_standalone_program(tmp_path):
+    main = write(tmp_path, "main.cpp", "int main() { return 7; }")
+    program = opkiln.torch.load("program", main, is_python_module=False, is_standalone=True)
+    assert subprocess.call([program]) == 7
+
+
+def test_a_cuda_source(tmp_path):
+    cuda = "__global__ void fill(int* x) { *x = 1; }\nlong from_cuda() { return 5; }"
+    host = "long from_cuda();\n" + MODULE % "from_cuda()"
+    module = opkiln.torch.load_inline("cuda", host, cuda, no_implicit_headers=True)
+    assert module.answer() == 5
+    assert all(arch in Path(module.__file__).read_bytes() for arch in (b"sm_80", b"sm_90"))
+
+
+def test_torchs_headers(tmp_path, shared_node):
+    twice = (
+        'torch::Tensor twice(torch::Tensor x) { TORCH_CHECK(x.dim() == 1, "flat"); return x * 2; }'
+    )
+    module = opkiln.torch.load_inline("heavy", twice, functions={"twice": "Doubles."})
+    assert module.twice(torch.tensor([1.0, 2.0])).tolist() == [2.0, 4.0]
+    assert "Doubles." in module.twice.__doc__
+    with pytest.raises(RuntimeError, match="flat"):
+        module.twice(torch.ones(2, 2))
+    assert "torch torch/extension.h" in built_since(shared_node)
+
+    ops = 'TORCH_LIBRARY(heavy_ops, m) { m.def("twice", twice); }'
+    library = opkiln.torch.load_inline("heavy_ops", [twice, ops], is_python_module=False)
+    assert torch.ops.heavy_ops.twice(torch.ones(1)).item() == 2
+    assert os.path.realpath(library) in torch.ops.loaded_libraries
+    assert built_since(shared_node) == ["heavy_ops", "heavy_ops main.cpp"]
+
+
+def test_ops_under_the_extensions_name_are_renamed_as_in_torch(tmp_path):
+    def load(value):
+        text = f"// TORCH_LIBRARY(TORCH_EXTENSION_NAME, m)\nint value = {value};"
+        return opkiln.torch.load("ops", write(tmp_path, "ops.cpp", text), is_python_module=False)
+
+    assert [Path(load(value)).name for value in (1, 2, 1)] == ["ops.so", "ops_v1.so", "ops.so"]
+
+
+def test_a_warm_load_does_without_torchs_builder(tmp_path, shared_node):
+    path = write(tmp_path, "module.cpp", MODULE % 4)
+    code = f"""
+        import sys, opkiln.torch
+        assert opkiln.torch.load("warm", {path!r}).answer() == 4
+        print("torch.utils.cpp_extension" in sys.modules)
+        """
+    shared_node.python(code)
+    assert shared_node.python(code, OPKILN_NO_COMPILE=1).stdout == "False\n"
+
+
+def test_standing_in(tmp_path, monkeypatch):
+    monkeypatch.setattr(_extensions, "_originals", {})
+    monkeypatch.setattr(cpp_extension, "load", cpp_extension.load)
+    monkeypatch.setattr(cpp_extension, "load_inline", cpp_extension.load_inline)
+    monkeypatch.setattr(cpp_extension, "_jit_compile", lambda *_, **__: "torch's own")
+    signature = inspect.signature(cpp_extension.load)
+    for _ in range(2):
+        _extensions.stand_in(cpp_extension)
+    assert inspect.signature(cpp_extension.load) == signature
+    assert cpp_extension.load("stood", write(tmp_path, "module.cpp", MODULE % 6)).answer() == 6
+    assert cpp_extension.load("sycl", ["kernel.sycl"]) == "torch's own"
+    assert opkiln.torch.load_inline("sycl", "", sycl_sources="void f();") == "torch's own"
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"is_standalone": True}, ValueError, "is_python_module=False"),
+        ({"extra_cflags": "-O2"}, TypeError, "extra_cflags must be a list"),
+        ({"extra_cflags": ["-DA='"]}, ValueError, "never closed"),
+        ({"nonsense": 1}, TypeError, "nonsense"),
+        ({"sources": []}, RuntimeError, "no sources"),
+        ({}, RuntimeError, "main.cpp:1:2: error: #error broken"),
+    ],
+)
+def test_wrong_calls(tmp_path, options, error, message):
+    with pytest.raises(error, match=message):
+        main = write(tmp_path, "main.cpp", "#error broken")
+        opkiln.torch.load(**{"name": "wrong", "sources": main, **options})
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_no_gpu_and_no_list(monkeypatch):
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
+    with pytest.raises(opkiln.Error, match="TORCH_CUDA_ARCH_LIST"):
+        opkiln.torch.load("blind", "kernel.cu")
