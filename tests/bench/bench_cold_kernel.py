@@ -42,7 +42,12 @@ def extension(folder):
     )
     folders = [KERNELS, KERNELS / "common", KERNELS / "include", sysconfig.get_path("include")]
     command = [toolchains.nvcc(), "-c", source, "-o", folder / "extension.o", "-arch=sm_90"]
-    command += ["-std=c++20", "-w", *COMMON_NVCC_FLAGS, *(f"-I{f}" for f in [*folders, *include_paths()])]
+    command += [
+        "-std=c++20",
+        "-w",
+        *COMMON_NVCC_FLAGS,
+        *(f"-I{f}" for f in [*folders, *include_paths()]),
+    ]
     return timed(lambda: subprocess.run(command, check=True))()
 
 

@@ -1,6 +1,7 @@
 """The norms on a GPU, against its copy bandwidth, torch eager and torch.compile.
 
-"forward" and "backward" are the GPU's time alone. "both" is wall time, with the host's work.
+"forward" and "backward" are the GPU's time alone. "both" is wall time, with the host's work, so it
+is judged against torch but not against the bandwidth.
 """
 
 import multiprocessing
@@ -107,7 +108,8 @@ def compare(name, dtype, width, peers):
         bandwidth = copies * times["copy"] / ours
         ratios = {label: times[part, label] / ours for label in peers}
         missed = min(ratios.values()) < 1
-        missed |= width >= BANDWIDTH_FROM_WIDTH and bandwidth < BANDWIDTH_TARGET
+        if part != "both" and width >= BANDWIDTH_FROM_WIDTH:
+            missed |= bandwidth < BANDWIDTH_TARGET
         against = ", ".join(f"{label} {ratio:.2f}x" for label, ratio in ratios.items())
         print(
             f"{name} {str(dtype)[6:]} {len(dy)}x{width} {part}: {duration(ours)},"
