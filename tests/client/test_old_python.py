@@ -49,3 +49,4 @@ def test_python_38_with_torch_110(node):
     node.run(python, "-m", "pytest", *options, layer / "test_optimizers.py", PYTHONPATH=path)
     norms = layer / "test_norms_on_any_torch.py"
     node.run(python, "-m", "pytest", *OPTIONS, norms, PYTHONPATH=path)
+    node.run(python, HERE.parent / "extensions/on_any_torch.py", PYTHONPATH=path)

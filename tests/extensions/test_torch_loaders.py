@@ -19,11 +19,20 @@ MODULE = """
 #include <Python.h>
 #define JOIN(a, b) a##b
 #define INIT(name) JOIN(PyInit_, name)
-inline long& remembered() { static long value = %s; return value; }
-static PyObject* answer(PyObject*, PyObject*) { return PyLong_FromLong(remembered()); }
+inline long& TORCH_EXTENSION_NAME() { static long value = %s; return value; }
+static PyObject* answer(PyObject*, PyObject*) { return PyLong_FromLong(TORCH_EXTENSION_NAME()); }
 static PyMethodDef methods[] = {{"answer", answer, METH_NOARGS}, {}};
 static PyModuleDef module = {PyModuleDef_HEAD_INIT, "light", nullptr, -1, methods};
 PyMODINIT_FUNC INIT(TORCH_EXTENSION_NAME)() { return PyModule_Create(&module); }
+"""
+BINDINGS = """#include <torch/extension.h>
+int factor();
+torch::Tensor scale(torch::Tensor x) { return x * factor(); }
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("scale", scale); }
+"""
+TWICE = """
+torch::Tensor twice(torch::Tensor x) { TORCH_CHECK(x.dim() == 1, "flat"); return x * 2; }
+TORCH_LIBRARY(heavy, m) { m.def("twice", twice); }
 """
 
 
@@ -130,27 +139,28 @@ def test_a_standalone_program(tmp_path):
 def test_a_cuda_source(tmp_path):
     cuda = "__global__ void fill(int* x) { *x = 1; }\nlong from_cuda() { return 5; }"
     host = "long from_cuda();\n" + MODULE % "from_cuda()"
-    module = opkiln.torch.load_inline("cuda", host, cuda, no_implicit_headers=True)
+    module = opkiln.torch.load_inline("with_cuda", host, cuda, no_implicit_headers=True)
     assert module.answer() == 5
     assert all(arch in Path(module.__file__).read_bytes() for arch in (b"sm_80", b"sm_90"))
 
 
 def test_torchs_headers(tmp_path, shared_node):
-    twice = (
-        'torch::Tensor twice(torch::Tensor x) { TORCH_CHECK(x.dim() == 1, "flat"); return x * 2; }'
-    )
-    module = opkiln.torch.load_inline("heavy", twice, functions={"twice": "Doubles."})
-    assert module.twice(torch.tensor([1.0, 2.0])).tolist() == [2.0, 4.0]
-    assert "Doubles." in module.twice.__doc__
-    with pytest.raises(RuntimeError, match="flat"):
-        module.twice(torch.ones(2, 2))
-    assert "torch torch/extension.h" in built_since(shared_node)
+    def load(factor):
+        factor_file = write(tmp_path, "factor.cpp", f"int factor() {{ return {factor}; }}")
+        return opkiln.torch.load("heavy", [write(tmp_path, "bindings.cpp", BINDINGS), factor_file])
 
-    ops = 'TORCH_LIBRARY(heavy_ops, m) { m.def("twice", twice); }'
-    library = opkiln.torch.load_inline("heavy_ops", [twice, ops], is_python_module=False)
-    assert torch.ops.heavy_ops.twice(torch.ones(1)).item() == 2
-    assert os.path.realpath(library) in torch.ops.loaded_libraries
-    assert built_since(shared_node) == ["heavy_ops", "heavy_ops main.cpp"]
+    double = load(2)
+    assert "torch torch/extension.h" in built_since(shared_node)
+    triple = load(3)
+    assert built_since(shared_node) == ["heavy", "heavy factor.cpp"]
+    assert [module.scale(torch.ones(2)).tolist() for module in (double, triple)] == [[2, 2], [3, 3]]
+
+    inline = opkiln.torch.load_inline("heavy_inline", TWICE, functions={"twice": "Doubles."})
+    assert built_since(shared_node) == ["heavy_inline", "heavy_inline main.cpp"]
+    assert inline.twice(torch.ones(1)).item() == torch.ops.heavy.twice(torch.ones(1)).item() == 2
+    assert "Doubles." in inline.twice.__doc__
+    with pytest.raises(RuntimeError, match="flat"):
+        inline.twice(torch.ones(2, 2))
 
 
 def test_ops_under_the_extensions_name_are_renamed_as_in_torch(tmp_path):
@@ -159,6 +169,7 @@ def test_ops_under_the_extensions_name_are_renamed_as_in_torch(tmp_path):
         return opkiln.torch.load("ops", write(tmp_path, "ops.cpp", text), is_python_module=False)
 
     assert [Path(load(value)).name for value in (1, 2, 1)] == ["ops.so", "ops_v1.so", "ops.so"]
+    assert os.path.realpath(load(2)) in torch.ops.loaded_libraries
 
 
 def test_a_warm_load_does_without_torchs_builder(tmp_path, shared_node):

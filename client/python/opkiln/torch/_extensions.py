@@ -128,7 +128,7 @@ def _open(arguments: dict[str, Any], path: bytes, digest: str, version: int) -> 
     name = arguments["name"]
     if not arguments["is_python_module"]:
         library = _export(arguments, path, digest, f"{name}.so")
-        torch.ops.load_library(library)  # type: ignore[no-untyped-call]
+        torch.ops.load_library(library)
         return library
     if arguments["build_directory"]:
         _export(arguments, path, digest, f"{name}.so")

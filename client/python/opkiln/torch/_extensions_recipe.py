@@ -31,7 +31,6 @@ NAME = "opkiln-name"
 USER_FLAGS = "opkiln-flags"
 _CUDA_HOME = "/opkiln-cuda-home"
 
-_FORMAT = 1
 _CUDA_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "CC", "CUDNN_HOME", "CUDNN_PATH", "CUDA_INC_PATH")
 
 
@@ -77,7 +76,8 @@ class Recipes:
         except OSError:
             return ask(importlib.import_module(MODULE), *question)
         torch_build = (TORCH_DIR, torch.version.git_version, file.st_ino, file.st_ctime_ns)
-        whole = (_FORMAT, torch_build, sys.prefix, sys.version, ask.__name__, question, depends_on)
+        installed = (_native.VERSION, torch_build, sys.prefix, sys.version)
+        whole = (installed, ask.__name__, question, depends_on)
         path = f"{self._folder}/{hashlib.sha256(ascii(whole).encode()).hexdigest()[:32]}.torch"
         with contextlib.suppress(OSError, ValueError), open(path, "rb") as known:
             return json.loads(known.read())
@@ -170,7 +170,8 @@ def _is_torchs(folder: str) -> bool:
 
 
 def _unquoted(text: str) -> str:
-    return "".join(shlex.split(text)) if text.startswith("'") else text
+    """torch quotes some flags for the shell, but not every path."""
+    return "".join(shlex.split(text)) if text.startswith(("'", "-D")) else text
 
 
 def _system_folder(flag: str) -> str:
