@@ -143,7 +143,8 @@ cache::Entry obtain_precompiled(const ExtensionJob& job, const CompilerInput& in
   need.op = "torch";
   need.key.add_content("folders", cache::Digest::of(input.set.folders()));
   need.judge = [&, judge = need.judge](const cache::Record& record) {
-    return describe_file(file_of(record, folder)) == record.signatures
+    const std::string path = file_of(record, folder);
+    return file_stamp(path) && describe_file(path) == record.signatures
                ? judge(record)
                : Verdict::other_headers("its file is gone");
   };
@@ -159,7 +160,9 @@ std::optional<PrecompiledHeader> PrecompiledHeader::obtain(const ExtensionJob& j
                                                            const ExtensionUnit& unit) try {
   Words included;
   const std::string header = leading_torch_header(unit.source().text, included);
-  if (header.empty() || unit.is_cuda || !unit.set.options.forced_includes.empty() ||
+  // A prewarmed store is often part of an image, where it would be dead weight.
+  if (job.session.purpose == Purpose::prewarm || header.empty() || unit.is_cuda ||
+      !unit.set.options.forced_includes.empty() ||
       job.session.settings.max_size / 2 < k_precompiled_bytes) {
     return std::nullopt;
   }
