@@ -75,7 +75,7 @@ def compare_warm(case, peer, checkouts, checkout, target):
     times = interleave({loader: contender(loader) for loader in wholes}, rounds=5, warmup=0)
     report(case, times[OURS], peer, times[TORCHS], target(times[TORCHS]))
     ours, theirs = (sorted(wholes[loader])[2] for loader in wholes)
-    report("  with the loader's import", ours, peer, theirs)
+    report("  with the loader's import", ours, peer, theirs, target(theirs))
 
 
 def main():

@@ -4,6 +4,7 @@ Python.h, since torch's own headers take a minute."""
 import inspect
 import os
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -161,6 +162,7 @@ def test_torchs_headers(tmp_path, shared_node):
     assert "Doubles." in inline.twice.__doc__
     with pytest.raises(RuntimeError, match="flat"):
         inline.twice(torch.ones(2, 2))
+    shutil.rmtree(shared_node.store / "pch")  # pytest would keep these 800 MB.
 
 
 def test_ops_under_the_extensions_name_are_renamed_as_in_torch(tmp_path):
