@@ -46,9 +46,8 @@ def show_loads() -> None:
         seconds = float(subprocess.check_output([sys.executable, "-c", TIME_A_LOAD]))
         print(f"load_op('cpu_adam'), {case}: {seconds * 1e3:.1f} ms")
     stats, (hit,) = report("stats"), report("explain", "cpu_adam")
-    print(
-        f"  {hit['name']} by {hit['detail']}: {stats['compiles']} compile, {stats['local_hits']} hit"
-    )
+    print(f"  {hit['name']}, built by {hit['detail']}")
+    print(f"  {stats['compiles']} compile, {stats['local_hits']} hit")
 
 
 def reference(start: np.ndarray, gradient: np.ndarray) -> np.ndarray:

@@ -6,8 +6,8 @@
 
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/opened_store.hpp"
-#include "daemon/extension/precompiled.hpp"
 #include "daemon/cli/report.hpp"
+#include "daemon/extension/precompiled.hpp"
 
 namespace opkiln::daemon {
 namespace {

@@ -141,9 +141,8 @@ def show_headers(node):
     taken = interleave(contenders, 25)
     for count in (300, 3000):
         each = (taken[count] - taken[0]) / count
-        print(
-            f"warm op with {count} headers: {duration(taken[count])}, {duration(each)} more for each (target 5 us)"
-        )
+        more = f"{duration(each)} more for each (target 5 us)"
+        print(f"warm op with {count} headers: {duration(taken[count])}, {more}")
 
 
 def main():

@@ -111,7 +111,7 @@ IDIOMS = """\ufeff
     #include <math.h>
     #include <mma.h>
     #include <stdint.h>
-    __global__ void wide(const float4* x, half2* y, float limit = INFINITY) { y->x = x->x * M_PI_2; }
+    __global__ void wide(const float4* x, half2* y, float limit = INFINITY) { y->x = M_PI_2; }
     static __global__ void hidden(uint64_t* x) { *x = UINT64_C(1); }
     namespace { __global__ void unnamed(half* x) { *x = HUGE_VALF; } }
     #if __CUDACC_VER_MAJOR__ >= 11 && CUDA_VERSION >= 11000
@@ -138,7 +138,13 @@ def test_a_vector_pointer_takes_aligned_data_of_its_element(kiln, op, driver):
 
 
 def test_parameters_that_depend_on_the_gpu_are_refused(kiln, op, driver):
-    source = "#if __CUDA_ARCH__ < 900\n#define T double\n#else\n#define T float\n#endif\n__global__ void k(T* x) {}"
+    source = """
+        #if __CUDA_ARCH__ < 900
+        __global__ void k(double* x) {}
+        #else
+        __global__ void k(float* x) {}
+        #endif
+    """
     with pytest.raises(opkiln.Error, match="not the same for every GPU"):
         kiln.load("k.cu", source=source).k[1, 1](SimulatedGpu(driver, 1).tensor([1], "float32"))
 

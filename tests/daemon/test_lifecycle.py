@@ -250,8 +250,8 @@ def test_a_suspended_daemon_is_replaced(kiln):
 
 
 def test_a_pinned_client_does_not_pin_the_daemon(kiln):
-    core = min(os.sched_getaffinity(0))
+    core, op = min(os.sched_getaffinity(0)), str(kiln.op("1"))
     kiln.node.python(
-        f"import opkiln, os; os.sched_setaffinity(0, [{core}]); opkiln.load_op({str(kiln.op('1'))!r})"
+        f"import opkiln, os; os.sched_setaffinity(0, [{core}]); opkiln.load_op({op!r})"
     )
     assert os.sched_getaffinity(kiln.status()["pid"]) >= os.sched_getaffinity(0)

@@ -129,7 +129,8 @@ def test_a_folder_with_everything_in_op_toml(kiln):
 
 def test_files_read_the_same_as_editors_save_them(kiln, compiler):
     op = kiln.op("1", compiler=compiler)
-    manifest = f'\ufeffsources\t=\t[\r\n\t"op.cpp",\r\n]\r\ncompiler = "{compiler}"\r\n[defines]\r\nN = 4\r\n'
+    manifest = '\ufeffsources\t=\t[\r\n\t"op.cpp",\r\n]\r\n'
+    manifest += f'compiler = "{compiler}"\r\n[defines]\r\nN = 4\r\n'
     (op / "op.toml").write_bytes(manifest.encode())
     (op / "op.cpp").write_bytes(
         '\ufeff#include "m.h"\r\nextern "C" int value() { return N * M; } // end'.encode()
@@ -187,5 +188,9 @@ def test_linker_switches_keep_their_place_among_libraries(kiln):
 
 
 def test_the_scan_sees_gccs_version_and_the_largest_float_fits(kiln):
-    source = '#include <cfloat>\n#if __GNUC__ < 7\n#error\n#endif\nextern "C" bool is_max(float x) { return x == FLT_MAX; }'
+    source = """
+        #include <cfloat>
+        static_assert(__GNUC__ >= 7);
+        extern "C" bool is_max(float x) { return x == FLT_MAX; }
+    """
     assert kiln.load("op.cpp", {"CXX": "g++"}, source=source).is_max(3.4028235e38)

@@ -19,7 +19,10 @@ constexpr Noise make_noise(Noise noise = {}, unsigned state = N) {
   for (unsigned& word : noise.words) word = state = state * 1664525 + 1013904223;
   return noise;
 }
-extern "C" unsigned word(int index) { static constexpr Noise noise = make_noise(); return noise.words[index]; }
+extern "C" unsigned word(int index) {
+  static constexpr Noise noise = make_noise();
+  return noise.words[index];
+}
 """
 
 CLIENT = """
