@@ -35,9 +35,8 @@ Miss::Miss(cache::Cache& cache, const Session& session, const Need& need)
 
 Miss::Miss(const Need& need, const std::string& why)
     : Error(client::ErrorKind::failure,
-            fmt::format("{} is not in the cache ({}), and OPKILN_NO_COMPILE is set. Supply it with "
-                        "`{}` where compiling is allowed.",
-                        need.description(), why, need.remedy)),
+            fmt::format("{} is not in the cache ({}), and OPKILN_NO_COMPILE is set.",
+                        need.description(), why)),
       missing(need.description()),
       reason(why) {}
 

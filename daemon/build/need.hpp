@@ -36,7 +36,6 @@ struct Need {
   std::string kind;
   std::string variant;
   std::string target;
-  std::string remedy;  // The command that supplies it.
 
   // What else, beside the caller's environment, can make a build of this key fail: its folders.
   std::string circumstances;

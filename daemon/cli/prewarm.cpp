@@ -1,114 +1,158 @@
 #include <algorithm>
-#include <array>
+#include <charconv>
 
 #include "client/error.hpp"
-#include "client/runtime/gpus.hpp"
 #include "client/text.hpp"
 #include "daemon/cli/commands.hpp"
-#include "daemon/cli/report.hpp"
-#include "daemon/cuda/arch.hpp"
+#include "daemon/cli/prewarm_report.hpp"
 #include "daemon/op/description.hpp"
-#include "daemon/prewarm/tasks.hpp"
+#include "daemon/prewarm/schedule.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
-std::vector<std::string> list_option(const Invocation& invocation, const std::string& name) {
-  return client::split(client::join(invocation.all(name), ","), ",; ");
-}
-
-std::vector<GpuWish> wanted_gpus(const Invocation& invocation) {
-  std::vector<Arch> archs;
-  std::vector<int> drivers;
-  std::ranges::transform(list_option(invocation, "--cuda"), std::back_inserter(drivers),
-                         parse_cuda_version);
-  const client::GpuReport present = client::list_gpus();
-  const auto listed = client::variable(invocation.caller.environment, "TORCH_CUDA_ARCH_LIST");
-  if (invocation.has("--arch")) {
-    archs = parse_arch_list(client::join(invocation.all("--arch"), ";"));
-  } else if (!present.gpus.empty()) {
-    for (const client::GpuInfo& gpu : present.gpus) {
-      if (std::ranges::count(archs, gpu.capability, &Arch::capability) == 0) {
-        archs.push_back({.capability = gpu.capability});
+std::vector<ListEntry> named_ops(const Invocation& invocation) {
+  ListedOp op{
+      .spec = {.include_dirs = invocation.all("--include"), .flags = invocation.all("--flag")},
+      .directory = invocation.caller.directory,
+      .kernels = invocation.all("--kernel")};
+  for (const std::string& define : invocation.all("--define")) {
+    const size_t equals = define.find('=');
+    op.spec.defines[define.substr(0, equals)] =
+        equals == std::string::npos ? "1" : define.substr(equals + 1);
+  }
+  if (invocation.has("--file") && !invocation.has("OP")) {
+    for (const std::string option : {"--define", "--include", "--flag", "--kernel"}) {
+      if (invocation.has(option)) {
+        throw UsageError(option + " is for an op on the command line. A list has its own.");
       }
     }
-  } else if (listed && *listed != "native") {
-    archs = parse_arch_list(*listed);
-  } else if (!drivers.empty()) {
-    client::fail("--cuda needs --arch, since this machine has no GPU.");
+    return {};
   }
-  std::vector<GpuWish> gpus;
-  for (const int driver :
-       drivers.empty() ? std::vector{present.gpus.empty() ? 0 : present.driver} : drivers) {
-    std::ranges::transform(archs, std::back_inserter(gpus),
-                           [&](const Arch& arch) { return GpuWish{arch, driver}; });
+  std::vector<ListEntry> entries;
+  for (const std::string& name : invocation.has("OP") ? invocation.all("OP") : built_in_ops()) {
+    op.spec.op = name;
+    entries.push_back({op});
   }
-  return gpus;
+  return entries;
 }
 
-Machines wanted_machines(const Invocation& invocation, const Session& session) try {
-  Machines machines{.gpus = wanted_gpus(invocation)};
-  std::ranges::transform(list_option(invocation, "--cpu"), std::back_inserter(machines.cpus),
-                         named_cpu_target);
-  if (machines.cpus.empty()) {
-    machines.cpus.push_back(cpu_target(session.caller.cpu, session.settings.cpu));
+// The command line overrides a list, and this machine fills in what neither names.
+void settle_targets(const Invocation& invocation, const Session& session,
+                    std::vector<ListEntry>& entries) try {
+  Targets named;
+  named.add_archs(invocation.all("--arch"));
+  named.add_drivers(invocation.all("--cuda"));
+  named.add_cpus(invocation.all("--cpu"));
+  Targets local = local_gpus();
+  const auto listed = client::variable(session.caller.environment, "TORCH_CUDA_ARCH_LIST");
+  if (named.archs.empty() && local.archs.empty() && listed && *listed != "native") {
+    local.add_archs({*listed});
   }
-  return machines;
+  for (ListEntry& entry : entries) {
+    entry.targets = named.or_else(entry.targets).or_else(local);
+    if (entry.targets.cpus.empty()) {
+      entry.targets.cpus = {cpu_target(session.caller.cpu, session.settings.cpu)};
+    }
+  }
+  if (!named.drivers.empty() &&
+      std::ranges::all_of(entries, [](auto& entry) { return entry.targets.archs.empty(); })) {
+    client::fail("--cuda needs --arch, since this machine has no GPU.");
+  }
 } catch (const client::Error& error) {
   throw UsageError(error.what());
 }
 
-std::vector<client::OpSpec> wanted_ops(const Invocation& invocation) {
-  client::OpSpec options{.include_dirs = invocation.all("--include"),
-                         .flags = invocation.all("--flag")};
-  for (const std::string& define : invocation.all("--define")) {
-    const size_t equals = define.find('=');
-    options.defines[define.substr(0, equals)] =
-        equals == std::string::npos ? "1" : define.substr(equals + 1);
+std::vector<ListEntry> wanted_entries(const Invocation& invocation, const Session& session) {
+  std::vector<ListEntry> entries = named_ops(invocation);
+  for (const std::string& file : invocation.all("--file")) {
+    std::ranges::move(read_list(client::absolute(file, invocation.caller.directory)),
+                      std::back_inserter(entries));
   }
-  std::vector<client::OpSpec> specs;
-  for (const std::string& op : invocation.has("OP") ? invocation.all("OP") : built_in_ops()) {
-    specs.push_back(options);
-    specs.back().op = op;
+  if (entries.empty()) {
+    client::fail("{} lists nothing. Add an [[op]] with a name.", invocation.last("--file"));
   }
-  return specs;
+  settle_targets(invocation, session, entries);
+  return entries;
+}
+
+Shard wanted_shard(const Invocation& invocation, const Session& session) {
+  const bool is_named = invocation.has("--shard");
+  const std::optional<Shard> shard =
+      is_named ? parse_shard(invocation.last("--shard")) : slurm_shard(session.caller.environment);
+  if (is_named && !shard) {
+    throw UsageError(
+        fmt::format("--shard is '{}', but must be I/N with I from 0 to N-1, as in 0/3.",
+                    invocation.last("--shard")));
+  }
+  if (!shard || shard->count == 1 || session.purpose != Purpose::prewarm ||
+      session.settings.no_compile) {
+    return {};
+  }
+  if (session.settings.remote.empty() || session.settings.signing_key.empty()) {
+    const std::string needs = "sharing the work takes OPKILN_REMOTE and OPKILN_SIGNING_KEY";
+    if (is_named) {
+      throw UsageError(needs + ". Set both, or leave --shard out.");
+    }
+    if (shard->index == 0) {
+      session.access.warn(needs + ", so each node builds whatever it cannot fetch");
+    }
+    return {};
+  }
+  return *shard;
+}
+
+Schedule wanted_schedule(const Invocation& invocation, const Session& session) {
+  Schedule schedule{.shard = wanted_shard(invocation, session)};
+  if (invocation.has("--wait")) {
+    const std::string text = invocation.last("--wait");
+    double seconds = -1;
+    const char* end = std::from_chars(text.data(), text.data() + text.size(), seconds).ptr;
+    if (*end != 0 || !(seconds >= 0)) {
+      throw UsageError(fmt::format("--wait is '{}', but must be a number of seconds.", text));
+    }
+    schedule.patience = client::Seconds(seconds);
+  }
+  return schedule;
+}
+
+// A full or read-only store only warns a load, but it breaks prewarm's promise.
+void confirm_stored(cache::Cache& cache, const Session& session, PrewarmReport& report) {
+  for (const TaskResult& result : report.successes()) {
+    const auto kept =
+        cache.records_of_key(session.access, result.record->key, cache::Lookup::local);
+    if (std::ranges::count(kept, result.record->id(), &cache::Record::id) == 0) {
+      report.add({result.name, TaskResult::failed,
+                  fmt::format("the store {} could not keep it: check the disk and OPKILN_MAX_SIZE",
+                              session.settings.cache_dir)});
+    }
+  }
 }
 
 // Works in this process, not the daemon: under a scheduler nothing may be left to do on return.
 int obtain_all(const Invocation& invocation, Purpose purpose) {
-  const Session session(invocation.caller, purpose);
-  const Machines machines = wanted_machines(invocation, session);
+  Session session(invocation.caller, purpose);
+  Schedule schedule = wanted_schedule(invocation, session);
+  const std::vector<ListEntry> entries = wanted_entries(invocation, session);
+  PrewarmReport report(session, invocation.has("--json"));
+  schedule.finished = [&](const TaskResult& result, size_t total) { report.add(result, total); };
+  schedule.note = session.access.warn = [&](const std::string& text) { report.note(text); };
+
   Builder builder(session.settings.cache_dir, [](const std::string&) {});
-  std::vector<Task> tasks;
-  for (const client::OpSpec& spec : wanted_ops(invocation)) {
-    std::ranges::move(tasks_for(builder, session, spec, machines), std::back_inserter(tasks));
+  std::vector<Batch> batches = plan_batches(builder, session, entries);
+  if (purpose != Purpose::explain && batches.front().unlock &&
+      std::ranges::all_of(entries, [](auto& entry) { return entry.targets.archs.empty(); })) {
+    report.note("there is no GPU here and no --arch, so GPU kernels are left out");
   }
-  const std::array words = purpose == Purpose::explain
-                               ? std::array{"hit", "built", "miss", "failed"}
-                               : std::array{"cached", "built", "missing", "failed"};
-  nlohmann::json report = nlohmann::json::array();
-  bool complete = true;
-  run_tasks(tasks, job_limit(session.caller), [&](const TaskResult& result) {
-    complete &= result.state == TaskResult::cached || result.state == TaskResult::built;
-    report.push_back(
-        {{"name", result.name}, {"state", words[result.state]}, {"detail", result.detail}});
-    if (!invocation.has("--json")) {
-      fmt::print(result.state == TaskResult::failed ? stderr : stdout, "{}: {} ({})\n",
-                 words[result.state], result.name, result.detail);
-      std::fflush(stdout);
-    }
-  });
+  run_batches(session, schedule, std::move(batches));
   if (purpose == Purpose::prewarm) {
     for (const std::string& failure : builder.cache().finish_uploads(session.access)) {
-      fmt::print(stderr, "failed: {}\n", failure);
-      complete = false;
+      report.add({"upload", TaskResult::failed, failure});
     }
+    confirm_stored(builder.cache(), session, report);
   }
   builder.cache().flush();
-  if (invocation.has("--json")) {
-    print_json(report);
-  }
-  return complete ? 0 : 1;
+  return report.finish();
 }
 
 std::vector<Option> with_shared_options(std::vector<Option> options) {
@@ -120,6 +164,7 @@ std::vector<Option> with_shared_options(std::vector<Option> options) {
        {"--define", Option::values, "NAME=VALUE, as in load_op's defines"},
        {"--include", Option::values, "A folder, as in load_op's include_dirs"},
        {"--flag", Option::values, "A compiler flag, as in load_op's flags: --flag=-O3"},
+       {"--kernel", Option::values, "An instantiation beside op.toml's, such as 'fill<float, 4>'"},
        {"--json", Option::flag, "Print JSON"}});
   return options;
 }
@@ -129,9 +174,14 @@ std::vector<Option> with_shared_options(std::vector<Option> options) {
 std::vector<Subcommand> prewarm_commands() {
   return {
       {"prewarm", "Build or fetch every variant of some ops, by default for this machine",
-       "opkiln prewarm\nopkiln prewarm fused_optim --arch 9.0",
+       "opkiln prewarm\nopkiln prewarm fused_optim --arch 9.0\n"
+       "opkiln prewarm --file ops.toml --check\nsrun --ntasks-per-node=1 opkiln prewarm",
        with_shared_options(
            {{"OP", Option::values, "Built-ins' names or paths; by default all built-ins"},
+            {"--file", Option::values, "A list of ops, such as one that OPKILN_RECORD wrote"},
+            {"--shard", Option::value, "I/N, from 0/N: share the work; srun's tasks do so unasked"},
+            {"--wait", Option::value,
+             "Seconds of silence until shards build each other's work (300)"},
             {"--check", Option::flag, "Only report what is missing"}}),
        [](const Invocation& invocation) {
          return obtain_all(invocation,

@@ -138,7 +138,6 @@ Obtained obtain_extension(Builder& builder, const Session& session,
   Need need{.key = plan.library_key(),
             .op = spec.name,
             .kind = "extension",
-            .remedy = "opkiln prewarm --file LIST",
             .circumstances = client::join(plan.library_dirs, ":"),
             .judge = [&](auto& record) { return judge_library(session, plan, tools, record); }};
   if (auto hit = builder.find_before_building(session, need)) {

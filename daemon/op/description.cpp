@@ -89,13 +89,13 @@ void read_manifest(OpDescription& op, const std::string& folder) {
 }
 
 void read_built_in(OpDescription& op, const client::Caller& caller) {
-  const std::string folder = client::installation().built_in_ops() + "/" + op.spelling;
+  const std::string folder = client::installation().built_in_ops() + "/" + op.name;
   if (!file_stamp(folder + "/op.toml")) {
-    const bool is_here = fs::exists(client::absolute(op.spelling, caller.directory));
+    const bool is_here = fs::exists(client::absolute(op.name, caller.directory));
     fail(
         "there is no built-in op '{}'. The built-ins are {}. For your own op give a path, such as "
         "'./{}{}'.",
-        op.spelling, client::join(built_in_ops(), ", "), op.spelling, is_here ? "" : ".cpp");
+        op.name, client::join(built_in_ops(), ", "), op.name, is_here ? "" : ".cpp");
   }
   op.built_in = true;
   read_manifest(op, folder);
@@ -161,16 +161,20 @@ std::vector<std::string> built_in_ops() {
   return names;
 }
 
+bool names_built_in(const client::OpSpec& spec) {
+  return !spec.source && spec.op.find_first_of("./") == std::string::npos;
+}
+
 OpDescription describe_op(const client::OpSpec& spec, const client::Caller& caller) {
   const std::string path = client::absolute(spec.op, caller.directory);
-  OpDescription op{.name = client::name_of(path), .spelling = spec.op};
+  OpDescription op{.name = names_built_in(spec) ? spec.op : client::name_of(path)};
   if (spec.source) {
     if (!fs::is_directory(client::parent_of(path))) {
       fail("there is no folder {}, where the includes of {} would be. Give the text a bare name.",
            client::parent_of(path), op.name);
     }
     add_source(op, path, spec.source);
-  } else if (spec.op.find_first_of("./") == std::string::npos) {
+  } else if (names_built_in(spec)) {
     read_built_in(op, caller);
   } else if (file_stamp(path) && op.name != "op.toml") {
     add_source(op, path);

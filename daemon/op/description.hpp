@@ -24,7 +24,6 @@ struct SourceSet {
 
 struct OpDescription {
   std::string name;
-  std::string spelling;  // What names it on a command line.
   bool built_in = false;
   std::string compiler = "auto";
   SourceSet host;
@@ -33,6 +32,9 @@ struct OpDescription {
 };
 
 std::vector<std::string> built_in_ops();
+
+// Whether it is a bare name, not a path.
+bool names_built_in(const client::OpSpec& spec);
 
 OpDescription describe_op(const client::OpSpec& spec, const client::Caller& caller);
 

@@ -224,12 +224,6 @@ class DeviceBuild {
   std::optional<CudaPlan> m_plan;
 };
 
-std::string prewarm_command(const DeviceSources& sources, const GpuWish& wish) {
-  const std::string driver = wish.driver == 0 ? "" : " --cuda " + cuda_version_name(wish.driver);
-  return fmt::format("opkiln prewarm {} --arch {}{}", sources.spelling, target_name(wish.arch),
-                     driver);
-}
-
 }  // namespace
 
 Obtained obtain_device_code(Builder& builder, const Session& session, const DeviceSources& sources,
@@ -257,7 +251,6 @@ Obtained obtain_device_code(Builder& builder, const Session& session, const Devi
                                   .kind = "device",
                                   .variant = instantiation,
                                   .target = target_name(wish.arch),
-                                  .remedy = prewarm_command(sources, wish),
                                   .circumstances = std::to_string(wish.driver),
                                   .judge = judge,
                                   .build = build});

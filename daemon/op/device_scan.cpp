@@ -64,7 +64,6 @@ Obtained obtain_device_scan(Builder& builder, const Session& session, const OpDe
                                   .op = op.name,
                                   .kind = "scan",
                                   .variant = "kernel list",
-                                  .remedy = "opkiln prewarm " + op.spelling,
                                   .circumstances = op.device.folders(),
                                   .judge = judge,
                                   .build = [&] { return scan_device_sources(session, op); }});
@@ -72,7 +71,6 @@ Obtained obtain_device_scan(Builder& builder, const Session& session, const OpDe
 
 DeviceSources device_sources(const OpDescription& op, std::string snapshot) {
   return {.name = op.name,
-          .spelling = op.spelling,
           .built_in = op.built_in,
           .needs_nvcc = op.compiler == "nvcc",
           .flags = op.device.options.flags,

@@ -93,7 +93,6 @@ Obtained obtain_host_library(Builder& builder, const Session& session, const OpD
                 .op = op.name,
                 .kind = "host",
                 .target = target.name,
-                .remedy = fmt::format("opkiln prewarm {} --cpu {}", op.spelling, target.name),
                 .circumstances = op.host.folders(),
                 .judge = HostJudge(session, op, target),
                 .build = [&] { return compile_as_keyed(session, op, target, key); }});

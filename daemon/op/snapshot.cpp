@@ -10,8 +10,8 @@
 namespace opkiln::daemon {
 
 OPKILN_PACKED(Snapshot, it.identity, it.files, it.sources, it.include_dirs, it.forced_includes)
-OPKILN_PACKED(DeviceSources, it.name, it.spelling, it.built_in, it.needs_nvcc, it.flags, it.defines,
-              it.snapshot)
+OPKILN_PACKED(DeviceSources, it.name, it.built_in, it.needs_nvcc, it.flags, it.defines, it.snapshot,
+              it.spec, it.directory)
 
 namespace {
 

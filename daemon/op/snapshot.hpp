@@ -23,12 +23,15 @@ struct Snapshot {
 // What LoadedOp::device_sources holds.
 struct DeviceSources {
   std::string name;
-  std::string spelling;
   bool built_in = false;
   bool needs_nvcc = false;
   std::vector<std::string> flags;
   std::vector<std::string> defines;
   std::string snapshot;  // Encoded.
+
+  // The load's encoded OpSpec and its directory, by which a later kernel is named to prewarm.
+  std::string spec;
+  std::string directory;
 };
 
 // Sets `unrepeatable` if a header is no longer as `inputs` has it.

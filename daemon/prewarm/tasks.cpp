@@ -1,95 +1,191 @@
 #include "daemon/prewarm/tasks.hpp"
 
 #include <algorithm>
-#include <atomic>
-#include <thread>
+#include <set>
 
-#include "daemon/build/miss.hpp"
+#include "client/error.hpp"
 #include "daemon/cuda/arch.hpp"
+#include "daemon/extension/extension.hpp"
 #include "daemon/op/device_code.hpp"
 #include "daemon/op/device_scan.hpp"
+#include "daemon/op/host_compile.hpp"
 #include "daemon/op/host_library.hpp"
 #include "daemon/op/variants.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
-std::string name_of(const GpuWish& gpu) {
+// Ordered so that the oldest driver comes first, since its cubin serves the later ones too.
+using KernelsByGpu = std::map<std::pair<Arch, int>, std::set<std::string>>;
+
+// All that the entries want of one op, as loaded with one set of options.
+struct OpWish {
+  std::shared_ptr<const OpDescription> op;
+  std::uint64_t ticket = 0;
+  std::map<std::string, CpuTarget> cpus;
+  KernelsByGpu kernels;
+};
+
+std::uint64_t ticket_of(const std::string& text) {
+  const cache::Digest digest = cache::Digest::of(text);
+  return digest.bytes[0] << 16 | digest.bytes[1] << 8 | digest.bytes[2];
+}
+
+std::string gpu_name(const GpuWish& gpu) {
   return target_name(gpu.arch) +
          (gpu.driver == 0 ? "" : " on CUDA " + cuda_version_name(gpu.driver));
 }
 
-void add_device_tasks(Builder& builder, const Session& session, const OpDescription& op,
-                      const std::vector<GpuWish>& gpus, std::vector<Task>& tasks) {
-  const Obtained scan = obtain_device_scan(builder, session, op);
-  tasks.push_back({op.name + " kernel list", [scan] { return scan; }});
-  std::vector<std::string> variants = expand_variants(op.variants);
-  if (std::ranges::count(client::decode_functions(scan.entry.record->signatures),
-                         client::FunctionKind::kernel, &client::Function::kind) > 0) {
-    variants.emplace_back();
-  }
-  const auto sources = std::make_shared<DeviceSources>(device_sources(op, scan.entry.artifact));
-  for (const GpuWish& gpu : gpus) {
-    for (const std::string& variant : variants) {
-      tasks.push_back({fmt::format("{} {} for {}", op.name, variant.empty() ? "kernels" : variant,
-                                   name_of(gpu)),
-                       [&builder, &session, sources, variant, gpu] {
-                         return obtain_device_code(builder, session, *sources, variant, gpu);
-                       }});
-    }
-  }
+// A compiler that does not know a GPU builds for an older one, which may be in the matrix too.
+std::string target_built_for(const Session& session, const DeviceSources& sources,
+                             const GpuWish& gpu) try {
+  const auto required = sources.needs_nvcc ? std::optional(CudaCompiler::nvcc) : std::nullopt;
+  return choose_cuda(session.caller, session.settings, gpu, required, sources.flags).target;
+} catch (const client::Error&) {
+  return target_name(gpu.arch);
 }
 
-TaskResult run_task(const Task& task) try {
-  const Obtained obtained = task.obtain();
-  return {task.name, obtained.compiled ? TaskResult::built : TaskResult::cached,
-          obtained.entry.record->toolchain};
-} catch (const Miss& miss) {
-  return {task.name, TaskResult::missing, miss.reason};
-} catch (const std::exception& error) {
-  return {task.name, TaskResult::failed, error.what()};
+std::vector<Batch> kernel_batches(Builder& builder, const Session& session, const OpWish& wish,
+                                  const cache::Entry& scan) {
+  const auto sources = std::make_shared<DeviceSources>(device_sources(*wish.op, scan.artifact));
+  const bool has_plain_kernels =
+      std::ranges::count(client::decode_functions(scan.record->signatures),
+                         client::FunctionKind::kernel, &client::Function::kind) > 0;
+  std::map<std::pair<std::string, std::string>, Batch> batches;
+  for (auto [machine, kernels] : wish.kernels) {
+    const GpuWish gpu{machine.first, machine.second};
+    const std::string target = target_built_for(session, *sources, gpu);
+    if (has_plain_kernels) {
+      kernels.emplace();
+    }
+    std::uint64_t ticket = wish.ticket + ticket_of(target_name(gpu.arch));
+    for (const std::string& kernel : kernels) {
+      Batch& batch = batches.try_emplace({target, kernel}, Batch{ticket++}).first->second;
+      batch.tasks.push_back({fmt::format("{} {} for {}", sources->name,
+                                         kernel.empty() ? "kernels" : kernel, gpu_name(gpu)),
+                             [&builder, sources, kernel, gpu](const Session& asking) {
+                               return obtain_device_code(builder, asking, *sources, kernel, gpu);
+                             }});
+    }
+  }
+  std::vector<Batch> flat;
+  for (auto& [identity, batch] : batches) {
+    flat.push_back(std::move(batch));
+  }
+  return flat;
 }
+
+class Planner {
+ public:
+  Planner(Builder& builder, const Session& session) : m_builder(builder), m_session(session) {}
+
+  void add(const ListedOp& listed, const Targets& targets) try {
+    OpWish& wish = wish_for(listed);
+    const bool has_gpu_code = !wish.op->device.sources.empty();
+    if (!listed.kernels.empty() && (!has_gpu_code || targets.archs.empty())) {
+      client::fail("the kernel {} is asked for, but {}.", listed.kernels.front(),
+                   has_gpu_code ? "no GPU to build it for. Add --arch" : "it has no .cu file");
+    }
+    for (const CpuTarget& cpu : targets.cpus) {
+      const bool is_native = asks_for_native(wish.op->host.options);
+      wish.cpus.emplace(is_native ? cpu_spelling(cpu) : cpu.name, cpu);
+    }
+    std::vector<std::string> patterns = wish.op->variants;
+    std::ranges::copy(listed.kernels, std::back_inserter(patterns));
+    const std::vector<std::string> kernels = expand_variants(patterns);
+    for (const GpuWish& gpu : targets.gpus()) {
+      wish.kernels[{gpu.arch, gpu.driver}].insert(kernels.begin(), kernels.end());
+    }
+  } catch (const std::exception&) {
+    if (m_seen.insert(format_entry({ListedOp{listed.spec, listed.directory}})).second) {
+      const auto rethrow = [error = std::current_exception()](const Session&) -> Obtained {
+        std::rethrow_exception(error);
+      };
+      m_batches.push_back({.tasks = {{listed.spec.op, rethrow}}});
+    }
+  }
+
+  // Only -march=native tells the CPUs apart, so one build usually serves all.
+  void add(const client::ExtensionSpec& spec, const Targets& targets) {
+    const std::uint64_t ticket = m_extensions.emplace(spec.name, m_extensions.size()).first->second;
+    Batch batch{ticket};
+    for (const CpuTarget& cpu : targets.cpus) {
+      if (m_seen.insert(format_entry({spec, {.cpus = {cpu}}})).second) {
+        batch.tasks.push_back({spec.name + " for " + cpu.name,
+                               [&builder = m_builder, spec, cpu](const Session& asking) {
+                                 return obtain_extension(builder, asking, spec, cpu);
+                               }});
+      }
+    }
+    if (!batch.tasks.empty()) {
+      m_batches.push_back(std::move(batch));
+    }
+  }
+
+  std::vector<Batch> finish() {
+    for (const OpWish& wish : m_wishes) {
+      add_batches(wish);
+    }
+    return std::move(m_batches);
+  }
+
+ private:
+  OpWish& wish_for(const ListedOp& listed) {
+    client::Caller caller = m_session.caller;
+    caller.directory = listed.directory;
+    auto op = std::make_shared<const OpDescription>(describe_op(listed.spec, caller));
+    const std::string keys = op->host.key("host").text() + op->device.key("scan").text();
+    const std::string identity =
+        op->name + op->compiler + keys + op->host.folders() + op->device.folders();
+    const auto [place, is_new] = m_wish_numbers.emplace(identity, m_wishes.size());
+    if (is_new) {
+      m_wishes.push_back({std::move(op), ticket_of(keys)});
+    }
+    return m_wishes[place->second];
+  }
+
+  void add_batches(const OpWish& wish) {
+    Builder& builder = m_builder;
+    const std::shared_ptr<const OpDescription>& op = wish.op;
+    if (!op->host.sources.empty()) {
+      for (const auto& [spelling, cpu] : wish.cpus) {
+        const auto obtain = [&builder, op, target = cpu](const Session& asking) {
+          return obtain_host_library(builder, asking, *op, target);
+        };
+        m_batches.push_back(
+            {wish.ticket + ticket_of(spelling), {{op->name + " for " + cpu.name, obtain}}});
+      }
+    }
+    if (!op->device.sources.empty()) {
+      const auto obtain = [&builder, op](const Session& asking) {
+        return obtain_device_scan(builder, asking, *op);
+      };
+      const auto unlock = [&builder, &session = m_session, wish](const Obtained& scan) {
+        return kernel_batches(builder, session, wish, scan.entry);
+      };
+      m_batches.insert(m_batches.begin(),
+                       {wish.ticket, {{op->name + " kernel list", obtain}}, unlock});
+    }
+  }
+
+  Builder& m_builder;
+  const Session& m_session;
+  std::vector<OpWish> m_wishes;
+  std::map<std::string, size_t> m_wish_numbers;
+  std::map<std::string, size_t> m_extensions;
+  std::set<std::string> m_seen;
+  std::vector<Batch> m_batches;
+};
 
 }  // namespace
 
-std::vector<Task> tasks_for(Builder& builder, const Session& session, const client::OpSpec& spec,
-                            const Machines& machines) {
-  std::vector<Task> tasks;
-  std::string name = spec.op;
-  try {
-    const auto op = std::make_shared<OpDescription>(describe_op(spec, session.caller));
-    for (const CpuTarget& cpu :
-         op->host.sources.empty() ? std::vector<CpuTarget>{} : machines.cpus) {
-      tasks.push_back({op->name + " for " + cpu.name, [&builder, &session, op, cpu] {
-                         return obtain_host_library(builder, session, *op, cpu);
-                       }});
-    }
-    if (!op->device.sources.empty()) {
-      name = op->name + " kernel list";
-      add_device_tasks(builder, session, *op, machines.gpus, tasks);
-    }
-  } catch (const std::exception&) {
-    tasks.push_back({name, [error = std::current_exception()]() -> Obtained {
-                       std::rethrow_exception(error);
-                     }});
+std::vector<Batch> plan_batches(Builder& builder, const Session& session,
+                                const std::vector<ListEntry>& entries) {
+  Planner planner(builder, session);
+  for (const ListEntry& entry : entries) {
+    std::visit([&](const auto& what) { planner.add(what, entry.targets); }, entry.what);
   }
-  return tasks;
-}
-
-void run_tasks(const std::vector<Task>& tasks, int threads,
-               const std::function<void(const TaskResult&)>& finished) {
-  std::atomic<size_t> next = 0;
-  std::mutex reporting;
-  std::vector<std::jthread> pool(std::min<size_t>(threads, tasks.size()));
-  for (std::jthread& thread : pool) {
-    thread = std::jthread([&] {
-      for (size_t index = next++; index < tasks.size(); index = next++) {
-        const TaskResult result = run_task(tasks[index]);
-        const std::lock_guard lock(reporting);
-        finished(result);
-      }
-    });
-  }
+  return planner.finish();
 }
 
 }  // namespace opkiln::daemon

@@ -1,42 +1,32 @@
-// Everything that some ops need on some machines, as a flat list.
+// Everything that the entries of a list need, as work to hand out.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <vector>
 
-#include "client/requests.hpp"
 #include "daemon/build/builder.hpp"
-#include "daemon/cuda/toolchain.hpp"
-#include "daemon/host/cpu_target.hpp"
+#include "daemon/prewarm/list.hpp"
 
 namespace opkiln::daemon {
 
-struct Machines {
-  std::vector<CpuTarget> cpus;
-  std::vector<GpuWish> gpus;
-};
-
 struct Task {
   std::string name;
-  std::function<Obtained()> obtain;
+  std::function<Obtained(const Session&)> obtain;
 };
 
-struct TaskResult {
-  enum State { cached, built, missing, failed };
-
-  std::string name;
-  State state = cached;
-  std::string detail;  // The toolchain, why it is missing, or the error.
+// Tasks that one build may serve. They run in order, on one thread of one shard.
+struct Batch {
+  std::uint64_t ticket = 0;  // The same on every node. Neighbours go to different shards.
+  std::vector<Task> tasks;
+  // Set where the task is a kernel list: the batches of the kernels in it.
+  std::function<std::vector<Batch>(const Obtained&)> unlock;
 };
 
-// The op's kernel list is obtained now, since the rest depends on it. Where that fails, so does
-// the task that stands for it.
-std::vector<Task> tasks_for(Builder& builder, const Session& session, const client::OpSpec& spec,
-                            const Machines& machines);
-
-// Calls `finished` for each, one at a time.
-void run_tasks(const std::vector<Task>& tasks, int threads,
-               const std::function<void(const TaskResult&)>& finished);
+// Kernel lists come first, and what is listed twice is there once. An op that cannot be read gives
+// a task that fails.
+std::vector<Batch> plan_batches(Builder& builder, const Session& session,
+                                const std::vector<ListEntry>& entries);
 
 }  // namespace opkiln::daemon

@@ -9,6 +9,7 @@
 #include "daemon/op/device_scan.hpp"
 #include "daemon/op/host_library.hpp"
 #include "daemon/op/variants.hpp"
+#include "daemon/prewarm/recording.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -49,7 +50,10 @@ std::vector<std::string> answer_load(Builder& builder, const Session& session,
   if (!op.device.sources.empty()) {
     cache::Entry scan = obtain_device_scan(builder, session, op).entry;
     kernels = scan.record->signatures;
-    sources = encode(device_sources(op, std::move(scan.artifact)));
+    DeviceSources device = device_sources(op, std::move(scan.artifact));
+    device.spec = client::encode(spec);
+    device.directory = session.caller.directory;
+    sources = encode(device);
     if (op.host.sources.empty()) {
       refuse_opaque_params(op, kernels);
     }
@@ -65,13 +69,18 @@ std::vector<std::string> answer_load(Builder& builder, const Session& session,
 
 std::vector<std::string> answer_kernels(Builder& builder, const Session& session,
                                         client::Message& request) {
-  const client::GpuTarget gpu = client::decode_gpu_target(request.part(3));
-  cache::Entry code =
-      obtain_device_code(builder, session, decode_device_sources(request.part(1)),
-                         normalise_instantiation(request.part(2)),
-                         {.arch = {.capability = gpu.capability}, .driver = gpu.driver})
-          .entry;
-  return {std::move(code.artifact), code.record->signatures};
+  const DeviceSources sources = decode_device_sources(request.part(1));
+  const std::string kernel = normalise_instantiation(request.part(2));
+  const client::GpuTarget target = client::decode_gpu_target(request.part(3));
+  const GpuWish gpu{.arch = {.capability = target.capability}, .driver = target.driver};
+  const auto entry = [&] {
+    return entry_for(session, {client::decode_op_spec(sources.spec), sources.directory, {kernel}},
+                     gpu);
+  };
+  return serve_recorded(session, entry, [&]() -> std::vector<std::string> {
+    cache::Entry code = obtain_device_code(builder, session, sources, kernel, gpu).entry;
+    return {std::move(code.artifact), code.record->signatures};
+  });
 }
 
 std::vector<std::string> answer_extension(Builder& builder, const Session& session,
@@ -89,12 +98,20 @@ std::vector<std::string> answer_extension(Builder& builder, const Session& sessi
 std::vector<std::string> answer(Builder& builder, const Session& session,
                                 client::Message& request) {
   switch (request.kind) {
-    case client::MessageKind::load:
-      return answer_load(builder, session, client::decode_op_spec(request.part(1)));
+    case client::MessageKind::load: {
+      const client::OpSpec spec = client::decode_op_spec(request.part(1));
+      return serve_recorded(
+          session, [&] { return entry_for(session, {spec, session.caller.directory}); },
+          [&] { return answer_load(builder, session, spec); });
+    }
     case client::MessageKind::kernels:
       return answer_kernels(builder, session, request);
-    case client::MessageKind::extension:
-      return answer_extension(builder, session, client::decode_extension_spec(request.part(1)));
+    case client::MessageKind::extension: {
+      const client::ExtensionSpec spec = client::decode_extension_spec(request.part(1));
+      return serve_recorded(
+          session, [&] { return entry_for(session, spec); },
+          [&] { return answer_extension(builder, session, spec); });
+    }
     default:
       client::fail("the daemon does not know this kind of request. Reinstall opkiln.");
   }

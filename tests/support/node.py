@@ -15,11 +15,11 @@ def clean_environment():
     return {name: value for name, value in os.environ.items() if not name.startswith("OPKILN_")}
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 

@@ -1,0 +1,181 @@
+#include "daemon/prewarm/list.hpp"
+
+#include <algorithm>
+
+#include "client/error.hpp"
+#include "client/text.hpp"
+#include "client/toml_table.hpp"
+#include "daemon/cuda/arch.hpp"
+#include "daemon/prewarm/list_text.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+using Texts = std::vector<std::string>;
+using TextTable = std::map<std::string, std::string>;
+
+// One list of fields for each kind of entry serves both the reader and the writer.
+void visit_fields(auto& visit, ListedOp& op) {
+  visit("name", op.spec.op);
+  visit("source", op.spec.source);
+  visit("directory", op.directory);
+  visit("defines", op.spec.defines);
+  visit("include_dirs", op.spec.include_dirs);
+  visit("flags", op.spec.flags);
+  visit("kernels", op.kernels);
+}
+
+void visit_fields(auto& visit, client::ExtensionSpec& extension) {
+  visit("name", extension.name);
+  visit("directory", extension.directory);
+  visit("sources", extension.sources);
+  visit("texts", extension.texts);
+  visit("cflags", extension.cflags);
+  visit("cuda_cflags", extension.cuda_cflags);
+  visit("ldflags", extension.ldflags);
+  visit("torch_dir", extension.torch_dir);
+  visit("torch_includes", extension.torch_includes);
+  visit("python_include", extension.python_include);
+  visit("python_abi", extension.python_abi);
+  visit("cuda_home", extension.cuda_home);
+  visit("nvcc", extension.nvcc);
+}
+
+class FieldReader {
+ public:
+  explicit FieldReader(const client::TomlTable& table) : m_table(table) {}
+
+  template <class Field>
+  void operator()(const std::string& key, Field& field) {
+    m_keys.push_back(key);
+    if (m_table.has(key)) {
+      read(key, field);
+    }
+  }
+
+  // Reads the targets, and refuses any key that was not asked for.
+  Targets finish(const Texts& other_keys = {}) {
+    Targets targets;
+    for (const auto& [key, add] :
+         {std::pair("arch", &Targets::add_archs), std::pair("cuda", &Targets::add_drivers),
+          std::pair("cpu", &Targets::add_cpus)}) {
+      Texts words;
+      (*this)(key, words);
+      try {
+        (targets.*add)(words);
+      } catch (const client::Error& error) {
+        const std::string_view why = error.what();
+        m_table.refuse(key, fmt::format("is wrong: {}", why.substr(0, why.rfind('.'))));
+      }
+    }
+    m_keys.insert(m_keys.end(), other_keys.begin(), other_keys.end());
+    m_table.allow_only(m_keys);
+    return targets;
+  }
+
+ private:
+  void read(const std::string& key, std::string& text) const {
+    text = bytes_of_toml(*m_table.text(key));
+  }
+  void read(const std::string& key, std::optional<std::string>& text) const {
+    read(key, text.emplace());
+  }
+  void read(const std::string& key, Texts& texts) const {
+    std::ranges::transform(m_table.texts(key), std::back_inserter(texts), bytes_of_toml);
+  }
+  void read(const std::string& key, TextTable& table) const {
+    for (const auto& [name, value] : m_table.scalars(key)) {
+      table[bytes_of_toml(name)] = bytes_of_toml(value);
+    }
+  }
+
+  const client::TomlTable& m_table;
+  Texts m_keys;
+};
+
+struct FieldWriter {
+  void operator()(std::string_view key, const std::optional<std::string>& value) {
+    if (value) {
+      text += fmt::format("{} = {}\n", key, toml_string(*value));
+    }
+  }
+  void operator()(std::string_view key, const std::string& value) {
+    (*this)(key, value.empty() ? std::nullopt : std::optional(value));
+  }
+  void operator()(std::string_view key, Texts values) {
+    std::ranges::transform(values, values.begin(), toml_string);
+    text += values.empty() ? "" : fmt::format("{} = [{}]\n", key, client::join(values, ", "));
+  }
+  void operator()(std::string_view key, const TextTable& table) {
+    Texts pairs;
+    for (const auto& [name, value] : table) {
+      pairs.push_back(toml_string(name) + " = " + toml_string(value));
+    }
+    text += pairs.empty() ? "" : fmt::format("{} = {{ {} }}\n", key, client::join(pairs, ", "));
+  }
+
+  std::string text;
+};
+
+template <class What>
+ListEntry read_entry(const client::TomlTable& table, const std::string& folder,
+                     const Targets& defaults) {
+  What what;
+  FieldReader reader(table);
+  visit_fields(reader, what);
+  const Targets targets = reader.finish().or_else(defaults);
+  if (table.text("name").value_or("").empty()) {
+    table.refuse("name", R"(must be given, as in name = "cpu_adam")");
+  }
+  what.directory = client::absolute(what.directory, folder);
+  return {std::move(what), targets};
+}
+
+Texts spelled(const auto& values, auto spell) {
+  Texts texts;
+  std::ranges::transform(values, std::back_inserter(texts), spell);
+  return texts;
+}
+
+}  // namespace
+
+std::vector<ListEntry> read_list(const std::string& path) {
+  const auto file = client::TomlTable::read(path);
+  if (file.scalar("version") != "1") {
+    file.refuse("version", file.has("version")
+                               ? "must be 1. A later version needs a later opkiln"
+                               : "is missing. A list of ops starts with `version = 1`");
+  }
+  const Targets defaults = FieldReader(file).finish({"version", "op", "extension"});
+  const std::string folder = client::parent_of(path);
+  std::vector<ListEntry> entries;
+  for (const client::TomlTable& table : file.tables("op")) {
+    entries.push_back(read_entry<ListedOp>(table, folder, defaults));
+  }
+  for (const client::TomlTable& table : file.tables("extension")) {
+    entries.push_back(read_entry<client::ExtensionSpec>(table, folder, defaults));
+    auto& extension = std::get<client::ExtensionSpec>(entries.back().what);
+    if (extension.sources.empty() || extension.torch_dir.empty()) {
+      table.refuse(extension.sources.empty() ? "sources" : "torch_dir",
+                   "is missing. Have OPKILN_RECORD write an extension's entry");
+    }
+    for (std::string& source : extension.sources) {
+      source =
+          extension.texts.contains(source) ? source : client::absolute(source, extension.directory);
+    }
+  }
+  return entries;
+}
+
+std::string_view list_heading() { return "# For `opkiln prewarm --file`.\nversion = 1\n\n"; }
+
+std::string format_entry(const ListEntry& entry) {
+  FieldWriter writer{std::holds_alternative<ListedOp>(entry.what) ? "[[op]]\n" : "[[extension]]\n"};
+  std::visit([&](auto what) { visit_fields(writer, what); }, entry.what);
+  writer("arch", spelled(entry.targets.archs, target_name));
+  writer("cuda", spelled(entry.targets.drivers, cuda_version_name));
+  writer("cpu", spelled(entry.targets.cpus, cpu_spelling));
+  return writer.text + "\n";
+}
+
+}  // namespace opkiln::daemon

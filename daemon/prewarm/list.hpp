@@ -1,0 +1,35 @@
+// The TOML lists that `prewarm --file` reads and OPKILN_RECORD writes. docs/prewarm.md has the
+// format.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "client/extension.hpp"
+#include "daemon/prewarm/targets.hpp"
+
+namespace opkiln::daemon {
+
+struct ListedOp {
+  client::OpSpec spec;
+  std::string directory;             // Where its relative paths start.
+  std::vector<std::string> kernels;  // Instantiations beside those that op.toml lists.
+};
+
+struct ListEntry {
+  std::variant<ListedOp, client::ExtensionSpec> what;
+  Targets targets;
+};
+
+// `path` is absolute. Throws Error, naming the line.
+std::vector<ListEntry> read_list(const std::string& path);
+
+// What a list starts with.
+std::string_view list_heading();
+
+// Ends with an empty line, so that no entry's text is a part of another's.
+std::string format_entry(const ListEntry& entry);
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,27 @@
+// One of several processes that prewarm the same matrix. They meet only in the team store.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "client/caller.hpp"
+
+namespace opkiln::daemon {
+
+struct Shard {
+  std::uint32_t index = 0;
+  std::uint32_t count = 1;
+
+  // Who builds a batch after `stalls` deadlines have passed without it: its owner, then one heir,
+  // so that a dead task's share is spread and still built once, then everyone.
+  std::uint32_t builder_of(std::uint64_t ticket, int stalls) const;
+};
+
+// "0/3". Nothing if it is not of that form, or out of range.
+std::optional<Shard> parse_shard(std::string_view text);
+
+// This task's place in an srun step. A batch script has a rank and a task count too, but no peers.
+std::optional<Shard> slurm_shard(const client::Environment& environment);
+
+}  // namespace opkiln::daemon

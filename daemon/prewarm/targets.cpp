@@ -1,0 +1,88 @@
+#include "daemon/prewarm/targets.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "client/cpu.hpp"
+#include "client/error.hpp"
+#include "client/runtime/gpus.hpp"
+#include "client/text.hpp"
+#include "daemon/cuda/arch.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+std::vector<std::string> list_items(const std::vector<std::string>& words) {
+  std::vector<std::string> items = client::split(client::join(words, ","), ",; ");
+  if (items.empty() && !words.empty()) {
+    client::fail("a list of targets is empty. Name at least one, or leave it out.");
+  }
+  return items;
+}
+
+CpuTarget parse_cpu(const std::string& spelling) {
+  const std::string level = spelling.substr(0, spelling.find('+'));
+  CpuTarget target = named_cpu_target(level);
+  std::set<std::string> features(target.cpu.features.begin(), target.cpu.features.end());
+  for (const std::string& feature : client::split(spelling.substr(level.size()), "+")) {
+    if (target.cpu.architecture != "x86_64" ||
+        std::ranges::count(client::x86_features(), feature, &client::CpuFeature::name) == 0) {
+      client::fail("'{}' is not a feature that can be added to {}. Spell it as after -m.", feature,
+                   level);
+    }
+    features.insert(feature);
+  }
+  target.cpu.features.assign(features.begin(), features.end());
+  return target;
+}
+
+}  // namespace
+
+void Targets::add_archs(const std::vector<std::string>& words) {
+  if (!words.empty()) {
+    std::ranges::copy(parse_arch_list(client::join(words, ";")), std::back_inserter(archs));
+  }
+}
+
+void Targets::add_drivers(const std::vector<std::string>& words) {
+  std::ranges::transform(list_items(words), std::back_inserter(drivers), parse_cuda_version);
+}
+
+void Targets::add_cpus(const std::vector<std::string>& words) {
+  std::ranges::transform(list_items(words), std::back_inserter(cpus), parse_cpu);
+}
+
+Targets Targets::or_else(const Targets& fallback) const {
+  return {archs.empty() ? fallback.archs : archs, drivers.empty() ? fallback.drivers : drivers,
+          cpus.empty() ? fallback.cpus : cpus};
+}
+
+std::vector<GpuWish> Targets::gpus() const {
+  std::vector<GpuWish> wishes;
+  for (const Arch& arch : archs) {
+    for (const int driver : drivers.empty() ? std::vector{0} : drivers) {
+      wishes.push_back({arch, driver});
+    }
+  }
+  return wishes;
+}
+
+std::string cpu_spelling(const CpuTarget& target) {
+  std::string spelling = target.name;
+  for (const std::string& flag : extra_feature_flags(target)) {
+    spelling += "+" + flag.substr(2);
+  }
+  return spelling;
+}
+
+Targets local_gpus() {
+  Targets targets;
+  const client::GpuReport present = client::list_gpus();
+  for (const client::GpuInfo& gpu : present.gpus) {
+    targets.archs.push_back({.capability = gpu.capability});
+    targets.drivers = {present.driver};
+  }
+  return targets;
+}
+
+}  // namespace opkiln::daemon

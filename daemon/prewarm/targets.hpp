@@ -1,0 +1,36 @@
+// The machines to build for, as a command line or a list names them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "daemon/cuda/toolchain.hpp"
+#include "daemon/host/cpu_target.hpp"
+
+namespace opkiln::daemon {
+
+// An empty member is not named.
+struct Targets {
+  std::vector<Arch> archs;
+  std::vector<int> drivers;
+  std::vector<CpuTarget> cpus;
+
+  // Each word may be a list itself. These throw Error.
+  void add_archs(const std::vector<std::string>& words);
+  void add_drivers(const std::vector<std::string>& words);
+  void add_cpus(const std::vector<std::string>& words);
+
+  // With `fallback`'s members in place of those that are not named.
+  Targets or_else(const Targets& fallback) const;
+
+  // Every architecture with every driver.
+  std::vector<GpuWish> gpus() const;
+};
+
+// "x86-64-v3", or "x86-64-v3+aes+sha" if it has features beyond its level.
+std::string cpu_spelling(const CpuTarget& target);
+
+// This machine's GPUs and their driver.
+Targets local_gpus();
+
+}  // namespace opkiln::daemon
