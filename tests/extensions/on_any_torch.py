@@ -4,10 +4,10 @@ import opkiln.torch
 import torch
 
 SOURCE = """
-const char* abi() { return PYBIND11_BUILD_ABI; }
+const char* build_abi() { return PYBIND11_BUILD_ABI; }
 torch::Tensor twice(torch::Tensor x) { return x * 2; }
 """
 
-module = opkiln.torch.load_inline("old", SOURCE, functions=["abi", "twice"])
-assert module.abi() == torch._C._PYBIND11_BUILD_ABI
+module = opkiln.torch.load_inline("old", SOURCE, functions=["build_abi", "twice"])
+assert module.build_abi() == torch._C._PYBIND11_BUILD_ABI
 assert module.twice(torch.ones(2)).tolist() == [2, 2]
