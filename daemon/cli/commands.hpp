@@ -12,7 +12,8 @@
 namespace opkiln::daemon {
 
 struct Option {
-  enum Kind { flag, value, required_value, values };
+  // `rest` is every word after the flags, exactly as it was typed.
+  enum Kind { flag, value, required_value, values, rest };
 
   std::string name;  // "--json", or "FILE" for a positional argument.
   Kind kind;
@@ -46,6 +47,7 @@ struct Subcommand {
 
 std::vector<Subcommand> daemon_commands();
 std::vector<Subcommand> doctor_commands();
+std::vector<Subcommand> framework_commands();
 std::vector<Subcommand> prewarm_commands();
 std::vector<Subcommand> store_commands();
 std::vector<Subcommand> team_commands();

@@ -142,6 +142,7 @@ struct Examination {
 constexpr Examination k_examinations[] = {{"opkiln", "opkiln", examine_installation},
                                           {"cpu", "CPU", examine_cpu},
                                           {"cuda", "CUDA", examine_cuda},
+                                          {"frameworks", "Frameworks", examine_frameworks},
                                           {"store", "Store", examine_store},
                                           {"settings", "Settings", examine_settings}};
 

@@ -19,5 +19,6 @@ struct DoctorSection {
 };
 
 void examine_cuda(DoctorSection& section);
+void examine_frameworks(DoctorSection& section);
 
 }  // namespace opkiln::daemon

@@ -13,8 +13,8 @@ constexpr int k_usage_status = 2;
 
 std::vector<Subcommand> all_commands() {
   std::vector<Subcommand> commands;
-  for (const auto group :
-       {prewarm_commands, doctor_commands, store_commands, team_commands, daemon_commands}) {
+  for (const auto group : {prewarm_commands, framework_commands, doctor_commands, store_commands,
+                           team_commands, daemon_commands}) {
     std::ranges::move(group(), std::back_inserter(commands));
   }
   return commands;
@@ -84,6 +84,21 @@ client::Caller describe_launcher() {
   return caller;
 }
 
+// Takes a `rest` option's words off the end, since CLI11 would interpret some of them.
+Invocation cut_rest(const std::vector<Subcommand>& commands, int& argc, char** argv) {
+  const auto command = std::ranges::find(commands, argc > 1 ? argv[1] : "", &Subcommand::name);
+  if (command == commands.end() || command->options.empty() ||
+      command->options.back().kind != Option::rest) {
+    return {};
+  }
+  char** const end = argv + argc;
+  char** first = std::find_if(
+      argv + 2, end, [](std::string_view word) { return word == "--" || !word.starts_with('-'); });
+  argc = static_cast<int>(first - argv);
+  first += first != end && *first == std::string_view("--") ? 1 : 0;
+  return {.given = {{command->options.back().name, {first, end}}}};
+}
+
 int dispatch(int argc, char** argv) {
   CLI::App root("Compiles, caches and serves fused CPU and CUDA ops.", "opkiln");
   root.set_version_flag("--version", "opkiln " OPKILN_VERSION);
@@ -92,6 +107,7 @@ int dispatch(int argc, char** argv) {
   for (const Subcommand& command : commands) {
     parsers.push_back(&add_command(root, command));
   }
+  Invocation invocation = cut_rest(commands, argc, argv);
   try {
     root.parse(argc, argv);
   } catch (const CLI::Success& shown) {
@@ -101,7 +117,7 @@ int dispatch(int argc, char** argv) {
     throw UsageError(nearest.empty() ? error.what() : nearest);
   }
   const size_t chosen = std::ranges::find_if(parsers, &CLI::App::parsed) - parsers.begin();
-  Invocation invocation{.caller = describe_launcher()};
+  invocation.caller = describe_launcher();
   for (const Option& option : commands[chosen].options) {
     if (const CLI::Option* parsed = parsers[chosen]->get_option(option.name); parsed->count() > 0) {
       invocation.given[option.name] = parsed->results();

@@ -1,0 +1,46 @@
+"""Every interpreter pays for this file at its start, so it only waits for a name that matters."""
+
+import os
+import sys
+
+_WATCHED = (
+    "amp_C",
+    "apex",
+    "colossal",
+    "cpu_adam",
+    "deepspeed",
+    "fused_layer_norm_cuda",
+    "op_builder",
+    "opkiln",
+    "torch.utils.cpp_extension",
+)
+
+
+class Hook:
+    def __init__(self) -> None:
+        self.serves_apex = False
+        self._finder = None
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        if not name.startswith(_WATCHED):
+            return None
+        return (self._finder or self._load_finder()).find_spec(self, name, path, target)
+
+    def _load_finder(self) -> "Any":  # type: ignore[name-defined]  # noqa: F821
+        from importlib.machinery import SourceFileLoader
+
+        # By its path, since this interpreter may not have opkiln installed.
+        finder = type(sys)("_opkiln_finder")
+        finder.__file__ = os.path.join(os.path.dirname(os.path.dirname(__file__)), "finder.py")
+        SourceFileLoader(finder.__name__, finder.__file__).exec_module(finder)
+        self._finder = finder  # type: ignore[assignment]
+        return finder
+
+
+hook = Hook()
+
+
+def install(apex: bool) -> None:
+    hook.serves_apex |= apex
+    if hook not in sys.meta_path:  # type: ignore[comparison-overlap]
+        sys.meta_path.insert(0, hook)  # type: ignore[arg-type]
