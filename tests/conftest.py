@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from support.devices import cuda_device, device, driver  # noqa: F401
+from support.devices import cuda_device, device, driver, place  # noqa: F401
 from support.node import Node
 
 

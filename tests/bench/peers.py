@@ -5,28 +5,10 @@ import importlib.util
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import torch
-from support.toolchains import HOME, installed
-
-# What DeepSpeed imports, other than torch and NumPy.
-_DEEPSPEED_NEEDS = ["einops", "hjson", "msgpack", "psutil", "py-cpuinfo", "pydantic", "tqdm"]
-
-
-def deepspeed_environment(extensions):
-    """Variables under which this Python imports DeepSpeed, which builds into `extensions`."""
-    install = [Path(sys.executable).with_name("uv"), "pip", "install", "-q"]
-    folders = [
-        installed("deepspeed", [*install, "--no-deps", "deepspeed", "-t"]),
-        installed("deepspeed-needs", [*install, *_DEEPSPEED_NEEDS, "-t"]),
-    ]
-    return {
-        "PYTHONPATH": os.pathsep.join(map(str, folders)),
-        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
-        "DS_ACCELERATOR": "cpu",
-        "TORCH_EXTENSIONS_DIR": str(extensions),
-    }
+from support.frameworks import deepspeed_environment
+from support.toolchains import HOME
 
 
 @functools.cache

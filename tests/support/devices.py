@@ -17,7 +17,7 @@ from support import dlpack
 from support.driver import has_real_driver, open_driver
 from support.numerics import assert_close, decode, encode, rounded, storage_type
 
-__all__ = ["assert_close", "cuda_device", "device", "driver", "rounded"]
+__all__ = ["assert_close", "cuda_device", "device", "driver", "place", "rounded"]
 
 # NaN in every float format.
 POISON = 0xFF
@@ -143,6 +143,14 @@ def device(request):
 @pytest.fixture(params=_CUDA_DEVICES)
 def cuda_device(request):
     return _open_device(request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    """The name of a torch device, for tests that need torch's own tensors."""
+    if request.param == "cuda":
+        _open_device("gpu")
+    return request.param
 
 
 @pytest.fixture

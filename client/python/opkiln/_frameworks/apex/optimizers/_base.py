@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opkiln._frameworks import amp_c
+from opkiln.torch._fused_optimizer import quiet_state_cast
 
 from ..multi_tensor_apply import multi_tensor_applier
 
@@ -46,8 +47,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._dummy_overflow_buf = torch.zeros(1, dtype=torch.int32, device=device)
 
     def __getstate__(self) -> dict[str, Any]:
-        """torch's would drop the options that are attributes."""
-        return {name: value for name, value in vars(self).items() if name != "step"}
+        """torch's would also drop our attributes. Only hooks and schedulers' wrappers must go."""
+        dropped = "step", "_optimizer_"
+        return {name: value for name, value in vars(self).items() if not name.startswith(dropped)}
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
@@ -119,7 +121,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes torch's checkpoints, which count steps for each parameter."""
-        super().load_state_dict(state_dict)
+        with quiet_state_cast(self._keeps_float32_state):
+            super().load_state_dict(state_dict)
         for group, saved_group in zip(self.param_groups, state_dict["param_groups"]):
             for name, default in self.defaults.items():
                 group.setdefault(name, default)
