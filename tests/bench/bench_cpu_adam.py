@@ -2,42 +2,30 @@
 
 import functools
 import itertools
-import math
 from pathlib import Path
 
 import opkiln
 import torch
 from harness import interleave, report, timed
-from peers import deepspeed_cpu_adam
-from support.optim import gpt2_shapes
+from peers import (
+    BETA1,
+    BETA2,
+    EPS,
+    LR,
+    SIZES,
+    WEIGHT_DECAY,
+    deepspeed_cpu_adam,
+    deepspeed_step,
+    flat,
+)
 
-LR, BETA1, BETA2, EPS, WEIGHT_DECAY = 1e-4, 0.9, 0.999, 1e-8, 0.01
 ROUNDS = 9
-SIZES = [math.prod(shape) for shape in gpt2_shapes()]
-
-
-def flat(dtype):
-    """All parameters in one array. All contenders work on the same memory."""
-    return torch.empty(sum(SIZES), dtype=dtype).uniform_(0.01, 0.02)
 
 
 def ours(arrays, **options):
     step, numbers = opkiln.load_op("cpu_adam").step, itertools.count(1)
     lists = [array.split(SIZES) for array in arrays]
     return lambda: step(*lists, next(numbers), LR, BETA1, BETA2, EPS, WEIGHT_DECAY, **options)
-
-
-def deepspeed(arrays):
-    op, numbers = deepspeed_cpu_adam(), itertools.count(1)
-    op.create_adam(0, LR, BETA1, BETA2, EPS, WEIGHT_DECAY, True, False)
-    rows = list(zip(*(array.split(SIZES) for array in arrays)))
-
-    def step():
-        number = next(numbers)
-        for row in rows:
-            op.adam_update(0, number, LR, BETA1, BETA2, EPS, WEIGHT_DECAY, True, *row)
-
-    return step
 
 
 def torch_fused(arrays):
@@ -53,7 +41,7 @@ def compare(case, arrays, targets):
     touch = opkiln.load_op(Path(__file__).with_name("memory_floor.cpp")).touch
     actions = {
         "ours": ours(arrays),
-        "DeepSpeed": deepspeed(arrays),
+        "DeepSpeed": deepspeed_step(deepspeed_cpu_adam(), arrays),
         "torch fused": torch_fused(arrays),
         **{ahead: functools.partial(touch, *arrays, 0, ahead) for ahead in (False, True)},
     }
@@ -67,7 +55,7 @@ def compare(case, arrays, targets):
 def compare_offload(case, arrays):
     p, wide_g, m, v = arrays
     g, copy = flat(torch.bfloat16), flat(torch.bfloat16)
-    update = deepspeed(arrays)
+    update = deepspeed_step(deepspeed_cpu_adam(), arrays)
 
     def in_four_passes():
         wide_g.copy_(g).mul_(0.5)

@@ -237,7 +237,7 @@ def test_enable_and_disable(node, bare_python):
         ),
         (
             {"colossalai/__init__.py": "__version__ = '1.0.0'"},
-            "import colossalai, importlib.util; assert not importlib.util.find_spec('colossalai._C')",
+            "import colossalai, importlib.util as util; assert not util.find_spec('colossalai._C')",
             "1.0.0 has no kernel_loader",
         ),
     ],

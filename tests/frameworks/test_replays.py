@@ -40,7 +40,8 @@ HYBRID_ADAM = """
                 m, v = self.state[p].setdefault("moments", torch.zeros(2, *p.shape))
                 if self.on_gpu:
                     lists = [[p.grad], [p.data], [m], [v]]
-                    self.on_gpu(65536, torch.IntTensor([0]), lists, *options, self.steps, 1, 1, decay)
+                    flag = torch.IntTensor([0])
+                    self.on_gpu(65536, flag, lists, *options, self.steps, 1, 1, decay)
                 else:
                     self.on_cpu.step(self.steps, *options, decay, True, p.data, p.grad, m, v, -1)
 """

@@ -15,4 +15,4 @@ assert_follows(FusedSGD, torch.optim.SGD, {"momentum": 0.9}, momentum=0.9)
 assert_is_layer_norm(MixedFusedLayerNorm(24))
 
 assert kernel_loader.FusedOptimizerLoader().load("fused_optim_cuda").multi_tensor_lamb
-assert kernel_loader.MoeLoader.REGISTRY == [kernel_loader.MoeCudaExtension]
+assert [kernel_loader.MoeCudaExtension] == kernel_loader.MoeLoader.REGISTRY

@@ -78,6 +78,8 @@ import cpuinfo  # noqa: E402
 cpuinfo.get_cpu_info = dict
 deepspeed.ops.adam.cpu_adam.get_cpu_info = deepspeed.ops.lion.cpu_lion.get_cpu_info = dict
 
+# torch's own OpenMP threads do not survive a fork.
+torch.set_num_threads(1)
 check_adam()
 assert_follows(DeepSpeedCPUAdam, torch.optim.Adam, adamw_mode=False)
 assert_follows(FusedAdam, torch.optim.AdamW)
@@ -89,9 +91,9 @@ assert_follows(FusedLamb, Lamb)
 if hasattr(DeepSpeedCPUAdam, "copy_supported"):
     check_pieces()
 
-child = multiprocessing.get_context("fork").Process(target=check_adam)
+child = multiprocessing.get_context("fork").Process(target=check_adam, daemon=True)
 child.start()
-child.join()
+child.join(120)
 assert child.exitcode == 0
 
 for name in ("cpu_adam", "cpu_adagrad", "cpu_lion", "fused_adam", "fused_lamb", "fused_lion"):

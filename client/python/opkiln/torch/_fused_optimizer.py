@@ -64,6 +64,12 @@ def _check_options(options: Group) -> None:
         raise ValueError("a fused step is not differentiable; use the class in torch.optim")
 
 
+def quiet_state_cast(is_undone: bool) -> Any:
+    """This only silences a warning about the cast, which older versions make regardless."""
+    preserving = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
+    return preserving() if is_undone else contextlib.nullcontext()
+
+
 class FusedOptimizer(torch.optim.Optimizer):
     """A subclass turns each bucket of parameters into a call of fused_optim."""
 
@@ -169,9 +175,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         keeps_float32 = self.defaults["master_weights"] or any(
             group.get("master_weights") for group in state_dict["param_groups"]
         )
-        # This only silences a warning about the cast, which older versions make regardless.
-        preserving = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
-        with preserving() if keeps_float32 else contextlib.nullcontext():
+        with quiet_state_cast(keeps_float32):
             super().load_state_dict(state_dict)
         for group, saved_group in zip(self.param_groups, state_dict["param_groups"]):
             group["master_weights"] = group["master_weights"] or self.defaults["master_weights"]
