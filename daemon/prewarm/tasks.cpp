@@ -21,7 +21,7 @@ using KernelsByGpu = std::map<std::pair<Arch, int>, std::set<std::string>>;
 // All that the entries want of one op, as loaded with one set of options.
 struct OpWish {
   std::shared_ptr<const OpDescription> op;
-  std::uint64_t ticket = 0;
+  std::uint64_t ticket = 0;  // Of its device sources, which another op may have too.
   std::map<std::string, CpuTarget> cpus;
   KernelsByGpu kernels;
 };
@@ -133,13 +133,13 @@ class Planner {
   OpWish& wish_for(const ListedOp& listed) {
     client::Caller caller = m_session.caller;
     caller.directory = listed.directory;
-    auto op = std::make_shared<const OpDescription>(describe_op(listed.spec, caller));
+    const auto op = std::make_shared<const OpDescription>(describe_op(listed.spec, caller));
     const std::string keys = op->host.key("host").text() + op->device.key("scan").text();
     const std::string identity =
         op->name + op->compiler + keys + op->host.folders() + op->device.folders();
     const auto [place, is_new] = m_wish_numbers.emplace(identity, m_wishes.size());
     if (is_new) {
-      m_wishes.push_back({std::move(op), ticket_of(keys)});
+      m_wishes.push_back({op, ticket_of(op->device.key("scan").text())});
     }
     return m_wishes[place->second];
   }
@@ -152,8 +152,8 @@ class Planner {
         const auto obtain = [&builder, op, target = cpu](const Session& asking) {
           return obtain_host_library(builder, asking, *op, target);
         };
-        m_batches.push_back(
-            {wish.ticket + ticket_of(spelling), {{op->name + " for " + cpu.name, obtain}}});
+        m_batches.push_back({ticket_of(op->host.key("host").text() + spelling),
+                             {{op->name + " for " + cpu.name, obtain}}});
       }
     }
     if (!op->device.sources.empty()) {

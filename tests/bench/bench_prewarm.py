@@ -7,7 +7,6 @@ from pathlib import Path
 
 from bench_load import COLD_ROUNDS, TORCH_SCALE, TORCH_SOURCE, seconds
 from harness import interleave, report, timed
-from prewarm.ops import built
 from prewarm.slurm import SCRIPT, Cluster, nodes_under
 from support.node import Node
 
@@ -26,8 +25,11 @@ def show_slurm(folder):
     assert job.returncode == 0, job.stdout
     nodes = nodes_under(folder, **key)
     compiles = [node.stats()["compiles"] for node in nodes]
-    (variants,) = {len(node.report("prewarm", *MATRIX, "--check")) for node in nodes}
-    once = sum(compiles) == len(set(built(job.stdout))) == variants
+    for node in nodes:
+        node.opkiln("prewarm", *MATRIX, "--check")
+    # Ops can share an artifact, so variants are counted by key and not by name.
+    variants = len(list((folder / "shared/v1/keys").glob("*.0")))
+    once = sum(compiles) == variants
     print(
         f"three Slurm nodes: {' + '.join(map(str, compiles))} compiles for {variants} variants"
         f" (target each once: {'met' if once else 'MISSED'})"
