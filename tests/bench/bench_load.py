@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from pathlib import Path
 
@@ -85,6 +86,15 @@ def cold_deepspeed():
         return seconds(Node(folder), DEEPSPEED_STEP, **deepspeed_environment(folder))
 
 
+def cold_deepspeed_served():
+    with tempfile.TemporaryDirectory() as folder:
+        node = Node(folder, **deepspeed_environment(folder))
+        command = sys.executable, "-c", textwrap.dedent(DEEPSPEED_STEP)
+        taken = float(node.opkiln("run", "--", *command).stdout.split()[-1])
+        node.stop()
+    return taken
+
+
 def show_cold_memory(node):
     """wait4 gives the peak of a process and of the children that it waited for."""
     quiet = {"env": node.env, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -146,7 +156,11 @@ def show_headers(node):
 
 
 def main():
-    taken = interleave({"ours": cold_ours, "theirs": cold_deepspeed}, COLD_ROUNDS, warmup=0)
+    cold = {"ours": cold_ours, "served": cold_deepspeed_served, "theirs": cold_deepspeed}
+    taken = interleave(cold, COLD_ROUNDS, warmup=0)
+    report(
+        "cold CPUAdamBuilder under opkiln run", taken["served"], "DeepSpeed", taken["theirs"], 100
+    )
     report("cold cpu_adam and first step", taken["ours"], "DeepSpeed", taken["theirs"], 100)
     with tempfile.TemporaryDirectory() as folder:
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

@@ -45,6 +45,7 @@ _PATCHES = {
     "deepspeed.ops.op_builder.all_ops": (_DEEPSPEED, "patch_probes"),
     "deepspeed.ops.op_builder.builder": (_DEEPSPEED, "patch_builder"),
     "op_builder.builder": (_DEEPSPEED, "patch_checkout_builder"),
+    "torch.utils.cpp_extension": ("torch._extensions", "stand_in"),
 }
 
 # The patching modules that have met a version which they do not recognise.

@@ -1,7 +1,7 @@
 """apex's norms. The output has the input's dtype, or the weight's in the mixed variants."""
 
 import warnings
-from typing import Any, List, Optional
+from typing import TYPE_CHECKING, Any, List, Optional
 
 import torch
 from torch import Tensor
@@ -102,7 +102,15 @@ def manual_rms_norm(
     return y.to(input.dtype) if weight is None else (weight * y).to(weight.dtype)
 
 
-class FusedLayerNorm(_NormModule):
+class _ApexNorm(_NormModule):
+    # TorchScript would believe these, so only the type checker sees them.
+    if TYPE_CHECKING:
+        weight: Any
+        bias: Any
+        normalized_shape: Any
+
+
+class FusedLayerNorm(_ApexNorm):
     def __init__(
         self,
         normalized_shape: Shape,
@@ -117,7 +125,7 @@ class FusedLayerNorm(_NormModule):
 
     def forward(self, input: Tensor) -> Tensor:
         shape, weight, bias = self.normalized_shape, self.weight, self.bias
-        if torch.jit.is_scripting():
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return torch.nn.functional.layer_norm(input, shape, weight, bias, self.eps)
         else:
             like = weight if isinstance(self, MixedFusedLayerNorm) else input
@@ -126,7 +134,7 @@ class FusedLayerNorm(_NormModule):
             )
 
 
-class FusedRMSNorm(_NormModule):
+class FusedRMSNorm(_ApexNorm):
     def __init__(
         self,
         normalized_shape: Shape,
@@ -139,7 +147,7 @@ class FusedRMSNorm(_NormModule):
 
     def forward(self, input: Tensor) -> Tensor:
         shape, weight = self.normalized_shape, self.weight
-        if torch.jit.is_scripting():
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return manual_rms_norm(input, shape, weight, self.eps)
         else:
             # As T5's own norm, which this replaces: float16 T5 gives it float32 activations.
