@@ -166,7 +166,7 @@ def test_zero_engine_on_two_ranks(user, tmp_path):
 @pytest.mark.slow
 def test_current_colossalai_fails_alone(user):
     error = user.fails("colossalai_loaders.py", PYTHONPATH=colossalai_path(COLOSSALAI))
-    assert "No usable kernel found for CPUAdamLoader" in error or "CUDA" in error
+    assert "No usable kernel found for CPUAdamLoader" in error
 
 
 @pytest.fixture(scope="module")
