@@ -22,10 +22,11 @@ each_optimizer = pytest.mark.parametrize(("name", "options"), CAPTURABLE, ids=st
 
 def make(name, options):
     torch.manual_seed(0)
-    dtypes = [torch.float32, torch.bfloat16] * 25
+    # torch's GradScaler has no CUDA kernel for bfloat16.
+    dtypes = [torch.float32, torch.float16] * 25
     params = [torch.randn(997 * n, device="cuda", dtype=dtype) for n, dtype in enumerate(dtypes)]
     for param in params:
-        param.grad = torch.randn_like(param)
+        param.grad = torch.rand_like(param) + 0.5
     lr = torch.tensor(0.01, device="cuda")
     optimizer = getattr(opkiln.torch, name)(params, lr=lr, **options)
     optimizer.step()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import opkiln
 import pytest
-from support.node import wait_until
+from support.node import Node, wait_until
 from team.ops import counts, load, prewarm, wait_for_uploads
 from team.servers import PASSWORD, S3_SECRET, TOKEN, SeaweedS3
 
@@ -19,8 +19,12 @@ def starting_s3(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def s3(starting_s3):
+def s3(starting_s3, keys, tmp_path_factory):
     starting_s3.wait_until_writable()
+    # The gateway can stall for a while after the filer has taken its first file.
+    settings = starting_s3.settings("ready")
+    node = Node(tmp_path_factory.mktemp("ready"), OPKILN_SIGNING_KEY=keys / "team.key", **settings)
+    wait_until(lambda: prewarm(node, status=None).returncode == 0, 120)
     return starting_s3
 
 

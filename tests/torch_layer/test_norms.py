@@ -56,8 +56,9 @@ def check(module, x, call=None, steps=1):
     module.zero_grad()
     twin, x = in_float64(module), x.detach().requires_grad_()
     exact_x = x.detach().cpu().double().requires_grad_()
-    y, exact_y = (call or module)(x), twin(exact_x)
-    dy = torch.randn_like(y).transpose(0, -1).contiguous().transpose(0, -1)
+    y, exact_y = (module if call is None else call)(x), twin(exact_x)
+    # Uniform, since a dy that happens to repeat the draw of x would make dx cancel to nothing.
+    dy = torch.empty_like(y).uniform_(-2, 2).transpose(0, -1).contiguous().transpose(0, -1)
     y.backward(dy)
     exact_y.backward(dy.cpu().double())
     assert_same(y, exact_y, steps)
