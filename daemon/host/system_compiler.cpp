@@ -145,10 +145,11 @@ std::vector<std::string> system_compiler_command(const client::Caller& caller) {
     // A path with blanks in it is one word.
     auto words =
         find_program(*chosen, caller).empty() ? split_words(*chosen) : std::vector{*chosen};
-    if (words.empty() || (words[0] = find_program(words[0], caller)).empty()) {
+    if (words.empty()) {
       return {};
     }
-    return words;
+    words[0] = find_program(words[0], caller);
+    return words[0].empty() ? std::vector<std::string>{} : words;
   }
   for (const char* name : {"c++", "g++", "clang++"}) {
     if (const std::string path = find_program(name, caller); !path.empty()) {

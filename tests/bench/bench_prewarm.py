@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench_load import COLD_ROUNDS, TORCH_SCALE, TORCH_SOURCE, seconds
+from bench_load import TORCH_SCALE, TORCH_SOURCE, seconds
 from harness import interleave, report, timed
 from prewarm.slurm import SCRIPT, Cluster, nodes_under
 from support.node import Node
@@ -52,7 +52,7 @@ def cold_extension():
 def main():
     with tempfile.TemporaryDirectory() as folder:
         show_slurm(Path(folder))
-    taken = interleave({"ours": cold_prewarm, "torch": cold_extension}, COLD_ROUNDS, warmup=0)
+    taken = interleave({"ours": cold_prewarm, "torch": cold_extension}, 1, warmup=0)
     report("all built-ins for sm_90", taken["ours"], "a three-line extension", taken["torch"], 1)
 
 
