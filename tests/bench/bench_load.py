@@ -5,7 +5,6 @@ Every load is in a new process, and imports are outside the timed part on both s
 
 import itertools
 import os
-import subprocess
 import sys
 import tempfile
 import textwrap
@@ -17,6 +16,15 @@ from peers import deepspeed_environment
 from support.node import COMMAND, Node, wait_until
 
 COLD_ROUNDS = 3
+# torch uses ccache wherever it is installed, and then no build would be cold twice.
+os.environ["CCACHE_DISABLE"] = "1"
+
+# A process's peak starts at its parent's size, so a small one stands between us and it.
+PEAK_MIB = """
+    import resource, subprocess, sys
+    subprocess.run(sys.argv[1:], check=True, capture_output=True)
+    print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10)
+"""
 
 OUR_STEP = """
     import numpy, opkiln, time
@@ -96,19 +104,14 @@ def cold_deepspeed_served():
 
 
 def show_cold_memory(node):
-    """wait4 gives the peak of a process and of the children that it waited for."""
-    quiet = {"env": node.env, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    daemon = subprocess.Popen([COMMAND, "daemon", "run"], **quiet)
+    """The daemon's figure covers the workers that it waited for."""
+    measure = [sys.executable, "-c", textwrap.dedent(PEAK_MIB)]
+    daemon = node.start(*measure, COMMAND, "daemon", "run")
     wait_until(lambda: node.opkiln("daemon", "status", status=None).returncode == 0)
-    client = subprocess.Popen([sys.executable, "-c", "if 1:" + OUR_STEP], **quiet)
-    peaks = [os.wait4(client.pid, 0)[2].ru_maxrss]
+    client = int(node.run(*measure, sys.executable, "-c", textwrap.dedent(OUR_STEP)).stdout)
     node.stop()
-    peaks.append(os.wait4(daemon.pid, 0)[2].ru_maxrss)
-    print(
-        "cold peak memory: client {} MiB, daemon or worker {} MiB (target 300)".format(
-            *(peak >> 10 for peak in peaks)
-        )
-    )
+    peak = int(daemon.communicate()[0])
+    print(f"cold peak memory: client {client} MiB, daemon or worker {peak} MiB (target 300)")
 
 
 def show_edits(node):
