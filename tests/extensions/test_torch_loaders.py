@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import opkiln.torch
@@ -14,6 +15,7 @@ import torch
 from opkiln.torch import _extensions, _extensions_recipe, _extensions_spec
 from support import toolchains
 from support.extensions import built_since
+from support.node import COMMAND
 from torch.utils import cpp_extension
 
 MODULE = """
@@ -221,3 +223,14 @@ def test_no_gpu_and_no_list(monkeypatch):
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
     with pytest.raises(opkiln.Error, match="TORCH_CUDA_ARCH_LIST"):
         opkiln.torch.load("blind", "kernel.cu")
+
+
+def test_the_ranks_of_an_unmodified_job_share_one_build_despite_a_stale_lock(node):
+    node.write("module.cpp", MODULE % 8)
+    node.write("extensions/ranks/lock", "")
+    code = "from torch.utils.cpp_extension import load; print(load('ranks', 'module.cpp').answer())"
+    command = [COMMAND, "run", "--", sys.executable, "-c", code]
+    ranks = [node.start(*command, TORCH_EXTENSIONS_DIR="extensions") for _ in range(2)]
+    assert [rank.communicate()[0] for rank in ranks] == ["8\n", "8\n"]
+    # One object and its link.
+    assert node.stats()["compiles"] == 2
