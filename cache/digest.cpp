@@ -4,7 +4,6 @@
 #include <openssl/evp.h>
 
 #include <cerrno>
-#include <charconv>
 #include <cstdio>
 #include <memory>
 #include <system_error>
@@ -42,20 +41,6 @@ Digest Digest::of_file(const std::string& path) {
   }
   Digest digest;
   EVP_DigestFinal_ex(hash.get(), digest.bytes.data(), nullptr);
-  return digest;
-}
-
-std::optional<Digest> Digest::from_hex(std::string_view text) {
-  Digest digest;
-  if (text.size() != 2 * digest.bytes.size()) {
-    return std::nullopt;
-  }
-  for (size_t index = 0; index < digest.bytes.size(); ++index) {
-    const char* pair = &text[2 * index];
-    if (std::from_chars(pair, pair + 2, digest.bytes[index], 16).ptr != pair + 2) {
-      return std::nullopt;
-    }
-  }
   return digest;
 }
 

@@ -16,7 +16,6 @@ struct Digest {
   static Digest of(std::string_view data);
   // Throws std::system_error if the file cannot be read.
   static Digest of_file(const std::string& path);
-  static std::optional<Digest> from_hex(std::string_view text);
 
   std::string hex() const;
   auto operator<=>(const Digest&) const = default;

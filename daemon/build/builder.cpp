@@ -11,14 +11,14 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-// Requests that agree in this would fail alike, so one's error can stand for all.
+// Requests of one flight that agree in this would fail alike, so one's error can stand for all.
 cache::Digest circumstances_of(const Session& session, const Need& need) {
   Key key("circumstances");
   key.add("need", need.circumstances);
-  key.add("settings", {session.settings.nvrtc, session.settings.nvcc, session.scratch_parent(),
-                       std::to_string(session.settings.compile_timeout.count())});
+  key.add("settings",
+          {session.scratch_parent(), std::to_string(session.settings.compile_timeout.count())});
   key.add("packages", session.caller.package_dirs);
-  for (const char* name : {"PATH", "CXX", "CUDA_HOME", "CONDA_PREFIX", "LD_LIBRARY_PATH"}) {
+  for (const char* name : {"PATH", "CUDA_HOME", "CONDA_PREFIX", "LD_LIBRARY_PATH"}) {
     key.add(name, client::variable(session.caller.environment, name).value_or(""));
   }
   return key.digest();
