@@ -1,11 +1,11 @@
 """One module serves every Python from 3.8 and every torch from 1.10."""
 
-import shutil
 import sys
 from pathlib import Path
 
 import opkiln
 import pytest
+from support.toolchains import python_38
 
 HERE = Path(__file__).parent
 OPTIONS = ["-q", "--noconftest", "-p", "no:cacheprovider"]
@@ -21,31 +21,19 @@ def test_torch_without_its_c_tables(shared_node):
     )
 
 
-def python_38(node):
-    """From PATH or pyenv, else from conda-forge."""
-    found = [*Path.home().glob(".pyenv/versions/3.8*/bin/python"), shutil.which("python3.8")]
-    if found[0]:
-        return found[0]
-    if not shutil.which("micromamba"):
-        pytest.skip("needs python3.8 or micromamba")
-    prefix = node.folder / "python"
-    node.run("micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "python=3.8")
-    return prefix / "bin/python"
-
-
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_python_38_with_torch_110(node):
-    python, packages = python_38(node), Path.home() / ".cache/opkiln-tests/torch-1.10"
+    python, packages = python_38(), Path.home() / ".cache/opkiln-tests/torch-1.10"
     install = [Path(sys.executable).with_name("uv"), "pip", "install", "--python", python]
     node.run(*install, "--target", packages, "torch==1.10.2", "numpy", "pytest")
     files = [HERE / "test_calls.py", HERE / "test_torch_tensors.py"]
-    path = f"{packages}:{Path(opkiln.__file__).parents[1]}"
+    path = f"{packages}:{Path(opkiln.__file__).parents[1]}:{HERE.parent}"
     node.run(python, "-m", "pytest", *OPTIONS, *files, PYTHONPATH=path)
     # The other optimizer tests lean on a torch.optim that is newer.
     layer = HERE.parent / "torch_layer"
     chosen = ["-m", "not gpu", "-k", "Lion and not (scaler or graph) or own_steps or sparse"]
-    options = ["-q", "-p", "no:cacheprovider", "--confcutdir", layer, *chosen]
+    options = [*OPTIONS, "-p", "support.devices", *chosen]
     node.run(python, "-m", "pytest", *options, layer / "test_optimizers.py", PYTHONPATH=path)
     norms = layer / "test_norms_on_any_torch.py"
     node.run(python, "-m", "pytest", *OPTIONS, norms, PYTHONPATH=path)

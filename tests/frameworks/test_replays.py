@@ -16,7 +16,7 @@ from support.frameworks import (
     release,
     search_path,
 )
-from support.toolchains import conda_package
+from support.toolchains import python_38
 
 HYBRID_ADAM = """
     import torch
@@ -172,8 +172,7 @@ def test_current_colossalai_fails_alone(user):
 @pytest.fixture(scope="module")
 def old_stack():
     """Python 3.8, which has no opkiln installed, and a folder with torch 1.12 for CUDA 10.2."""
-    pyenv = [*Path.home().glob(".pyenv/versions/3.8*/bin/python")]
-    python = pyenv[0] if pyenv else conda_package("python", "3.8") / "bin/python"
+    python = python_38()
     needs = "click contexttimer einops fabric hjson ninja numpy packaging psutil py-cpuinfo"
     needs += " pydantic<2 pynvml rich safetensors setuptools torch==1.12.1 tqdm"
     return python, packages("torch-1.12", "--python", python, *needs.split())

@@ -50,7 +50,7 @@ def read_calls(log):
     return Calls(map(json.loads, lines))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def has_real_driver():
     try:
         return not hasattr(ctypes.CDLL("libcuda.so.1"), "testDriverControl")
@@ -171,6 +171,6 @@ class DeviceMemory:
         return data.raw
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def open_driver():
     return Driver()

@@ -48,6 +48,12 @@ def conda_package(name, version):
     return installed(f"{name}-{version}", [*install, f"{name} {version}.*"])
 
 
+def python_38():
+    """From pyenv or PATH, else from conda-forge."""
+    found = [*Path.home().glob(".pyenv/versions/3.8*/bin/python"), shutil.which("python3.8")]
+    return found[0] or conda_package("python", "3.8") / "bin/python"
+
+
 def nvrtc(version):
     if version not in WHEELS:
         return conda_package("cudatoolkit", version) / "lib" / "libnvrtc.so"
