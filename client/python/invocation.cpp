@@ -138,21 +138,11 @@ client::Framework Invocation::framework(GilReleased& gil) {
 }
 
 void Invocation::bump_versions() const {
-  const auto was_written = [](const Source& source) {
-    return std::get<client::TensorArgument>(*source.value).written;
-  };
-  const Py_ssize_t count = std::ranges::count_if(m_torch_tensors, was_written);
-  if (count == 0) {
-    return;
-  }
-  const Ref written = own(PyTuple_New(count));
-  Py_ssize_t filled = 0;
   for (const Source& source : m_torch_tensors) {
-    if (was_written(source)) {
-      PyTuple_SetItem(written.get(), filled++, share(source.object).release());
+    if (std::get<client::TensorArgument>(*source.value).written) {
+      m_torch->bump_version(source.object);
     }
   }
-  m_torch->bump_versions(written.get());
 }
 
 }  // namespace opkiln::python

@@ -1,7 +1,5 @@
 #include "client/python/torch.hpp"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <bit>
 #include <cstdint>
@@ -35,12 +33,6 @@ std::span<const i64> read_sizes(const Ref& tuple, client::Arena& arena) {
 
 void* to_pointer(const Ref& address) { return reinterpret_cast<void*>(to_integer(address.get())); }
 
-template <class Pointer>
-bool find_symbol(void* library, const char* name, Pointer& pointer) {
-  pointer = reinterpret_cast<Pointer>(dlsym(library, name));
-  return pointer != nullptr;
-}
-
 }  // namespace
 
 Torch::Torch() {
@@ -52,19 +44,8 @@ Torch::Torch() {
     m_exchange =
         table->version.major == dlpack::k_major && table->describe != nullptr ? table : nullptr;
   }
-  // A null handle searches the program, into which torch may be linked.
-  void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-  if (StableApi stable{}; m_exchange != nullptr &&
-                          find_symbol(library, "torch_tensor_from_pyobject", stable.wrap) &&
-                          find_symbol(library, "torch_is_neg", stable.is_neg) &&
-                          find_symbol(library, "aoti_torch_delete_tensor_object", stable.release)) {
-    m_stable = stable;
-  }
-  if (m_bump_versions.get() == Py_None &&
-      !find_symbol(library, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
-                   m_bump_version)) {
-    client::fail("this build of torch cannot be told of writes to tensors; use an official one");
-  }
+  const Ref sample = call(m_tensor_type.get());
+  m_libtorch = Libtorch::find(sample.get(), to_pointer(attribute(sample.get(), "_cdata")));
 }
 
 const Torch* Torch::of_known(PyObject* object) {
@@ -93,13 +74,14 @@ std::variant<Tensor, std::string> Torch::describe(PyObject* tensor, client::Aren
       call(helper("intercepts_operators").get(), type).get() == Py_True) {
     return explain(tensor);
   }
-  std::string cause = "has elements but no storage";
+  std::string cause;
   try {
     const Tensor described =
         m_exchange != nullptr ? read_by_table(tensor, arena) : read_by_methods(tensor, arena);
     if (holds_its_values(tensor, described)) {
       return described;
     }
+    cause = "has elements but no storage";
   } catch (const PythonError&) {
     cause = "has no plain storage: " + take_exception_text();
   }
@@ -155,16 +137,8 @@ bool Torch::holds_its_values(PyObject* tensor, const Tensor& described) const {
                                          described.dtype.bytes());
 }
 
-// The method is slower, and gives up the GIL for each tensor.
 bool Torch::is_neg(PyObject* tensor) const {
-  if (void* handle = nullptr; m_stable.wrap != nullptr && m_stable.wrap(tensor, &handle) == 0) {
-    bool answer = false;
-    const bool answered = m_stable.is_neg(handle, &answer) == 0;
-    if (m_stable.release(handle) == 0 && answered) {
-      return answer;
-    }
-  }
-  return call(m_is_neg.get(), tensor).get() == Py_True;
+  return m_libtorch ? m_libtorch->is_neg(tensor) : call(m_is_neg.get(), tensor).get() == Py_True;
 }
 
 void* Torch::current_stream(Device device) const {
@@ -179,18 +153,11 @@ void* Torch::current_stream(Device device) const {
   return stream;
 }
 
-void Torch::bump_versions(PyObject* tensors) const {
-  if (m_bump_version == nullptr) {
-    call(m_bump_versions.get(), tensors);
-    return;
-  }
-  static PyObject* const implementation_name = interned("_cdata");
-  for (Py_ssize_t index = 0; index < PyTuple_Size(tensors); ++index) {
-    // An inference tensor has no version counter.
-    if (PyObject* tensor = PyTuple_GetItem(tensors, index);
-        call(m_is_inference.get(), tensor).get() != Py_True) {
-      m_bump_version(to_pointer(own(PyObject_GetAttr(tensor, implementation_name))));
-    }
+void Torch::bump_version(PyObject* tensor) const {
+  if (m_libtorch) {
+    m_libtorch->bump_version(tensor);
+  } else {
+    call(helper("bump_version").get(), tensor);
   }
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "client/python/dlpack.hpp"
+#include "client/python/libtorch.hpp"
 #include "client/python/object.hpp"
 #include "client/runtime/argument.hpp"
 
@@ -21,20 +22,13 @@ class Torch {
 
   void* current_stream(Device device) const;
 
-  // Tells autograd that a tuple of tensors was written to.
-  void bump_versions(PyObject* tensors) const;
+  // Tells autograd that the tensor was written to.
+  void bump_version(PyObject* tensor) const;
 
   // Memory from the caching allocator, for the current stream. Drop the result with the GIL held.
   std::shared_ptr<void> allocate(Device device, u64 bytes, GilReleased& gil) const;
 
  private:
-  // Functions of torch's stable C interface, which return 0 for success.
-  struct StableApi {
-    i32 (*wrap)(void* object, void** handle);
-    i32 (*is_neg)(void* handle, bool* answer);
-    i32 (*release)(void* handle);
-  };
-
   Torch();
 
   Ref helper(const char* name) const { return attribute(m_helpers.get(), name); }
@@ -49,18 +43,14 @@ class Torch {
   Ref m_tensor_type = helper("Tensor");
   Ref m_parameter_type = helper("Parameter");
   Ref m_dtypes = helper("DTYPES");
-  Ref m_bump_versions = call(helper("bulk_version_bumper").get());
   Ref m_data_ptr = method("data_ptr");
   Ref m_get_device = method("get_device");
   Ref m_is_conj = method("is_conj");
-  Ref m_is_inference = method("is_inference");
   Ref m_is_neg = method("is_neg");
   Ref m_storage_offset = method("storage_offset");
   Ref m_stride = method("stride");
   const dlpack::Exchange* m_exchange = nullptr;
-  StableApi m_stable{};
-  // torch::autograd::impl::bump_version. The at::Tensor that it takes is one pointer.
-  void (*m_bump_version)(void* const& tensor) = nullptr;
+  std::optional<Libtorch> m_libtorch;
 };
 
 }  // namespace opkiln::python

@@ -1,9 +1,10 @@
 """What a call from Python costs before the op does any work."""
 
 import numpy as np
-import opkiln
+import opkiln.torch
 import torch
 from harness import interleave, report, timed
+from support.optim import gpt2_shapes
 
 SOURCE = """
 #include <opkiln/op.h>
@@ -18,7 +19,17 @@ def compare(case, ours, peer, theirs, repeat, target=None):
     report(case, times["ours"], peer, times[peer], target)
 
 
+def adamw_step(module, groups, **options):
+    """As many parameters as GPT-2 has, but tiny, so that only the host's part is left."""
+    params = [torch.nn.Parameter(torch.randn(32)) for _ in gpt2_shapes()]
+    for param in params:
+        param.grad = torch.randn(32)
+    return module.AdamW([{"params": params[i::groups]} for i in range(groups)], **options).step
+
+
 def main():
+    # torch would start its threads for every tiny tensor.
+    torch.set_num_threads(1)
     op = opkiln.load_op("call.cpp", source=SOURCE)
     x, array, many = torch.ones(4), np.ones(4, np.float32), [torch.ones(4) for _ in range(600)]
     for case, ours in {
@@ -41,6 +52,9 @@ def main():
         lambda: torch._foreach_zero_(many),
         2,
     )
+    for groups in (1, 2):
+        ours, theirs = adamw_step(opkiln.torch, groups), adamw_step(torch.optim, groups, fused=True)
+        compare(f"AdamW, 148 tiny tensors, groups: {groups}", ours, "torch fused", theirs, 2, 1)
 
 
 main()

@@ -11,11 +11,12 @@ HERE = Path(__file__).parent
 OPTIONS = ["-q", "--noconftest", "-p", "no:cacheprovider"]
 
 
-def test_torch_without_its_c_tables(shared_node):
+def test_a_torch_that_can_only_be_asked_through_methods(shared_node):
     shared_node.python(
         f"""
         import sys, pytest, torch
-        del torch.Tensor.__dlpack_c_exchange_api__, torch._C._increment_version
+        del torch.Tensor.__dlpack_c_exchange_api__
+        torch.Tensor._cdata = 1
         sys.exit(pytest.main([*{OPTIONS}, {str(HERE / "test_torch_tensors.py")!r}]))
         """
     )

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.numerics import EPSILON, assert_close
+from torch.autograd import forward_ad
 
 NORMS = [
     pytest.param((opkiln.torch.LayerNorm, torch.nn.LayerNorm), id="layer_norm"),
@@ -159,6 +160,17 @@ def test_second_derivatives(make, place):
     y = make(5, memory_efficient=True)(x)
     with pytest.raises(RuntimeError, match="memory_efficient=False"):
         torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_forward_mode_derivatives(make, place, mode):
+    module, (x, tangent) = make(), torch.randn(2, 7, 64, device=place)
+    with mode(), forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, tangent)
+        actual = forward_ad.unpack_dual(module(dual)).tangent
+        expected = forward_ad.unpack_dual(in_float64(module)(dual.cpu().double())).tangent
+    assert_same(actual, expected, steps=2)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

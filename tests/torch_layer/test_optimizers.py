@@ -277,6 +277,30 @@ def test_closures_schedulers_and_added_groups(place):
     assert_alike(ours, run(torch.optim, make_params("cpu", torch.float64)))
 
 
+@every_class
+def test_any_tensor_may_be_replaced_between_steps(place, name, options):
+    ours, retired = make(opkiln.torch, name, options, make_params(place)), []
+    for seed in range(4):
+        train(ours, [seed])
+        for param in params_of(ours):
+            retired += [param.data, *ours.state[param].values()]
+            param.data = param.data.clone()
+            ours.state[param] = {key: value.clone() for key, value in ours.state[param].items()}
+        for tensor in retired:
+            tensor.fill_(float("nan"))
+    assert_alike(ours, reference(name, options, range(4)))
+
+
+@every_class
+def test_one_group_may_have_masters_for_some_parameters(place, name, options):
+    params = make_params(place)
+    params[::2] = make_params(place, torch.bfloat16)[::2]
+    ours = train(make(opkiln.torch, name, options, params, master_weights=True), range(1, 4))
+    for param, other in zip(params, params_of(reference(name, options, range(1, 4)))):
+        exact = ours.state[param]["master_param"] if param.dtype == torch.bfloat16 else param
+        assert_close(values(exact), values(other), "float32", scale=5)
+
+
 def test_autograd_notices_a_step_between_forward_and_backward(place):
     optimizer = make(opkiln.torch, "SGD", {}, make_params(place))
     loss = params_of(optimizer)[0].square().sum()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Callable, Sequence
-
 import torch
 
 Tensor = torch.Tensor
@@ -61,10 +59,5 @@ def empty_bytes(size: int, device: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def bulk_version_bumper() -> Callable[[Sequence[torch.Tensor]], None] | None:
-    """None for a torch that has no such function, or one that takes only a single tensor."""
-    try:
-        torch._C._increment_version(())
-    except (AttributeError, TypeError):
-        return None
-    return torch._C._increment_version
+def bump_version(tensor: torch.Tensor) -> None:
+    torch.autograd.graph.increment_version(tensor)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-import opkiln
+from ._support import HAS_CUSTOM_OPS, built_in, is_compiling
 
 # A zero gradient changes nothing in these, so a sparse one means the same as its dense form.
 _TAKE_SPARSE = ("sgd", "adagrad", "l2norm")
@@ -23,14 +22,9 @@ class Call(NamedTuple):
     options: dict[str, float]
 
 
-@functools.lru_cache(maxsize=None)
-def _op() -> Any:
-    return opkiln.load_op("fused_optim")
-
-
 def _invoke(call: Call, **overrides: Tensor) -> None:
     read = {**call.read, **overrides}
-    getattr(_op(), call.function)(**call.written, **read, **call.options)
+    getattr(built_in("fused_optim"), call.function)(**call.written, **read, **call.options)
 
 
 def _flat_form(tensor: Tensor, model: Tensor, is_written: bool) -> Tensor:
@@ -114,9 +108,7 @@ def _run_packed(
     _run(Call(function, _unpack(written_names, written), _unpack(read_names, read), named))
 
 
-# torch.compile can keep an operator that mutates lists in its graph from torch 2.4 on.
-_HAS_OPERATOR = hasattr(getattr(torch, "library", None), "custom_op")
-if _HAS_OPERATOR:
+if HAS_CUSTOM_OPS:
     torch.library.custom_op(
         "opkiln::fused_optim",
         _run_packed,
@@ -127,13 +119,7 @@ if _HAS_OPERATOR:
 
 
 def _is_compiling() -> bool:
-    return _HAS_OPERATOR and torch.compiler.is_compiling()
-
-
-def is_capturing() -> bool:
-    """Whether a CUDA graph is being recorded, as far as this version of torch can tell."""
-    probe = getattr(torch.cuda, "is_current_stream_capturing", None)
-    return not _is_compiling() and probe is not None and bool(probe())
+    return HAS_CUSTOM_OPS and is_compiling()
 
 
 def run(call: Call) -> None:
@@ -149,7 +135,8 @@ def run(call: Call) -> None:
 def run_all(calls: list[Call]) -> None:
     """Runs optimizer steps. If one of them would be refused, none has written anything."""
     if len(calls) > 1 and not _is_compiling():
-        # A skipped call is checked like any other.
+        # A skipped call is checked like any other. The longest goes first, and so is checked once.
+        calls = sorted(calls, key=lambda call: -len(call.read["g"]))
         skip = torch.ones((), dtype=torch.int32, device="cpu")
         for call in calls[1:]:
             _run(call, skip=skip)

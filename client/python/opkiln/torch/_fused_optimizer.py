@@ -8,7 +8,8 @@ from typing import Any, Callable, Dict, Iterable, NamedTuple, Tuple, Union
 import torch
 from torch import Tensor
 
-from ._fused_calls import Call, is_capturing, run_all
+from ._fused_calls import Call, run_all
+from ._support import is_capturing, is_compiling
 
 Group = Dict[str, Any]
 Params = Union[Iterable[Tensor], Iterable[Group], Iterable[Tuple[str, Tensor]]]
@@ -25,29 +26,52 @@ class Bucket(NamedTuple):
     device: torch.device
     has_masters: bool
     params: list[Tensor]
+    grads: list[Tensor]
+
+    def only(self, indices: list[int]) -> Bucket:
+        params, grads = [self.params[i] for i in indices], [self.grads[i] for i in indices]
+        return Bucket(self.group, self.device, self.has_masters, params, grads)
 
 
 def _has_master(group: Group, param: Tensor) -> bool:
     return bool(group["master_weights"]) and param.dtype in _NARROW
 
 
+def _buckets_of(group: Group) -> list[Bucket]:
+    """A step on a GPU is bound by the host, so the usual group passes in a few tight loops."""
+    params = group["params"]
+    grads = [param.grad for param in params]
+    if [grad for grad in grads if grad is None]:
+        params = [param for param, grad in zip(params, grads) if grad is not None]
+        grads = [grad for grad in grads if grad is not None]
+    if not params:
+        return []
+    whole = Bucket(group, params[0].device, _has_master(group, params[0]), params, grads)
+    if len({param.device for param in params}) == 1 and (
+        not group["master_weights"] or len({param.dtype in _NARROW for param in params}) == 1
+    ):
+        return [whole]
+    kinds: dict[tuple[torch.device, bool], list[int]] = {}
+    for index, param in enumerate(params):
+        kinds.setdefault((param.device, _has_master(group, param)), []).append(index)
+    return [Bucket(group, *kind, params, grads).only(indices) for kind, indices in kinds.items()]
+
+
 def _new_step(count: float, device: torch.device | str) -> Tensor:
     return torch.full((), count, dtype=torch.float32, device=device)
 
 
-def _placed_steps(states: list[dict[str, Tensor]], bucket: Bucket, may_skip: bool) -> list[Tensor]:
+def _counts_on_gpu(bucket: Bucket, may_skip: bool) -> bool:
     """As in torch, counters stay on the host unless only the GPU can know when they advance."""
-    on_gpu = False
-    if bucket.device.type == "cuda":
-        on_gpu = bool(may_skip or bucket.group.get("capturable") or bucket.group.get("fused"))
-        if not on_gpu and is_capturing():
-            # A replay would repeat the number of the step that was captured.
-            option = "capturable" if "capturable" in bucket.group else "fused"
-            raise RuntimeError(f"pass {option}=True to capture this optimizer in a CUDA graph")
-    for state in states:
-        if state["step"].is_cuda != on_gpu:
-            state["step"] = state["step"].to(bucket.device if on_gpu else "cpu")
-    return [state["step"] for state in states]
+    if bucket.device.type != "cuda":
+        return False
+    if may_skip or bucket.group.get("capturable") or bucket.group.get("fused"):
+        return True
+    if not is_compiling() and is_capturing():
+        # A replay would repeat the number of the step that was captured.
+        option = "capturable" if "capturable" in bucket.group else "fused"
+        raise RuntimeError(f"pass {option}=True to capture this optimizer in a CUDA graph")
+    return False
 
 
 def _check_options(options: Group) -> None:
@@ -91,7 +115,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         with torch.no_grad():
             if self._masters_may_be_stale:
                 self._follow_params()
-            self._step(self._buckets())
+            self._step([each for group in self.param_groups for each in _buckets_of(group)])
         return loss
 
     def _step(self, buckets: list[Bucket]) -> None:
@@ -99,17 +123,6 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _call(self, bucket: Bucket) -> Call:
         raise NotImplementedError
-
-    def _buckets(self) -> list[Bucket]:
-        buckets = []
-        for group in self.param_groups:
-            sorted_params: dict[tuple[torch.device, bool], list[Tensor]] = {}
-            for param in group["params"]:
-                if param.grad is not None:
-                    key = param.device, _has_master(group, param)
-                    sorted_params.setdefault(key, []).append(param)
-            buckets += [Bucket(group, *key, params) for key, params in sorted_params.items()]
-        return buckets
 
     def _new_state(self, group: Group, param: Tensor, key: str) -> Tensor:
         if key == _MASTER:
@@ -131,21 +144,26 @@ class FusedOptimizer(torch.optim.Optimizer):
         self, function: str, bucket: Bucket, state_keys: dict[str, str], **options: float
     ) -> Call:
         """`state_keys` maps the function's arguments to the state that they take."""
-        group, device, has_masters, params = bucket
-        states = [self.state[param] for param in params] if state_keys or has_masters else []
+        group, device, has_masters, params, grads = bucket
+        state_of = self.state
+        states = [state_of[param] for param in params] if state_keys or has_masters else []
 
         def column(key: str) -> list[Tensor]:
+            tensors = [state[key] for state in states if key in state]
+            if len(tensors) == len(states):
+                return tensors
             for param, state in zip(params, states):
                 if key not in state:
                     state[key] = self._new_state(group, param, key)
             return [state[key] for state in states]
 
-        grads = [param.grad for param in params]
         read: dict[str, Any] = {"g": grads, **self._scaling(device)}
         written = {"p": column(_MASTER), "copy_to": params} if has_masters else {"p": params}
         if self._counts_steps:
-            column("step")
-            written["steps"] = _placed_steps(states, bucket, may_skip="skip" in read)
+            written["steps"] = steps = column("step")
+            on_gpu = _counts_on_gpu(bucket, may_skip="skip" in read)
+            for index in [index for index, step in enumerate(steps) if step.is_cuda != on_gpu]:
+                states[index]["step"] = steps[index] = steps[index].to(device if on_gpu else "cpu")
         written.update({argument: column(key) for argument, key in state_keys.items()})
         if "inv_scale" in read:
             written["unscaled_to"] = read["g"]

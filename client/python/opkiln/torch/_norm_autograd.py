@@ -4,21 +4,11 @@ from typing import Any, Callable, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import _norm_kernels as kernels
 from ._norm_memory import HeldInput, is_invertible
-
-
-def _never() -> bool:
-    return False
-
-
-# Some versions of torch lack these, and what they ask about.
-_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
-_is_transforming = getattr(torch._C, "_are_functorch_transforms_active", _never)
-_is_tracing = getattr(torch._C, "_get_tracing_state", _never)
-_is_capturing = getattr(torch.cuda, "is_current_stream_capturing", _never)
-_HAS_CUSTOM_OPS = hasattr(getattr(torch, "library", None), "custom_op")
+from ._support import HAS_CUSTOM_OPS, is_capturing, is_compiling, is_tracing, is_transforming
 
 
 def normalize(
@@ -41,16 +31,21 @@ def normalize(
     if x.layout is not torch.strided:
         raise TypeError(f"the input must be dense, not {x.layout}; call to_dense() on it")
 
-    if _is_compiling():
-        if _HAS_CUSTOM_OPS:
+    if is_compiling():
+        if HAS_CUSTOM_OPS:
             return _custom_op(centered, x, weight, bias, dims, eps, dtype)[0]
     elif type(x) in (Tensor, torch.nn.Parameter) and not (
-        x.is_meta or _is_transforming() or _is_tracing()
+        x.is_meta or is_transforming() or is_tracing() or _has_tangents()
     ):
         if not torch.is_grad_enabled():
             return kernels.forward(centered, x, weight, bias, dims, eps, dtype, False)[0]
         return _apply(x, weight, bias, (centered, dims, eps, dtype, memory_efficient))
     return _from_torch_ops(centered, x, weight, bias, dims, eps).to(dtype)
+
+
+def _has_tangents() -> bool:
+    """Whether forward-mode differentiation is on, which it may be under no_grad too."""
+    return forward_ad._current_level >= 0
 
 
 def _from_torch_ops(
@@ -80,7 +75,7 @@ class _Norm(torch.autograd.Function):
         y, mean, rstd = kernels.forward(centered, x, weight, bias, dims, eps, dtype)
         held = None
         if from_output and (weight is not None or bias is not None):
-            if not any(ctx.needs_input_grad) or (x.is_cuda and _is_capturing()):
+            if not any(ctx.needs_input_grad) or (x.is_cuda and is_capturing()):
                 from_output = False
             elif x.is_cuda:
                 held = HeldInput(x, is_invertible(weight, bias, dtype))
@@ -172,6 +167,6 @@ def _register_custom_ops() -> None:
     norm.register_autograd(backward, setup_context=setup_context)
 
 
-if _HAS_CUSTOM_OPS:
+if HAS_CUSTOM_OPS:
     _register_custom_ops()
     _custom_op: Callable[..., List[Tensor]] = torch.ops.opkiln.norm

@@ -3,18 +3,12 @@
 Throughout, `centered` means LayerNorm, and a row is the last `dims` dimensions.
 """
 
-import functools
 from typing import Any, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
-import opkiln
-
-
-@functools.lru_cache(maxsize=None)
-def _load(centered: bool) -> Any:
-    return opkiln.load_op("layer_norm" if centered else "rms_norm")
+from ._support import built_in
 
 
 def _contiguous(tensor: Optional[Tensor]) -> Optional[Tensor]:
@@ -50,10 +44,11 @@ def forward(
     if statistics:
         rstd = empty_statistics(x, dims)
         mean = torch.empty_like(rstd) if centered else None
+    weight, bias = _contiguous(weight), _contiguous(bias)
     if centered:
-        _load(True).forward(x, y, _contiguous(weight), _contiguous(bias), mean, rstd, eps, dims)
+        built_in("layer_norm").forward(x, y, weight, bias, mean, rstd, eps, dims)
     else:
-        _load(False).forward(x, y, _contiguous(weight), rstd, eps, dims)
+        built_in("rms_norm").forward(x, y, weight, rstd, eps, dims)
     return y, mean, rstd
 
 
@@ -80,8 +75,8 @@ def backward(
     dweight = torch.empty_like(weight) if weight is not None and wanted[0] else None
     dbias = torch.empty_like(bias) if bias is not None and wanted[1] else None
     if centered:
-        op = _load(True)
+        op = built_in("layer_norm")
         op.backward(dy, saved, mean, rstd, dx, weight, bias, dweight, dbias, dims, from_output)
     else:
-        _load(False).backward(dy, saved, rstd, dx, weight, dweight, dims, from_output)
+        built_in("rms_norm").backward(dy, saved, rstd, dx, weight, dweight, dims, from_output)
     return dx, dweight, dbias

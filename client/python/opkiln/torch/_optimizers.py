@@ -132,10 +132,16 @@ class SGD(FusedOptimizer):
         # A buffer starts as the gradient, so a parameter's first step is a call of its own.
         parts, starters = [], []
         for bucket in buckets:
-            new = [param for param in bucket.params if self._starts(bucket.group, param)]
-            old = [param for param in bucket.params if not self._starts(bucket.group, param)]
-            parts += [Bucket(*bucket[:3], params) for params in (new, old) if params]
-            starters += new
+            has_buffers = bucket.group["momentum"] != 0
+            states = [self.state[param] for param in bucket.params] if has_buffers else []
+            started = ["momentum_buffer" in state for state in states]
+            if all(started):
+                parts.append(bucket)
+                continue
+            new = bucket.only([index for index, it in enumerate(started) if not it])
+            old = bucket.only([index for index, it in enumerate(started) if it])
+            parts += [new, old] if old.params else [new]
+            starters += new.params
         found_inf = getattr(self, "found_inf", None)
         if starters and found_inf is not None and found_inf.item():
             return
@@ -146,19 +152,17 @@ class SGD(FusedOptimizer):
                 self.state[param].pop("momentum_buffer", None)
             raise
 
-    def _starts(self, group: Group, param: Tensor) -> bool:
-        return bool(group["momentum"] != 0) and "momentum_buffer" not in self.state[param]
-
     def _call(self, bucket: Bucket) -> Call:
         group = bucket.group
+        has_buffers = bool(group["momentum"] != 0)
         return self._new_call(
             "sgd",
             bucket,
-            {"m": "momentum_buffer"} if group["momentum"] != 0 else {},
+            {"m": "momentum_buffer"} if has_buffers else {},
             momentum=group["momentum"],
             dampening=group["dampening"],
             nesterov=group["nesterov"],
-            first_step=self._starts(group, bucket.params[0]),
+            first_step=has_buffers and "momentum_buffer" not in self.state[bucket.params[0]],
         )
 
 

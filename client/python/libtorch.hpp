@@ -1,0 +1,39 @@
+// Functions that libtorch has exported since 1.10. Each takes a few nanoseconds, where the method
+// of the same name takes a hundred and gives up the GIL.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "client/python/object.hpp"
+
+namespace opkiln::python {
+
+class Libtorch {
+ public:
+  // `implementation` is the TensorImpl of the tensor `sample`. Nothing if this torch lacks one of
+  // the functions, or keeps that pointer elsewhere.
+  static std::optional<Libtorch> find(PyObject* sample, const void* implementation);
+
+  bool is_neg(PyObject* tensor) const { return m_is_neg(unwrap(tensor)); }
+
+  void bump_version(PyObject* tensor) const {
+    // An inference tensor has no version counter.
+    if (!m_is_inference(unwrap(tensor))) {
+      m_bump_version(unwrap(tensor));
+    }
+  }
+
+ private:
+  // An at::Tensor, which is one pointer to a TensorImpl.
+  using Handle = const void*;
+
+  const Handle& unwrap(PyObject* tensor) const { return reinterpret_cast<Handle*>(tensor)[m_word]; }
+
+  std::size_t m_word = 0;
+  bool (*m_is_neg)(const Handle&) = nullptr;
+  bool (*m_is_inference)(const Handle&) = nullptr;
+  void (*m_bump_version)(const Handle&) = nullptr;
+};
+
+}  // namespace opkiln::python
