@@ -163,6 +163,17 @@ def test_norms_can_be_captured_once_warm(driver, norm):
     second.verify()
 
 
+@pytest.mark.parametrize("norm", NORMS)
+def test_norms_run_on_their_tensors_gpu_from_any_thread(driver, norm):
+    here, in_thread = (Case(SimulatedGpu(driver, 1), norm, 40, 256) for _ in range(2))
+    with driver.current(0), driver.recording() as calls, ThreadPoolExecutor(1) as thread:
+        here.check()
+        thread.submit(in_thread.check).result()
+    launches = calls.named("cuLaunchKernel")
+    assert {call["context"] for call in launches} == {1}
+    assert len({call["thread"] for call in launches}) == 2
+
+
 @pytest.mark.parametrize("name", ["adam", "lamb"])
 def test_optimizers_can_be_captured_once_warm(driver, name):
     step = opkiln.load_op("fused_optim")[name]

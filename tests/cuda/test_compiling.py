@@ -78,6 +78,24 @@ def test_cub_is_there(node, name):
     assert len(images(node)) == 1
 
 
+@pytest.mark.parametrize("name", ["13.0", "nvcc"])
+def test_a_deep_header_with_size_and_mtime_kept_and_then_its_shadow(node, name):
+    def artifacts():
+        source = "#include <a.cuh>\n__global__ void k(int* x) { *x = N; }"
+        prewarm(node, source, settings='includes = ["one", "two"]', **compiler(name))
+        return len({row["artifact"] for row in images(node)})
+
+    node.write("op/two/a.cuh", "#include <deep.cuh>")
+    deep = node.write("op/two/deep.cuh", "#define N 1")
+    assert artifacts() == 1
+    before = deep.stat()
+    deep.write_text("#define N 2")
+    os.utime(deep, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert artifacts() == 2
+    node.write("op/one/deep.cuh", "#define N 3")
+    assert artifacts() == 3
+
+
 def test_three_targets_give_three_images_and_ptx_a_fourth(node):
     prewarm(node, "__global__ void k() {}", "8.0 9.0+PTX 9.0a", **compiler("12.9"))
     assert sorted(row["target"] for row in images(node)) == [

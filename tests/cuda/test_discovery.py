@@ -1,11 +1,16 @@
 """What is found, and what is chosen for each GPU, as `opkiln doctor` reports it."""
 
+import contextlib
 import json
 import os
+import re
+from pathlib import Path
 
+import opkiln
 import pytest
 from support import toolchains
 from support.driver import environment, read_calls
+from support.node import wait_until
 
 KERNEL = "__global__ void nothing() {}\n"
 
@@ -28,6 +33,10 @@ def wheels(*versions):
 
 def choices(report):
     return [(gpu["choice"]["toolchain"], gpu["choice"]["target"]) for gpu in report["gpus"]]
+
+
+def toolchains_of(node, target):
+    return {row["toolchain"] for row in node.report("ls") if row["target"] == target}
 
 
 def fake_nvcc(node, release):
@@ -57,6 +66,48 @@ def test_each_wheel_layout_is_found_with_its_own_headers(cuda_report, version):
     assert found["headers"]
     assert all(folder.startswith(str(*wheels(version))) for folder in found["headers"])
     assert not any(".alt." in each["path"] for each in report["toolchains"])
+
+
+@pytest.mark.parametrize(("version", "folder"), [("13.0", "cu13"), ("12.9", "cuda_nvrtc")])
+def test_a_lone_versioned_library_in_the_clients_packages_compiles(
+    python_with, node, bare_nvrtc, version, folder
+):
+    python_with([], "-c", "import opkiln; opkiln.load_op('cpu_adam')")  # Starts the daemon.
+    packages = node.folder / "packages"
+    library = bare_nvrtc(version, packages / "nvidia" / folder / "lib")
+    assert library.name == f"libnvrtc.so.{version[:2]}"
+    assert loaded_targets(python_with, node, [packages], "8.6", version) == ["sm_86"]
+    assert toolchains_of(node, "sm_86") == {f"NVRTC {version}"}
+
+
+def builtins_mapped_below(pid):
+    """By a process's descendants, any of which may end at any moment."""
+    found = set()
+    with contextlib.suppress(OSError):
+        for children in Path(f"/proc/{pid}/task").glob("*/children"):
+            for child in children.read_text().split():
+                maps = Path(f"/proc/{child}/maps").read_text()
+                found |= {*re.findall(r"/\S*libnvrtc-builtins\S*", maps)}
+                found |= builtins_mapped_below(child)
+    return found
+
+
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("conda", marks=pytest.mark.slow)])
+def test_nvrtc_opens_its_own_builtins_with_no_library_path(node, bare_nvrtc, origin):
+    if origin == "conda":
+        prefix = toolchains.conda_package("cudatoolkit", "11.8")
+    else:
+        prefix = bare_nvrtc("13.0").parents[1]
+    node.write("op/k.cu", "template <int N> __global__ void k(float* x) { *x = powf(*x, x[N]); }")
+    op = node.write("op/op.toml", 'sources = ["k.cu"]\nvariants = ["k<{1,2,3,4,5,6}>"]').parent
+    command = Path(opkiln.__file__).parent / "bin/opkiln"  # It knows of no Python's packages.
+    variables = {"CONDA_PREFIX": prefix, "LD_LIBRARY_PATH": None, "CUDA_HOME": None}
+    version = "11.8" if origin == "conda" else "13.0"
+    process = node.start(command, "prewarm", op, "--arch=8.0", f"--cuda={version}", **variables)
+    mapped = set()
+    wait_until(lambda: mapped.update(builtins_mapped_below(process.pid)) or process.poll() == 0)
+    assert toolchains_of(node, "sm_80") == {f"NVRTC {version}"}
+    assert {Path(path).parent for path in mapped} == {prefix / "lib"}
 
 
 def test_headers_of_another_version_are_not_used(cuda_report, node, bare_nvrtc):
@@ -155,8 +206,7 @@ def test_an_old_driver_gets_code_from_the_old_compiler(python_with, node):
     packages = wheels("12.9", "11.8")
     assert loaded_targets(python_with, node, packages, "8.6", "12.9") == ["sm_86"]
     assert loaded_targets(python_with, node, packages, "8.6", "11.4") == ["sm_86"]
-    built = {row["toolchain"] for row in node.report("ls") if row["target"] == "sm_86"}
-    assert built == {"NVRTC 12.9", "NVRTC 11.8"}
+    assert toolchains_of(node, "sm_86") == {"NVRTC 12.9", "NVRTC 11.8"}
 
 
 def test_a_mixed_box_loads_in_either_order(python_with, node):
@@ -171,3 +221,20 @@ def test_a_gpu_newer_than_the_compiler_loads_ptx(python_with, node):
     pinned = toolchains.nvrtc("11.8")
     targets = loaded_targets(python_with, node, [], "12.0", "12.8", OPKILN_NVRTC=pinned)
     assert targets == ["compute_90"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    ("package", "version", "gpu", "driver", "target"),
+    [
+        ("cudatoolkit", "11.0", "8.6", "11.4", "compute_80"),
+        ("cuda-nvrtc", "12.0", "12.0", "12.8", "compute_90"),
+    ],
+)
+def test_the_first_release_of_a_series_serves_later_gpus(
+    python_with, node, package, version, gpu, driver, target
+):
+    prefix = toolchains.conda_package(package, version)
+    pinned = min(prefix.glob("lib/libnvrtc.so.*"))
+    assert loaded_targets(python_with, node, [], gpu, driver, OPKILN_NVRTC=pinned) == [target]

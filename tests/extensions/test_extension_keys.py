@@ -72,6 +72,16 @@ def test_another_checkout_with_another_torch_folder_hits(built):
     assert built.built() == []
 
 
+def test_another_abi_flag_or_torch_library_gets_its_own_build(project):
+    project.write("main.cpp", source("_GLIBCXX_USE_CXX11_ABI", "<c10/base.h>"))
+    for abi in (0, 1, 0):
+        assert project.answer("main.cpp", cflags=[f"-D_GLIBCXX_USE_CXX11_ABI={abi}"]) == abi
+    assert project.built().count("ext") == 2
+    project.write("torch/lib/libtorch_cpu.so", "build 2")
+    project.answer("main.cpp", cflags=["-D_GLIBCXX_USE_CXX11_ABI=0"])
+    assert "ext" in project.built()
+
+
 def test_a_miss_says_what_differs(built):
     def reason(**options):
         return built.error(*FILES, **{"cflags": FLAGS, **options}, env={"OPKILN_NO_COMPILE": 1})

@@ -158,6 +158,21 @@ def test_current_deepspeed_trains_as_torch_does(user, tmp_path):
     assert not list(tmp_path.rglob("build.ninja"))
 
 
+def test_a_failed_load_under_deepspeed_prints_one_error(node, tmp_path):
+    code = """if True:
+        import torch
+        from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+        p = torch.nn.Parameter(torch.ones(4))
+        p.grad = torch.ones(4)
+        DeepSpeedCPUAdam([p]).step()
+    """
+    variables = {**deepspeed_environment(tmp_path), "OPKILN_NO_COMPILE": 1}
+    errors = node.opkiln("run", "--", sys.executable, "-c", code, status=1, **variables).stderr
+    assert errors.count("Traceback") == 1
+    assert errors.splitlines()[-1].startswith("opkiln.Error: cpu_adam")
+
+
 def test_zero_engine_on_two_ranks(user, tmp_path):
     user.succeeds("deepspeed_zero.py", **deepspeed_environment(tmp_path))
     assert not list(tmp_path.rglob("build.ninja"))

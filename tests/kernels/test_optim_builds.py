@@ -1,5 +1,6 @@
 """The optimizers on other CPUs, and what the compilers make of them."""
 
+import os
 import platform
 import re
 import struct
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import opkiln
 import pytest
 from support import optim
 from support.devices import Cpu
@@ -39,11 +41,33 @@ print(*arrays[0])
 )
 def test_an_older_cpu_gets_a_build_that_it_can_run(make_node, model, target):
     node = make_node(PYTHONPATH=HERE.parent)
+    node.opkiln("prewarm", "cpu_adam", "--cpu", "x86-64-v4")
     emulated = node.run("qemu-x86_64", "-cpu", model, sys.executable, "-c", STEP_AND_PRINT)
     expected = optim.adam(*((np.arange(1000) % 13 + k) / 8 for k in range(4)), **OPTIONS)
     assert_close(np.array(emulated.stdout.split(), float), expected["p"], "float32", scale=1)
     node.python(STEP_AND_PRINT, OPKILN_CPU=target)
-    assert node.stats()["compiles"] == 1
+    assert node.stats()["compiles"] == 2
+
+
+def test_every_target_builds_on_one_host_whatever_the_compiler_variables_say(make_node):
+    targets = ["x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "armv8-a"]
+    builds = []
+    for flags in (None, "-march=x86-64-v3 -D__AVX512F__"):
+        node = make_node(CXXFLAGS=flags, CFLAGS=flags)
+        node.opkiln("prewarm", "cpu_adam", "--cpu", ",".join(targets))
+        builds.append({row["target"]: row["artifact"] for row in node.report("ls")})
+    assert builds[0] == builds[1]
+    assert len({builds[0][target] for target in targets}) == len(targets)
+
+
+def test_cpu_adam_needs_no_cuda_torch_or_python_library(shared_node):
+    opkiln.load_op("cpu_adam")
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    span = next(line.split()[0] for line in maps if "opkiln:cpu_adam" in line)
+    library = f"/proc/{os.getpid()}/map_files/{span}"
+    dynamic = shared_node.run("readelf", "-d", library).stdout
+    assert "(SYMTAB)" in dynamic
+    assert set(re.findall(r"NEEDED.*\[(.*)\]", dynamic)) <= {"libc.so.6", "libm.so.6"}
 
 
 @pytest.fixture(scope="module")

@@ -2,12 +2,15 @@
 
 import os
 import re
+import shutil
 import sys
+import textwrap
 from pathlib import Path
 
+import opkiln
 import pytest
-from prewarm.ops import JOB, NO_TOOLS, ON_THE_GPU, gpu_of
-from support import driver
+from prewarm.ops import JOB, NO_TOOLS, ON_THE_GPU, gpu_of, write_op
+from support import driver, toolchains
 
 CPU_ADAM = """
         import opkiln
@@ -70,6 +73,48 @@ def assert_runs_after_prewarm(node, job, *arguments, **variables):
 def test_a_prewarmed_job_needs_no_tools(node, op):
     matrix = [op, "cpu_adam", "--arch=8.0", "--cuda=13.0"]
     assert_runs_after_prewarm(node, JOB + CPU_ADAM, *matrix, **gpu_of(node, "8.6"))
+
+
+def test_an_imported_bundle_serves_a_read_only_store_with_no_tools(node, make_node, op, team):
+    key, bundle = team["OPKILN_SIGNING_KEY"], node.folder / "ops.bundle"
+    node.opkiln("prewarm", op, "cpu_adam", "--arch=7.5;8.0", "--cuda=13.0")
+    node.opkiln("export", bundle, OPKILN_SIGNING_KEY=key)
+    slim = make_node(OPKILN_TRUSTED_KEYS=key.with_suffix(".pub"))
+    slim.opkiln("import", bundle, **NO_TOOLS)
+    write_op(slim)
+    script = 'mount --bind -o ro "$OPKILN_CACHE_DIR" "$OPKILN_CACHE_DIR" && exec "$@"'
+    job = sys.executable, "-c", textwrap.dedent(JOB + CPU_ADAM)
+    variables = {**NO_TOOLS, **gpu_of(slim, "8.6"), "OPKILN_IDLE_TIMEOUT": 1}
+    slim.run("unshare", "-rm", "sh", "-c", script, "-", *job, **variables)
+
+
+def test_a_team_store_gives_no_code_to_a_driver_that_is_too_old(node, make_node, op, team):
+    node.opkiln("prewarm", op, "--arch=8.6", OPKILN_NVRTC=toolchains.nvrtc("12.9"), **team)
+    trusted = team["OPKILN_SIGNING_KEY"].with_suffix(".pub")
+    reader = make_node(OPKILN_REMOTE=team["OPKILN_REMOTE"], OPKILN_TRUSTED_KEYS=trusted)
+    write_op(reader)
+    for _ in ("from the team store", "from the copy that the newer driver fetched"):
+        miss = reader.python(JOB, status=1, **gpu_of(reader, "8.6", "11.4"), **NO_TOOLS).stderr
+        assert "is not in the cache" in miss and "--cuda 11.4" in miss
+        reader.python(JOB, **gpu_of(reader, "8.6", "12.0"), **NO_TOOLS)
+
+
+def test_another_installation_user_and_folder_hit(node, op):
+    node.opkiln("prewarm", op, "cpu_adam", "--arch=9.0", OPKILN_NVRTC=toolchains.nvrtc("13.0"))
+    compiles = node.stats()["compiles"]
+    site = node.folder / "other/venv"
+    shutil.copytree(Path(opkiln.__file__).parent, site / "opkiln", ignore=lambda *_: ["tests"])
+    nvrtc = shutil.copytree(toolchains.nvrtc("13.0").parent, site / "nvrtc")
+    elsewhere = {"OPKILN_NVRTC": nvrtc / "libnvrtc.so.13", "HOME": site, "USER": "other"}
+    moved = shutil.move(op, site / "moved")
+    node.run(site / "opkiln/bin/opkiln", "prewarm", moved, "cpu_adam", "--arch=9.0", **elsewhere)
+    assert node.stats()["compiles"] == compiles
+
+
+def test_a_miss_says_which_part_of_the_key_differs(node, op):
+    node.opkiln("prewarm", op, "--arch=9.0", "--define", "VALUE=2")
+    job = 'import opkiln; opkiln.load_op("./op", defines={"VALUE": 3})'
+    assert "defines -DVALUE=3, was -DVALUE=2" in node.python(job, status=1, **NO_TOOLS).stderr
 
 
 @pytest.mark.slow
