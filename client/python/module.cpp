@@ -57,8 +57,8 @@ PyObject* load(PyObject*, PyObject* arguments) {
     note_python_paths();
     std::unique_ptr<client::Op> op = load_without_gil(read_spec(arguments));
     const Ref names = own(PyList_New(0));
-    for (const client::Function& function : op->functions()) {
-      if (PyList_Append(names.get(), make_text(function.name).get()) != 0) {
+    for (const std::string& function : op->public_names()) {
+      if (PyList_Append(names.get(), make_text(function).get()) != 0) {
         throw PythonError{};
       }
     }

@@ -52,6 +52,16 @@ Op::Op(const OpSpec& spec, const Interrupted& interrupted)
   }
 }
 
+std::vector<std::string> Op::public_names() const {
+  std::vector<std::string> names;
+  for (const Function& function : functions()) {
+    if (!function.name.starts_with('_') && !function.name.starts_with("opkiln::")) {
+      names.push_back(function.name);
+    }
+  }
+  return names;
+}
+
 const Function& Op::find(std::string_view wanted) const {
   std::string_view stem = wanted.substr(0, wanted.find('<'));
   stem = stem.substr(0, stem.find_last_not_of(' ') + 1);
@@ -61,12 +71,7 @@ const Function& Op::find(std::string_view wanted) const {
       return function;
     }
   }
-  std::vector<std::string> known;
-  for (const Function& function : functions()) {
-    if (!function.name.starts_with('_')) {
-      known.push_back(function.name);
-    }
-  }
+  const std::vector<std::string> known = public_names();
   throw Error(ErrorKind::value,
               fmt::format("op {} has no {} '{}'; it has {}", name(),
                           is_instantiation(wanted) ? "kernel template" : "function", stem,

@@ -27,6 +27,9 @@ class Op {
   const std::string& name() const { return m_loaded.name; }
   const std::vector<Function>& functions() const { return m_loaded.functions; }
 
+  // Leaves out what starts with an underscore, and the built-ins' kernels, in namespace opkiln.
+  std::vector<std::string> public_names() const;
+
   // An instantiation's name gives its template. Throws an Error that lists the known names.
   const Function& find(std::string_view name) const;
 

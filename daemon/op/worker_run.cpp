@@ -28,7 +28,9 @@ WorkerResult run_worker(const Session& session, const WorkerJob& job, const Scra
       "compile " + what);
   WorkerResult result = decode_worker_result(read_file(scratch / "result"));
   if (!result.error.empty()) {
-    client::fail("cannot compile {}:\n{}", what, result.error);
+    const bool lacks_header = result.error.find("' file not found") != std::string::npos;
+    client::fail("cannot compile {}:\n{}{}", what, result.error,
+                 lacks_header ? "Add its folder to include_dirs, or to op.toml's `includes`." : "");
   }
   return result;
 }

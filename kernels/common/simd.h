@@ -28,10 +28,6 @@ OPKILN_INLINE To bit_cast(From from) {
   return __builtin_bit_cast(To, from);
 }
 
-OPKILN_INLINE Floats splat(float value) { return value; }
-OPKILN_INLINE Floats sqrt(Floats x) { return __builtin_elementwise_sqrt(x); }
-OPKILN_INLINE Floats abs(Floats x) { return __builtin_elementwise_abs(x); }
-
 // All ones in the first `count` lanes.
 OPKILN_INLINE Masks first_lanes(i64 count) {
   static constexpr i32 k_indices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -111,7 +107,7 @@ struct Codec<half> {
   }
 
   static OPKILN_INLINE Vector<u16> narrow(Floats x) {
-    const Floats magnitude = abs(x);
+    const Floats magnitude = __builtin_elementwise_abs(x);
     const Words bits = bit_cast<Words>(magnitude);
     const Words normal = (bits - k_rebias + 0xfffU + ((bits >> 13) & 1U)) >> 13;
     const Words subnormal = bit_cast<Words>(magnitude + 0.5F) - k_one_half;

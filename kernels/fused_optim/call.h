@@ -5,10 +5,11 @@
 #include "passes.h"
 
 // Macros, because a kernel is launched by its name.
-#define OPKILN_KERNEL(Rule) \
-  kernel_of<Rule>("update<opkiln::" #Rule ",float>", "update<opkiln::" #Rule ",double>")
+#define OPKILN_KERNEL(Rule)                                  \
+  kernel_of<Rule>("opkiln::update<opkiln::" #Rule ",float>", \
+                  "opkiln::update<opkiln::" #Rule ",double>")
 #define OPKILN_JOB(Job, ...) \
-  "each<opkiln::" #Job ">", Job { __VA_ARGS__ }
+  "opkiln::each<opkiln::" #Job ">", Job { __VA_ARGS__ }
 
 namespace opkiln {
 
@@ -123,7 +124,7 @@ class Call {
       for (; count < AdvanceSteps::k_capacity && index < steps->size; ++count, ++index) {
         job.steps[count] = numbers_of((*steps)[index]);
       }
-      run("each<opkiln::AdvanceSteps>", job, count, (*steps)[0].device);
+      run("opkiln::each<opkiln::AdvanceSteps>", job, count, (*steps)[0].device);
     }
   }
 

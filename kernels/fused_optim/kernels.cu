@@ -91,12 +91,8 @@ OPKILN_DEVICE int update_packs(const Share<Rule, double>& /*share*/, const Item&
   return 0;
 }
 
-}  // namespace opkiln
-
 template <class Rule, class S>
-__global__ void __launch_bounds__(opkiln::k_block_threads)
-    update(const Rule rule, const opkiln::Batch batch) {
-  using namespace opkiln;
+__global__ void __launch_bounds__(k_block_threads) update(const Rule rule, const Batch batch) {
   __shared__ Share<Rule, S> share;
   if (threadIdx.x == 0) {
     share.find(rule, batch);
@@ -124,8 +120,7 @@ __global__ void __launch_bounds__(opkiln::k_block_threads)
   }
 }
 
-__global__ void __launch_bounds__(opkiln::k_block_threads) gather(const opkiln::Ranges ranges) {
-  using namespace opkiln;
+__global__ void __launch_bounds__(k_block_threads) gather(const Ranges ranges) {
   // Another block may raise the flag meanwhile, and a barrier needs all threads to agree.
   const bool is_skipped = ranges.flags.skip.get() != 0;
   const u32 end = is_skipped ? 0 : ranges.bounds[blockIdx.x + 1];
@@ -142,9 +137,11 @@ __global__ void __launch_bounds__(opkiln::k_block_threads) gather(const opkiln::
 }
 
 template <class Job>
-__global__ void __launch_bounds__(opkiln::k_block_threads) each(const Job job, opkiln::i64 count) {
-  const opkiln::i64 index = opkiln::i64(blockIdx.x) * opkiln::k_block_threads + threadIdx.x;
+__global__ void __launch_bounds__(k_block_threads) each(const Job job, i64 count) {
+  const i64 index = i64(blockIdx.x) * k_block_threads + threadIdx.x;
   if (index < count) {
     job(index);
   }
 }
+
+}  // namespace opkiln

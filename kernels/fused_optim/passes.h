@@ -213,7 +213,7 @@ struct Pass {
       for (; count < Ranges::k_capacity && index < lists.size(); ++count, ++index) {
         ranges.bounds[count + 1] = ranges.bounds[count] + blocks_of(index);
       }
-      if (!context.launch("gather", {{count}, {k_block_threads}}, ranges)) {
+      if (!context.launch("opkiln::gather", {{count}, {k_block_threads}}, ranges)) {
         return false;
       }
       ranges.bounds[0] = ranges.bounds[count];
@@ -222,7 +222,7 @@ struct Pass {
     ranges.out = totals + lists.size();
     ranges.bounds[0] = 0;
     ranges.bounds[1] = lists.size();
-    return context.launch("gather", {{1}, {k_block_threads}}, ranges);
+    return context.launch("opkiln::gather", {{1}, {k_block_threads}}, ranges);
   }
 };
 

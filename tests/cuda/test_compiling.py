@@ -78,7 +78,7 @@ def test_cub_is_there(node, name):
     assert len(images(node)) == 1
 
 
-@pytest.mark.parametrize("name", ["13.0", "nvcc"])
+@pytest.mark.parametrize("name", ["13.0", pytest.param("nvcc", marks=pytest.mark.slow)])
 def test_a_deep_header_with_size_and_mtime_kept_and_then_its_shadow(node, name):
     def artifacts():
         source = "#include <a.cuh>\n__global__ void k(int* x) { *x = N; }"

@@ -8,10 +8,9 @@ def test_a_missing_header_a_link_error_and_a_kill_name_cause_and_remedy(kiln, wa
     link = kiln.error(kiln.op("nowhere()", head="int nowhere();", compiler="system"))
     watched.does("before", "kill -KILL $$")
     killed = kiln.error(kiln.op("1", compiler="system"))
-    print(header, link, killed, sep="\n---\n")
     phrases = {
         header: ("absent.h", "include_dirs"),
-        link: ("nowhere", "`libraries`"),
+        link: ("nowhere", "list its library"),
         killed: ("lack of memory", "MAX_JOBS"),
     }
     for message in phrases:

@@ -1,15 +1,16 @@
 """The optimizers on other CPUs, and what the compilers make of them."""
 
-import os
+import contextlib
+import ctypes
 import platform
 import re
+import sqlite3
 import struct
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-import opkiln
 import pytest
 from support import optim
 from support.devices import Cpu
@@ -60,12 +61,16 @@ def test_every_target_builds_on_one_host_whatever_the_compiler_variables_say(mak
     assert len({builds[0][target] for target in targets}) == len(targets)
 
 
-def test_cpu_adam_needs_no_cuda_torch_or_python_library(shared_node):
-    opkiln.load_op("cpu_adam")
-    maps = Path("/proc/self/maps").read_text().splitlines()
-    span = next(line.split()[0] for line in maps if "opkiln:cpu_adam" in line)
-    library = f"/proc/{os.getpid()}/map_files/{span}"
-    dynamic = shared_node.run("readelf", "-d", library).stdout
+def test_cpu_adam_needs_no_cuda_torch_or_python_library(node):
+    node.opkiln("prewarm", "cpu_adam")
+    (row,) = node.report("ls")
+    with contextlib.closing(sqlite3.connect(node.store / "store.db")) as store:
+        query = "SELECT data FROM blobs WHERE digest = ?", [bytes.fromhex(row["artifact"])]
+        (packed,) = store.execute(*query).fetchone()
+    plain = ctypes.create_string_buffer(1 << 20)
+    size = ctypes.CDLL("libzstd.so.1").ZSTD_decompress(plain, len(plain), packed, len(packed))
+    (node.folder / "op.so").write_bytes(plain.raw[:size])
+    dynamic = node.run("readelf", "-d", "op.so").stdout
     assert "(SYMTAB)" in dynamic
     assert set(re.findall(r"NEEDED.*\[(.*)\]", dynamic)) <= {"libc.so.6", "libm.so.6"}
 
@@ -131,7 +136,7 @@ def test_the_variants_are_exactly_the_kernels_that_the_host_names():
     includes = [f"-I{KERNELS}/include", f"-I{KERNELS}/common"]
     source = KERNELS / "fused_optim/fused_optim.cpp"
     text = subprocess.check_output(["clang++-19", "-E", "-P", *includes, source], text=True)
-    names = re.findall(r'"((?:update|each)<[^"]*)"', re.sub(r'"\s+"', "", text))
+    names = re.findall(r'"(opkiln::(?:update|each)<[^"]*)"', re.sub(r'"\s+"', "", text))
     assert set(names) == set(variants("fused_optim"))
 
 

@@ -61,7 +61,7 @@ class _Op(_Module):
         super().__init__(name, "An op that opkiln has loaded.")
         self.__handle = handle
         self.__bound: dict[str, _Function] = {}
-        self.__all__ = [function for function in functions if not function.startswith("_")]
+        self.__all__ = functions
 
     def __getitem__(self, name: str) -> _Function:
         if name not in self.__bound:

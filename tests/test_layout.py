@@ -1,0 +1,69 @@
+"""Includes and imports run one way, as docs/architecture.md says."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+OP_H = "kernels/include/opkiln/op.h"
+
+# The longest folder that a file is in says what it may include.
+MAY_INCLUDE = {
+    "kernels/": ("kernels/",),
+    "kernels/include/": (),
+    "kernels/common/": ("kernels/common/", OP_H),
+    "cache/": ("cache/",),
+    "client/": ("client/", OP_H),
+    "client/include/": ("client/include/", OP_H),
+    "daemon/": ("daemon/", "cache/", "client/", OP_H),
+}
+SEARCHED = [".", "kernels/include", "kernels/common", "client/include"]
+# What PyTorch and Triton bring their own copies of, and what ops must not depend on.
+FOREIGN = re.compile(r"(llvm|clang|lld|curl|openssl|torch|ATen|c10)/|sqlite|zstd|cuda|nvrtc")
+
+
+def files(folder, *endings):
+    found = [path for ending in endings for path in (ROOT / folder).rglob(f"*.{ending}")]
+    assert found
+    return found
+
+
+def includes(folder):
+    """Each (file, name, the file of ours that it names or None), relative to the root."""
+    for path in files(folder, "h", "hpp", "cpp", "cu", "cuh"):
+        for name in re.findall(r'^\s*#\s*include\s*[<"](.*?)[>"]', path.read_text(), re.MULTILINE):
+            places = [path.parent, *(ROOT / each for each in SEARCHED)]
+            ours = [(place / name).resolve() for place in places if (place / name).is_file()]
+            yield (
+                str(path.relative_to(ROOT)),
+                name,
+                str(ours[0].relative_to(ROOT)) if ours else None,
+            )
+
+
+@pytest.mark.parametrize("folder", ["kernels", "cache", "client", "daemon"])
+def test_includes_run_one_way(folder):
+    for file, _, target in includes(folder):
+        allowed = MAY_INCLUDE[max(filter(file.startswith, MAY_INCLUDE), key=len)]
+        assert target is None or target.startswith(allowed), f"{file} includes {target}"
+
+
+def test_the_clients_layers_do_not_look_up():
+    def layer(path):
+        return {"runtime": 1, "python": 2, "capi": 2}.get(path.split("/")[1], 0)
+
+    for file, _, target in includes("client"):
+        assert target is None or layer(target) <= layer(file), f"{file} includes {target}"
+
+
+def test_kernels_need_no_header_and_the_client_no_large_library():
+    assert not [(file, name) for file, name, target in includes("kernels") if target is None]
+    outside = {name for _, name, target in includes("client") if target is None}
+    assert not list(filter(FOREIGN.match, outside))
+
+
+def test_the_package_and_its_torch_layer_do_not_import_the_framework_shims():
+    for path in files("client/python/opkiln", "py"):
+        if "_frameworks" not in path.parts:
+            assert "_frameworks" not in path.read_text(), path
