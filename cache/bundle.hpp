@@ -1,10 +1,10 @@
-// A file of signed records with their artifacts, for machines with no network.
+// Moves a store's records and artifacts through a file, for machines with no network.
 #pragma once
 
 #include <cstdint>
 #include <string>
 
-#include "cache/cache.hpp"
+#include "cache/access.hpp"
 
 namespace opkiln::cache {
 

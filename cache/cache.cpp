@@ -3,10 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "cache/choose.hpp"
 #include "cache/compression.hpp"
-#include "cache/file.hpp"
-#include "cache/limits.hpp"
 #include "cache/local/store.hpp"
 #include "cache/team/fetcher.hpp"
 #include "cache/team/uploader.hpp"
@@ -24,6 +21,14 @@ bool is_published(const Access& access, const Record& record) {
 struct StoredCandidate : Row {
   std::shared_ptr<Store> store;
 };
+
+std::vector<Record> records_in(const std::vector<StoredCandidate>& rows) {
+  std::vector<Record> records;
+  for (const Row& row : rows) {
+    records.push_back(*row.record);
+  }
+  return records;
+}
 
 }  // namespace
 
@@ -136,14 +141,16 @@ struct Cache::State {
 
   // The uploader finds out whether the team store lacks it.
   void publish_earlier_build(const Access& access, const Record& record) {
-    if (is_published(access, record)) {
-      start_upload(access, record, survive(access, [&] {
-                     const std::string remote = Remote::of(access).root;
-                     local->write([&](Connection& connection) {
-                       tables::queue_upload(connection, remote, Upload::of(record));
-                     });
-                   }));
+    if (!is_published(access, record)) {
+      return;
     }
+    const bool is_queued = survive(access, [&] {
+      const std::string remote = Remote::of(access).root;
+      local->write([&](Connection& connection) {
+        tables::queue_upload(connection, remote, Upload::of(record));
+      });
+    });
+    start_upload(access, record, is_queued);
   }
 
   void start_upload(const Access& access, const Record& record, bool is_queued) {
@@ -155,7 +162,7 @@ struct Cache::State {
   }
 };
 
-Cache::Cache(const std::string& directory, std::function<void(const std::string&)> log)
+Cache::Cache(const std::string& directory, Report log)
     : m_state(
           std::make_unique<State>(directory, log ? std::move(log) : [](const std::string&) {})) {}
 
@@ -182,10 +189,6 @@ void Cache::add(const Access& access, const Record& record, const std::string& a
   local.count(Counter::compiles);
   local.count(Counter::compile_ms, static_cast<std::int64_t>(record.compile_ms));
   const bool is_stored = m_state->survive(access, [&] {
-    if (artifact.size() > k_max_artifact_size) {
-      fail("{} is not cached, since its {} bytes exceed the limit of {}", record.op,
-           artifact.size(), k_max_artifact_size);
-    }
     local.insert(NewRow(record, compress(artifact), {}, access.prewarm), access.max_size,
                  is_published(access, record) ? Remote::of(access).root : "");
   });
@@ -198,11 +201,8 @@ void Cache::count_compile() { m_state->local->count(Counter::compiles); }
 
 std::vector<Record> Cache::records_of_key(const Access& access, const Digest& key, Lookup lookup) {
   Trust trust(access);
-  std::vector<Record> records;
   const auto of_key = [&](Store& store) { return store.rows_of_key(key); };
-  for (const StoredCandidate& row : m_state->trusted_rows(access, trust, of_key)) {
-    records.push_back(*row.record);
-  }
+  std::vector<Record> records = records_in(m_state->trusted_rows(access, trust, of_key));
   if (lookup == Lookup::everywhere && !access.remote.empty()) {
     for (const TeamRecord& shared : m_state->fetcher.records(access, trust, key)) {
       if (std::ranges::find(records, *shared.record) == records.end()) {
@@ -215,12 +215,8 @@ std::vector<Record> Cache::records_of_key(const Access& access, const Digest& ke
 
 std::vector<Record> Cache::records_of_op(const Access& access, const std::string& op) {
   Trust trust(access);
-  std::vector<Record> records;
-  const auto of_op = [&](Store& store) { return store.rows_of_op(op); };
-  for (const StoredCandidate& row : m_state->trusted_rows(access, trust, of_op)) {
-    records.push_back(*row.record);
-  }
-  return records;
+  const auto of_op = [&](Store& store) { return store.latest_rows_of_op(op); };
+  return records_in(m_state->trusted_rows(access, trust, of_op));
 }
 
 std::shared_ptr<void> Cache::try_lock_build(const Digest& identity) {

@@ -2,36 +2,16 @@
 // from many processes on one folder.
 #pragma once
 
-#include <chrono>
-#include <cstdint>
-#include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "cache/access.hpp"
+#include "cache/rank.hpp"
 #include "cache/record.hpp"
 
 namespace opkiln::cache {
-
-// One caller's settings. They come with every call, since one daemon serves many jobs.
-struct Access {
-  std::uint64_t max_size = 0;
-  std::string base_cache;
-  std::string remote;
-  std::string remote_token;
-  std::string remote_ca;
-  std::chrono::duration<double> remote_timeout{2};
-  std::string signing_key;
-  std::vector<std::string> trusted_keys;
-  std::map<std::string, std::string, std::less<>> environment;  // For AWS_*, HOME and proxies.
-  bool prewarm = false;  // Evict last, and publish also what was built earlier.
-  std::function<void(const std::string&)> warn;  // Tells the user of a fault that was survived.
-};
-
-// Nothing if a record cannot serve; otherwise the highest rank wins. Runs with no lock held.
-using Rank = std::function<std::optional<int>(const Record&)>;
 
 struct Entry {
   std::shared_ptr<const Record> record;
@@ -46,7 +26,7 @@ enum class Lookup {
 class Cache {
  public:
   // Sets a damaged database aside. `log` takes lines for the daemon's log.
-  Cache(const std::string& directory, std::function<void(const std::string&)> log);
+  Cache(const std::string& directory, Report log);
   ~Cache();
 
   // Damage, distrust and network faults are misses. Throws only for a wrong setting.
@@ -60,8 +40,8 @@ class Cache {
   // Counts a compile that left nothing to store.
   void count_compile();
 
-  // The trusted records of a key, in the team store too if asked, and the local ones of an op.
-  // Neither counts a hit or fetches an artifact.
+  // The trusted records of a key, in the team store too if asked, and the latest local ones of an
+  // op. Neither counts a hit or fetches an artifact.
   std::vector<Record> records_of_key(const Access& access, const Digest& key, Lookup lookup);
   std::vector<Record> records_of_op(const Access& access, const std::string& op);
 

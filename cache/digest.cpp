@@ -1,15 +1,17 @@
 #include "cache/digest.hpp"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <openssl/evp.h>
 
-#include <cerrno>
-#include <cstdio>
 #include <memory>
-#include <system_error>
+
+#include "cache/file.hpp"
 
 namespace opkiln::cache {
 namespace {
+
+constexpr std::size_t k_digest_block_size = 32 << 10;
 
 // Fetched once: OpenSSL 3 otherwise looks the algorithm up on every use.
 const EVP_MD* sha256() {
@@ -26,18 +28,11 @@ Digest Digest::of(std::string_view data) {
 }
 
 Digest Digest::of_file(const std::string& path) {
-  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
-  if (!file) {
-    throw std::system_error(errno, std::generic_category(), path);
-  }
+  File file(path, O_RDONLY);
   const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> hash(EVP_MD_CTX_new(), EVP_MD_CTX_free);
   EVP_DigestInit_ex(hash.get(), sha256(), nullptr);
-  std::array<char, 1 << 16> block;
-  while (const size_t count = std::fread(block.data(), 1, block.size(), file.get())) {
-    EVP_DigestUpdate(hash.get(), block.data(), count);
-  }
-  if (std::ferror(file.get()) != 0) {
-    throw std::system_error(errno, std::generic_category(), path);
+  for (std::string block; !(block = file.read(k_digest_block_size)).empty();) {
+    EVP_DigestUpdate(hash.get(), block.data(), block.size());
   }
   Digest digest;
   EVP_DigestFinal_ex(hash.get(), digest.bytes.data(), nullptr);

@@ -1,13 +1,35 @@
 #include "cache/encoding.hpp"
 
 #include <bit>
+#include <charconv>
 #include <cstring>
 
 #include "cache/error.hpp"
 
 namespace opkiln::cache {
+namespace {
 
 static_assert(std::endian::native == std::endian::little);
+
+// The number after `name`, or 0.
+unsigned version_in(std::string_view bytes, std::string_view name) {
+  unsigned version = 0;
+  if (bytes.starts_with(name)) {
+    std::from_chars(bytes.data() + name.size(), bytes.data() + bytes.size(), version);
+  }
+  return version;
+}
+
+[[noreturn]] void refuse_header(std::string_view bytes, std::string_view header) {
+  const std::string_view name = header.substr(0, header.rfind(' ') + 1);
+  if (version_in(bytes, name) > version_in(header, name)) {
+    fail<NewerFormat>("it is an {}of version {}, and this opkiln reads version {} (upgrade opkiln)",
+                      name, version_in(bytes, name), version_in(header, name));
+  }
+  fail<BadData>("it is not an {}", name.substr(0, name.size() - 1));
+}
+
+}  // namespace
 
 Encoder& Encoder::number(std::uint64_t value) {
   m_bytes.append(reinterpret_cast<const char*>(&value), k_number_size);
@@ -26,9 +48,10 @@ Encoder& Encoder::string(std::string_view value) {
 }
 
 Decoder::Decoder(std::string_view bytes, std::string_view header) : m_rest(bytes) {
-  if (take(header.size()) != header) {
-    fail<BadData>("its format is not one that this opkiln knows");
+  if (!bytes.starts_with(header)) {
+    refuse_header(bytes, header);
   }
+  m_rest.remove_prefix(header.size());
 }
 
 std::uint64_t Decoder::number(std::uint64_t limit) {

@@ -1,5 +1,5 @@
 // The parts of every stored format. A number is 8 bytes, little-endian; a digest is its 32 bytes;
-// a string is its length as a number, then its bytes.
+// a string is its length as a number, then its bytes. A header is a line like "opkiln record 1".
 #pragma once
 
 #include <cstdint>
@@ -30,7 +30,7 @@ class Encoder {
   std::string m_bytes;
 };
 
-// Throws BadData at the first thing that does not fit.
+// Throws BadData at the first thing that does not fit, which for a header may be NewerFormat.
 class Decoder {
  public:
   explicit Decoder(std::string_view bytes, std::string_view header = {});

@@ -24,6 +24,12 @@ class BadData : public Error {
   using Error::Error;
 };
 
+// Bytes of a later version of their format. They are sound, so they must not be mended.
+class NewerFormat : public BadData {
+ public:
+  using BadData::BadData;
+};
+
 template <class Kind = Error, class... Values>
 [[noreturn]] void fail(fmt::format_string<Values...> format, Values&&... values) {
   throw Kind(fmt::format(format, std::forward<Values>(values)...));

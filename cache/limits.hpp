@@ -1,4 +1,4 @@
-// Sizes are those before compression. docs/formats.md states them all.
+// Sizes are those before compression. docs/limits.md states them all.
 #pragma once
 
 #include <cstddef>
@@ -14,5 +14,8 @@ inline constexpr std::uint64_t k_max_bundle_size = std::uint64_t{16} << 30;
 // A lookup ranks every record of its key, and each edit of a header adds one.
 inline constexpr std::size_t k_max_records_per_key = 256;
 inline constexpr std::size_t k_max_header_sets = 8;  // Per key, toolchain and target.
+
+// How many records of its op a miss is compared with, to explain it.
+inline constexpr std::size_t k_max_records_of_op = 1024;
 
 }  // namespace opkiln::cache

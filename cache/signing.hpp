@@ -3,7 +3,6 @@
 
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "cache/digest.hpp"
 #include "cache/error.hpp"

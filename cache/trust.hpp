@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cache/cache.hpp"
+#include "cache/access.hpp"
 #include "cache/signing.hpp"
 
 namespace opkiln::cache {
@@ -28,11 +28,5 @@ class Trust {
   const Access& m_access;
   std::optional<std::vector<std::string>> m_keys;
 };
-
-inline void warn(const Access& access, const std::string& message) {
-  if (access.warn) {
-    access.warn(message);
-  }
-}
 
 }  // namespace opkiln::cache

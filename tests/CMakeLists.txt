@@ -14,9 +14,12 @@ function(opkiln_suite folder)
   endif()
 endfunction()
 
-opkiln_suite(cache opkiln_cache fmt::fmt)
-target_compile_definitions(cache_tests PRIVATE
-  OPKILN_CACHE_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/cache/fixtures")
+opkiln_suite(cache opkiln_cache fmt::fmt SQLite::SQLite3)
+# Its many short files would each spend their time in the same headers.
+set_target_properties(cache_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+opkiln_stage_links(stage_fixtures ${CMAKE_CURRENT_SOURCE_DIR}/cache/fixtures
+                   ${OPKILN_STAGE}/tests/fixtures)
+add_dependencies(cache_tests stage_fixtures)
 target_link_options(cache_tests PRIVATE LINKER:--wrap=open)  # To inject NFS's errors.
 opkiln_suite(client opkiln_runtime)
 opkiln_suite(daemon opkiln_daemon)

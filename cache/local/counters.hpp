@@ -50,6 +50,11 @@ struct Counters {
   std::int64_t operator[](Counter counter) const {
     return values[static_cast<std::size_t>(counter)];
   }
+  void add(const Counters& other) {
+    for (std::size_t index = 0; index < values.size(); ++index) {
+      values[index] += other.values[index];
+    }
+  }
   bool operator==(const Counters&) const = default;
 };
 

@@ -23,7 +23,8 @@ constexpr std::chrono::seconds k_write_lock_timeout{20};
 void require_known_schema(Connection& connection) {
   const std::int64_t version = connection.number("PRAGMA user_version");
   if (version > k_schema_version) {
-    fail("a newer opkiln wrote it (schema {}, and this one reads {})", version, k_schema_version);
+    fail("a newer opkiln wrote it (it is of version {}, and this one reads version {})", version,
+         k_schema_version);
   }
   if (version != k_schema_version) {
     throw DamagedDatabase("it has no schema version");
@@ -70,8 +71,6 @@ Database::Database(std::string directory, StoreMode mode, Report on_set_aside)
 
 Database::~Database() = default;
 
-bool Database::exists() const { return stamp().inode != 0; }
-
 void Database::read(const Work& work) {
   const Stamp file = stamp();
   if (file.inode == 0) {
@@ -85,12 +84,12 @@ void Database::read(const Work& work) {
       m_idle_readers.push_back(std::move(reader));
     }
   } catch (const DamagedDatabase& damage) {
-    if (m_mode == StoreMode::writable) {
-      const std::lock_guard lock(m_writer_mutex);
-      const auto other_processes = lock_writes();
-      set_aside(file, damage.what());
+    if (m_mode == StoreMode::read_only) {
+      throw;
     }
-    throw;
+    const std::lock_guard lock(m_writer_mutex);
+    const auto other_processes = lock_writes();
+    set_aside(file, damage.what());
   }
 }
 
@@ -111,11 +110,11 @@ void Database::checkpoint() {
     return;
   }
   const auto other_processes = lock_writes();
-  // Without a busy timeout, a long reader only puts the checkpoint off until the next call.
-  m_writer->connection.run_script("PRAGMA synchronous = NORMAL; PRAGMA busy_timeout = 0");
-  m_needs_checkpoint = m_writer->connection.number("PRAGMA wal_checkpoint(TRUNCATE)") != 0;
-  m_writer->connection.run_script("PRAGMA busy_timeout = 5000");
+  m_writer->connection.run_script("PRAGMA synchronous = NORMAL");
+  m_needs_checkpoint = !m_writer->connection.try_checkpoint();
 }
+
+void Database::delete_set_aside() const { unlink(set_aside_path().c_str()); }
 
 std::shared_ptr<File> Database::try_lock(const Digest& name) {
   make_private_folder(m_directory);
@@ -222,6 +221,7 @@ void Database::create() const {
     connection.run_script(
         "PRAGMA synchronous = OFF; PRAGMA journal_mode = OFF; PRAGMA auto_vacuum = FULL; BEGIN");
     connection.run_script(k_schema);
+    connection.run_script(fmt::format("PRAGMA user_version = {}", k_schema_version).c_str());
     connection.run_script("COMMIT; PRAGMA journal_mode = WAL");
   }
   if (std::rename(draft.c_str(), m_path.c_str()) != 0) {
@@ -232,7 +232,7 @@ void Database::create() const {
 void Database::transact(const Work& work) {
   // Any exception closes the connection, which rolls back.
   std::unique_ptr<Handle> writer = std::move(m_writer);
-  const bool is_new = !exists();
+  const bool is_new = stamp().inode == 0;
   if (is_new) {
     create();
   }
@@ -264,7 +264,7 @@ void Database::set_aside(const Stamp& file, const std::string& cause) const {
   } catch (const DamagedDatabase&) {
     // As expected.
   }
-  const std::string aside = m_path + ".damaged";
+  const std::string aside = set_aside_path();
   if (std::rename(m_path.c_str(), aside.c_str()) != 0) {
     throw_errno(m_path);
   }

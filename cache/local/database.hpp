@@ -28,7 +28,8 @@ class Database {
   Database(std::string directory, StoreMode mode, Report on_set_aside);
   ~Database();
 
-  // Does not call `work` if there is no database yet.
+  // Does not call `work` if there is no database yet. Damage cuts it short, and sets a writable
+  // database aside.
   void read(const Work& work);
 
   // One transaction, in a database that is created if need be. After damage it runs once more.
@@ -37,16 +38,18 @@ class Database {
   // Moves what this object wrote from the write-ahead log to the main file.
   void checkpoint();
 
+  void delete_set_aside() const;
+
   // Null if another holds the lock of that name.
   std::shared_ptr<File> try_lock(const Digest& name);
 
   const std::string& directory() const { return m_directory; }
-  bool exists() const;
 
  private:
   struct Stamp;
   struct Handle;
 
+  std::string set_aside_path() const { return m_path + ".damaged"; }
   Stamp stamp() const;
   void check_permissions() const;
   std::unique_ptr<Handle> open_writable(const Stamp& file) const;

@@ -6,16 +6,19 @@ namespace opkiln::cache {
 inline constexpr int k_schema_version = 1;
 
 inline constexpr const char* k_schema = R"(
-  -- Artifacts and encoded records, compressed, by the SHA-256 of their plain bytes.
-  CREATE TABLE blobs (digest BLOB NOT NULL UNIQUE, data BLOB NOT NULL);
+  -- Compressed. `digest` is the SHA-256 of the plain bytes.
+  CREATE TABLE artifacts (
+    number INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, data BLOB NOT NULL);
 
-  -- The encoded record, `body`, is the truth. The columns up to `op` repeat parts of it.
+  -- `data`, the compressed record whose digest is `body`, is the truth. The columns from `id` to
+  -- `op` repeat parts of it. It is in the row, and the artifact is named by its number, because in
+  -- a large store each tree that a hit must search costs a read from the file.
   CREATE TABLE records (
-    key BLOB NOT NULL, body BLOB NOT NULL, id BLOB NOT NULL, fingerprint BLOB NOT NULL,
-    target BLOB NOT NULL, artifact BLOB NOT NULL, op BLOB NOT NULL,
-    signer BLOB NOT NULL, signature BLOB NOT NULL,
-    prewarmed INTEGER NOT NULL, last_used INTEGER NOT NULL,
-    PRIMARY KEY (key, body)) WITHOUT ROWID;
+    number INTEGER PRIMARY KEY, key BLOB NOT NULL, body BLOB NOT NULL,
+    id BLOB NOT NULL, fingerprint BLOB NOT NULL, target BLOB NOT NULL, op BLOB NOT NULL,
+    artifact INTEGER NOT NULL, signer BLOB NOT NULL, signature BLOB NOT NULL,
+    prewarmed INTEGER NOT NULL, last_used INTEGER NOT NULL, data BLOB NOT NULL,
+    UNIQUE (key, body));
   CREATE INDEX records_by_artifact ON records (artifact);
   CREATE INDEX records_by_op ON records (op);
   CREATE INDEX records_by_use ON records (prewarmed, last_used);
@@ -24,9 +27,8 @@ inline constexpr const char* k_schema = R"(
     remote BLOB NOT NULL, key BLOB NOT NULL, id BLOB NOT NULL, label BLOB NOT NULL,
     PRIMARY KEY (remote, key, id)) WITHOUT ROWID;
 
+  -- Those of counters.hpp, and `records`, since counting rows would read them all.
   CREATE TABLE counters (name BLOB PRIMARY KEY, value INTEGER NOT NULL) WITHOUT ROWID;
-
-  PRAGMA user_version = 1;
 )";
 
 }  // namespace opkiln::cache

@@ -72,6 +72,17 @@ void Connection::run_script(const char* sql) {
   check_status(m_handle.get(), sqlite3_exec(m_handle.get(), sql, nullptr, nullptr, nullptr));
 }
 
+bool Connection::try_checkpoint() {
+  sqlite3_busy_timeout(m_handle.get(), 0);
+  const int status = sqlite3_wal_checkpoint_v2(m_handle.get(), nullptr, SQLITE_CHECKPOINT_TRUNCATE,
+                                               nullptr, nullptr);
+  sqlite3_busy_timeout(m_handle.get(), k_busy_timeout_ms);
+  if (status != SQLITE_BUSY) {
+    check_status(m_handle.get(), status);
+  }
+  return status == SQLITE_OK;
+}
+
 sqlite3_stmt* Connection::prepared(const char* sql) {
   auto found = m_statements.find(sql);
   if (found == m_statements.end()) {

@@ -47,7 +47,7 @@ class Query {
   sqlite3_stmt* m_statement;
 };
 
-// For one thread at a time. `sql` is always a literal, since its address finds the statement.
+// For one thread at a time. A query's `sql` is a literal, since its address finds the statement.
 class Connection {
  public:
   Connection(const std::string& name, int flags);
@@ -72,6 +72,9 @@ class Connection {
   }
 
   void run_script(const char* sql);
+
+  // Empties the write-ahead log. False at once if a reader is in the way.
+  bool try_checkpoint();
 
  private:
   sqlite3_stmt* prepared(const char* sql);

@@ -1,10 +1,6 @@
 #include "cache/local/store.hpp"
 
-#include <unistd.h>
-
 #include <utility>
-
-#include "cache/limits.hpp"
 
 namespace opkiln::cache {
 namespace {
@@ -20,37 +16,40 @@ Store::Store(const std::string& directory, StoreMode mode, Report on_damage)
       m_database(directory, mode, [this](const std::string& message) { report_damage(message); }) {}
 
 std::vector<Row> Store::rows_of_key(const Digest& key) {
-  std::vector<Row> rows;
-  read([&](Connection& connection) { rows = tables::rows_of_key(connection, key); });
-  return with_records(std::move(rows));
+  return rows_with_records(
+      [&](Connection& connection) { return tables::rows_of_key(connection, key); });
 }
 
-std::vector<Row> Store::rows_of_op(const std::string& op) {
-  std::vector<Row> rows;
-  read([&](Connection& connection) { rows = tables::rows_of_op(connection, op); });
-  return with_records(std::move(rows));
+std::vector<Row> Store::latest_rows_of_op(const std::string& op) {
+  return rows_with_records(
+      [&](Connection& connection) { return tables::latest_rows_of_op(connection, op); });
 }
 
 void Store::for_each_row(const std::function<void(const Row&)>& visit) {
   std::vector<Row> rows;
   read([&](Connection& connection) { rows = tables::all_rows(connection); });
-  for (Row row : rows) {
-    row.record = load_record(row.id);
-    if (row.record) {
+  for (const Row& listed : rows) {
+    for (const Row& row : rows_with_records([&](Connection&) { return std::vector{listed}; })) {
       visit(row);
     }
   }
 }
 
 std::optional<std::string> Store::artifact(const Row& row) {
-  return read_blob(row.id, row.record->artifact, row.record->artifact_size);
+  std::optional<std::string> bytes;
+  try {
+    read([&](Connection& connection) { bytes = tables::read_artifact(connection, row); });
+  } catch (const BadData& damage) {
+    drop(row.id, damage.what());
+  }
+  return bytes;
 }
 
 void Store::insert(const NewRow& added, std::uint64_t max_size, const std::string& remote) {
   if (const std::size_t size = added.body.size() + added.artifact.size();
       max_size != 0 && size > max_size) {
-    fail<StoreError>("{} is not cached, since its {} bytes exceed OPKILN_MAX_SIZE. Raise that.",
-                     added.row.record->op, size);
+    fail("{} is not cached, since its {} bytes exceed OPKILN_MAX_SIZE. Raise that.",
+         added.row.record->op, size);
   }
   write([&](Connection& connection) {
     tables::insert(connection, added);
@@ -111,7 +110,7 @@ std::int64_t Store::collect_garbage(std::uint64_t max_size) {
   std::int64_t evicted = 0;
   write([&](Connection& connection) { evicted = tables::evict(connection, max_size); });
   flush();
-  unlink((m_database.directory() + "/store.db.damaged").c_str());
+  m_database.delete_set_aside();
   return evicted;
 }
 
@@ -128,9 +127,7 @@ void Store::write(const Database::Work& work) {
           const std::lock_guard lock(m_mutex);
           notes = std::exchange(m_notes, {});
         }
-        for (std::size_t index = 0; index < k_counters.size(); ++index) {
-          tables::count(connection, static_cast<Counter>(index), notes->counters.values[index]);
-        }
+        tables::count(connection, notes->counters);
         for (const auto& [id, use] : notes->uses) {
           tables::note_use(connection, id, use);
         }
@@ -138,62 +135,68 @@ void Store::write(const Database::Work& work) {
       });
     });
   } catch (...) {
-    for (std::size_t index = 0; notes && index < k_counters.size(); ++index) {
-      count(static_cast<Counter>(index), notes->counters.values[index]);
+    if (notes) {
+      const std::lock_guard lock(m_mutex);
+      m_notes.counters.add(notes->counters);
+      m_notes.uses.merge(notes->uses);
     }
     throw;
   }
 }
 
 void Store::explain_faults(const char* action, const std::function<void()>& work) {
-  const auto explain = [&](const std::exception& cause) {
-    fail<StoreError>("cannot {} the store in {}: {}. Mend that, or set {} to another folder.",
-                     action, m_database.directory(), cause.what(),
-                     m_mode == StoreMode::writable ? "OPKILN_CACHE_DIR" : "OPKILN_BASE_CACHE");
-  };
   try {
     work();
   } catch (const BadData&) {
     throw;
-  } catch (const DamagedDatabase& error) {
-    // A read of our own store has set it aside by now, and finds nothing.
-    if (m_mode == StoreMode::read_only || std::string_view(action) != "read") {
-      explain(error);
-    }
-  } catch (const std::runtime_error& error) {
-    explain(error);
+  } catch (const std::runtime_error& cause) {
+    fail("cannot {} the store in {}: {}. Mend that, or set {} to another folder.", action,
+         m_database.directory(), cause.what(),
+         m_mode == StoreMode::writable ? "OPKILN_CACHE_DIR" : "OPKILN_BASE_CACHE");
   }
 }
 
-std::vector<Row> Store::with_records(std::vector<Row> rows) {
-  for (Row& row : rows) {
-    row.record = load_record(row.id);
+std::vector<Row> Store::rows_with_records(
+    const std::function<std::vector<Row>(Connection&)>& select) {
+  std::vector<Row> rows;
+  std::map<RowId, std::string> damage;
+  read([&](Connection& connection) {
+    connection.run("BEGIN");  // Takes SQLite's locks once, and not for each record.
+    for (Row& row : select(connection)) {
+      try {
+        row.record = load_record(connection, row.id);
+        if (row.record) {
+          rows.push_back(std::move(row));
+        }
+      } catch (const NewerFormat&) {
+        // It stays for the opkiln that wrote it.
+      } catch (const BadData& fault) {
+        damage[row.id] = fault.what();
+      }
+    }
+    connection.run("COMMIT");
+  });
+  for (const auto& [id, cause] : damage) {
+    drop(id, cause);
   }
-  std::erase_if(rows, [](const Row& row) { return !row.record; });
   return rows;
 }
 
-std::shared_ptr<const Record> Store::load_record(const RowId& id) {
+// Null if the row is gone. Throws BadData.
+std::shared_ptr<const Record> Store::load_record(Connection& connection, const RowId& id) {
   {
     const std::lock_guard lock(m_mutex);
-    const auto found = m_decoded.find(id.body);
-    if (found != m_decoded.end() && found->second->key == id.key) {
+    if (const auto found = m_decoded.find(id); found != m_decoded.end()) {
       return found->second;
     }
   }
-  const std::optional<std::string> body = read_blob(id, id.body, k_max_record_size);
+  const std::optional<std::string> body = tables::read_record(connection, id);
   if (!body) {
     return nullptr;
   }
-  std::shared_ptr<const Record> record;
-  try {
-    record = std::make_shared<Record>(decode_record(*body));
-    if (record->key != id.key) {
-      fail<BadData>("it belongs to another key");
-    }
-  } catch (const BadData& damage) {
-    drop(id, damage.what());
-    return nullptr;
+  const auto record = std::make_shared<Record>(decode_record(*body));
+  if (record->key != id.key) {
+    fail<BadData>("it belongs to another key");
   }
   const std::lock_guard lock(m_mutex);
   if (m_decoded_size > k_max_decoded_size) {
@@ -201,26 +204,7 @@ std::shared_ptr<const Record> Store::load_record(const RowId& id) {
     m_decoded_size = 0;
   }
   m_decoded_size += body->size() + k_decoded_overhead;
-  return m_decoded[id.body] = record;
-}
-
-std::optional<std::string> Store::read_blob(const RowId& owner, const Digest& digest,
-                                            std::size_t limit) {
-  std::optional<std::string> bytes;
-  try {
-    read([&](Connection& connection) {
-      // One snapshot tells a lost blob from a record that has just been evicted.
-      connection.run("BEGIN");
-      bytes = tables::read_blob(connection, digest, limit);
-      if (!bytes && tables::has(connection, owner)) {
-        fail<BadData>("a part of it is missing");
-      }
-      connection.run("COMMIT");
-    });
-  } catch (const BadData& damage) {
-    drop(owner, damage.what());
-  }
-  return bytes;
+  return m_decoded[id] = record;
 }
 
 void Store::drop(const RowId& id, const std::string& cause) {

@@ -12,20 +12,15 @@
 
 namespace opkiln::cache {
 
-// Damage is dropped and reported, and then looks like absence. Any other fault throws a
-// StoreError that names the store and a remedy.
-class StoreError : public Error {
- public:
-  using Error::Error;
-};
-
+// Damage is dropped and reported, and then looks like absence, as does a newer opkiln's record. Any
+// other fault throws an Error that names the store and a remedy.
 class Store {
  public:
   Store(const std::string& directory, StoreMode mode, Report on_damage);
 
   // Most recently used first.
   std::vector<Row> rows_of_key(const Digest& key);
-  std::vector<Row> rows_of_op(const std::string& op);
+  std::vector<Row> latest_rows_of_op(const std::string& op);
   // One record at a time, since all of them may not fit in memory.
   void for_each_row(const std::function<void(const Row&)>& visit);
 
@@ -56,9 +51,8 @@ class Store {
   };
 
   void explain_faults(const char* action, const std::function<void()>& work);
-  std::vector<Row> with_records(std::vector<Row> rows);
-  std::shared_ptr<const Record> load_record(const RowId& id);
-  std::optional<std::string> read_blob(const RowId& owner, const Digest& digest, std::size_t limit);
+  std::vector<Row> rows_with_records(const std::function<std::vector<Row>(Connection&)>& select);
+  std::shared_ptr<const Record> load_record(Connection& connection, const RowId& id);
   void drop(const RowId& id, const std::string& cause);
   void report_damage(const std::string& message);
 
@@ -68,8 +62,8 @@ class Store {
 
   std::mutex m_mutex;
   Notes m_notes;
-  // By RowId::body. A record that lists thousands of headers is too dear to decode at each hit.
-  std::map<Digest, std::shared_ptr<const Record>> m_decoded;
+  // A record that lists thousands of headers is too dear to decode at each hit.
+  std::map<RowId, std::shared_ptr<const Record>> m_decoded;
   std::size_t m_decoded_size = 0;
 };
 

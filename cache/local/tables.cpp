@@ -12,6 +12,24 @@
 namespace opkiln::cache {
 namespace {
 
+constexpr std::string_view k_record_count = "records";
+
+void add_to_counter(Connection& connection, std::string_view name, std::int64_t amount) {
+  if (amount != 0) {
+    connection.run(
+        "INSERT INTO counters VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET value = value + ?2",
+        name, amount);
+  }
+}
+
+std::int64_t read_counter(Connection& connection, std::string_view name) {
+  return connection.number("SELECT value FROM counters WHERE name = ?", name);
+}
+
+void count_evictions(Connection& connection, std::int64_t amount) {
+  add_to_counter(connection, k_counters[static_cast<std::size_t>(Counter::evictions)].name, amount);
+}
+
 std::vector<Row> collect_rows(Query&& query) {
   std::vector<Row> rows;
   while (query.next()) {
@@ -30,7 +48,15 @@ void keep_best(Connection& connection, std::vector<Row> rows, std::size_t kept, 
   });
   for (std::size_t index = kept; index < rows.size(); ++index) {
     tables::remove(connection, rows[index].id);
-    tables::count(connection, Counter::evictions, 1);
+    count_evictions(connection, 1);
+  }
+}
+
+void check_stored_size(const Record& record, const char* part, std::uint64_t size,
+                       std::size_t limit) {
+  if (size > limit) {
+    fail("{} is not cached, since its {} is over the limit of {} MiB. Split the op.", record.op,
+         part, limit >> 20);
   }
 }
 
@@ -45,10 +71,8 @@ NewRow::NewRow(const Record& source, std::string compressed_artifact, Signature 
                bool prewarmed)
     : artifact(std::move(compressed_artifact)) {
   const std::string encoded = encode_record(source);
-  if (encoded.size() > k_max_record_size) {
-    fail("the record of {} has {} bytes, over the limit of {}", source.op, encoded.size(),
-         k_max_record_size);
-  }
+  check_stored_size(source, "artifact", source.artifact_size, k_max_artifact_size);
+  check_stored_size(source, "record", encoded.size(), k_max_record_size);
   row = {{source.key, Digest::of(encoded)},
          std::move(signed_by),
          Use::now(prewarmed),
@@ -67,8 +91,9 @@ std::vector<Row> rows_of_key(Connection& connection, const Digest& key) {
   return collect_rows(connection.query(OPKILN_SELECT_ROWS "WHERE key = ?", key));
 }
 
-std::vector<Row> rows_of_op(Connection& connection, const std::string& op) {
-  return collect_rows(connection.query(OPKILN_SELECT_ROWS "WHERE op = ?", op));
+std::vector<Row> latest_rows_of_op(Connection& connection, const std::string& op) {
+  return collect_rows(connection.query(
+      OPKILN_SELECT_ROWS "WHERE op = ? ORDER BY number DESC LIMIT ?", op, k_max_records_of_op));
 }
 
 std::vector<Row> all_rows(Connection& connection) {
@@ -80,13 +105,28 @@ bool has(Connection& connection, const RowId& id) {
          0;
 }
 
-std::optional<std::string> read_blob(Connection& connection, const Digest& digest,
-                                     std::size_t limit) {
-  Query query = connection.query("SELECT data FROM blobs WHERE digest = ?", digest);
+std::optional<std::string> read_record(Connection& connection, const RowId& id) {
+  Query query =
+      connection.query("SELECT data FROM records WHERE key = ? AND body = ?", id.key, id.body);
   if (!query.next()) {
     return std::nullopt;
   }
-  return decompress_checked(query.bytes(0), limit, digest);
+  return decompress_checked(query.bytes(0), k_max_record_size, id.body);
+}
+
+// The join tells a lost artifact, which is damage, from a record that has just been evicted.
+std::optional<std::string> read_artifact(Connection& connection, const Row& row) {
+  Query query = connection.query(
+      "SELECT artifacts.data FROM records LEFT JOIN artifacts ON artifacts.number = artifact"
+      " WHERE key = ? AND body = ?",
+      row.id.key, row.id.body);
+  if (!query.next()) {
+    return std::nullopt;
+  }
+  if (query.bytes(0).empty()) {
+    fail<BadData>("its artifact is missing");
+  }
+  return decompress_checked(query.bytes(0), row.record->artifact_size, row.record->artifact);
 }
 
 void insert(Connection& connection, const NewRow& added) {
@@ -103,12 +143,17 @@ void insert(Connection& connection, const NewRow& added) {
     }
     remove(connection, old.id);
   }
-  const char* put_blob = "INSERT OR REPLACE INTO blobs VALUES (?, ?)";
-  connection.run(put_blob, row.id.body, added.body);
-  connection.run(put_blob, record.artifact, added.artifact);
-  connection.run("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", record.key,
-                 row.id.body, id, record.fingerprint, record.target, record.artifact, record.op,
-                 row.signature.signer, row.signature.value, row.use.prewarmed, row.use.time);
+  // Other records may share the artifact, so it keeps its number; but its bytes may be damaged.
+  connection.run(
+      "INSERT INTO artifacts VALUES (NULL, ?, ?)"
+      " ON CONFLICT (digest) DO UPDATE SET data = excluded.data",
+      record.artifact, added.artifact);
+  connection.run(
+      "INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?,"
+      " (SELECT number FROM artifacts WHERE digest = ?), ?, ?, ?, ?, ?)",
+      record.key, row.id.body, id, record.fingerprint, record.target, record.op, record.artifact,
+      row.signature.signer, row.signature.value, row.use.prewarmed, row.use.time, added.body);
+  add_to_counter(connection, k_record_count, 1);
 
   std::vector<Row> header_sets = collect_rows(
       connection.query(OPKILN_SELECT_ROWS "WHERE key = ? AND fingerprint = ? AND target = ?",
@@ -119,13 +164,19 @@ void insert(Connection& connection, const NewRow& added) {
   keep_best(connection, rows_of_key(connection, record.key), k_max_records_per_key, row);
 }
 
-void remove(Connection& connection, const RowId& id) {
-  connection.run(
-      "DELETE FROM blobs WHERE digest = (SELECT artifact FROM records WHERE key = ?1 AND body = ?2)"
-      " AND NOT EXISTS (SELECT 1 FROM records WHERE artifact = digest AND body != ?2)",
-      id.key, id.body);
-  connection.run("DELETE FROM blobs WHERE digest = ?", id.body);
+bool remove(Connection& connection, const RowId& id) {
+  const std::int64_t artifact =
+      connection.number("SELECT artifact FROM records WHERE key = ? AND body = ?", id.key, id.body);
   connection.run("DELETE FROM records WHERE key = ? AND body = ?", id.key, id.body);
+  if (connection.number("SELECT changes()") == 0) {
+    return false;
+  }
+  connection.run(
+      "DELETE FROM artifacts WHERE number = ?1"
+      " AND NOT EXISTS (SELECT 1 FROM records WHERE artifact = ?1)",
+      artifact);
+  add_to_counter(connection, k_record_count, -1);
+  return true;
 }
 
 void note_use(Connection& connection, const RowId& id, const Use& use) {
@@ -143,12 +194,11 @@ std::int64_t evict(Connection& connection, std::uint64_t max_size, const Digest&
     if (oldest.empty()) {
       break;
     }
-    remove(connection, oldest[0].id);
-    if (connection.number("SELECT changes()") == 0) {
+    if (!remove(connection, oldest[0].id)) {
       throw DamagedDatabase("an index names a record that is not there");
     }
   }
-  count(connection, Counter::evictions, evicted);
+  count_evictions(connection, evicted);
   return evicted;
 }
 
@@ -157,21 +207,17 @@ std::uint64_t size(Connection& connection) {
          connection.number("PRAGMA page_size");
 }
 
-void count(Connection& connection, Counter counter, std::int64_t amount) {
-  if (amount != 0) {
-    connection.run(
-        "INSERT INTO counters VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET value = value + ?2",
-        k_counters[static_cast<std::size_t>(counter)].name, amount);
+void count(Connection& connection, const Counters& amounts) {
+  for (std::size_t index = 0; index < k_counters.size(); ++index) {
+    add_to_counter(connection, k_counters[index].name, amounts.values[index]);
   }
 }
 
 Usage usage(Connection& connection) {
-  Usage usage{connection.number("SELECT count(*) FROM records"),
-              static_cast<std::int64_t>(size(connection)),
+  Usage usage{read_counter(connection, k_record_count), static_cast<std::int64_t>(size(connection)),
               connection.number("SELECT count(*) FROM uploads")};
   for (std::size_t index = 0; index < k_counters.size(); ++index) {
-    usage.counters.values[index] =
-        connection.number("SELECT value FROM counters WHERE name = ?", k_counters[index].name);
+    usage.counters.values[index] = read_counter(connection, k_counters[index].name);
   }
   return usage;
 }

@@ -38,7 +38,7 @@ struct Row {
 
 // A record and its artifact, compressed before any lock is taken.
 struct NewRow {
-  // Throws Error if the record is over the size limit.
+  // Throws Error if the record or its artifact is over its size limit.
   NewRow(const Record& source, std::string compressed_artifact, Signature signed_by,
          bool prewarmed);
 
@@ -66,16 +66,17 @@ namespace tables {
 
 // Most recently used first.
 std::vector<Row> rows_of_key(Connection& connection, const Digest& key);
-std::vector<Row> rows_of_op(Connection& connection, const std::string& op);
+std::vector<Row> latest_rows_of_op(Connection& connection, const std::string& op);
 std::vector<Row> all_rows(Connection& connection);
 bool has(Connection& connection, const RowId& id);
 
-// Nothing if it is absent. Throws BadData if it is damaged.
-std::optional<std::string> read_blob(Connection& connection, const Digest& digest,
-                                     std::size_t limit);
+// Uncompressed, or nothing if the row is gone. Both throw BadData for damage.
+std::optional<std::string> read_record(Connection& connection, const RowId& id);
+std::optional<std::string> read_artifact(Connection& connection, const Row& row);
 
 void insert(Connection& connection, const NewRow& added);
-void remove(Connection& connection, const RowId& id);
+// False if it was not there.
+bool remove(Connection& connection, const RowId& id);
 void note_use(Connection& connection, const RowId& id, const Use& use);
 
 // Removes the least recently used records, prewarmed ones last and those with a `spared` body
@@ -83,7 +84,7 @@ void note_use(Connection& connection, const RowId& id, const Use& use);
 std::int64_t evict(Connection& connection, std::uint64_t max_size, const Digest& spared = {});
 std::uint64_t size(Connection& connection);
 
-void count(Connection& connection, Counter counter, std::int64_t amount);
+void count(Connection& connection, const Counters& amounts);
 Usage usage(Connection& connection);
 
 // Empty if SQLite finds nothing wrong with the file.

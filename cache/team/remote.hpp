@@ -2,7 +2,8 @@
 
 #include <string>
 
-#include "cache/cache.hpp"
+#include "cache/access.hpp"
+#include "cache/digest.hpp"
 
 namespace opkiln::cache {
 

@@ -5,7 +5,6 @@
 #include <set>
 #include <thread>
 
-#include "cache/choose.hpp"
 #include "cache/compression.hpp"
 #include "cache/limits.hpp"
 #include "cache/trust.hpp"
@@ -55,7 +54,7 @@ TeamStore::TeamStore(const Remote& remote, const Patience& patience)
                                                     : open_http_store(remote, patience)) {}
 
 std::optional<TeamEntry> TeamStore::find(const Digest& key, Trust& trust, const Rank& rank) {
-  Catalog catalog = read_catalog(index_name(key)).value_or(Catalog{});
+  Catalog catalog = read_index(key);
   if (std::optional<TeamEntry> entry = fetch_best(take_trusted(key, catalog, trust), rank)) {
     return entry;
   }
@@ -64,7 +63,7 @@ std::optional<TeamEntry> TeamStore::find(const Digest& key, Trust& trust, const 
 }
 
 std::vector<TeamRecord> TeamStore::records(const Digest& key, Trust& trust) {
-  Catalog catalog = read_catalog(index_name(key)).value_or(Catalog{});
+  Catalog catalog = read_index(key);
   read_new_slots(key, catalog, Reach::first_gap);
   return take_trusted(key, catalog, trust);
 }
@@ -75,7 +74,7 @@ bool TeamStore::publish(const Record& record, const std::string& artifact, const
   const SignedRecord entry = SignedRecord::sign(record, signing_key);
   const std::string slot = Catalog{.records = {entry}}.encode();
 
-  Catalog catalog = read_catalog(index_name(key)).value_or(Catalog{});
+  Catalog catalog = read_index(key);
   bool is_index_stale = read_new_slots(key, catalog, Reach::past_gaps);
   while (!lists(catalog, record, signing_key.public_key())) {
     is_index_stale = true;
@@ -90,22 +89,28 @@ bool TeamStore::publish(const Record& record, const std::string& artifact, const
       read_new_slots(key, catalog, Reach::past_gaps);
     }
   }
-  while (is_index_stale && m_objects->needs_index()) {
+  // Our index would leave out what a newer opkiln published. Readers still find our slot.
+  while (is_index_stale && m_objects->needs_index() && !m_has_met_newer_catalog) {
     m_objects->replace(index_name(key), catalog.encode());
     is_index_stale = read_new_slots(key, catalog, Reach::past_gaps);
   }
   return has_written;
 }
 
-// Nothing if it is absent, and an empty catalog if it is damaged.
+// Nothing if it is absent, and an empty catalog if it is damaged or newer.
 std::optional<Catalog> TeamStore::read_catalog(const std::string& name) {
   try {
     const auto bytes = m_objects->get(name, max_compressed_size(k_max_catalog_size));
     return bytes ? std::optional(Catalog::decode(*bytes)) : std::nullopt;
   } catch (const BadData& fault) {
+    m_has_met_newer_catalog |= dynamic_cast<const NewerFormat*>(&fault) != nullptr;
     m_rejections.push_back(fmt::format("{}: {}", name, fault.what()));
     return Catalog{};
   }
+}
+
+Catalog TeamStore::read_index(const Digest& key) {
+  return read_catalog(index_name(key)).value_or(Catalog{});
 }
 
 // Returns whether there were any records.

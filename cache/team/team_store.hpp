@@ -14,6 +14,7 @@
 #include <string>
 #include <vector>
 
+#include "cache/rank.hpp"
 #include "cache/team/catalog.hpp"
 #include "cache/team/object_store.hpp"
 
@@ -47,6 +48,7 @@ class TeamStore {
   enum class Reach { first_gap, past_gaps };
 
   std::optional<Catalog> read_catalog(const std::string& name);
+  Catalog read_index(const Digest& key);
   bool read_new_slots(const Digest& key, Catalog& catalog, Reach reach);
   std::vector<TeamRecord> take_trusted(const Digest& key, Catalog& catalog, Trust& trust);
   std::optional<TeamEntry> fetch_best(std::vector<TeamRecord> candidates, const Rank& rank);
@@ -55,6 +57,7 @@ class TeamStore {
 
   std::unique_ptr<ObjectStore> m_objects;
   std::vector<std::string> m_rejections;
+  bool m_has_met_newer_catalog = false;
 };
 
 }  // namespace opkiln::cache

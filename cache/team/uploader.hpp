@@ -16,10 +16,6 @@ namespace opkiln::cache {
 class Store;
 struct Upload;
 
-inline bool publishes(const Access& access) {
-  return !access.remote.empty() && !access.signing_key.empty();
-}
-
 class Uploader {
  public:
   Uploader(Store& store, Report log) : m_store(store), m_log(std::move(log)) {}

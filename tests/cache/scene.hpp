@@ -3,7 +3,6 @@
 
 #include <filesystem>
 #include <fstream>
-#include <mutex>
 #include <sstream>
 
 #include "cache/cache.hpp"
@@ -111,6 +110,28 @@ struct Machine {
   std::string database() const { return directory + "/store.db"; }
   void run_sql(const char* sql) const {
     store().write([&](Connection& connection) { connection.run_script(sql); });
+  }
+};
+
+struct Team {
+  Folder folder;
+  Key key = Key::generate(folder / "team");
+  std::string remote = "file://" + folder / "shared";
+
+  Access publisher() const { return {.remote = remote, .signing_key = folder / "team.key"}; }
+  Access reader() const { return {.remote = remote, .trusted_keys = {folder / "team.pub"}}; }
+
+  void publish(const Build& build) const {
+    Machine machine(publisher());
+    machine.access.prewarm = true;
+    machine.add(build);
+    REQUIRE(machine.cache->finish_uploads(machine.access).empty());
+  }
+  std::string slot(const Build& build) const {
+    return folder / ("shared/v1/keys/" + build.record.key.hex() + ".0");
+  }
+  std::string blob(const Build& build) const {
+    return folder / ("shared/v1/blobs/" + build.record.artifact.hex());
   }
 };
 

@@ -35,10 +35,7 @@ def test_ls_and_stats_outlive_the_daemon(node):
 
 def truncate_artifacts(node):
     with contextlib.closing(sqlite3.connect(node.store / "store.db")) as database, database:
-        database.execute(
-            "UPDATE blobs SET data = substr(data, 1, 99)"
-            " WHERE digest IN (SELECT artifact FROM records)"
-        )
+        database.execute("UPDATE artifacts SET data = substr(data, 1, 99)")
 
 
 def test_a_damaged_artifact_is_found_by_verify_and_by_a_load(node):

@@ -1,3 +1,8 @@
+import platform
+import shutil
+from pathlib import Path
+
+import pytest
 from team.ops import counts, load, prewarm
 
 
@@ -10,6 +15,29 @@ def test_keygen_makes_a_private_key_that_openssl_reads(node):
     before = secret.read_text()
     assert "never overwritten" in node.opkiln("keygen", "team", status=1).stderr
     assert secret.read_text() == before
+
+
+def test_a_key_that_openssl_made_signs_and_another_kind_is_refused(node):
+    prewarm(node)
+    for algorithm in ("ed25519", "ed448"):
+        node.run("openssl", "genpkey", "-algorithm", algorithm, "-out", f"{algorithm}.key")
+    node.run("openssl", "pkey", "-in", "ed25519.key", "-pubout", "-out", "ed25519.pub")
+    node.opkiln("export", "ops.bundle", OPKILN_SIGNING_KEY="ed25519.key")
+    node.opkiln("import", "ops.bundle", OPKILN_TRUSTED_KEYS="ed25519.pub")
+    refused = node.opkiln("export", "ops.bundle", status=1, OPKILN_SIGNING_KEY="ed448.key")
+    assert "not an Ed25519 private key" in refused.stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the fixture holds x86-64 code")
+def test_a_real_op_that_version_1_exported_still_loads(node):
+    """Pins what the daemon puts in a record: its key, its signatures and its headers."""
+    shutil.copytree(Path(__file__).parents[1] / "cache/fixtures/v1/op", node.folder / "op")
+    node.env.update(OPKILN_TRUSTED_KEYS="op/op.pub", OPKILN_NO_COMPILE="1")
+    node.opkiln("import", "op/op.bundle")
+    code = "import opkiln; op = opkiln.load_op('op/op.cpp'); print(op.scaled(2), op.scaled(2, 5))"
+    assert node.python(code).stdout == "7.0 11.0\n"
+    node.write("op/offset.h", "constexpr int k_offset = 2;")
+    assert "header offset.h changed" in node.python(code, status=1).stderr
 
 
 def test_a_bundle_serves_a_node_that_may_not_compile(publisher, reader, keys, tmp_path):

@@ -3,6 +3,7 @@ import time
 
 import pytest
 from support.node import wait_until
+from team.frames import stored
 from team.ops import counts, load, prewarm, wait_for_uploads
 from team.servers import PASSWORD, TOKEN
 
@@ -81,6 +82,14 @@ def test_a_late_index_does_not_hide_a_newer_record(scripted, publisher, reader, 
         server.seen.clear()
         load(reader(OPKILN_REMOTE=server.url), OPKILN_TRUSTED_KEYS=keys / key, OPKILN_NO_COMPILE=1)
         assert len(server.seen) == 2
+
+
+def test_a_newer_opkilns_index_is_not_overwritten(scripted, publisher, reader):
+    newer = stored(b"opkiln catalog 2\nand whatever follows in that")
+    server = scripted(lambda request: request.path.endswith(".index") and (200, {}, newer))
+    prewarm(publisher(OPKILN_REMOTE=server.url))
+    load(reader(OPKILN_REMOTE=server.url), OPKILN_NO_COMPILE=1)
+    assert not any(seen.command == "PUT" and seen.path.endswith(".index") for seen in server.seen)
 
 
 def test_secrets_follow_no_redirect(scripted, publisher, reader):

@@ -2,11 +2,15 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <vector>
 
-#include "cache/cache.hpp"
+#include "cache/record.hpp"
 
 namespace opkiln::cache {
+
+// Nothing if a record cannot serve; otherwise the highest rank wins. Runs with no lock held.
+using Rank = std::function<std::optional<int>(const Record&)>;
 
 // The candidates that can serve, best first. Equals keep their order.
 template <class Candidate>

@@ -1,0 +1,57 @@
+// The bytes of a bundle: a header; for each entry a signed record and its compressed artifact, as
+// strings; an empty string; and the number of entries.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "cache/file.hpp"
+#include "cache/signed_record.hpp"
+
+namespace opkiln::cache {
+
+// The file appears only in finish().
+class BundleWriter {
+ public:
+  explicit BundleWriter(const std::string& path);
+
+  void add(const SignedRecord& record, std::string_view artifact);
+  void finish();
+  std::uint64_t count() const { return m_count; }
+
+ private:
+  void write(std::string_view bytes);
+  void write_string(std::string_view bytes);
+
+  PendingFile m_file;
+  std::uint64_t m_size = 0;
+  std::uint64_t m_count = 0;
+};
+
+struct BundleEntry {
+  Record record;
+  Signature signature;
+  std::string compressed;
+};
+
+// Holds one entry in memory at a time. Throws BadData for whatever is damaged or not trusted.
+class BundleReader {
+ public:
+  BundleReader(const std::string& path, Trust& trust);
+
+  std::optional<BundleEntry> next();
+  std::uint64_t count() const { return m_count; }
+
+ private:
+  std::string read(std::size_t size);
+  std::string read_string(std::size_t limit);
+
+  File m_file;
+  Trust& m_trust;
+  std::uint64_t m_size = 0;
+  std::uint64_t m_count = 0;
+};
+
+}  // namespace opkiln::cache
