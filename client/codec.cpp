@@ -16,15 +16,15 @@ struct nlohmann::adl_serializer<opkiln::client::Constant> {
 
   // MessagePack does not tell a positive signed integer from an unsigned one; the index does.
   static void from_json(const json& packed, opkiln::client::Constant& constant) {
-    switch (packed.is_null() ? 0 : packed.at(0).get<int>()) {
+    switch (packed.is_null() ? 0 : opkiln::client::unpack_integer<int>(packed.at(0))) {
       case 1:
         constant = packed.at(1).get<bool>();
         break;
       case 2:
-        constant = packed.at(1).get<std::int64_t>();
+        constant = opkiln::client::unpack_integer<std::int64_t>(packed.at(1));
         break;
       case 3:
-        constant = packed.at(1).get<std::uint64_t>();
+        constant = opkiln::client::unpack_integer<std::uint64_t>(packed.at(1));
         break;
       case 4:
         constant = packed.at(1).get<double>();
@@ -54,14 +54,6 @@ OPKILN_PACKED(GpuTarget, it.capability, it.driver)
 OPKILN_PACKED(Param, it.name, it.type, it.kind, it.dtype, it.writable, it.nullable, it.size,
               it.default_value)
 OPKILN_PACKED(Function, it.name, it.kind, it.symbol, it.doc, it.params, it.result)
-
-nlohmann::json parse_packed(std::string_view bytes) { return nlohmann::json::from_msgpack(bytes); }
-
-std::string write_packed(const nlohmann::json& value) {
-  std::string bytes;
-  nlohmann::json::to_msgpack(value, bytes);
-  return bytes;
-}
 
 std::string encode(const Caller& caller) { return write_packed(caller); }
 std::string encode(const OpSpec& spec) { return write_packed(spec); }

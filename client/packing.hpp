@@ -6,8 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
-
-#include "client/error.hpp"
+#include <type_traits>
 
 // Lists the members of `Type` in their stored order, as in OPKILN_PACKED(Point, it.x, it.y).
 // Use it in the type's namespace.
@@ -31,15 +30,30 @@ nlohmann::json pack_member(const std::optional<T>& member) {
   return member ? nlohmann::json::array({nlohmann::json(*member)}) : nlohmann::json();
 }
 
+[[noreturn]] void refuse_packed(std::string_view cause);
+
+// The library would also cast a float, which is undefined if it is out of range.
+template <class T>
+T unpack_integer(const nlohmann::json& packed) {
+  if (packed.is_number_float()) {
+    refuse_packed("an integer is a float");
+  }
+  return packed.get<T>();
+}
+
 template <class T>
 void unpack_member(const nlohmann::json& packed, T& member) {
-  packed.get_to(member);
+  if constexpr (std::is_integral_v<T> || std::is_enum_v<T>) {
+    member = unpack_integer<T>(packed);
+  } else {
+    packed.get_to(member);
+  }
 }
 
 template <class T>
 void unpack_member(const nlohmann::json& packed, std::optional<T>& member) {
   if (!packed.is_null()) {
-    packed.at(0).get_to(member.emplace());
+    unpack_member(packed.at(0), member.emplace());
   }
 }
 
@@ -54,7 +68,7 @@ void unpack_members(const nlohmann::json& packed, Members&... members) {
   (unpack_member(packed.at(index++), members), ...);
 }
 
-// Out of line, so that the library's reader and writer are compiled once.
+// Throws Error for what is malformed, nested too deep or has too many items.
 nlohmann::json parse_packed(std::string_view bytes);
 std::string write_packed(const nlohmann::json& value);
 
@@ -63,7 +77,7 @@ T unpack(std::string_view bytes) {
   try {
     return parse_packed(bytes).get<T>();
   } catch (const nlohmann::json::exception& error) {
-    fail("opkiln cannot decode its own data ({}). Reinstall it.", error.what());
+    refuse_packed(error.what());
   }
 }
 

@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "client/error.hpp"
+#include "client/limits.hpp"
 
 namespace opkiln::client {
 namespace {

@@ -15,7 +15,6 @@
 namespace opkiln::client {
 
 constexpr std::uint32_t k_protocol_version = 1;
-constexpr std::size_t k_max_message_bytes = std::size_t{1} << 30;
 
 // A request's first part is its Caller.
 enum class MessageKind : std::uint32_t {

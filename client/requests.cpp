@@ -2,10 +2,12 @@
 
 #include "client/codec.hpp"
 #include "client/connection.hpp"
+#include "client/limits.hpp"
 
 namespace opkiln::client {
 
 LoadedOp request_op(const OpSpec& spec, const Interrupted& interrupted) {
+  check_source_size(spec.op, spec.source ? spec.source->size() : 0);
   Message reply = ask_daemon(MessageKind::load, {encode(spec)}, interrupted);
   LoadedOp op{.name = std::move(reply.part(0)),
               .library = std::move(reply.part(1)),
@@ -26,6 +28,9 @@ LoadedKernels request_kernels(std::string_view device_sources, std::string_view 
 }
 
 BuiltExtension request_extension(const ExtensionSpec& spec, const Interrupted& interrupted) {
+  for (const auto& [path, text] : spec.texts) {
+    check_source_size(path, text.size());
+  }
   Message reply = ask_daemon(MessageKind::extension, {encode(spec)}, interrupted);
   return {.bytes = std::move(reply.part(0)), .digest = std::move(reply.part(1))};
 }

@@ -5,7 +5,9 @@
 
 namespace opkiln::daemon {
 
-// Both throw client::Error, naming the path. write_file creates missing folders.
+// These throw client::Error, naming the path. A user's source has a lower size limit than a file
+// that a build made. write_file creates missing folders.
+std::string read_source(const std::string& path);
 std::string read_file(const std::string& path);
 void write_file(const std::string& path, std::string_view bytes);
 

@@ -128,8 +128,7 @@ int parse_cuda_version(std::string_view text) {
   if (!major || !minor || !patch || !rest.empty() || *major < 10 || *major > 99 || *minor > 99) {
     client::fail(
         "\"{}\" is not a CUDA version. Write one from 10.2 on, such as 12.4, as nvidia-smi shows "
-        "it "
-        "after \"CUDA Version\".",
+        "it after \"CUDA Version\".",
         text);
   }
   return *major * 1000 + *minor * 10;

@@ -31,7 +31,7 @@ class ObjectBuild {
     if (header && !header->is_current()) {
       tracked.unrepeatable = "one of torch's headers changed while it was compiled";
     }
-    if (m_unit.is_cuda && !m_unit.is_inline && read_file(m_unit.path()) != m_unit.source().text) {
+    if (m_unit.is_cuda && !m_unit.is_inline && read_source(m_unit.path()) != m_unit.source().text) {
       tracked.unrepeatable = m_unit.path() + " changed while it was compiled";
     }
     if (ExtensionTools(m_job.session, m_job.plan).fingerprint != m_job.tools.fingerprint) {

@@ -85,7 +85,7 @@ void add_units(ExtensionPlan& plan) {
     unit.is_inline = text != plan.spec.texts.end();
     unit.set.options = unit.is_cuda ? plan.cuda : plan.cxx;
     unit.set.sources.push_back(
-        {{0, client::name_of(path)}, unit.is_inline ? text->second : read_file(path)});
+        {{0, client::name_of(path)}, unit.is_inline ? text->second : read_source(path)});
     unit.root_numbers = unit.is_cuda ? cuda_numbers : cxx_numbers;
     unit.root_numbers.insert(unit.root_numbers.begin(), plan.roots.size());
     plan.roots.push_back({client::parent_of(path), Root::source});

@@ -218,7 +218,7 @@ void IncludeWalk::visit_pending() {
   while (!m_pending.empty()) {
     const Place place = std::move(m_pending.back());
     m_pending.pop_back();
-    visit(place, read_file(place.path(m_roots)));
+    visit(place, read_source(place.path(m_roots)));
   }
 }
 

@@ -113,7 +113,7 @@ void CompileOptions::add(const std::vector<std::string>& words, const std::strin
       if (++response_files > k_most_response_files) {
         client::fail("the response file {} includes itself.", *file);
       }
-      const auto inner = split_words(read_file(client::absolute(*file, directory)));
+      const auto inner = split_words(read_source(client::absolute(*file, directory)));
       rest.insert(rest.begin(), inner.begin(), inner.end());
     } else if (const auto defined = take_value(rest, "-D")) {
       defines.push_back("-D" + *defined);

@@ -5,6 +5,7 @@
 
 #include "client/error.hpp"
 #include "client/installation.hpp"
+#include "client/limits.hpp"
 #include "client/text.hpp"
 #include "client/toml_table.hpp"
 #include "daemon/files.hpp"
@@ -15,21 +16,11 @@ namespace {
 namespace fs = std::filesystem;
 using client::fail;
 
-constexpr std::int64_t k_most_source_bytes = std::int64_t{64} << 20;
-
-void check_source_size(const std::string& path, std::int64_t bytes) {
-  if (bytes > k_most_source_bytes) {
-    fail("{} is over the limit of {} MiB for a source file. Split it.", path,
-         k_most_source_bytes >> 20);
-  }
-}
-
 void add_source(OpDescription& op, const std::string& path, std::optional<std::string> text = {}) {
   const std::string ending = fs::path(path).extension();
   if (ending != ".cu" && ending != ".cpp" && ending != ".cc" && ending != ".cxx") {
     fail("{} is neither C++ (.cpp, .cc, .cxx) nor CUDA (.cu). Give it one of those endings.", path);
   }
-  check_source_size(path, text ? std::ssize(*text) : file_stamp(path).value_or(FileStamp{}).size);
   SourceSet& set = ending == ".cu" ? op.device : op.host;
   const std::string folder = client::parent_of(path);
   auto root = std::ranges::find(set.roots, folder, &Root::path);
@@ -38,7 +29,7 @@ void add_source(OpDescription& op, const std::string& path, std::optional<std::s
   }
   set.sources.push_back(
       {{static_cast<std::uint16_t>(root - set.roots.begin()), client::name_of(path)},
-       text ? std::move(*text) : read_file(path)});
+       text ? std::move(*text) : read_source(path)});
 }
 
 void add_shared_options(OpDescription& op, const std::map<std::string, std::string>& defines,
@@ -56,9 +47,11 @@ void add_shared_options(OpDescription& op, const std::map<std::string, std::stri
 
 void read_manifest(OpDescription& op, const std::string& folder) {
   const std::string path = folder + "/op.toml";
-  if (!file_stamp(path)) {
+  const auto stamp = file_stamp(path);
+  if (!stamp) {
     fail("{} has no op.toml. Add one that lists its sources, or name a source file.", folder);
   }
+  client::check_source_size(path, stamp->size);
   const auto manifest = client::TomlTable::read(path);
   manifest.allow_only({"sources", "includes", "defines", "flags", "cuda_flags", "libraries",
                        "compiler", "variants"});

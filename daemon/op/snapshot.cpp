@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <set>
 
+#include "client/error.hpp"
 #include "client/packing.hpp"
 #include "daemon/files.hpp"
 
@@ -73,7 +74,7 @@ Snapshot take_snapshot(const SourceSet& set, const std::vector<Input>& inputs,
   std::set<std::uint16_t> used_roots;
   for (const Input& header : headers) {
     const std::string path = header.place.path(set.roots);
-    std::string& text = snapshot.files[layout.name(header.place)] = read_file(path);
+    std::string& text = snapshot.files[layout.name(header.place)] = read_source(path);
     if (cache::Digest::of(text) != header.digest) {
       unrepeatable = path + " changed while it was compiled";
     }

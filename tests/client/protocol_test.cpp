@@ -58,6 +58,15 @@ TEST_CASE("a request keeps bytes that are not text") {
   CHECK(!decode_op_spec(encode(OpSpec{})).source);
 }
 
+TEST_CASE("a part that is deep, vast or of the wrong types is refused") {
+  CHECK_THROWS_WITH(decode_caller(std::string(1 << 20, '\x91')), mentions("nested too deep"));
+  CHECK_THROWS_WITH(decode_caller("\xdd\xff\xff\xff\xff"), mentions("over the limit of 2000000"));
+  CHECK_THROWS_WITH(decode_caller("\xdf\xff\xff\xff\xff"), mentions("over the limit of 2000000"));
+  CHECK_THROWS_WITH(decode_caller("\xdb\xff\xff\xff\xff"), mentions("cannot decode"));
+  CHECK_THROWS_WITH(decode_gpu_target("\x92\xca\x7f\x7f\xff\xff\x01"), mentions("is a float"));
+  CHECK_THROWS_WITH(decode_gpu_target(encode(GpuTarget{}) + "x"), mentions("cannot decode"));
+}
+
 TEST_CASE("a default argument keeps its type") {
   for (const Constant value : {Constant{}, Constant{true}, Constant{std::int64_t{1}},
                                Constant{std::uint64_t{1}}, Constant{1.0}}) {
