@@ -11,7 +11,7 @@ tracked() {
 tidy_units() {
   awk '{
     unit = $0
-    if (unit ~ /^(cache|client|daemon)\// || unit ~ /_test\.cpp$/) sub(/\/[^\/]*$/, "", unit)
+    if (unit ~ /^(cache|client|daemon|tests\/fuzz)\// || unit ~ /_test\.cpp$/) sub(/\/[^\/]*$/, "", unit)
     if (unit in words) words[unit] = words[unit] " --extra-arg=--include=" ENVIRON["PWD"] "/" $0
     else words[unit] = $0
   } END { for (unit in words) print words[unit] }'

@@ -29,3 +29,8 @@ target_link_libraries(library_checks PRIVATE opkiln_catch_main opkiln_library)
 set_target_properties(library_checks PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${OPKILN_STAGE}/tests)
 
 add_subdirectory(driver)
+if(CMAKE_BUILD_TYPE STREQUAL Sanitized)
+  add_subdirectory(sanitizers)
+elseif(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  add_subdirectory(fuzz)
+endif()

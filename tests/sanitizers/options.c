@@ -1,0 +1,12 @@
+// The daemon has no environment and no stderr, and its clients survive its death. So the options
+// are built in, and each report goes to a file.
+
+#define SHARED_OPTIONS "log_path=" REPORTS "/report:handle_abort=1"
+
+const char* __asan_default_options(void) {
+  return SHARED_OPTIONS ":check_initialization_order=1:strict_init_order=1";
+}
+
+const char* __ubsan_default_options(void) { return SHARED_OPTIONS ":print_stacktrace=1"; }
+
+const char* __tsan_default_options(void) { return SHARED_OPTIONS ":atexit_sleep_ms=0"; }
