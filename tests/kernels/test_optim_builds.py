@@ -65,7 +65,7 @@ def test_cpu_adam_needs_no_cuda_torch_or_python_library(node):
     node.opkiln("prewarm", "cpu_adam")
     (row,) = node.report("ls")
     with contextlib.closing(sqlite3.connect(node.store / "store.db")) as store:
-        query = "SELECT data FROM blobs WHERE digest = ?", [bytes.fromhex(row["artifact"])]
+        query = "SELECT data FROM artifacts WHERE digest = ?", [bytes.fromhex(row["artifact"])]
         (packed,) = store.execute(*query).fetchone()
     plain = ctypes.create_string_buffer(1 << 20)
     size = ctypes.CDLL("libzstd.so.1").ZSTD_decompress(plain, len(plain), packed, len(packed))
