@@ -1,11 +1,10 @@
 """One module serves every Python from 3.8 and every torch from 1.10."""
 
-import sys
 from pathlib import Path
 
 import opkiln
 import pytest
-from support.toolchains import python_38
+from support.toolchains import packages, python_38
 
 HERE = Path(__file__).parent
 OPTIONS = ["-q", "--noconftest", "-p", "no:cacheprovider"]
@@ -25,11 +24,10 @@ def test_a_torch_that_can_only_be_asked_through_methods(shared_node):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_python_38_with_torch_110(node):
-    python, packages = python_38(), Path.home() / ".cache/opkiln-tests/torch-1.10"
-    install = [Path(sys.executable).with_name("uv"), "pip", "install", "--python", python]
-    node.run(*install, "--target", packages, "torch==1.10.2", "numpy", "pytest")
+    python = python_38()
+    site = packages("torch-1.10", "--python", python, "torch==1.10.2", "numpy", "pytest")
     files = [HERE / "test_calls.py", HERE / "test_torch_tensors.py"]
-    path = f"{packages}:{Path(opkiln.__file__).parents[1]}:{HERE.parent}"
+    path = f"{site}:{Path(opkiln.__file__).parents[1]}:{HERE.parent}"
     node.run(python, "-m", "pytest", *OPTIONS, *files, PYTHONPATH=path)
     # The other optimizer tests lean on a torch.optim that is newer.
     layer = HERE.parent / "torch_layer"

@@ -90,7 +90,8 @@ LAYOUT = """
     static_assert(sizeof(opkiln_value) == 64); AT(opkiln_value, name, 8); AT(opkiln_value, as, 16);
     AT(opkiln_load_options, source, 8); AT(opkiln_load_options, defines, 16);
     AT(opkiln_load_options, include_dirs, 24); AT(opkiln_load_options, flags, 32);
-    static_assert(int(Failure::type) == 1 && int(Failure::value) == 2 && int(Failure::runtime) == 3);
+    static_assert(int(Failure::type) == 1 && int(Failure::value) == 2);
+    static_assert(int(Failure::runtime) == 3);
     static_assert(OPKILN_TYPE_ERROR == 1 && OPKILN_VALUE_ERROR == 2 && OPKILN_ERROR == 3);
     static_assert(OPKILN_INTEGER == 1 && OPKILN_UNSIGNED == 2 && OPKILN_REAL == 3);
     static_assert(OPKILN_TENSOR == 4 && OPKILN_CONST_TENSOR == 5 && OPKILN_LIST == 6);

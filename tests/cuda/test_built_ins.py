@@ -3,13 +3,12 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import tomllib
 from support import toolchains
+from support.machine_code import KERNELS
 
-KERNELS = Path(__file__).parents[2] / "kernels"
 DESCRIPTIONS = {
     path.parent.name: tomllib.loads(path.read_text()) for path in KERNELS.glob("*/op.toml")
 }

@@ -176,6 +176,12 @@ def test_ops_under_the_extensions_name_are_renamed_as_in_torch(tmp_path):
     assert os.path.realpath(load(2)) in torch.ops.loaded_libraries
 
 
+def test_an_inline_extension_may_be_empty_and_then_edited():
+    options = {"no_implicit_headers": True, "is_python_module": False}
+    texts = ["int value = 1;", ""]
+    assert len({opkiln.torch.load_inline("bare", text, **options) for text in texts}) == 2
+
+
 def test_a_warm_load_does_without_torchs_builder(tmp_path, shared_node):
     path = write(tmp_path, "module.cpp", MODULE % 4)
     code = f"""

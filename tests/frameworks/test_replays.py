@@ -12,11 +12,10 @@ from support.frameworks import (
     COLOSSALAI,
     colossalai_path,
     deepspeed_environment,
-    packages,
     release,
     search_path,
 )
-from support.toolchains import python_38
+from support.toolchains import packages, python_38
 
 HYBRID_ADAM = """
     import torch

@@ -10,26 +10,8 @@ from support.norms import NORMS, Case
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 # Either side of each change of kernel, block shape or vector tail.
-WIDTHS = [
-    1,
-    2,
-    7,
-    8,
-    17,
-    33,
-    128,
-    264,
-    768,
-    1001,
-    2056,
-    4096,
-    4097,
-    8200,
-    16384,
-    16392,
-    32768,
-    32776,
-]
+WIDTHS = [1, 2, 7, 8, 17, 33, 128, 264, 768, 1001, 2056, 4096, 4097]
+WIDTHS += [8200, 16384, 16392, 32768, 32776]
 
 
 @pytest.fixture(params=NORMS)

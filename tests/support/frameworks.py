@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from support.toolchains import installed
+from support.toolchains import packages
 
 DEEPSPEED = "0.20.3"
 COLOSSALAI = "0.5.0"
@@ -13,11 +13,6 @@ COLOSSALAI = "0.5.0"
 _DEEPSPEED_NEEDS = ["einops", "hjson", "msgpack", "psutil", "py-cpuinfo", "pydantic", "tqdm"]
 _COLOSSALAI_NEEDS = ["click", "contexttimer", "einops", "fabric", "psutil", "rich"]
 _COLOSSALAI_OPTIONS = ["accelerate==1.16.0", "bitsandbytes==0.50.2", "galore-torch", "peft==0.22.0"]
-
-
-def packages(name, *arguments):
-    uv = Path(sys.executable).with_name("uv")
-    return installed(name, [uv, "pip", "install", "-q", *map(str, arguments), "-t"])
 
 
 def search_path(*folders):

@@ -34,12 +34,17 @@ def installed(name, command):
     return folder
 
 
+def packages(name, *arguments):
+    """A folder for sys.path, which `pip install` with these arguments has filled."""
+    uv = Path(sys.executable).with_name("uv")
+    return installed(name, [uv, "pip", "install", "-q", *map(str, arguments), "-t"])
+
+
 def site_packages(version):
-    """A folder for sys.path, with that version's wheels as pip lays them out."""
+    """That version's wheels, as pip lays them out."""
     wheels = [f"nvidia-cuda-{name}" for name in WHEELS[version]]
     wheels += ["nvidia-nvvm==13.0.88"] if version == "13.0" else []
-    uv = Path(sys.executable).with_name("uv")
-    return installed(f"cuda-{version}", [uv, "pip", "install", "-q", "--no-deps", *wheels, "-t"])
+    return packages(f"cuda-{version}", "--no-deps", *wheels)
 
 
 def conda_package(name, version):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from support.numerics import EPSILON, assert_close
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 NORMS = [
     pytest.param((opkiln.torch.LayerNorm, torch.nn.LayerNorm), id="layer_norm"),
@@ -162,6 +163,14 @@ def test_second_derivatives(make, place):
         torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
+def test_output_gradients_with_no_storage(make, place):
+    module, x = make(5), torch.randn(3, 5, device=place)
+    jacobian = torch.autograd.functional.jacobian
+    assert_same(jacobian(module, x, vectorize=True), jacobian(in_float64(module), x.cpu().double()))
+    module(x).sgn().sum().backward()
+    assert module.weight.grad.tolist() == [0] * 5
+
+
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
 def test_forward_mode_derivatives(make, place, mode):
@@ -199,6 +208,9 @@ def test_tracing_transforms_and_meta_tensors(make, place):
     if hasattr(torch.jit, "trace"):
         assert_same(torch.jit.trace(module, x + 1)(x), module(x))
     assert_same(torch.func.vmap(module)(x), module(x))
+    assert_same(make_fx(module)(x * x)(x), module(x))
+    nested = torch.nested.nested_tensor([x[0], x[1, :2]], layout=torch.jagged)
+    assert_same(module(nested).unbind()[1], module(x[1, :2]))
     assert module.to("meta")(x.to("meta")).shape == x.shape
 
 

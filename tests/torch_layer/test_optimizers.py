@@ -225,6 +225,47 @@ def test_sparse_gradients_work_where_they_do_in_torch(place, name):
     assert_close(values(table.weight), values(twin), "float32", scale=1)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_torchs_sparse_momentum_buffer_takes_in_new_rows(place, dtype):
+    param, rows = torch.zeros(3, 1, device=place), torch.eye(3, device=place)[:, :, None]
+    theirs = torch.optim.SGD([param], lr=1, momentum=0.5)
+    param.grad = rows[0].to_sparse()
+    theirs.step()
+    param = param.to(getattr(torch, dtype))
+    ours = opkiln.torch.SGD([param], master_weights=True)
+    ours.load_state_dict(theirs.state_dict())
+    for row in rows[1:]:
+        param.grad = row.to(param).to_sparse()
+        ours.step()
+    assert param.flatten().tolist() == [-1.75, -1.5, -1]
+
+
+@pytest.mark.skipif(not hasattr(torch, "_efficientzerotensor"), reason="this torch has none")
+def test_a_gradient_of_zeros_with_no_storage():
+    param = torch.ones(3)
+    param.grad = torch._efficientzerotensor(3)
+    opkiln.torch.AdamW([param], lr=0.5, weight_decay=1).step()
+    assert param.tolist() == [0.5] * 3
+
+
+def test_make_fx_records_a_step():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def step(param, grad):
+        param.grad = grad
+        opkiln.torch.SGD([param], lr=0.5).step()
+
+    param = torch.ones(3)
+    make_fx(step)(torch.ones(3), torch.ones(3))(param, torch.full((3,), 4.0))
+    assert param.tolist() == [-1] * 3
+
+
+def test_adagrad_shares_its_sums():
+    optimizer = make(opkiln.torch, "Adagrad", {}, make_params("cpu")[:3])
+    optimizer.share_memory()
+    assert [state["sum"].is_shared() for state in optimizer.state.values()] == [True] * 3
+
+
 @every_class
 @pytest.mark.parametrize("unscale_first", [False, True])
 def test_grad_scaler_unscales_and_skips(place, name, options, unscale_first):

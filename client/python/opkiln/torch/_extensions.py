@@ -120,7 +120,8 @@ def _obtain(arguments: dict[str, Any], fields: dict[str, Any], recipes: Recipes)
 
 
 def _names_its_ops(fields: dict[str, Any]) -> bool:
-    texts = (fields["texts"].get(path) or _read(path) for path in fields["sources"])
+    inline = fields["texts"]
+    texts = (inline[path] if path in inline else _read(path) for path in fields["sources"])
     return any(re.search(_OPS_UNDER_ITS_NAME, text) for text in texts)
 
 

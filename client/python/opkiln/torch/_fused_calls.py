@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._support import HAS_CUSTOM_OPS, built_in, is_compiling
+from ._support import HAS_CUSTOM_OPS, built_in, is_compiling, is_fx_tracing, is_zero_tensor
 
 # A zero gradient changes nothing in these, so a sparse one means the same as its dense form.
 _TAKE_SPARSE = ("sgd", "adagrad", "l2norm")
@@ -34,7 +34,8 @@ def _flat_form(tensor: Tensor, model: Tensor, is_written: bool) -> Tensor:
     repeats = any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride()))
     if tensor.shape != model.shape or (is_written and repeats):
         return tensor  # The op says what is wrong with it.
-    if tensor.stride() == model.stride() and not tensor.is_conj() and not tensor.is_neg():
+    is_lazy = tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor)
+    if tensor.stride() == model.stride() and not is_lazy:
         return tensor
     return torch.empty_like(model, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
@@ -118,12 +119,12 @@ if HAS_CUSTOM_OPS:
     )
 
 
-def _is_compiling() -> bool:
-    return HAS_CUSTOM_OPS and is_compiling()
+def _is_recorded() -> bool:
+    return HAS_CUSTOM_OPS and (is_compiling() or is_fx_tracing())
 
 
 def run(call: Call) -> None:
-    if _is_compiling():
+    if _is_recorded():
         options = " ".join(call.options.keys()), list(call.options.values())
         torch.ops.opkiln.fused_optim(
             call.function, *_pack(call.written), *_pack(call.read), *options
@@ -134,7 +135,7 @@ def run(call: Call) -> None:
 
 def run_all(calls: list[Call]) -> None:
     """Runs optimizer steps. If one of them would be refused, none has written anything."""
-    if len(calls) > 1 and not _is_compiling():
+    if len(calls) > 1 and not _is_recorded():
         # A skipped call is checked like any other. The longest goes first, and so is checked once.
         calls = sorted(calls, key=lambda call: -len(call.read["g"]))
         skip = torch.ones((), dtype=torch.int32, device="cpu")

@@ -57,6 +57,11 @@ def _buckets_of(group: Group) -> list[Bucket]:
     return [Bucket(group, *kind, params, grads).only(indices) for kind, indices in kinds.items()]
 
 
+def _dense(state: Tensor) -> Tensor:
+    """After sparse gradients, torch's momentum buffer is sparse too."""
+    return state.to_dense() if state.is_sparse else state
+
+
 def _new_step(count: float, device: torch.device | str) -> Tensor:
     return torch.full((), count, dtype=torch.float32, device=device)
 
@@ -201,7 +206,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                 if _has_master(group, param):
                     for key, saved in state_dict["state"].get(number, {}).items():
                         if key != "step" and isinstance(saved, Tensor):
-                            self.state[param][key] = saved.to(param.device, torch.float32)
+                            wide = saved.to(param.device, torch.float32)
+                            self.state[param][key] = _dense(wide)
         self._masters_may_be_stale = keeps_float32
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -213,8 +219,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             group_step = group.pop("step", 0)
             for param in group["params"]:
                 own = self.state.get(param, {})
-                for key in [key for key, value in own.items() if value is None]:
-                    del own[key]
+                for key, value in list(own.items()):
+                    if value is None:
+                        del own[key]
+                    elif isinstance(value, Tensor):
+                        own[key] = _dense(value)
                 if own and self._counts_steps:
                     on_device = group.get("capturable") or group.get("fused")
                     count = float(own.get("step", group_step))

@@ -8,7 +8,15 @@ from torch.autograd import forward_ad
 
 from . import _norm_kernels as kernels
 from ._norm_memory import HeldInput, is_invertible
-from ._support import HAS_CUSTOM_OPS, is_capturing, is_compiling, is_tracing, is_transforming
+from ._support import (
+    HAS_CUSTOM_OPS,
+    has_plain_storage,
+    is_capturing,
+    is_compiling,
+    is_fx_tracing,
+    is_jit_tracing,
+    is_transforming,
+)
 
 
 def normalize(
@@ -28,24 +36,23 @@ def normalize(
             f"normalized_shape {tuple(shape)} must be the last one or more dimensions of the"
             f" input, whose shape is {tuple(x.shape)}"
         )
-    if x.layout is not torch.strided:
+    if x.layout is not torch.strided and not getattr(x, "is_nested", False):
         raise TypeError(f"the input must be dense, not {x.layout}; call to_dense() on it")
 
     if is_compiling():
         if HAS_CUSTOM_OPS:
             return _custom_op(centered, x, weight, bias, dims, eps, dtype)[0]
-    elif type(x) in (Tensor, torch.nn.Parameter) and not (
-        x.is_meta or is_transforming() or is_tracing() or _has_tangents()
-    ):
+    elif type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta and not _is_observed():
         if not torch.is_grad_enabled():
             return kernels.forward(centered, x, weight, bias, dims, eps, dtype, False)[0]
         return _apply(x, weight, bias, (centered, dims, eps, dtype, memory_efficient))
     return _from_torch_ops(centered, x, weight, bias, dims, eps).to(dtype)
 
 
-def _has_tangents() -> bool:
-    """Whether forward-mode differentiation is on, which it may be under no_grad too."""
-    return forward_ad._current_level >= 0
+def _is_observed() -> bool:
+    """Whether something follows torch's operations, and would miss those of a kernel."""
+    has_tangents = forward_ad._current_level >= 0
+    return bool(has_tangents or is_transforming() or is_jit_tracing() or is_fx_tracing())
 
 
 def _from_torch_ops(
@@ -88,24 +95,34 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Tuple[Optional[Tensor], ...]:
         saved, weight, bias, mean, rstd = ctx.saved_tensors
-        centered, dims, eps, dtype, from_output, held = ctx.state
+        centered, dims, _, dtype, from_output, held = ctx.state
         if torch.is_grad_enabled():
             if from_output:
                 raise RuntimeError("second derivatives need memory_efficient=False")
-            inputs = (saved, weight, bias)
-            y = _from_torch_ops(centered, *inputs, dims, eps).to(dy.dtype)
-            wanted = [tensor for tensor, needs in zip(inputs, ctx.needs_input_grad) if needs]
-            gradients = iter(torch.autograd.grad(y, wanted, dy, create_graph=True))
-            return tuple(next(gradients) if needs else None for needs in ctx.needs_input_grad)
+            return _gradients_from_torch_ops(ctx, dy, saved, weight, bias)
 
         x = None if held is None else held.get()
         if x is not None:
             saved, from_output = x, False
+        if not from_output and not has_plain_storage(dy):
+            inputs = saved, weight, bias
+            leaves = [None if it is None else it.detach().requires_grad_() for it in inputs]
+            return _gradients_from_torch_ops(ctx, dy, *leaves)
         needs = ctx.needs_input_grad[1:]
         dx, dweight, dbias = kernels.backward(
             centered, dy, saved, mean, rstd, weight, bias, dims, dtype, from_output, needs
         )
         return dx, dweight, dbias, None
+
+
+def _gradients_from_torch_ops(ctx: Any, dy: Tensor, *inputs: Any) -> Tuple[Optional[Tensor], ...]:
+    centered, dims, eps = ctx.state[:3]
+    x, weight, bias = inputs
+    with torch.enable_grad():
+        y = _from_torch_ops(centered, x, weight, bias, dims, eps).to(dy.dtype)
+    wanted = [tensor for tensor, needs in zip(inputs, ctx.needs_input_grad) if needs]
+    gradients = iter(torch.autograd.grad(y, wanted, dy, create_graph=torch.is_grad_enabled()))
+    return tuple(next(gradients) if needs else None for needs in ctx.needs_input_grad)
 
 
 # Function.apply is a Python wrapper for torch.func, which costs as much as the rest of a call.

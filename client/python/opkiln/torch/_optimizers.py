@@ -205,6 +205,10 @@ class Adagrad(FusedOptimizer):
                 for key in ("step", "sum"):
                     self.state[param][key] = self._new_state(group, param, key)
 
+    def share_memory(self) -> None:
+        for state in self.state.values():
+            state["sum"].share_memory_()
+
     def _new_state(self, group: Group, param: Tensor, key: str) -> Tensor:
         state = super()._new_state(group, param, key)
         if key != "sum":

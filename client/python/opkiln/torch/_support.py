@@ -10,13 +10,27 @@ import opkiln
 built_in: Callable[[str], Any] = functools.lru_cache(maxsize=None)(opkiln.load_op)
 
 
-def _never() -> bool:
+def _never(*_: Any) -> bool:
     return False
 
 
 # A version that lacks one of these also lacks what it asks about.
 is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
 is_transforming = getattr(torch._C, "_are_functorch_transforms_active", _never)
-is_tracing = getattr(torch._C, "_get_tracing_state", _never)
+is_jit_tracing = getattr(torch._C, "_get_tracing_state", _never)
 is_capturing = getattr(torch.cuda, "is_current_stream_capturing", _never)
+# Some derivatives, such as sgn's, are zeros with no storage.
+is_zero_tensor = getattr(torch.Tensor, "_is_zerotensor", _never)
 HAS_CUSTOM_OPS = hasattr(getattr(torch, "library", None), "custom_op")
+_has_storage = getattr(torch._C, "_has_storage", lambda _: True)
+_PROXY_MODE = getattr(getattr(torch._C, "_TorchDispatchModeKey", None), "PROXY", None)
+
+
+def is_fx_tracing() -> bool:
+    """make_fx runs real tensors, but records only what goes through torch's dispatcher."""
+    return _PROXY_MODE is not None and torch._C._get_dispatch_mode(_PROXY_MODE) is not None
+
+
+def has_plain_storage(tensor: torch.Tensor) -> bool:
+    """False for subclasses, batched tensors and zeros that take no memory."""
+    return type(tensor) is torch.Tensor and _has_storage(tensor) and not is_zero_tensor(tensor)
