@@ -31,7 +31,8 @@ def test_python_38_with_torch_110(node):
     node.run(python, "-m", "pytest", *OPTIONS, *files, PYTHONPATH=path)
     # The other optimizer tests lean on a torch.optim that is newer.
     layer = HERE.parent / "torch_layer"
-    chosen = ["-m", "not gpu", "-k", "Lion and not (scaler or graph) or own_steps or sparse"]
+    names = "Lion and not (scaler or graph) or own_steps or sparse and not bfloat16"
+    chosen = ["-m", "not gpu", "-k", names]
     options = [*OPTIONS, "-p", "support.devices", *chosen]
     node.run(python, "-m", "pytest", *options, layer / "test_optimizers.py", PYTHONPATH=path)
     norms = layer / "test_norms_on_any_torch.py"

@@ -225,16 +225,11 @@ def test_a_gpu_newer_than_the_compiler_loads_ptx(python_with, node):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(
-    ("package", "version", "gpu", "driver", "target"),
-    [
-        ("cudatoolkit", "11.0", "8.6", "11.4", "compute_80"),
-        ("cuda-nvrtc", "12.0", "12.0", "12.8", "compute_90"),
-    ],
-)
-def test_the_first_release_of_a_series_serves_later_gpus(
-    python_with, node, package, version, gpu, driver, target
-):
-    prefix = toolchains.conda_package(package, version)
-    pinned = min(prefix.glob("lib/libnvrtc.so.*"))
-    assert loaded_targets(python_with, node, [], gpu, driver, OPKILN_NVRTC=pinned) == [target]
+def test_the_first_release_of_a_series_serves_later_gpus(python_with, node):
+    conda = toolchains.conda_package("cudatoolkit", "11.0")
+    wheel = toolchains.packages("nvrtc-12.0", "--no-deps", "nvidia-cuda-nvrtc-cu12==12.0.140")
+    for library, gpu, driver, target in [
+        (conda / "lib/libnvrtc.so", "8.6", "11.4", "compute_80"),
+        (wheel / "nvidia/cuda_nvrtc/lib/libnvrtc.so.12", "12.0", "12.8", "compute_90"),
+    ]:
+        assert loaded_targets(python_with, node, [], gpu, driver, OPKILN_NVRTC=library) == [target]
