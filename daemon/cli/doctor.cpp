@@ -3,6 +3,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include <cctype>
 #include <cstring>
 #include <nlohmann/json.hpp>
 
@@ -99,6 +100,23 @@ std::string without_secrets(std::string url) {
   return query == std::string::npos ? url : url.substr(0, query) + "?(hidden)";
 }
 
+// A load ignores a mistyped variable, since a later release may know it.
+void check_variable_names(DoctorSection& section) {
+  std::vector<std::string> known = {"OPKILN_CACHE_DIR"};
+  for (const auto& setting : section.json.items()) {
+    std::string name = "OPKILN_" + setting.key();
+    std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::toupper(c); });
+    known.push_back(name);
+  }
+  std::erase(known, "OPKILN_FILES");
+  for (const auto& [name, value] : section.caller.environment) {
+    if (name.starts_with("OPKILN_") && std::ranges::find(known, name) == known.end()) {
+      section.problems.push_back(
+          fmt::format("{} is not a setting. Did you mean {}?", name, client::nearest(name, known)));
+    }
+  }
+}
+
 void examine_settings(DoctorSection& section) {
   const client::Settings& settings = section.settings;
   std::vector<std::string> files = client::config_files(section.caller);
@@ -120,6 +138,7 @@ void examine_settings(DoctorSection& section) {
   note(section, "signing_key", settings.signing_key);
   note(section, "trusted_keys", settings.trusted_keys);
 
+  check_variable_names(section);
   require_access(section, settings.base_cache, R_OK, "Correct OPKILN_BASE_CACHE.");
   require_access(section, settings.remote_ca, R_OK, "Correct OPKILN_REMOTE_CA.");
   require_access(section, settings.signing_key, R_OK, "Correct OPKILN_SIGNING_KEY.");

@@ -26,6 +26,7 @@ void add_option(CLI::App& parser, const Option& option) {
     return;
   }
   CLI::Option* added = parser.add_option(option.name)->description(option.help);
+  added->type_name(added->get_positional() ? "" : "VALUE");
   added->required(option.kind == Option::required_value);
   if (option.kind == Option::values) {
     added->take_all();
@@ -45,28 +46,44 @@ CLI::App& add_command(CLI::App& root, const Subcommand& command) {
         known.empty() ? parser->add_subcommand(word, "Run, find or stop the " + word) : known[0];
   }
   parser->description(command.summary);
-  parser->footer("Examples:\n  " + client::join(client::split(command.examples, "\n"), "\n  "));
   for (const Option& option : command.options) {
     add_option(*parser, option);
   }
   return *parser;
 }
 
+// The parser of the last word of the command that was typed.
+CLI::App& innermost(CLI::App& parser) {
+  return parser.get_subcommands().empty() ? parser : innermost(*parser.get_subcommands().front());
+}
+
+// A command's own, or the first of each in a group. Newer CLI11s would reflow them in a footer.
+void print_examples(const CLI::App& asked, const std::vector<Subcommand>& commands,
+                    const std::vector<const CLI::App*>& parsers) {
+  std::vector<std::string> lines;
+  for (size_t index = 0; index < commands.size(); ++index) {
+    const std::vector<std::string> examples = client::split(commands[index].examples, "\n");
+    if (parsers[index] == &asked) {
+      lines = examples;
+    } else if (parsers[index]->get_parent() == &asked) {
+      lines.push_back(examples.front());
+    }
+  }
+  fmt::print("Examples:\n  {}\n", client::join(lines, "\n  "));
+}
+
 // The nearest command or option to the first word that was not understood.
 std::string suggestion(CLI::App& parser) {
-  if (!parser.get_subcommands().empty()) {
-    return suggestion(*parser.get_subcommands().front());
-  }
   const std::vector<std::string> strays = parser.remaining();
+  const bool is_option = !strays.empty() && strays[0].starts_with('-');
   std::vector<std::string> names;
-  if (!strays.empty() && strays[0].starts_with('-')) {
+  for (const CLI::App* command : parser.get_subcommands([&](CLI::App*) { return !is_option; })) {
+    names.push_back(command->get_name());
+  }
+  if (is_option || !names.empty()) {  // `help` and `version` are often typed as commands.
     for (const CLI::Option* option :
          parser.get_options([](CLI::Option* it) { return it->nonpositional(); })) {
       names.push_back(option->get_name());
-    }
-  } else {
-    for (const CLI::App* command : parser.get_subcommands([](CLI::App*) { return true; })) {
-      names.push_back(command->get_name());
     }
   }
   return strays.empty() || names.empty()
@@ -110,10 +127,15 @@ int dispatch(int argc, char** argv) {
   Invocation invocation = cut_rest(commands, argc, argv);
   try {
     root.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    const std::string help = root.help();
+    fmt::print("{}\n\n", help.substr(0, help.find_last_not_of('\n') + 1));
+    print_examples(innermost(root), commands, parsers);
+    return 0;
   } catch (const CLI::Success& shown) {
     return root.exit(shown);
   } catch (const CLI::ParseError& error) {
-    const std::string nearest = suggestion(root);
+    const std::string nearest = suggestion(innermost(root));
     throw UsageError(nearest.empty() ? error.what() : nearest);
   }
   const size_t chosen = std::ranges::find_if(parsers, &CLI::App::parsed) - parsers.begin();

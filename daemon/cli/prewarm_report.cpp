@@ -31,12 +31,16 @@ PrewarmReport::PrewarmReport(const Session& session, bool as_json)
 
 void PrewarmReport::add(const TaskResult& result, size_t total) {
   const std::lock_guard lock(m_mutex);
+  // One missing compiler fails hundreds of kernels, each with the same paragraph.
+  const auto first = std::ranges::find(m_results, result.detail, &TaskResult::detail);
+  const bool repeats = first != m_results.end() && result.detail.find('\n') != std::string::npos;
+  const std::string detail = repeats ? "as for " + first->name : result.detail;
   m_results.push_back(result);
   m_total = std::max({m_total, total, m_results.size()});
   if (!m_as_json && !(m_has_bar && result.record)) {
     erase_bar();
     fmt::print(result.state == TaskResult::failed ? stderr : stdout, "{}: {} ({})\n",
-               word_for(result.state), result.name, result.detail);
+               word_for(result.state), result.name, detail);
     std::fflush(stdout);
   }
   draw_bar();

@@ -100,12 +100,22 @@ void read_job_list(const std::vector<std::string>& lines, std::vector<std::strin
   }
 }
 
+// With -v, a mistyped flag's error is one line among forty.
+Outcome with_only_errors(Outcome outcome) {
+  std::vector<std::string> lines = client::split(outcome.output, "\n");
+  std::erase_if(lines, [](auto& line) { return line.find("error: ") == std::string::npos; });
+  if (!lines.empty()) {
+    outcome.output = client::join(lines, "\n");
+  }
+  return outcome;
+}
+
 CompilerProbe run_probe(const Session& session, const std::vector<std::string>& command,
                         const std::vector<std::string>& flags, Key identity) {
   const auto ask = [&](std::vector<std::string> question) {
     question.insert(question.begin(), flags.begin(), flags.end());
     const Outcome outcome = run(compiler_command(session, command, question));
-    check_compiled(outcome, "use the compiler " + client::join(command, " "));
+    check_compiled(with_only_errors(outcome), "use the compiler " + client::join(command, " "));
     return client::split(outcome.output, "\n");
   };
   CompilerProbe probe{.compiler = {.command = command}};

@@ -98,7 +98,7 @@ def test_a_path_object_is_never_a_built_in(tmp_path, monkeypatch):
         ({"op": 3}, TypeError, "op must be a string or a path"),
         ({"op": "a\0.cpp"}, ValueError, "op must not contain a null"),
         ({"source": b"int x;"}, TypeError, "source must be a string"),
-        ({"flags": "-O3"}, TypeError, "flags must be a list"),
+        ({"flags": "-O3 -g"}, TypeError, r"flags must be a list, such as \['-O3', '-g'\]"),
         ({"flags": [3]}, TypeError, "each of flags must be a string"),
         ({"include_dirs": Path("inc")}, TypeError, "include_dirs must be a list"),
         ({"defines": ["N=4"]}, TypeError, "defines must be a dict"),

@@ -154,6 +154,12 @@ def test_a_mistake_in_op_toml_names_file_and_line(kiln, line, words):
     assert f"{op}/op.toml:3: {words}" in kiln.error(op)
 
 
+def test_a_mistyped_flag_is_named_in_a_few_lines(kiln):
+    message = kiln.error(kiln.op("1"), flags=["-fno-such-thing"])
+    assert "-fno-such-thing" in message
+    assert message.count("\n") < 5
+
+
 def test_code_for_another_cpu_is_refused_and_not_run(kiln):
     # No CPU has both.
     assert "would crash here" in kiln.error(kiln.op("1"), flags=["-mfma4", "-mavx512f"])

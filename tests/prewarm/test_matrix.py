@@ -42,6 +42,13 @@ def test_each_failure_is_named_and_the_rest_is_built(node):
     assert result.stdout.count("built: ") == 4
 
 
+def test_a_cause_that_many_kernels_share_is_printed_once(node, op):
+    nvrtc = toolchains.nvrtc("13.0")
+    result = node.opkiln("prewarm", op, "--arch=8.0", "--cuda=12.4", status=1, OPKILN_NVRTC=nvrtc)
+    assert result.stderr.count("failed: ") > 1
+    assert result.stderr.count("needs a driver for") == 1
+
+
 def test_a_store_too_small_for_the_matrix_fails(node, op):
     report = node.report("prewarm", op, "--arch=9.0", OPKILN_MAX_SIZE="1K", status=1)
     assert any("OPKILN_MAX_SIZE" in each["detail"] for each in report if each["state"] == "failed")

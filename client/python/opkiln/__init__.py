@@ -100,7 +100,8 @@ def _encode(value: Any, what: str) -> bytes:
 
 def _encode_each(values: Iterable[Any] | None, what: str) -> list[bytes]:
     if isinstance(values, (str, bytes)) or not hasattr(values or (), "__iter__"):
-        raise TypeError(f"{what} must be a list, such as [{values!r}]")
+        example = values.split() if what == "flags" and isinstance(values, str) else [values]
+        raise TypeError(f"{what} must be a list, such as {example}")
     return [_encode(value, f"each of {what}") for value in values or ()]
 
 
