@@ -1,72 +1,61 @@
 #!/usr/bin/env bash
-# Builds dist/opkiln-*.whl, which holds every library that it needs beyond glibc, libgcc and zlib.
-#
-#   packaging/wheel.sh            for this distribution and later ones; quick after ./run build
-#   packaging/wheel.sh portable   for glibc 2.28 and later, with conda-forge's toolchain
+# Builds dist/opkiln-*.whl, for x86-64 with glibc 2.28 or later. It needs only a python3 with venv:
+# the toolchain and libraries come from conda-forge, which builds them for such a glibc.
 set -euo pipefail
 cd "$(dirname "$(realpath "$0")")/.."
 source packaging/setup.sh
 
-libraries_of() {
-  ldd "$@" | awk '$2 == "=>" { print $3 }' | sort -u
+home=${XDG_CACHE_HOME:-$HOME/.cache}/opkiln-wheel
+prefix=$home/toolchain
+folder=build-wheel
+# What is linked in or bundled. Clang and LLD have LLVM's licence, and SQLite has none.
+licensed=(cli11 fmt keyutils krb5 libcurl libnghttp2 libssh2 llvmdev nlohmann_json openssl
+  tomlplusplus zstd)
+
+install_toolchain() {
+  echo "Installing the wheel's toolchain in $home"
+  python3 -m venv "$home/installer"
+  "$home/installer/bin/pip" install -q --disable-pip-version-check py-rattler
+  "$home/installer/bin/python" packaging/conda.py $(grep -v '^#' packaging/conda-wheel.txt) "$prefix"
+  "$prefix/bin/pip" install -q auditwheel scikit-build-core
 }
 
-# Each of these two sets `options` for pip, and puts the licences of what is bundled in $licences.
-use_this_distribution() {
-  prepare_product
-  build opkiln_command
-  PATH=$PWD/.venv/bin:$PATH
-  install_pip -r packaging/pip-wheel.txt
-  options=($(pip_reusing_build "$folder"))
-
-  local package
-  for package in libclang-19-dev libcli11-dev libfmt-dev libtomlplusplus-dev nlohmann-json3-dev \
-    $(libraries_of build/site/opkiln/bin/opkiln | sed 's|^/\(usr/\)\?|*/|' |
-      xargs dpkg-query -S | cut -d: -f1); do
-    cp "/usr/share/doc/$package/copyright" \
-      "$licences/$package-$(dpkg-query -W -f '${source:Upstream-Version}' "$package").txt"
+# They are only in the downloaded packages, whose cache may be emptied later.
+keep_licences() {
+  local package unpacked
+  mkdir "$home/licences"
+  for package in "${licensed[@]}"; do
+    unpacked=$(cat "$prefix/conda-meta/$package"-[0-9]*.json |
+      python3 -c 'import json; print(json.load(open(0))["extracted_package_dir"])')
+    find "$unpacked/info/licenses" -type f -exec cat {} + >"$home/licences/${unpacked##*/}.txt"
   done
-  cp /usr/share/common-licenses/{GPL,LGPL}-[23]* "$licences"  # Those files refer to these.
+  cp "$prefix/share/licenses/libstdc++/RUNTIME.LIBRARY.EXCEPTION" "$home/licences/libstdc++.txt"
 }
 
-use_conda_forge() {
-  local prefix=${XDG_CACHE_HOME:-$HOME/.cache}/opkiln-portable
-  local compiler=$prefix/bin/$(uname -m)-conda-linux-gnu-clang
-  if ! cmp -s packaging/conda-portable.txt "$prefix/packages.txt"; then
-    hash micromamba || { echo "A portable wheel needs micromamba on PATH." >&2 && exit 1; }
-    micromamba create -q -y -p "$prefix" -c conda-forge -f packaging/conda-portable.txt
-    cp packaging/conda-portable.txt "$prefix/packages.txt"
-  fi
-  PATH=$prefix/bin:$PATH
-  pip install -q -r packaging/pip-wheel.txt
-  export CC=$compiler CXX=$compiler++ CMAKE_PREFIX_PATH=$prefix
-  export LDFLAGS="-fuse-ld=lld -static-libgcc" AUDITWHEEL_LD_LIBRARY_PATH=$prefix/lib
-  export AUDITWHEEL_PLAT=manylinux_2_28_$(uname -m)
-  options=(-C "build-dir=$folder" -C "build.tool-args=-j${MAX_JOBS:-$(nproc)}"
-    -C "cmake.define.OPKILN_LLVM_ROOT=$prefix")
+(($# == 0)) || { echo "usage: packaging/wheel.sh" >&2 && exit 2; }
+export PIP_ROOT_USER_ACTION=ignore
+recipe=$(cat packaging/conda-wheel.txt && echo "${licensed[@]}")
+if [[ ! -f $home/recipe || $(<"$home/recipe") != "$recipe" ]]; then
+  rm -rf "$home" "$folder"
+  install_toolchain
+  keep_licences
+  echo "$recipe" >"$home/recipe"
+fi
 
-  local record unpacked
-  for record in "$prefix"/conda-meta/{llvmdev,cli11,fmt,tomlplusplus,nlohmann_json,libcurl,libsqlite}-*.json \
-    $(libraries_of "$prefix/lib/libcurl.so" | sed -n "s|$prefix/.*/\(.*\)|\"lib/\1\"|p" |
-      grep -lFf - "$prefix"/conda-meta/*.json); do
-    unpacked=$(python -c 'import json; print(json.load(open(0))["extracted_package_dir"])' <"$record")
-    [[ ! -d $unpacked/info/licenses ]] ||
-      find "$unpacked/info/licenses" -type f -exec cat {} + >"$licences/${unpacked##*/}.txt"
-  done
-}
+rm -rf "$folder"/{plain,third-party} dist/opkiln-*.whl
+mkdir -p "$folder"
+cp -r "$home/licences" "$folder/third-party"
 
-case ${1:-} in
-  "") folder=build-wheel toolchain=use_this_distribution ;;
-  portable) folder=build-portable toolchain=use_conda_forge ;;
-  *) echo "usage: packaging/wheel.sh [portable]" >&2 && exit 2 ;;
-esac
-licences=$folder/third-party
-rm -rf "$licences" "$folder/plain" dist/opkiln-*.whl
-mkdir -p "$licences"
-$toolchain
-
-pip wheel . -q --no-deps --no-build-isolation --wheel-dir "$folder/plain" "${options[@]}" \
-  --config-settings "wheel.license-files=LICENSE;NOTICE;$licences/*"
-auditwheel repair --wheel-dir dist "$folder"/plain/*.whl 2>"$folder/repair.log" ||
+# The caller's flags could tie the wheel to this machine.
+export PATH=$prefix/bin:$PATH CFLAGS= CXXFLAGS= LDFLAGS=-fuse-ld=lld CMAKE_PREFIX_PATH=$prefix
+export CC=x86_64-conda-linux-gnu-clang CXX=x86_64-conda-linux-gnu-clang++
+export CMAKE_CXX_COMPILER_LAUNCHER=ccache
+echo "Building in $folder"
+pip wheel . -q --no-deps --no-build-isolation --wheel-dir "$folder/plain" \
+  -C "build-dir=$folder" -C "build.tool-args=-j${MAX_JOBS:-$(nproc)}" \
+  -C "cmake.define.OPKILN_LLVM_ROOT=$prefix" \
+  -C "wheel.license-files=LICENSE;NOTICE;$folder/third-party/*"
+AUDITWHEEL_LD_LIBRARY_PATH=$prefix/lib auditwheel repair --plat manylinux_2_28_x86_64 --only-plat \
+  --wheel-dir dist "$folder"/plain/*.whl 2>"$folder/repair.log" ||
   { cat "$folder/repair.log" >&2 && exit 1; }
 du -h dist/opkiln-*.whl

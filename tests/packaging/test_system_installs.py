@@ -1,10 +1,8 @@
 """`cmake --install` and the .deb."""
 
-from pathlib import Path
-
 import pytest
-
-ROOT = Path(__file__).parents[2]
+from support import roots
+from support.toolchains import ROOT
 
 PARTS = [
     "lib/libopkiln.so",
@@ -17,8 +15,14 @@ PARTS = [
 ]
 
 
-def check_prefix(node, prefix):
+def check_parts(prefix):
     assert [part for part in PARTS if not (prefix / part).is_file()] == []
+
+
+def test_cmake_install(node):
+    prefix = node.folder / "prefix"
+    node.run("cmake", "--install", ROOT / "build", "--prefix", prefix)
+    check_parts(prefix)
     assert [path for path in prefix.rglob("*") if not path.resolve().is_relative_to(prefix)] == []
     source = node.write("answer.cpp", 'extern "C" int answer() { return 42; }')
     node.run(prefix / "bin/opkiln", "prewarm", source)
@@ -26,17 +30,16 @@ def check_prefix(node, prefix):
     assert f" {prefix}\n" in node.run(prefix / "bin/opkiln", "doctor").stdout
 
 
-def test_cmake_install(node):
-    node.run("cmake", "--install", ROOT / "build", "--prefix", node.folder / "prefix")
-    check_prefix(node, node.folder / "prefix")
-
-
 @pytest.mark.slow
-def test_the_deb(node):
+@roots.needs_root
+def test_the_deb_serves_a_c_program_on_a_bare_system(node):
     node.run(ROOT / "packaging/deb.sh")
     (package,) = ROOT.glob("dist/opkiln_*.deb")
-    depends = node.run("dpkg-deb", "--field", package, "Depends").stdout
-    assert "libsqlite3" in depends
-    assert "llvm" not in depends
-    node.run("dpkg-deb", "--extract", package, "root")
-    check_prefix(node, node.folder / "root/usr")
+    system = roots.debian(node.folder, package)
+    prefix = system.outside("/usr")
+    check_parts(prefix)
+    source, program = ROOT / "examples/c_program/main.c", prefix / "bin/adam_step"
+    node.run("cc", source, "-idirafter", prefix / "include", prefix / PARTS[0], "-o", program)
+    user = system.new_user("user")
+    assert user.run("adam_step").stdout == "0.900 2.100 2.900 4.100\n"
+    assert " /usr\n" in user.run("opkiln", "doctor").stdout

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+ROOT = Path(__file__).parents[2]
 HOME = Path.home() / ".cache" / "opkiln-tests"
 
 WHEELS = {
@@ -49,7 +50,7 @@ def site_packages(version):
 
 def conda_package(name, version):
     """A conda environment with one package of conda-forge and what it needs."""
-    install = [sys.executable, "-c", Path(__file__).with_name("conda.py").read_text()]
+    install = [sys.executable, "-c", (ROOT / "packaging/conda.py").read_text()]
     return installed(f"{name}-{version}", [*install, f"{name} {version}.*"])
 
 
