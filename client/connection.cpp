@@ -16,6 +16,7 @@
 #include "client/installation.hpp"
 #include "client/places.hpp"
 #include "client/settings.hpp"
+#include "client/start_errors.hpp"
 #include "client/text.hpp"
 
 namespace opkiln::client {
@@ -26,6 +27,11 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int k_most_lost_daemons = 20;
 constexpr auto k_most_silence = 8s;
+
+// Unlike fmt::print, this does not throw if stderr is closed or its disk is full.
+void tell_user(std::string_view text) {
+  std::fputs(fmt::format("opkiln: {}\n", text).c_str(), stderr);
+}
 
 // Keeps a wait interruptible, and never silent for long.
 class Wait {
@@ -39,7 +45,7 @@ class Wait {
       throw Error(ErrorKind::interrupted, "interrupted while " + m_activity);
     }
     if (const auto now = Clock::now(); now >= m_next_report) {
-      fmt::print(stderr, "opkiln: {} ({} s)\n", m_activity, (now - m_start) / 1s);
+      tell_user(fmt::format("{} ({} s)", m_activity, (now - m_start) / 1s));
       m_next_report = now + 30s;
     }
   }
@@ -56,7 +62,7 @@ class Wait {
 void spawn_daemon(const std::string& socket, const std::string& store) {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) {
-    fail("cannot start opkiln's daemon: {}", std::strerror(errno));
+    fail("cannot start opkiln's daemon: {}. Raise the limit on open files.", std::strerror(errno));
   }
   const Descriptor complaints(ends[0]);
   posix_spawn_file_actions_t actions;
@@ -74,8 +80,7 @@ void spawn_daemon(const std::string& socket, const std::string& store) {
   posix_spawn_file_actions_destroy(&actions);
   close(ends[1]);
   if (error != 0) {
-    fail("cannot start {}: {}. Reinstall opkiln on a file system that allows programs to run.",
-         program, std::strerror(error));
+    fail_to_start(program, error);
   }
   // Not the pipe's end: a process that we fork meanwhile would hold it open.
   TEMP_FAILURE_RETRY(waitpid(child, nullptr, 0));
@@ -157,7 +162,7 @@ std::optional<Message> await_reply(int connection, const std::string& socket, Wa
         wait.set_activity(message->part(0));
         break;
       case MessageKind::warning:
-        fmt::print(stderr, "opkiln: {}\n", message->part(0));
+        tell_user(message->part(0));
         break;
       case MessageKind::error:
         throw Error(ErrorKind::failure, message->part(0));
@@ -181,6 +186,9 @@ Descriptor connect_to(const std::string& path) {
   if (!connection) {
     fail("cannot make a socket: {}. Raise the limit on open files.", std::strerror(errno));
   }
+  // A suspended daemon's queue and buffers fill up, and would then block us for ever.
+  const timeval patience{k_most_silence / 1s, 0};
+  setsockopt(connection.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
   const sockaddr_un address = socket_address(path);
   if (TEMP_FAILURE_RETRY(connect(connection.get(), reinterpret_cast<const sockaddr*>(&address),
                                  sizeof address)) != 0) {

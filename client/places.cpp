@@ -21,6 +21,8 @@ constexpr std::array<std::uint32_t, 10> k_network_file_systems{
     0x6969,     0x0BD00BD0, 0x47504653, 0xFF534D42, 0xFE534D42,
     0x00C36400, 0x19830326, 0x5346414F, 0xAAD7AAEA, 0x18031977};
 
+constexpr std::uint64_t k_ample_bytes = 32 << 20;
+
 // Empty if neither the variable nor HOME is an absolute path.
 std::string xdg_dir(const Caller& caller, const char* name, const char* under_home) {
   const std::string chosen = variable(caller.environment, name).value_or("");
@@ -31,17 +33,25 @@ std::string xdg_dir(const Caller& caller, const char* name, const char* under_ho
   return home.starts_with('/') ? absolute("opkiln", home + "/" + under_home) : "";
 }
 
-std::string nearest_existing(std::string path) {
-  while (path != "/" && access(path.c_str(), F_OK) != 0) {
-    path = parent_of(path);
-  }
-  return path;
-}
-
 bool is_on_network(const std::string& existing) {
   struct statfs info{};
   return statfs(existing.c_str(), &info) == 0 &&
          std::ranges::count(k_network_file_systems, static_cast<std::uint32_t>(info.f_type)) > 0;
+}
+
+bool has_room(const std::string& folder) {
+  struct statfs info{};
+  return statfs(folder.c_str(), &info) == 0 && info.f_bavail * info.f_bsize >= k_ample_bytes;
+}
+
+std::vector<std::string> with_folders_from(const Caller& caller, std::vector<std::string> folders) {
+  for (const char* name : {"XDG_RUNTIME_DIR", "TMPDIR"}) {
+    const std::string folder = variable(caller.environment, name).value_or("");
+    if (folder.starts_with('/') && folder.size() + 48 < sizeof(sockaddr_un::sun_path)) {
+      folders.push_back(folder);
+    }
+  }
+  return folders;
 }
 
 // Our own folder under the first parent that allows one. Another user may have taken the name.
@@ -60,8 +70,8 @@ std::string private_dir(const std::vector<std::string>& parents) {
     }
   }
   fail(
-      "cannot make a private folder opkiln-{} in any of {}. Make one of them writable, and remove "
-      "any folder of that name that is not yours alone.",
+      "cannot make a private folder opkiln-{} in any of {}. Set TMPDIR to a writable folder with a "
+      "short path, or remove the folder of that name that is not yours alone.",
       geteuid(), join(parents, ", "));
 }
 
@@ -73,6 +83,13 @@ std::string identify(const std::string& path) {
 }
 
 }  // namespace
+
+std::string nearest_existing(std::string path) {
+  while (path != "/" && access(path.c_str(), F_OK) != 0) {
+    path = parent_of(path);
+  }
+  return path;
+}
 
 std::vector<std::string> config_files(const Caller& caller) {
   std::vector<std::string> files{"/etc/opkiln/config.toml"};
@@ -97,28 +114,45 @@ std::string store_dir(const Caller& caller, const std::string& chosen) {
     // Root in a container can write a user's mounted store, but must not run code from it.
     struct stat info{};
     const bool is_anothers = stat(usual.c_str(), &info) == 0 && info.st_uid != geteuid();
-    if (!is_anothers && !is_on_network(existing) && access(existing.c_str(), W_OK) == 0) {
+    if (!is_anothers && !is_on_network(existing) && access((existing + "/").c_str(), W_OK) == 0) {
       return usual;
     }
   }
-  return private_dir({"/var/tmp", "/tmp", "/dev/shm"}) + "/store";
+  return private_dir(with_folders_from(caller, {"/var/tmp", "/tmp", "/dev/shm"})) + "/store";
+}
+
+std::string frozen_store_dir(const Caller& caller) {
+  const std::string usual = xdg_dir(caller, "XDG_CACHE_HOME", ".cache");
+  struct stat info{};
+  const bool is_trusted = stat(usual.c_str(), &info) == 0 && (info.st_mode & 022) == 0 &&
+                          (info.st_uid == geteuid() || info.st_uid == 0);
+  return is_trusted && access(usual.c_str(), W_OK) != 0 && !is_on_network(usual) &&
+                 access((usual + "/store.db").c_str(), R_OK) == 0
+             ? usual
+             : "";
 }
 
 std::string runtime_dir(const Caller& caller) {
   // /tmp comes first: a login's runtime folder goes away at logout, while its jobs run on.
-  std::vector<std::string> parents{"/tmp", "/dev/shm"};
-  for (const char* name : {"XDG_RUNTIME_DIR", "TMPDIR"}) {
-    const std::string parent = variable(caller.environment, name).value_or("");
-    if (parent.starts_with('/') && parent.size() + 48 < sizeof(sockaddr_un::sun_path)) {
-      parents.push_back(parent);
-    }
+  return private_dir(with_folders_from(caller, {"/tmp", "/dev/shm"}));
+}
+
+std::string temporary_dir(const Caller& caller) {
+  std::vector<std::string> parents = with_folders_from(caller, {"/tmp", "/var/tmp", "/dev/shm"});
+  if (const auto chosen = variable(caller.environment, "TMPDIR")) {
+    parents.insert(parents.begin(), absolute(*chosen, caller.directory));
   }
+  std::vector<std::string> roomy;
+  std::ranges::copy_if(parents, std::back_inserter(roomy), has_room);
+  parents.insert(parents.begin(), roomy.begin(), roomy.end());
   return private_dir(parents);
 }
 
 std::string socket_path(const Caller& caller, const std::string& store) {
   struct stat mounts{};
-  stat("/proc/self/ns/mnt", &mounts);
+  if (stat("/proc/self/ns/mnt", &mounts) != 0 && access("/proc/self/fd", F_OK) != 0) {
+    fail("opkiln needs /proc, and there is none here. Mount it in this container or chroot.");
+  }
   const std::string identity = fmt::format("{}{}{}\n{}", identify(installation().command()),
                                            identify(installation().worker()), mounts.st_ino, store);
   return fmt::format("{}/{:016x}.sock", runtime_dir(caller), std::hash<std::string>{}(identity));

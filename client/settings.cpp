@@ -177,6 +177,9 @@ Settings read_settings(const Caller& caller) {
     }
   }
   Origin(caller).apply(settings);
+  if (settings.cache_dir.empty() && settings.base_cache.empty()) {
+    settings.base_cache = frozen_store_dir(caller);
+  }
   settings.cache_dir = store_dir(caller, settings.cache_dir);
   return settings;
 }

@@ -41,6 +41,12 @@ std::string join(const std::vector<std::string>& pieces, std::string_view separa
   return text;
 }
 
+std::string rest_of_line(std::string_view text, std::string_view start) {
+  const size_t found = text.find(start);
+  text.remove_prefix(found == std::string_view::npos ? text.size() : found + start.size());
+  return std::string(text.substr(0, text.find('\n')));
+}
+
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates) {
   return *std::ranges::min_element(
       candidates, {}, [&](const std::string& candidate) { return edit_distance(word, candidate); });

@@ -10,6 +10,9 @@ namespace opkiln::client {
 std::vector<std::string> split(std::string_view text, std::string_view separators);
 std::string join(const std::vector<std::string>& pieces, std::string_view separator);
 
+// What follows the first `start`, up to the end of that line. Empty if there is none.
+std::string rest_of_line(std::string_view text, std::string_view start);
+
 // The candidate that takes the fewest edits to reach from `word`.
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates);
 

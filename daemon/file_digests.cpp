@@ -28,9 +28,9 @@ std::unordered_map<std::uint64_t, RememberedDigest> g_digests;
 
 std::int64_t nanoseconds(timespec time) { return time.tv_sec * k_second_ns + time.tv_nsec; }
 
-std::optional<FileStamp> stamp_of(const std::string& path, mode_t kind) {
+std::optional<FileStamp> stamp_of(const std::string& path, std::optional<mode_t> kind) {
   struct stat info{};
-  if (stat(path.c_str(), &info) != 0 || (info.st_mode & S_IFMT) != kind) {
+  if (stat(path.c_str(), &info) != 0 || (kind && (info.st_mode & S_IFMT) != kind)) {
     return std::nullopt;
   }
   return FileStamp{info.st_dev, info.st_ino, info.st_size, nanoseconds(info.st_mtim),
@@ -46,6 +46,17 @@ std::optional<FileStamp> folder_stamp(const std::string& path) { return stamp_of
 bool has_settled(const FileStamp& stamp, std::int64_t now) {
   return now - stamp.changed_ns >
          (stamp.changed_ns % k_second_ns == 0 ? k_coarse_tick_ns : k_fine_tick_ns);
+}
+
+std::optional<Stamps> settled_stamps(const std::vector<std::string>& paths) {
+  const std::int64_t now = file_clock_ns();
+  Stamps stamps;
+  for (const std::string& path : paths) {
+    if (!has_settled(stamps.emplace_back(stamp_of(path, {}).value_or(FileStamp{})), now)) {
+      return std::nullopt;
+    }
+  }
+  return stamps;
 }
 
 std::int64_t file_clock_ns() {

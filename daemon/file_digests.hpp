@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "cache/digest.hpp"
 
@@ -27,6 +28,10 @@ std::optional<FileStamp> folder_stamp(const std::string& path);
 
 // Whether any change from `now` on is sure to give another stamp.
 bool has_settled(const FileStamp& stamp, std::int64_t now);
+
+// Of files or folders, with an empty stamp for what is absent. Nothing unless all have settled.
+using Stamps = std::vector<FileStamp>;
+std::optional<Stamps> settled_stamps(const std::vector<std::string>& paths);
 
 // The clock that stamps files, which lags the precise one by up to a tick.
 std::int64_t file_clock_ns();

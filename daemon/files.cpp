@@ -1,7 +1,6 @@
 #include "daemon/files.hpp"
 
 #include <array>
-#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -57,7 +56,8 @@ void write_file(const std::string& path, std::string_view bytes) {
   fs::create_directories(fs::path(path).parent_path(), reported_below);
   std::ofstream file(path, std::ios::binary);
   if (!file.write(bytes.data(), std::ssize(bytes)).flush()) {
-    client::fail("cannot write {}: {}", path, std::strerror(errno));
+    client::fail("cannot write {}: {}. Set TMPDIR to a folder with room.", path,
+                 std::strerror(errno));
   }
 }
 
@@ -65,18 +65,9 @@ std::string_view without_byte_order_mark(std::string_view text) {
   return text.substr(text.starts_with("\xef\xbb\xbf") ? 3 : 0);
 }
 
-ScratchDir::ScratchDir(const std::string& parent) : m_path(parent + "/opkiln-XXXXXX") {
-  std::error_code reported_below;
-  fs::create_directories(parent, reported_below);
-  if (mkdtemp(m_path.data()) == nullptr) {
-    client::fail("cannot make a build folder in {}: {}. Set TMPDIR to a writable folder.", parent,
-                 std::strerror(errno));
-  }
-}
-
-ScratchDir::~ScratchDir() {
-  std::error_code ignored;
-  fs::remove_all(m_path, ignored);
+std::string real_path(const std::string& path) {
+  std::error_code absent;
+  return fs::canonical(path, absent);
 }
 
 }  // namespace opkiln::daemon

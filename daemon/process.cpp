@@ -7,9 +7,11 @@
 #include <array>
 #include <csignal>
 #include <cstring>
+#include <optional>
 
 #include "client/descriptor.hpp"
 #include "client/error.hpp"
+#include "client/start_errors.hpp"
 #include "client/text.hpp"
 #include "daemon/file_digests.hpp"
 
@@ -18,7 +20,12 @@ namespace {
 
 using client::Descriptor;
 
-constexpr size_t k_most_output_bytes = size_t{4} << 20;
+constexpr size_t k_most_shown_bytes = size_t{64} << 10;
+constexpr size_t k_most_kept_bytes = size_t{4} << 20;
+constexpr size_t k_most_printed_bytes = size_t{64} << 20;
+
+constexpr std::string_view k_killed =
+    "was killed, most likely for lack of memory. Free some or lower MAX_JOBS, and try again.";
 
 struct Pipe {
   Descriptor reader;
@@ -80,7 +87,7 @@ class Child {
     start_error.writer = {};
     if (m_id < 0 || TEMP_FAILURE_RETRY(read(start_error.reader.get(), &error, sizeof error)) > 0) {
       end();
-      client::fail("cannot run {}: {}", program, std::strerror(error));
+      client::fail_to_start(program, error);
     }
   }
   Child(const Child&) = delete;
@@ -125,14 +132,53 @@ class Child {
   pid_t m_id = 0;
 };
 
-// False at the end of the output.
-bool read_output(int pipe, std::string& output) {
+// Nothing at the end of the output.
+std::optional<size_t> read_output(int pipe, std::string& output) {
   std::array<char, 1 << 14> block;
   const ssize_t size = read(pipe, block.data(), block.size());
-  if (size > 0 && output.size() < k_most_output_bytes) {
+  if (size > 0 && output.size() < k_most_kept_bytes) {
     output.append(block.data(), size);
   }
-  return size != 0;
+  return size == 0 ? std::nullopt : std::optional<size_t>(std::max<ssize_t>(size, 0));
+}
+
+std::string await_exit(const Child& child, const std::string& name, client::Seconds timeout) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  std::string text;
+  size_t printed = 0;
+  // The output's end does not show the exit, nor the reverse: a helper may hold the pipe open.
+  for (pollfd output{child.output(), POLLIN, 0};;) {
+    const timespec pause{0, output.fd < 0 ? 200'000 : 50'000'000};
+    if (ppoll(&output, 1, &pause, nullptr) > 0) {
+      const auto size = read_output(output.fd, text);
+      output.fd = size ? output.fd : -1;
+      printed += size.value_or(0);
+    } else if (child.has_exited() && poll(&output, 1, 0) <= 0) {
+      return text;
+    }
+    if (printed > k_most_printed_bytes) {
+      client::fail("{} printed over {} MiB and was stopped. Mend what it says first:\n{}", name,
+                   k_most_printed_bytes >> 20, text.substr(0, k_most_shown_bytes));
+    }
+    if (std::chrono::steady_clock::now() > deadline) {
+      client::fail(
+          "{} did not finish in {:g} s and was stopped. If it needs longer, raise "
+          "OPKILN_COMPILE_TIMEOUT.",
+          name, timeout.count());
+    }
+  }
+}
+
+// For failures that are the machine's and not the source's, in gcc's, clang's and libc's words.
+std::string machine_fault_in(std::string_view output) {
+  const auto says = [&](std::string_view words) { return output.find(words) != output.npos; };
+  if (says("Killed signal terminated program") || says("unable to execute command: Killed")) {
+    return fmt::format("The compiler {}", k_killed);
+  }
+  if (says("No space left on device") || says("Disk quota exceeded")) {
+    return "The disk is full. Make room, or set TMPDIR to a folder on another.";
+  }
+  return says("fork: Resource temporarily unavailable") ? client::k_raise_limits : "";
 }
 
 }  // namespace
@@ -145,29 +191,10 @@ Outcome run(const Command& command) {
     client::fail("cannot run {}: there is no such program. Install it, or correct PATH.", name);
   }
   Child child(program, command);
-  const auto deadline = std::chrono::steady_clock::now() + command.timeout;
-  Outcome outcome;
-  // The output's end does not show the exit, nor the reverse: a helper may hold the pipe open.
-  for (pollfd output{child.output(), POLLIN, 0};;) {
-    const timespec pause{0, output.fd < 0 ? 200'000 : 50'000'000};
-    if (ppoll(&output, 1, &pause, nullptr) > 0) {
-      output.fd = read_output(output.fd, outcome.output) ? output.fd : -1;
-    } else if (child.has_exited() && poll(&output, 1, 0) <= 0) {
-      break;
-    }
-    if (std::chrono::steady_clock::now() > deadline) {
-      client::fail(
-          "{} did not finish in {:g} s and was stopped. If it needs longer, raise "
-          "OPKILN_COMPILE_TIMEOUT.",
-          client::name_of(name), command.timeout.count());
-    }
-  }
+  Outcome outcome{.output = await_exit(child, client::name_of(name), command.timeout)};
   const int status = child.end();
   if (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) {
-    client::fail(
-        "{} was killed, most likely for lack of memory. Free some or lower MAX_JOBS, and "
-        "try again.",
-        client::name_of(name));
+    client::fail("{} {}", client::name_of(name), k_killed);
   }
   if (WIFSIGNALED(status)) {
     client::fail("{} crashed ({}). Try another compiler, or simplify the source.\n{}",
@@ -178,10 +205,20 @@ Outcome run(const Command& command) {
   return outcome;
 }
 
+void check_compiled(const Outcome& outcome, const std::string& action) {
+  if (outcome.status != 0) {
+    client::fail("cannot {}:\n{}{}", action, outcome.output.substr(0, k_most_shown_bytes),
+                 machine_fault_in(outcome.output));
+  }
+}
+
+std::string program_path(const client::Caller& caller) {
+  return client::variable(caller.environment, "PATH").value_or("/usr/bin:/bin");
+}
+
 std::string find_program(const std::string& name, const client::Caller& caller) {
-  const std::string search = client::variable(caller.environment, "PATH").value_or("/usr/bin:/bin");
   const bool has_folder = name.find('/') != std::string::npos;
-  for (const std::string& folder : client::split(has_folder ? "." : search, ":")) {
+  for (const std::string& folder : client::split(has_folder ? "." : program_path(caller), ":")) {
     std::string path = client::absolute(name, client::absolute(folder, caller.directory));
     if (access(path.c_str(), X_OK) == 0 && file_stamp(path)) {
       return path;

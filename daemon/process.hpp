@@ -22,8 +22,14 @@ struct Outcome {
   std::string output;  // stdout and stderr together, cut off at 4 MiB.
 };
 
-// Throws client::Error if the program cannot start, times out or is killed by a signal.
+// Throws client::Error if the program cannot start, times out, prints without end or is killed.
 Outcome run(const Command& command);
+
+// If a compiler failed, throws client::Error: "cannot `action`", with its output.
+void check_compiled(const Outcome& outcome, const std::string& action);
+
+// The caller's PATH, or the usual one.
+std::string program_path(const client::Caller& caller);
 
 // Empty if there is none.
 std::string find_program(const std::string& name, const client::Caller& caller);

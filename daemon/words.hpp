@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace opkiln::daemon {
@@ -16,5 +17,8 @@ inline Words operator+(Words words, const Words& more) {
   append(words, more);
   return words;
 }
+
+// Splits at blanks, but for those in quotes or after a backslash. Nothing is expanded.
+Words split_words(std::string_view text);
 
 }  // namespace opkiln::daemon

@@ -80,7 +80,7 @@ void Store::flush() {
   if (has_notes) {
     write([](Connection&) {});
   }
-  explain_faults("write", [&] { m_database.checkpoint(); });
+  explain_faults([&] { m_database.checkpoint(); });
 }
 
 Usage Store::usage() {
@@ -115,13 +115,13 @@ std::int64_t Store::collect_garbage(std::uint64_t max_size) {
 }
 
 void Store::read(const Database::Work& work) {
-  explain_faults("read", [&] { m_database.read(work); });
+  explain_faults([&] { m_database.read(work); });
 }
 
 void Store::write(const Database::Work& work) {
   std::optional<Notes> notes;
   try {
-    explain_faults("write", [&] {
+    explain_faults([&] {
       m_database.write([&](Connection& connection) {
         if (!notes) {
           const std::lock_guard lock(m_mutex);
@@ -144,13 +144,13 @@ void Store::write(const Database::Work& work) {
   }
 }
 
-void Store::explain_faults(const char* action, const std::function<void()>& work) {
+void Store::explain_faults(const std::function<void()>& work) {
   try {
     work();
   } catch (const BadData&) {
     throw;
   } catch (const std::runtime_error& cause) {
-    fail("cannot {} the store in {}: {}. Mend that, or set {} to another folder.", action,
+    fail("cannot use the store in {}: {}. Mend that, or set {} to another folder.",
          m_database.directory(), cause.what(),
          m_mode == StoreMode::writable ? "OPKILN_CACHE_DIR" : "OPKILN_BASE_CACHE");
   }

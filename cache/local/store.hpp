@@ -50,7 +50,7 @@ class Store {
     std::map<RowId, Use> uses;
   };
 
-  void explain_faults(const char* action, const std::function<void()>& work);
+  void explain_faults(const std::function<void()>& work);
   std::vector<Row> rows_with_records(const std::function<std::vector<Row>(Connection&)>& select);
   std::shared_ptr<const Record> load_record(Connection& connection, const RowId& id);
   void drop(const RowId& id, const std::string& cause);

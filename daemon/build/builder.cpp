@@ -15,13 +15,30 @@ using Clock = std::chrono::steady_clock;
 cache::Digest circumstances_of(const Session& session, const Need& need) {
   Key key("circumstances");
   key.add("need", need.circumstances);
-  key.add("settings",
-          {session.scratch_parent(), std::to_string(session.settings.compile_timeout.count())});
+  key.add("timeout", std::to_string(session.settings.compile_timeout.count()));
   key.add("packages", session.caller.package_dirs);
-  for (const char* name : {"PATH", "CUDA_HOME", "CONDA_PREFIX", "LD_LIBRARY_PATH"}) {
+  for (const char* name : {"PATH", "CUDA_HOME", "CONDA_PREFIX", "LD_LIBRARY_PATH", "TMPDIR"}) {
     key.add(name, client::variable(session.caller.environment, name).value_or(""));
   }
   return key.digest();
+}
+
+void complete(Built& built, const Need& need, std::uint64_t compile_ms) {
+  cache::Record& record = built.record;
+  record.key = need.key.digest();
+  record.key_parts = need.key.text();
+  record.op = need.op;
+  record.kind = need.kind;
+  record.variant = need.variant;
+  record.target = record.target.empty() ? need.target : record.target;
+  record.artifact = cache::Digest::of(built.artifact);
+  record.artifact_size = built.artifact.size();
+  record.compile_ms = compile_ms;
+  if (need.remake_key) {
+    if (const auto changes = need.remake_key().differences(record.key_parts); !changes.empty()) {
+      built.unrepeatable = changes.front() + " while it was compiled";
+    }
+  }
 }
 
 }  // namespace
@@ -83,14 +100,15 @@ Obtained Builder::fetch_or_compile_once(const Session& session, const Need& need
       throw client::Error(client::ErrorKind::failure, *landing.error);
     }
     if (leads) {
-      return {landing.entry, landing.compiled};
+      return landing.result;
     }
     if (auto hit = find(session, need, cache::Lookup::local)) {
       return {std::move(*hit)};
     }
     // The store is full or read-only.
-    if (landing.compiled && landing.repeatable && need.judge(*landing.entry.record).rank) {
-      return {landing.entry};
+    if (const Obtained& theirs = landing.result;
+        theirs.compiled && theirs.unrepeatable.empty() && need.judge(*theirs.entry.record).rank) {
+      return {theirs.entry};
     }
   }
 }
@@ -109,15 +127,15 @@ Builder::Landing Builder::fetch_or_compile(const Session& session, const Need& n
       exclusive = m_cache.try_lock_build(identity);
     }
     if (auto hit = find(session, need, cache::Lookup::everywhere)) {
-      return {.entry = std::move(*hit)};
+      return {{std::move(*hit)}};
     }
-    return compile(session, need);
+    return {compile(session, need)};
   } catch (const std::exception& error) {
     return {.error = error.what()};
   }
 }
 
-Builder::Landing Builder::compile(const Session& session, const Need& need) {
+Obtained Builder::compile(const Session& session, const Need& need) {
   session.progress("waiting for a free core to compile " + need.description());
   auto slot = m_slots.acquire(job_limit(session.caller), need.expected_memory);
   session.progress("compiling " + need.description());
@@ -132,16 +150,8 @@ Builder::Landing Builder::compile(const Session& session, const Need& need) {
   }
   slot.reset();
 
+  complete(built, need, (Clock::now() - start) / 1ms);
   cache::Record& record = built.record;
-  record.key = need.key.digest();
-  record.key_parts = need.key.text();
-  record.op = need.op;
-  record.kind = need.kind;
-  record.variant = need.variant;
-  record.target = record.target.empty() ? need.target : record.target;
-  record.artifact = cache::Digest::of(built.artifact);
-  record.artifact_size = built.artifact.size();
-  record.compile_ms = (Clock::now() - start) / 1ms;
   m_log(fmt::format("built {} with {} in {} ms", need.description(), record.toolchain,
                     record.compile_ms));
   if (built.unrepeatable.empty()) {
@@ -157,7 +167,7 @@ Builder::Landing Builder::compile(const Session& session, const Need& need) {
   }
   return {.entry = {std::make_shared<cache::Record>(std::move(record)), std::move(built.artifact)},
           .compiled = true,
-          .repeatable = built.unrepeatable.empty()};
+          .unrepeatable = built.unrepeatable};
 }
 
 }  // namespace opkiln::daemon

@@ -17,6 +17,7 @@ namespace opkiln::daemon {
 struct Obtained {
   cache::Entry entry;
   bool compiled = false;
+  std::string unrepeatable;  // As in Built.
 };
 
 class Builder {
@@ -37,10 +38,8 @@ class Builder {
 
  private:
   struct Landing {
-    cache::Entry entry;
+    Obtained result;
     std::optional<std::string> error;
-    bool compiled = false;
-    bool repeatable = true;
   };
   struct Flight {
     cache::Digest circumstances;
@@ -50,7 +49,7 @@ class Builder {
   std::optional<cache::Entry> find(const Session& session, const Need& need, cache::Lookup lookup);
   Obtained fetch_or_compile_once(const Session& session, const Need& need);
   Landing fetch_or_compile(const Session& session, const Need& need, const cache::Digest& identity);
-  Landing compile(const Session& session, const Need& need);
+  Obtained compile(const Session& session, const Need& need);
 
   cache::Cache m_cache;
   Log m_log;

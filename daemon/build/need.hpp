@@ -17,8 +17,10 @@ struct Verdict {
   std::string objection;
   int distance = 0;  // Among records that do not serve, the lowest explains the miss.
 
-  static Verdict serves(int rank = 0) { return {rank, "", 0}; }
   static Verdict other_headers(std::string why) { return {std::nullopt, std::move(why), 1}; }
+  static Verdict serves_unless(std::optional<std::string> header_change, int rank = 0) {
+    return header_change ? other_headers(std::move(*header_change)) : Verdict{rank};
+  }
   static Verdict other_toolchain(std::string why) { return {std::nullopt, std::move(why), 2}; }
   static Verdict other_target(std::string why) { return {std::nullopt, std::move(why), 3}; }
 };
@@ -44,6 +46,8 @@ struct Need {
   std::function<Verdict(const cache::Record&)> judge;
   // Holds a compile slot, so it must not wait for another Need.
   std::function<Built()> build;
+  // Makes the key again after the build, if it covers files that flags name.
+  std::function<Key()> remake_key;
 
   std::string description() const {
     return op + (variant.empty() ? "" : " " + variant) + (target.empty() ? "" : " for " + target);

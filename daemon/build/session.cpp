@@ -1,7 +1,6 @@
 #include "daemon/build/session.hpp"
 
-#include "client/text.hpp"
-#include "daemon/access.hpp"
+#include "daemon/build/access.hpp"
 
 namespace opkiln::daemon {
 
@@ -11,11 +10,6 @@ Session::Session(client::Caller asking, Purpose wanted_for)
       access(make_access(caller, settings)),
       purpose(wanted_for) {
   access.prewarm = purpose == Purpose::prewarm;
-}
-
-std::string Session::scratch_parent() const {
-  return client::absolute(client::variable(caller.environment, "TMPDIR").value_or("/tmp"),
-                          caller.directory);
 }
 
 }  // namespace opkiln::daemon

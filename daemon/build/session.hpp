@@ -32,7 +32,6 @@ struct Session {
   bool may_compile() const {
     return !settings.no_compile && purpose != Purpose::check && purpose != Purpose::explain;
   }
-  std::string scratch_parent() const;
 };
 
 }  // namespace opkiln::daemon

@@ -20,6 +20,8 @@ struct Option {
   std::string help;
 };
 
+inline const Option k_json_option{"--json", Option::flag, "Print JSON"};
+
 struct Invocation {
   client::Caller caller;
   std::map<std::string, std::vector<std::string>> given;  // By Option::name.

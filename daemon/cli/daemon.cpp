@@ -80,7 +80,7 @@ std::vector<Subcommand> daemon_commands() {
       {"daemon status",
        "Say whether the daemon runs, and exit with 1 if not",
        "opkiln daemon status --json",
-       {{"--json", Option::flag, "Print JSON"}},
+       {k_json_option},
        show_daemon},
       {"daemon stop",
        "End the daemon. Loaded ops keep working",

@@ -71,10 +71,7 @@ void examine_store(DoctorSection& section) {
   constexpr std::uint64_t k_least_free_bytes = 64 << 20;
   const std::string remedy = "Set OPKILN_CACHE_DIR to a writable folder on a local disk with room.";
   note(section, "folder", section.settings.cache_dir);
-  std::string nearest = section.settings.cache_dir;
-  while (access(nearest.c_str(), F_OK) != 0 && nearest != "/") {
-    nearest = client::parent_of(nearest);
-  }
+  const std::string nearest = client::nearest_existing(section.settings.cache_dir);
   require_access(section, nearest + "/", W_OK | X_OK, remedy);
   if (struct statvfs disk{}; statvfs(nearest.c_str(), &disk) == 0) {
     const std::uint64_t free_bytes = disk.f_bavail * disk.f_frsize;
@@ -215,7 +212,7 @@ std::vector<Subcommand> doctor_commands() {
   return {{"doctor",
            "Show what was found, what will be used and why, and what is wrong",
            "opkiln doctor\nopkiln doctor --json",
-           {{"--json", Option::flag, "Print JSON"}},
+           {k_json_option},
            run_doctor}};
 }
 

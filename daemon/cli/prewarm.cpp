@@ -165,7 +165,7 @@ std::vector<Option> with_shared_options(std::vector<Option> options) {
        {"--include", Option::values, "A folder, as in load_op's include_dirs"},
        {"--flag", Option::values, "A compiler flag, as in load_op's flags: --flag=-O3"},
        {"--kernel", Option::values, "An instantiation beside op.toml's, such as 'fill<float, 4>'"},
-       {"--json", Option::flag, "Print JSON"}});
+       k_json_option});
   return options;
 }
 

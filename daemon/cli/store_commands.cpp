@@ -170,27 +170,26 @@ int collect_garbage(const Invocation& invocation) {
 }  // namespace
 
 std::vector<Subcommand> store_commands() {
-  const Option json{"--json", Option::flag, "Print JSON"};
   return {
       {"ls",
        "List the local store, most recently used first",
        "opkiln ls\nopkiln ls --json",
-       {json},
+       {k_json_option},
        list_records},
       {"stats",
        "Show hits, compiles, time saved and errors",
        "opkiln stats\nopkiln stats --prometheus > opkiln.prom",
-       {json, {"--prometheus", Option::flag, "Print Prometheus's text format"}},
+       {k_json_option, {"--prometheus", Option::flag, "Print Prometheus's text format"}},
        show_stats},
       {"verify",
        "Check every digest and signature in the local store, and drop what is damaged",
        "opkiln verify",
-       {json},
+       {k_json_option},
        verify_store},
       {"gc",
        "Shrink the local store to OPKILN_MAX_SIZE, least recently used first",
        "opkiln gc\nOPKILN_MAX_SIZE=200M opkiln gc",
-       {json},
+       {k_json_option},
        collect_garbage},
   };
 }

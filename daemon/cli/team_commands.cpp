@@ -2,7 +2,7 @@
 #include <fmt/core.h>
 
 #include "cache/bundle.hpp"
-#include "daemon/access.hpp"
+#include "daemon/build/access.hpp"
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/opened_store.hpp"
 

@@ -12,7 +12,6 @@
 #include "client/text.hpp"
 #include "daemon/cuda/discovery.hpp"
 #include "daemon/cuda/flags.hpp"
-#include "daemon/cuda/places.hpp"
 #include "daemon/files.hpp"
 #include "daemon/inputs/input_watch.hpp"
 #include "daemon/process.hpp"

@@ -9,9 +9,10 @@
 #include "client/installation.hpp"
 #include "client/text.hpp"
 #include "daemon/cuda/arch.hpp"
-#include "daemon/cuda/file_memo.hpp"
 #include "daemon/cuda/host_compiler.hpp"
 #include "daemon/cuda/places.hpp"
+#include "daemon/file_memo.hpp"
+#include "daemon/files.hpp"
 #include "daemon/process.hpp"
 
 namespace opkiln::daemon {

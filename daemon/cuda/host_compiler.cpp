@@ -5,13 +5,15 @@
 
 #include "client/error.hpp"
 #include "client/text.hpp"
-#include "daemon/cuda/file_memo.hpp"
 #include "daemon/cuda/flags.hpp"
-#include "daemon/cuda/places.hpp"
+#include "daemon/file_memo.hpp"
+#include "daemon/files.hpp"
 #include "daemon/process.hpp"
 
 namespace opkiln::daemon {
 namespace {
+
+using client::rest_of_line;
 
 std::vector<std::string> with_flags_from(const client::Environment& environment,
                                          const std::vector<std::string>& flags) {
@@ -47,16 +49,6 @@ std::vector<std::string> host_compiler_names(const client::Environment& environm
   }
   names.emplace_back("c++");
   return names;
-}
-
-// What follows `start` on the first line that has it.
-std::string rest_of_line(const std::string& text, std::string_view start) {
-  const std::size_t found = text.find(start);
-  if (found == std::string::npos) {
-    return "";
-  }
-  const std::size_t first = found + start.size();
-  return text.substr(first, text.find('\n', first) - first);
 }
 
 // Empty if nvcc accepts the compiler. Only its verdict on the version is remembered; any other

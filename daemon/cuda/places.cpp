@@ -7,7 +7,8 @@
 #include <fstream>
 
 #include "client/text.hpp"
-#include "daemon/cuda/file_memo.hpp"
+#include "daemon/file_memo.hpp"
+#include "daemon/files.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -171,11 +172,6 @@ std::vector<std::string> cuda_headers(const std::string& compiler, int version,
     }
   }
   return without_cub;
-}
-
-std::string real_path(const std::string& path) {
-  std::error_code absent;
-  return fs::canonical(path, absent);
 }
 
 }  // namespace opkiln::daemon

@@ -30,7 +30,4 @@ std::vector<std::string> cuda_entries(const std::string& folder);
 std::vector<std::string> cuda_headers(const std::string& compiler, int version,
                                       const std::vector<std::string>& roots);
 
-// With all links resolved; empty if there is no such file.
-std::string real_path(const std::string& path);
-
 }  // namespace opkiln::daemon

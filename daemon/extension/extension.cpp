@@ -10,16 +10,18 @@
 #include "client/text.hpp"
 #include "daemon/build/miss.hpp"
 #include "daemon/extension/object.hpp"
+#include "daemon/files.hpp"
 #include "daemon/host/libraries.hpp"
 #include "daemon/host/text_compile.hpp"
+#include "daemon/op/host_library.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
 // After a failure no further source is begun, and the first source's error is thrown.
-std::vector<ExtensionObject> obtain_objects(const ExtensionJob& job) {
+std::vector<Obtained> obtain_objects(const ExtensionJob& job) {
   const size_t count = job.plan.units.size();
-  std::vector<ExtensionObject> objects(count);
+  std::vector<Obtained> objects(count);
   std::vector<std::exception_ptr> errors(count);
   std::atomic<size_t> next = 0;
   const auto work = [&] {
@@ -45,7 +47,7 @@ std::vector<ExtensionObject> obtain_objects(const ExtensionJob& job) {
 
 // Those of all objects, so that a warm load looks at no object. A header that changed between two
 // compiles is there twice, and so the record never serves.
-std::string merged_inputs(const ExtensionJob& job, const std::vector<ExtensionObject>& objects) {
+std::string merged_inputs(const ExtensionJob& job, const std::vector<Obtained>& objects) {
   std::vector<Input> merged = system_library_inputs(job.plan.link, *job.tools.cxx.host);
   for (size_t index = 0; index < objects.size(); ++index) {
     const ExtensionUnit& unit = job.plan.units[index];
@@ -81,12 +83,12 @@ Words link_flags(const ExtensionJob& job) {
   return flags;
 }
 
-Built link_objects(const ExtensionJob& job, const std::vector<ExtensionObject>& objects) {
-  const ScratchDir scratch(job.session.scratch_parent());
+Built link_objects(const ExtensionJob& job, const std::vector<Obtained>& objects) {
+  const ScratchDir scratch(job.session.caller);
   const client::ExtensionSpec& spec = job.plan.spec;
   Built built;
   Words paths;
-  for (const ExtensionObject& object : objects) {
+  for (const Obtained& object : objects) {
     paths.push_back(scratch / fmt::format("{}-{}.o", paths.size(), object.entry.record->variant));
     write_file(paths.back(), object.entry.artifact);
     built.unrepeatable = std::max(built.unrepeatable, object.unrepeatable);
@@ -117,8 +119,7 @@ Verdict judge_library(const Session& session, const ExtensionPlan& plan,
   if (tools && record.fingerprint != tools->fingerprint) {
     return toolchain_differs(tools->label, record);
   }
-  const auto change = first_change(record.inputs, tools ? tools->all_roots : plan.roots);
-  return change ? Verdict::other_headers(*change) : Verdict::serves();
+  return Verdict::serves_unless(first_change(record.inputs, tools ? tools->all_roots : plan.roots));
 }
 
 }  // namespace
@@ -147,20 +148,11 @@ Obtained obtain_extension(Builder& builder, const Session& session,
     client::fail("cannot build {}: {}", spec.name, why_no_tools);
   }
   const ExtensionJob job{builder, session, plan, *tools};
-  const std::vector<ExtensionObject> objects = obtain_objects(job);
-  need.build = [&] {
-    Built built = link_objects(job, objects);
-    if (const auto changes = plan.library_key().differences(need.key.text()); !changes.empty()) {
-      built.unrepeatable = changes.front() + " while it was built";
-    }
-    return built;
-  };
+  const std::vector<Obtained> objects = obtain_objects(job);
+  need.build = [&] { return link_objects(job, objects); };
+  need.remake_key = [&] { return plan.library_key(); };
   Obtained library = builder.obtain(session, need);
-  const std::string unmet = unmet_requirement(library.entry.record->requirements,
-                                              session.caller.cpu, session.caller.glibc);
-  if (session.purpose == Purpose::serve && !unmet.empty()) {
-    client::fail("{} {}, and could crash on this CPU. Remove its -m flags.", spec.name, unmet);
-  }
+  require_runnable(session, spec.name, *library.entry.record);
   return library;
 }
 

@@ -26,8 +26,7 @@ Need CompilerInput::need(const ExtensionJob& job, const std::string& kind) const
             if (record.fingerprint != compiler.fingerprint) {
               return toolchain_differs(compiler.label, record);
             }
-            const auto change = first_change(record.inputs, set.roots);
-            return change ? Verdict::other_headers(*change) : Verdict::serves();
+            return Verdict::serves_unless(first_change(record.inputs, set.roots));
           }};
 }
 

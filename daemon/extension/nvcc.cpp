@@ -4,7 +4,7 @@
 
 #include "client/error.hpp"
 #include "client/text.hpp"
-#include "daemon/cuda/places.hpp"
+#include "daemon/files.hpp"
 #include "daemon/host/text_compile.hpp"
 #include "daemon/inputs/input_watch.hpp"
 

@@ -3,8 +3,8 @@
 
 #include <string>
 
+#include "daemon/build/scratch_dir.hpp"
 #include "daemon/extension/job.hpp"
-#include "daemon/files.hpp"
 
 namespace opkiln::daemon {
 

@@ -5,6 +5,7 @@
 #include "client/error.hpp"
 #include "daemon/extension/nvcc.hpp"
 #include "daemon/extension/precompiled.hpp"
+#include "daemon/files.hpp"
 #include "daemon/host/text_compile.hpp"
 #include "daemon/inputs/input_watch.hpp"
 
@@ -20,7 +21,7 @@ bool blames_precompiled_header(std::string_view output) {
 class ObjectBuild {
  public:
   ObjectBuild(const ExtensionJob& job, const ExtensionUnit& unit, const CompilerInput& input)
-      : m_job(job), m_unit(unit), m_input(input), m_scratch(job.session.scratch_parent()) {}
+      : m_job(job), m_unit(unit), m_input(input), m_scratch(job.session.caller) {}
 
   Built build(const std::optional<PrecompiledHeader>& header) const {
     const InputWatch watch(users_roots(), walked_sources(), m_unit.set.options.defines);
@@ -100,25 +101,16 @@ class ObjectBuild {
 
 }  // namespace
 
-ExtensionObject obtain_object(const ExtensionJob& job, const ExtensionUnit& unit) {
+Obtained obtain_object(const ExtensionJob& job, const ExtensionUnit& unit) {
   const CompilerInput input(unit.set, job.tools.compiler_of(unit));
   Need need = input.need(job, "object");
   if (auto hit = job.builder.find_before_building(job.session, need)) {
     return {std::move(*hit)};
   }
   const auto header = PrecompiledHeader::obtain(job, unit);
-  ExtensionObject object;
-  need.build = [&] {
-    Built built = ObjectBuild(job, unit, input).build(header);
-    const auto changes = input.need(job, need.kind).key.differences(need.key.text());
-    if (!changes.empty()) {
-      built.unrepeatable = changes.front() + " while it was compiled";
-    }
-    object.unrepeatable = built.unrepeatable;
-    return built;
-  };
-  object.entry = job.builder.obtain(job.session, need).entry;
-  return object;
+  need.build = [&] { return ObjectBuild(job, unit, input).build(header); };
+  need.remake_key = [&] { return input.need(job, need.kind).key; };
+  return job.builder.obtain(job.session, need);
 }
 
 }  // namespace opkiln::daemon

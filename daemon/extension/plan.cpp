@@ -5,7 +5,7 @@
 
 #include "client/error.hpp"
 #include "client/text.hpp"
-#include "daemon/cuda/file_memo.hpp"
+#include "daemon/file_memo.hpp"
 #include "daemon/files.hpp"
 #include "daemon/host/libraries.hpp"
 #include "daemon/words.hpp"

@@ -11,6 +11,7 @@
 #include "cache/local/folder.hpp"
 #include "client/error.hpp"
 #include "client/text.hpp"
+#include "daemon/files.hpp"
 #include "daemon/host/text_compile.hpp"
 #include "daemon/inputs/input_watch.hpp"
 
@@ -69,7 +70,7 @@ bool is_among(const Roots& roots, const Root& root) {
 
 bool any_exists(const Roots& roots, const std::string& name) {
   return std::ranges::any_of(
-      roots, [&](const Root& root) { return access((root.path + "/" + name).c_str(), F_OK) == 0; });
+      roots, [&](const Root& root) { return access((root.prefix() + name).c_str(), F_OK) == 0; });
 }
 
 // Whether `roots` hold something by a name that was looked for without them.
@@ -99,7 +100,7 @@ std::string file_of(const cache::Record& record, const std::string& folder) {
 }
 
 Built precompile(const ExtensionJob& job, const CompilerInput& input, const std::string& folder) {
-  const ScratchDir scratch(job.session.scratch_parent());
+  const ScratchDir scratch(job.session.caller);
   const std::string output = folder + "/" + client::name_of(scratch.path()) + ".gch";
   const client::Settings& settings = job.session.settings;
   trim_precompiled(settings.cache_dir, settings.max_size / 2 - k_precompiled_bytes);

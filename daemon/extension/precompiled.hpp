@@ -8,8 +8,8 @@
 #include <optional>
 #include <string>
 
+#include "daemon/build/scratch_dir.hpp"
 #include "daemon/extension/job.hpp"
-#include "daemon/files.hpp"
 
 namespace opkiln::daemon {
 

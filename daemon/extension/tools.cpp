@@ -6,7 +6,7 @@
 #include "client/text.hpp"
 #include "daemon/cuda/discovery.hpp"
 #include "daemon/cuda/host_compiler.hpp"
-#include "daemon/cuda/places.hpp"
+#include "daemon/files.hpp"
 #include "daemon/host/libraries.hpp"
 #include "daemon/host/text_compile.hpp"
 

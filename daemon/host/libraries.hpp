@@ -6,7 +6,7 @@
 
 #include "daemon/build/key.hpp"
 #include "daemon/host/system_compiler.hpp"
-#include "daemon/op/compile_options.hpp"
+#include "daemon/inputs/compile_options.hpp"
 
 namespace opkiln::daemon {
 

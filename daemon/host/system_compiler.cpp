@@ -8,9 +8,11 @@
 #include <mutex>
 
 #include "client/error.hpp"
+#include "client/places.hpp"
 #include "client/text.hpp"
+#include "daemon/build/key.hpp"
 #include "daemon/file_digests.hpp"
-#include "daemon/op/compile_options.hpp"
+#include "daemon/words.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -24,7 +26,6 @@ constexpr std::array k_compiler_variables{
 constexpr std::array k_withheld_variables{"CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH",
                                           "DEPENDENCIES_OUTPUT", "SUNPRO_DEPENDENCIES"};
 constexpr size_t k_most_remembered_probes = 256;
-constexpr size_t k_most_shown_output = size_t{64} << 10;
 
 struct CompilerProbe {
   SystemCompiler compiler;
@@ -45,17 +46,11 @@ struct CompilerProbe {
 std::mutex g_probes_mutex;
 std::map<cache::Digest, std::shared_ptr<const CompilerProbe>> g_probes;
 
-std::string rest_of_line(const std::vector<std::string>& lines, std::string_view prefix) {
-  const auto line =
-      std::ranges::find_if(lines, [&](auto& text) { return text.starts_with(prefix); });
-  return line == lines.end() ? "" : line->substr(prefix.size());
-}
-
 // Reads the output of -E -dM -v.
-void read_preprocessor_report(const std::vector<std::string>& lines, CompilerProbe& probe) {
+void read_preprocessor_report(const std::string& report, CompilerProbe& probe) {
   SystemCompiler& compiler = probe.compiler;
   bool in_search_list = false;
-  for (const std::string& line : lines) {
+  for (const std::string& line : client::split(report, "\n")) {
     if (line.starts_with("#define ")) {
       compiler.macros.push_back(line.substr(8, line.find(' ', 8) - 8));
     } else if (line.starts_with("ignoring nonexistent directory ")) {
@@ -67,7 +62,7 @@ void read_preprocessor_report(const std::vector<std::string>& lines, CompilerPro
     }
   }
   const auto value = [&](const char* macro) {
-    return rest_of_line(lines, fmt::format("#define {} ", macro));
+    return client::rest_of_line(report, fmt::format("#define {} ", macro));
   };
   compiler.is_clang = !value("__clang__").empty();
   compiler.label = compiler.is_clang
@@ -79,9 +74,9 @@ void read_preprocessor_report(const std::vector<std::string>& lines, CompilerPro
 
 // Reads the output of -###: the programs that a build would run, and the options that they would
 // get, which shows what a wrapper, a specs file or a config file adds.
-void read_job_list(const std::vector<std::string>& lines, std::vector<std::string>& programs,
+void read_job_list(const std::string& jobs, std::vector<std::string>& programs,
                    std::vector<std::string>& options, SystemCompiler& compiler) {
-  for (const std::string& line : lines) {
+  for (const std::string& line : client::split(jobs, "\n")) {
     const auto words = split_words(line);
     if (!line.starts_with(' ') || words.size() < 2) {
       continue;
@@ -116,7 +111,7 @@ CompilerProbe run_probe(const Session& session, const std::vector<std::string>& 
     question.insert(question.begin(), flags.begin(), flags.end());
     const Outcome outcome = run(compiler_command(session, command, question));
     check_compiled(with_only_errors(outcome), "use the compiler " + client::join(command, " "));
-    return client::split(outcome.output, "\n");
+    return outcome.output;
   };
   CompilerProbe probe{.compiler = {.command = command}};
   probe.files[command[0]] = file_stamp(command[0]);
@@ -129,11 +124,11 @@ CompilerProbe run_probe(const Session& session, const std::vector<std::string>& 
     client::fail("{} does not answer as g++ or clang++ does. Set CXX to one of those.", command[0]);
   }
   const std::string driver =
-      probe.compiler.is_clang ? programs[0] : rest_of_line(jobs, "COLLECT_GCC=");
+      probe.compiler.is_clang ? programs[0] : client::rest_of_line(jobs, "COLLECT_GCC=");
   probe.is_wrapped = file_stamp(find_program(driver, session.caller)) != probe.files[command[0]];
   programs.insert(programs.begin(), {command[0], driver});
   if (!probe.compiler.is_clang) {
-    programs.push_back(ask({"-print-prog-name=ld"}).back());
+    programs.push_back(client::split(ask({"-print-prog-name=ld"}), "\n").back());
   }
   for (size_t index = 0; index < programs.size(); ++index) {
     const std::string path = find_program(programs[index], session.caller);
@@ -143,7 +138,7 @@ CompilerProbe run_probe(const Session& session, const std::vector<std::string>& 
   }
   identity.add("options", options);
   // Debian's clang is a small front to shared libraries, whose build its version line names.
-  identity.add("version", probe.compiler.is_clang ? jobs.front() : "");
+  identity.add("version", probe.compiler.is_clang ? client::rest_of_line(jobs, "") : "");
   probe.compiler.fingerprint = identity.digest();
   return probe;
 }
@@ -179,7 +174,7 @@ std::shared_ptr<const SystemCompiler> probe_system_compiler(const Session& sessi
   Key question = identity;
   question.add("command", command);
   question.add("flags", flags);
-  question.add("PATH", client::variable(session.caller.environment, "PATH").value_or(""));
+  question.add("PATH", program_path(session.caller));
 
   std::unique_lock lock(g_probes_mutex);
   const auto known = g_probes.find(question.digest());
@@ -207,21 +202,9 @@ Command compiler_command(const Session& session, const std::vector<std::string>&
     result.environment.erase(name);
   }
   result.environment["LC_ALL"] = "C";
+  result.environment["PATH"] = program_path(session.caller);
+  result.environment["TMPDIR"] = client::temporary_dir(session.caller);
   return result;
-}
-
-void check_compiled(const Outcome& outcome, const std::string& action) {
-  if (outcome.status == 0) {
-    return;
-  }
-  // gcc's and clang's words for a killed subprocess.
-  const bool killed =
-      outcome.output.find("Killed signal terminated program") != std::string::npos ||
-      outcome.output.find("unable to execute command: Killed") != std::string::npos;
-  client::fail("cannot {}:\n{}{}", action, outcome.output.substr(0, k_most_shown_output),
-               killed ? "The compiler was killed, most likely for lack of memory. Free some or "
-                        "lower MAX_JOBS, and try again."
-                      : "");
 }
 
 }  // namespace opkiln::daemon

@@ -36,7 +36,4 @@ std::shared_ptr<const SystemCompiler> probe_system_compiler(const Session& sessi
 Command compiler_command(const Session& session, const std::vector<std::string>& command,
                          const std::vector<std::string>& arguments);
 
-// Throws Error with the compiler's output if it failed.
-void check_compiled(const Outcome& outcome, const std::string& action);
-
 }  // namespace opkiln::daemon

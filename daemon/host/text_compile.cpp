@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "client/text.hpp"
+#include "daemon/files.hpp"
 #include "daemon/inputs/input_watch.hpp"
 
 namespace opkiln::daemon {

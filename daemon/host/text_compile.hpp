@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "daemon/files.hpp"
+#include "daemon/build/scratch_dir.hpp"
 #include "daemon/host/cpu_target.hpp"
 #include "daemon/host/system_compiler.hpp"
 #include "daemon/words.hpp"

@@ -58,7 +58,7 @@ void IncludeWalk::walk_unreached(const std::vector<std::string>& paths) {
         names.insert(path.substr(folder.size()));
       }
     };
-    std::ranges::for_each(m_roots, [&](const Root& root) { try_folder(root.path + "/"); });
+    std::ranges::for_each(m_roots, [&](const Root& root) { try_folder(root.prefix()); });
     std::ranges::for_each(m_computing_includers,
                           [&](const Place& file) { try_folder(beside(file, "").path(m_roots)); });
     for (const std::string& name : names) {
@@ -80,8 +80,8 @@ void IncludeWalk::note_both_ways(const std::string& path, const FileStamp& stamp
   note({.name = path}, stamp);
   for (size_t index = 0; index < m_roots.size(); ++index) {
     if (const Root& root = m_roots[index];
-        root.role == Root::source && path.starts_with(root.path + "/")) {
-      note({static_cast<std::uint16_t>(index), path.substr(root.path.size() + 1)}, stamp);
+        root.role == Root::source && path.starts_with(root.prefix())) {
+      note({static_cast<std::uint16_t>(index), path.substr(root.prefix().size())}, stamp);
     }
   }
 }

@@ -66,7 +66,7 @@ std::string_view take_inputs_of_one_root(std::string_view& inputs, std::uint16_t
 }  // namespace
 
 std::string Place::path(const Roots& roots) const {
-  return root == k_absolute ? name : roots.at(root).path + "/" + name;
+  return root == k_absolute ? name : roots.at(root).prefix() + name;
 }
 
 std::string encode_inputs(const std::vector<Input>& inputs) {

@@ -26,6 +26,9 @@ struct Root {
   std::string path;
   Role role;
   std::string forced;  // The file in it that -include names, if it is listed for that.
+
+  // What the paths in it start with. To Clang, "//name" is not "/name".
+  std::string prefix() const { return path.ends_with('/') ? path : path + "/"; }
 };
 
 // In search order.

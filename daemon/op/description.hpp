@@ -6,8 +6,8 @@
 
 #include "client/caller.hpp"
 #include "client/requests.hpp"
+#include "daemon/inputs/compile_options.hpp"
 #include "daemon/inputs/include_walk.hpp"
-#include "daemon/op/compile_options.hpp"
 
 namespace opkiln::daemon {
 

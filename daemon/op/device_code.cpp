@@ -6,7 +6,7 @@
 #include "daemon/build/miss.hpp"
 #include "daemon/cuda/arch.hpp"
 #include "daemon/cuda/compile.hpp"
-#include "daemon/cuda/places.hpp"
+#include "daemon/files.hpp"
 #include "daemon/op/device_scan.hpp"
 #include "daemon/op/worker_run.hpp"
 
@@ -72,9 +72,8 @@ class DeviceBuild {
     if (own_toolchain && record.fingerprint != cuda_fingerprint(plan(), m_environment)) {
       return toolchain_differs(plan().toolchain.label(), record);
     }
-    const auto change =
-        first_change(record.inputs, own_toolchain ? toolkit_roots(plan()) : Roots{});
-    return change ? Verdict::other_headers(*change) : Verdict::serves(*rank);
+    return Verdict::serves_unless(
+        first_change(record.inputs, own_toolchain ? toolkit_roots(plan()) : Roots{}), *rank);
   }
 
   Built build() {
@@ -84,7 +83,7 @@ class DeviceBuild {
     built.record.target = plan().target;
     built.record.requirements = {.gpu_target = plan().target, .min_driver = plan().min_driver};
 
-    const ScratchDir scratch(m_session.scratch_parent());
+    const ScratchDir scratch(m_session.caller);
     const std::string folder = scratch / "sources";
     unpack_snapshot(m_snapshot, folder);
     const SourceSet unit = unit_in(folder);

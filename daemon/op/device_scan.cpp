@@ -28,7 +28,7 @@ std::vector<std::string> all_includable_files(const SourceSet& set,
 
 Built scan_device_sources(const Session& session, const OpDescription& op) {
   const SourceSet& set = op.device;
-  const ScratchDir scratch(session.scratch_parent());
+  const ScratchDir scratch(session.caller);
   const InputWatch watch(set.roots, set.sources, set.options.defines);
   WorkerJob job{
       .task = WorkerTask::scan_device,
@@ -55,8 +55,7 @@ Built scan_device_sources(const Session& session, const OpDescription& op) {
 Obtained obtain_device_scan(Builder& builder, const Session& session, const OpDescription& op) {
   // Any worker's scan will do, since each kernel's own build confirms its signature.
   const auto judge = [&](const cache::Record& record) {
-    const auto change = first_change(record.inputs, op.device.roots);
-    return change ? Verdict::other_headers(*change) : Verdict::serves();
+    return Verdict::serves_unless(first_change(record.inputs, op.device.roots));
   };
   Key key = op.device.key("scan");
   key.add("compiler", op.compiler == "nvcc" ? "nvcc" : "auto");

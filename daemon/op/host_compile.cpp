@@ -4,6 +4,7 @@
 
 #include "client/error.hpp"
 #include "client/text.hpp"
+#include "daemon/files.hpp"
 #include "daemon/host/libraries.hpp"
 #include "daemon/host/text_compile.hpp"
 #include "daemon/inputs/input_watch.hpp"
@@ -50,7 +51,7 @@ class HostBuild {
       : m_session(session),
         m_op(op),
         m_target(target),
-        m_scratch(session.scratch_parent()),
+        m_scratch(session.caller),
         m_watch(op.host.roots, op.host.sources, op.host.options.defines) {}
 
   Built build() const {

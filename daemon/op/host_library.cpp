@@ -52,10 +52,8 @@ class HostJudge {
         roots.insert(roots.end(), system_compiler()->roots.begin(), system_compiler()->roots.end());
       }
     }
-    if (const auto change = first_change(record.inputs, roots)) {
-      return Verdict::other_headers(*change);
-    }
-    return Verdict::serves(static_cast<int>(record.requirements.cpu_features.size()));
+    return Verdict::serves_unless(first_change(record.inputs, roots),
+                                  static_cast<int>(record.requirements.cpu_features.size()));
   }
 
  private:
@@ -72,38 +70,33 @@ class HostJudge {
   std::optional<std::shared_ptr<const SystemCompiler>> m_system_compiler;
 };
 
-// The key was made from the files that flags and libraries name, as they were then.
-Built compile_as_keyed(const Session& session, const OpDescription& op, const CpuTarget& target,
-                       const Key& key) {
-  Built built = compile_host(session, op, target);
-  const auto changes = host_key(session, op, target).differences(key.text());
-  if (!changes.empty()) {
-    built.unrepeatable = changes.front() + " while it was compiled";
-  }
-  return built;
-}
-
 }  // namespace
 
-Obtained obtain_host_library(Builder& builder, const Session& session, const OpDescription& op,
-                             const CpuTarget& target) {
-  const Key key = host_key(session, op, target);
-  Obtained library = builder.obtain(
-      session, {.key = key,
-                .op = op.name,
-                .kind = "host",
-                .target = target.name,
-                .circumstances = op.host.folders(),
-                .judge = HostJudge(session, op, target),
-                .build = [&] { return compile_as_keyed(session, op, target, key); }});
-  const std::string unmet = unmet_requirement(library.entry.record->requirements,
-                                              session.caller.cpu, session.caller.glibc);
+void require_runnable(const Session& session, const std::string& name,
+                      const cache::Record& record) {
+  const std::string unmet =
+      unmet_requirement(record.requirements, session.caller.cpu, session.caller.glibc);
   if (session.purpose == Purpose::serve && !unmet.empty()) {
     client::fail(
         "{} was built with flags for another CPU: it {}, and would crash here. Remove its -m "
         "flags.",
-        op.name, unmet);
+        name, unmet);
   }
+}
+
+Obtained obtain_host_library(Builder& builder, const Session& session, const OpDescription& op,
+                             const CpuTarget& target) {
+  const auto make_key = [&] { return host_key(session, op, target); };
+  Obtained library =
+      builder.obtain(session, {.key = make_key(),
+                               .op = op.name,
+                               .kind = "host",
+                               .target = target.name,
+                               .circumstances = op.host.folders(),
+                               .judge = HostJudge(session, op, target),
+                               .build = [&] { return compile_host(session, op, target); },
+                               .remake_key = make_key});
+  require_runnable(session, op.name, *library.entry.record);
   return library;
 }
 

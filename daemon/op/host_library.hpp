@@ -11,4 +11,7 @@ namespace opkiln::daemon {
 Obtained obtain_host_library(Builder& builder, const Session& session, const OpDescription& op,
                              const CpuTarget& target);
 
+// Throws Error if a load would get code that its CPU cannot run.
+void require_runnable(const Session& session, const std::string& name, const cache::Record& record);
+
 }  // namespace opkiln::daemon

@@ -26,7 +26,7 @@ fs::path tidy(const std::string& path) { return fs::path(path).lexically_normal(
 class Layout {
  public:
   explicit Layout(const SourceSet& set)
-      : m_roots(set.roots), m_top(tidy(set.roots.front().path + "/")) {}
+      : m_roots(set.roots), m_top(tidy(set.roots.front().prefix())) {}
 
   void cover(const Place& place) {
     if (!is_op_header(place)) {

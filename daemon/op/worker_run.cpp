@@ -5,7 +5,7 @@
 
 #include "client/error.hpp"
 #include "client/installation.hpp"
-#include "daemon/host/system_compiler.hpp"
+#include "daemon/files.hpp"
 #include "daemon/process.hpp"
 
 namespace opkiln::daemon {

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "daemon/build/scratch_dir.hpp"
 #include "daemon/build/session.hpp"
-#include "daemon/files.hpp"
 #include "daemon/op/description.hpp"
 #include "daemon/worker_job.hpp"
 

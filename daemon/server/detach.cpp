@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/resource.h>
 
 #include <array>
 #include <csignal>
@@ -9,7 +10,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "client/error.hpp"
+#include "client/start_errors.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -36,6 +37,20 @@ void close_inherited_descriptors() {
   point_at_nothing(STDOUT_FILENO);
 }
 
+// What one job chose for itself must not bind the compiles of all others. Hard limits and a cpuset
+// still confine us.
+void leave_job_limits() {
+  cpu_set_t every_core;
+  std::memset(&every_core, 0xff, sizeof every_core);
+  sched_setaffinity(0, sizeof every_core, &every_core);
+  for (const auto resource : {RLIMIT_AS, RLIMIT_CPU, RLIMIT_DATA, RLIMIT_FSIZE}) {
+    rlimit limit{};
+    getrlimit(resource, &limit);
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(resource, &limit);
+  }
+}
+
 }  // namespace
 
 Detachment::Detachment() {
@@ -47,7 +62,7 @@ Detachment::Detachment() {
   std::array<int, 2> ends{};
   const pid_t child = chdir("/") == 0 && pipe2(ends.data(), O_CLOEXEC) == 0 ? fork() : -1;
   if (child < 0) {
-    client::fail("cannot start a process: {}. Raise the limit on processes.", std::strerror(errno));
+    client::fail_to_start("a process", errno);
   }
   if (child > 0) {
     close(ends[1]);
@@ -57,10 +72,7 @@ Detachment::Detachment() {
   close(ends[0]);
   m_holds_parent = client::Descriptor(ends[1]);
   setsid();
-  // A rank that is pinned to one core would pin every compile. A cpuset still confines us.
-  cpu_set_t every_core;
-  std::memset(&every_core, 0xff, sizeof every_core);
-  sched_setaffinity(0, sizeof every_core, &every_core);
+  leave_job_limits();
 }
 
 void Detachment::ready() {

@@ -7,10 +7,11 @@
 
 #include <array>
 #include <csignal>
+#include <set>
 #include <thread>
 
 #include "client/codec.hpp"
-#include "client/error.hpp"
+#include "client/start_errors.hpp"
 #include "daemon/server/answers.hpp"
 #include "daemon/server/log.hpp"
 
@@ -21,6 +22,7 @@ using namespace std::chrono_literals;
 using client::MessageKind;
 
 constexpr int k_stall_seconds = 60;
+constexpr int k_most_thread_attempts = 200;
 
 // Must precede every thread, which inherits the mask.
 client::Descriptor watch_signals() {
@@ -31,7 +33,23 @@ client::Descriptor watch_signals() {
   }
   sigprocmask(SIG_SETMASK, &ending, nullptr);
   signal(SIGPIPE, SIG_IGN);
+  signal(SIGXFSZ, SIG_IGN);
   return client::Descriptor(signalfd(-1, &ending, SFD_CLOEXEC));
+}
+
+// At a limit on threads or memory, others may be about to finish.
+void start_thread(const std::function<void()>& work) {
+  for (int attempt = 1;; ++attempt) {
+    try {
+      std::thread(work).detach();
+      return;
+    } catch (const std::system_error& error) {
+      if (attempt == k_most_thread_attempts) {
+        client::fail_to_start("a thread", error.code().value());
+      }
+      std::this_thread::sleep_for(10ms);
+    }
+  }
 }
 
 }  // namespace
@@ -55,6 +73,10 @@ class Server::Connection {
 
   void send(MessageKind kind, const std::vector<std::string_view>& parts) {
     const std::lock_guard lock(m_sending);
+    // One request looks in the store several times, and meets the same fault each time.
+    if (kind == MessageKind::warning && !m_warnings.emplace(parts.front()).second) {
+      return;
+    }
     if (!client::send_message(m_socket.get(), kind, parts)) {
       shutdown(m_socket.get(), SHUT_RDWR);
     }
@@ -72,6 +94,7 @@ class Server::Connection {
  private:
   client::Descriptor m_socket;
   std::mutex m_sending;
+  std::set<std::string> m_warnings;
 };
 
 Server::Server(Listener& listener, const client::Settings& settings, bool follows_clients)
@@ -80,11 +103,12 @@ Server::Server(Listener& listener, const client::Settings& settings, bool follow
       m_follows_clients(follows_clients),
       m_signals(watch_signals()),
       m_builder(m_store, [this](const std::string& text) { log_line(m_store, text); }),
-      m_idle_seconds(settings.idle_timeout.count()) {}
+      m_idle_seconds(settings.idle_timeout.count()) {
+  start_thread([this] { keep_house(); });
+}
 
 void Server::run() {
   log_line(m_store, "opkiln " OPKILN_VERSION " started");
-  std::thread(&Server::keep_house, this).detach();
   std::array<pollfd, 2> watched{{{m_listener.socket(), POLLIN, 0}, {m_signals.get(), POLLIN, 0}}};
   while (watched[1].revents == 0) {
     const bool woken = poll(watched.data(), watched.size(), m_idle_seconds < 2 ? 20 : 1000) > 0;
@@ -102,7 +126,7 @@ void Server::run() {
   std::_Exit(0);
 }
 
-void Server::accept_clients() try {
+void Server::accept_clients() {
   client::Descriptor socket(accept4(m_listener.socket(), nullptr, nullptr, SOCK_CLOEXEC));
   if (!socket) {
     // Out of descriptors, the client waits in the backlog until others are done.
@@ -117,11 +141,12 @@ void Server::accept_clients() try {
                                                    m_last_active = Clock::now();
                                                    --m_connections;
                                                  });
-    std::thread(&Server::serve, this, connection).detach();
+    try {
+      start_thread([this, connection] { serve(connection); });
+    } catch (const client::Error& error) {
+      connection->send(MessageKind::error, {error.what()});
+    }
   }
-} catch (const std::system_error& error) {
-  log_line(m_store,
-           fmt::format("cannot start a thread, so a client must ask again: {}", error.what()));
 }
 
 void Server::serve(const std::shared_ptr<Connection>& connection) try {

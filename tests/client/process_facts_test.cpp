@@ -28,3 +28,21 @@ TEST_CASE("the tightest CPU quota counts") {
   CHECK(cgroup_cores(root, "4:cpu:/\n") == 1);
   std::filesystem::remove_all(root);
 }
+
+TEST_CASE("the tightest memory limit counts, less what is not page cache") {
+  using opkiln::client::cgroup_free_memory;
+  const auto root = std::filesystem::temp_directory_path() / ("memory" + std::to_string(getpid()));
+  std::filesystem::create_directories(root / "job/step");
+  std::filesystem::create_directories(root / "memory/slurm/job");
+  std::ofstream(root / "job/step/memory.max") << "max\n";
+  CHECK(cgroup_free_memory(root, "0::/job/step\n") == UINT64_MAX);
+
+  std::ofstream(root / "job/memory.max") << "1000\n";
+  std::ofstream(root / "job/memory.stat") << "inactive_anon 1\nanon 300\nfile 600\n";
+  CHECK(cgroup_free_memory(root, "0::/job/step\n") == 700);
+
+  std::ofstream(root / "memory/slurm/job/memory.limit_in_bytes") << "500\n";
+  std::ofstream(root / "memory/slurm/job/memory.stat") << "rss 1\ntotal_rss 100\n";
+  CHECK(cgroup_free_memory(root, "5:cpu,cpuacct:/\n4:memory:/slurm/job\n0::/\n") == 400);
+  std::filesystem::remove_all(root);
+}

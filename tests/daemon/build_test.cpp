@@ -4,20 +4,20 @@
 #include <set>
 #include <thread>
 
+#include "client/runtime/process_facts.hpp"
 #include "client/text.hpp"
 #include "daemon/build/key.hpp"
 #include "daemon/build/slots.hpp"
 #include "daemon/host/cpu_target.hpp"
+#include "daemon/inputs/compile_options.hpp"
 #include "daemon/inputs/directives.hpp"
 #include "daemon/inputs/input_watch.hpp"
-#include "daemon/op/compile_options.hpp"
 #include "daemon/op/variants.hpp"
+#include "daemon/words.hpp"
 #include "tests/support/catch.hpp"
 
 namespace opkiln::daemon {
 namespace {
-
-using Words = std::vector<std::string>;
 
 std::string included_by(std::string_view text) {
   Words names;
@@ -112,7 +112,7 @@ TEST_CASE("compiles are bounded by memory as well as by cores") {
     return std::ranges::max(seen);
   };
   CHECK(most_at_once(3, 1) <= 3);
-  CHECK(most_at_once(32, 2 * available_memory()) == 1);
+  CHECK(most_at_once(32, 2 * client::available_memory()) == 1);
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include "cache/team/catalog.hpp"
 #include "cache/trust.hpp"
 #include "client/descriptor.hpp"
-#include "daemon/files.hpp"
+#include "daemon/build/scratch_dir.hpp"
 #include "daemon/inputs/inputs.hpp"
 #include "tests/fuzz/fuzzer.hpp"
 
@@ -109,7 +109,7 @@ void decode_bundle(std::string_view input) {
 }
 
 Seeds bundle_seeds() {
-  const daemon::ScratchDir folder("/tmp");
+  const daemon::ScratchDir folder(client::Caller{});
   Seeds seeds;
   for (const int entries : {0, 1, 2}) {
     cache::BundleWriter writer(folder / "bundle");

@@ -1,4 +1,4 @@
-#include "daemon/access.hpp"
+#include "daemon/build/access.hpp"
 
 #include <fmt/core.h>
 

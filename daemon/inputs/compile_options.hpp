@@ -42,7 +42,4 @@ struct CompileOptions {
 // -I and its like for `roots`, and flags that keep them out of __FILE__.
 std::vector<std::string> root_arguments(const Roots& roots);
 
-// Splits at blanks, but for those in quotes or after a backslash. Nothing is expanded.
-std::vector<std::string> split_words(std::string_view text);
-
 }  // namespace opkiln::daemon

@@ -1,8 +1,7 @@
-#include "daemon/op/compile_options.hpp"
+#include "daemon/inputs/compile_options.hpp"
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <deque>
 #include <utility>
 
@@ -10,6 +9,7 @@
 #include "client/text.hpp"
 #include "daemon/file_digests.hpp"
 #include "daemon/files.hpp"
+#include "daemon/words.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -225,31 +225,7 @@ std::vector<std::string> root_arguments(const Roots& roots) {
       }
     }
     if (root.role != Root::toolchain && root.path.find('=') == std::string::npos) {
-      words.push_back("-ffile-prefix-map=" + root.path + "/=");
-    }
-  }
-  return words;
-}
-
-std::vector<std::string> split_words(std::string_view text) {
-  std::vector<std::string> words;
-  bool in_word = false;
-  char quote = 0;
-  for (size_t at = 0; at < text.size(); ++at) {
-    const char c = text[at];
-    if (quote == 0 && std::isspace(static_cast<unsigned char>(c))) {
-      in_word = false;
-      continue;
-    }
-    if (!std::exchange(in_word, true)) {
-      words.emplace_back();
-    }
-    if (c == '\\' && quote != '\'' && at + 1 < text.size()) {
-      words.back() += text[++at];
-    } else if (quote == 0 ? c == '"' || c == '\'' : c == quote) {
-      quote = quote == 0 ? c : '\0';
-    } else {
-      words.back() += c;
+      words.push_back("-ffile-prefix-map=" + root.prefix() + "=");
     }
   }
   return words;

@@ -8,11 +8,9 @@
 #include <utility>
 #include <vector>
 
-namespace opkiln::daemon {
+#include "daemon/file_digests.hpp"
 
-// Differs after any change to the files or folders. Nothing if one changed so lately that a further
-// change could fall within the same tick of its file system's clock.
-std::optional<std::string> settled_state(const std::vector<std::string>& paths);
+namespace opkiln::daemon {
 
 template <class Value>
 class FileMemo {
@@ -21,7 +19,7 @@ class FileMemo {
   // nothing is remembered.
   template <class Learn>
   Value get(const std::vector<std::string>& paths, const Learn& learn) {
-    const std::optional<std::string> state = settled_state(paths);
+    const std::optional<Stamps> state = settled_stamps(paths);
     if (!state) {
       return learn();
     }
@@ -45,7 +43,7 @@ class FileMemo {
   static constexpr std::size_t k_capacity = 1024;
 
   std::mutex m_mutex;
-  std::map<std::vector<std::string>, std::pair<std::string, Value>> m_known;
+  std::map<std::vector<std::string>, std::pair<Stamps, Value>> m_known;
 };
 
 }  // namespace opkiln::daemon
