@@ -1,7 +1,9 @@
 import os
 
 import pytest
+from support.compilers import WatchedCompiler
 from support.devices import cuda_device, device, driver, place  # noqa: F401
+from support.kiln import Kiln
 from support.node import Node
 
 
@@ -31,3 +33,13 @@ def make_node(tmp_path):
 @pytest.fixture
 def node(make_node):
     return make_node()
+
+
+@pytest.fixture
+def kiln(node, monkeypatch):
+    return Kiln(node, monkeypatch)
+
+
+@pytest.fixture
+def watched(node):
+    return WatchedCompiler(node)

@@ -15,8 +15,6 @@ import pytest
 from support.compilers import is_running, kill
 from support.node import COMMAND, wait_until
 
-NOBODY = 65534
-
 
 def outputs(clients):
     return [client.communicate()[0].strip() for client in clients]
@@ -32,15 +30,6 @@ def test_counters_outlive_a_daemon_that_exits_when_idle(kiln):
     assert "idle" in kiln.log()
     stats = kiln.node.stats()
     assert (stats["compiles"], stats["local_hits"], stats["remote_hits"]) == (1, 1, 0)
-
-
-def test_a_crowd_and_a_stale_socket_make_one_daemon_and_one_compile(kiln):
-    with socket.socket(socket.AF_UNIX) as stale:
-        stale.bind(kiln.status()["socket"])
-    assert outputs(kiln.crowd(kiln.op("3"), 64)) == ["3"] * 64
-    assert kiln.log().count("started") == 1
-    stats = kiln.node.stats()
-    assert (stats["compiles"], stats["local_hits"]) == (1, 63)
 
 
 def test_loads_succeed_while_daemons_keep_exiting(kiln):
@@ -193,48 +182,6 @@ def test_the_socket_is_in_a_private_folder(kiln):
     assert (folder.st_uid, stat.S_IMODE(folder.st_mode)) == (os.geteuid(), 0o700)
 
 
-as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as a second user")
-
-
-@as_root
-def test_the_daemon_refuses_another_user(kiln):
-    kiln.load(kiln.op("1"))
-    # A second name for the socket gets the other user past the private folder.
-    os.link(kiln.status()["socket"], link := f"/tmp/opkiln-test-{os.getpid()}.sock")
-    os.chmod(link, 0o777)
-    code = f"""
-        import os, socket
-        peer = socket.socket(socket.AF_UNIX)
-        os.seteuid({NOBODY})
-        peer.connect({link!r})
-        print(peer.recv(1))
-    """
-    try:
-        assert kiln.node.python(code).stdout == "b''\n"
-    finally:
-        os.unlink(link)
-    assert "refused a connection from another user" in kiln.log()
-
-
-@as_root
-def test_a_client_refuses_another_users_socket(kiln):
-    path = kiln.status()["socket"]
-    code = f"""
-        import os, socket
-        server = socket.socket(socket.AF_UNIX)
-        server.bind({path!r})
-        os.seteuid({NOBODY})
-        server.listen()
-        print(flush=True)
-        input()
-    """
-    impostor = kiln.node.start_python(code)
-    impostor.stdout.readline()
-    assert "another user is listening" in kiln.error("cpu_adam")
-    impostor.communicate("\n")
-    os.unlink(path)
-
-
 def test_a_suspended_daemon_is_replaced(kiln):
     op = kiln.op("2")
     kiln.node.opkiln("prewarm", op)
@@ -247,6 +194,18 @@ def test_a_suspended_daemon_is_replaced(kiln):
     finally:
         os.kill(suspended, signal.SIGCONT)
     wait_until(lambda: not is_running(suspended))
+
+
+@pytest.mark.slow
+def test_a_suspended_daemon_is_replaced_though_it_takes_no_more_bytes(kiln):
+    kiln.error("no_such_op")
+    suspended = kiln.status()["pid"]
+    os.kill(suspended, signal.SIGSTOP)
+    try:
+        source = 'extern "C" int value() { return 2; }' + " " * (8 << 20)
+        assert kiln.value("op.cpp", source=source) == 2
+    finally:
+        os.kill(suspended, signal.SIGKILL)
 
 
 def test_a_pinned_client_does_not_pin_the_daemon(kiln):

@@ -94,10 +94,23 @@ def test_a_killed_compiler_is_not_remembered_as_a_source_error(kiln, watched):
     assert kiln.value(op) == 1
 
 
-def test_a_compilers_flood_of_output_is_cut_short(kiln, watched):
-    watched.does("before", "yes noise | head -c 50000000; exit 1")
-    message = kiln.error(kiln.op("1", compiler="system"))
-    assert "noise" in message and len(message) < 100_000
+def test_a_compiler_that_prints_without_end_is_stopped(kiln, watched):
+    op = kiln.op("1", compiler="system")
+    watched.does("before", "yes noise")
+    message = kiln.error(op)
+    assert "printed over 64 MiB" in message and "noise" in message and len(message) < 100_000
+    watched.does("before", "")
+    assert kiln.value(op) == 1
+
+
+def test_a_hung_compiler_does_not_keep_the_only_core(kiln, watched):
+    watched.does("before", "sleep 600")
+    client = kiln.start(kiln.op("1", compiler="system"), MAX_JOBS=1)
+    hung = watched.wait_for(1)
+    assert kiln.value(kiln.op("2", "other"), {"MAX_JOBS": 1}) == 2
+    assert is_running(hung)
+    client.kill()
+    client.communicate()
 
 
 def test_another_compiler_does_not_wait_for_an_abandoned_one(kiln, watched):
