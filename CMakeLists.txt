@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
-project(opkiln VERSION 0.1.0 LANGUAGES C CXX)
+project(opkiln VERSION 0.1.0 LANGUAGES NONE)
+include(packaging/dependencies.cmake)
 
 option(OPKILN_TESTS "Build the tests" OFF)
 option(OPKILN_PYTHON "Build the Python package" ON)
@@ -17,8 +18,6 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-
-include(packaging/dependencies.cmake)
 
 # Designated initialisers leave members at their defaults on purpose.
 add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${OPKILN_WERROR}>:-Werror>

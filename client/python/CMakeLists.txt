@@ -1,5 +1,5 @@
 find_package(Python 3.8 QUIET COMPONENTS Interpreter Development.Module)
-opkiln_require(Python_FOUND "Python's headers")
+opkiln_require("Python's headers" Python_FOUND)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(opkiln_native MODULE ${sources})

@@ -51,10 +51,18 @@ def test_pip_install_from_the_checkout(node, main_job):
     check_installation(environment, node, main_job)
 
 
-def test_a_missing_build_dependency_names_the_packages(node):
-    options = ["-GNinja", "-DCMAKE_DISABLE_FIND_PACKAGE_SQLite3=ON"]
-    message = node.run("cmake", "-S", ROOT, "-B", "build", *options, status=1).stderr
-    assert "needs SQLite3" in message
+@pytest.mark.parametrize(
+    ("option", "missing"),
+    [
+        ("OPKILN_ANY_COMPILER=OFF", "a C++ compiler"),
+        ("CMAKE_DISABLE_FIND_PACKAGE_SQLite3=ON", "SQLite3"),
+        ("OPKILN_LLVM_ROOT=/nowhere", "LLVM"),
+    ],
+)
+def test_a_missing_build_dependency_names_the_packages(node, option, missing):
+    configure = ["cmake", "-S", ROOT, "-B", "build", "-GNinja", f"-D{option}"]
+    message = node.run(*configure, status=1, CXX=None).stderr
+    assert f"needs {missing}" in message
     assert "apt-get install" in message
     assert "libsqlite3-dev" in message
 

@@ -45,7 +45,8 @@ def system(request, wheel, tmp_path_factory):
     """With the wheel, its extras and NumPy in /wheels."""
     folder = tmp_path_factory.mktemp(request.param)
     is_oldest = request.param == "oldest"
-    root = roots.oldest(folder) if is_oldest else roots.debian(folder, "python3-venv")
+    # NumPy and NVRTC need the C++ runtime.
+    root = roots.oldest(folder) if is_oldest else roots.debian(folder, "python3-venv", "libstdc++6")
     ask = "import os, sys; print('%d.%d' % sys.version_info[:2], os.confstr('CS_GNU_LIBC_VERSION'))"
     python, _, glibc = root.new_user("asker").run(root.python, "-c", ask).stdout.split()
     assert not is_oldest or (python, glibc) == ("3.8", "2.28")
@@ -60,7 +61,7 @@ def system(request, wheel, tmp_path_factory):
 def user_with(system, name, *packages):
     user = system.new_user(name)
     user.run(system.python, "-m", "venv", "env")
-    user.run("env/bin/pip", "install", "--no-index", "--find-links=/wheels", *packages)
+    user.run("env/bin/pip", "install", "--no-index", "--no-compile", "-f", "/wheels", *packages)
     return user
 
 

@@ -65,7 +65,7 @@ def oldest(folder):
     shutil.copytree(glibc, root / "lib64", symlinks=True, ignore=shutil.ignore_patterns("*.a"))
     for name in ("libz.so.1", "libgcc_s.so.1"):
         shutil.copy(python / "lib" / name, root / "lib64")
-    # Only NVRTC 11 needs this.
+    # NVRTC needs this.
     shutil.copy(conda_package("libstdcxx", "14") / "lib/libstdc++.so.6", root / "lib64")
     shutil.copytree(python, root / "opt/python", symlinks=True)
     for name in ("dev", "proc", "tmp"):
