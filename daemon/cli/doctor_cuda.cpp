@@ -88,9 +88,9 @@ void examine_cuda(DoctorSection& section) {
                   {"gpus", Json::array()},
                   {"no_gpu_because", report.problem},
                   {"toolchains", Json::array()}};
-  section.rows.emplace_back("driver", report.driver != 0
-                                          ? "for CUDA " + driver + ", which is no toolkit's version"
-                                          : "none");
+  section.rows.emplace_back(
+      "driver",
+      report.driver != 0 ? "for CUDA " + driver + " (its own number, not a toolkit's)" : "none");
   if (report.gpus.empty()) {
     section.rows.emplace_back("GPUs", "none: " + report.problem);
   }

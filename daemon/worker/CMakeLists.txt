@@ -2,7 +2,8 @@ set(kept_targets X86 AArch64)
 
 function(llvm_config variable)
   execute_process(COMMAND ${OPKILN_LLVM_ROOT}/bin/llvm-config ${ARGN} OUTPUT_VARIABLE words
-                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+                  OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE status)
+  opkiln_require("all of LLVM's static libraries" status EQUAL 0)
   separate_arguments(words)
   set(${variable} ${words} PARENT_SCOPE)
 endfunction()
