@@ -102,8 +102,11 @@ Descriptor connect_or_start(const std::string& socket, const std::string& store,
   const std::string lock_path = parent_of(socket) + "/start.lock";
   const Descriptor lock(open(lock_path.c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0600));
   const auto patience = Clock::now() + 5s;
-  while (lock && flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && Clock::now() < patience) {
-    std::this_thread::sleep_for(5ms);
+  // Hundreds that poll quickly would take the cores from the daemon that they wait for.
+  for (auto pause = 4ms;
+       lock && flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && Clock::now() < patience;
+       pause = std::min(pause * 2, 64ms)) {
+    std::this_thread::sleep_for(pause);
     wait.tick();
     if (Descriptor connection = connect_to(socket)) {
       return connection;

@@ -1,27 +1,18 @@
 #include "client/places.hpp"
 
 #include <sys/stat.h>
-#include <sys/statfs.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <cstdint>
 
 #include "client/error.hpp"
+#include "client/file_systems.hpp"
 #include "client/installation.hpp"
 #include "client/text.hpp"
 
 namespace opkiln::client {
 namespace {
-
-// statfs types of NFS, Lustre, GPFS, CIFS, SMB2, Ceph, BeeGFS, AFS, PanFS and Weka.
-constexpr std::array<std::uint32_t, 10> k_network_file_systems{
-    0x6969,     0x0BD00BD0, 0x47504653, 0xFF534D42, 0xFE534D42,
-    0x00C36400, 0x19830326, 0x5346414F, 0xAAD7AAEA, 0x18031977};
-
-constexpr std::uint64_t k_ample_bytes = 32 << 20;
 
 // Empty if neither the variable nor HOME is an absolute path.
 std::string xdg_dir(const Caller& caller, const char* name, const char* under_home) {
@@ -33,17 +24,7 @@ std::string xdg_dir(const Caller& caller, const char* name, const char* under_ho
   return home.starts_with('/') ? absolute("opkiln", home + "/" + under_home) : "";
 }
 
-bool is_on_network(const std::string& existing) {
-  struct statfs info{};
-  return statfs(existing.c_str(), &info) == 0 &&
-         std::ranges::count(k_network_file_systems, static_cast<std::uint32_t>(info.f_type)) > 0;
-}
-
-bool has_room(const std::string& folder) {
-  struct statfs info{};
-  return statfs(folder.c_str(), &info) == 0 && info.f_bavail * info.f_bsize >= k_ample_bytes;
-}
-
+// Adds the last resorts, if their paths leave room for a socket's name.
 std::vector<std::string> with_folders_from(const Caller& caller, std::vector<std::string> folders) {
   for (const char* name : {"XDG_RUNTIME_DIR", "TMPDIR"}) {
     const std::string folder = variable(caller.environment, name).value_or("");
@@ -114,7 +95,8 @@ std::string store_dir(const Caller& caller, const std::string& chosen) {
     // Root in a container can write a user's mounted store, but must not run code from it.
     struct stat info{};
     const bool is_anothers = stat(usual.c_str(), &info) == 0 && info.st_uid != geteuid();
-    if (!is_anothers && !is_on_network(existing) && access((existing + "/").c_str(), W_OK) == 0) {
+    if (!is_anothers && !may_be_on_network(existing) &&
+        access((existing + "/").c_str(), W_OK) == 0) {
       return usual;
     }
   }
@@ -126,7 +108,7 @@ std::string frozen_store_dir(const Caller& caller) {
   struct stat info{};
   const bool is_trusted = stat(usual.c_str(), &info) == 0 && (info.st_mode & 022) == 0 &&
                           (info.st_uid == geteuid() || info.st_uid == 0);
-  return is_trusted && access(usual.c_str(), W_OK) != 0 && !is_on_network(usual) &&
+  return is_trusted && access(usual.c_str(), W_OK) != 0 && !may_be_on_network(usual) &&
                  access((usual + "/store.db").c_str(), R_OK) == 0
              ? usual
              : "";

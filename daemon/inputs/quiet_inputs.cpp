@@ -4,10 +4,8 @@
 #include <poll.h>
 #include <sys/inotify.h>
 #include <sys/stat.h>
-#include <sys/statfs.h>
 
 #include <algorithm>
-#include <array>
 #include <fstream>
 #include <list>
 #include <map>
@@ -15,6 +13,7 @@
 #include <set>
 
 #include "client/descriptor.hpp"
+#include "client/file_systems.hpp"
 #include "daemon/file_digests.hpp"
 #include "daemon/inputs/inputs.hpp"
 
@@ -23,16 +22,6 @@ namespace {
 
 constexpr size_t k_fewest_input_bytes = 4096;  // About 80 headers.
 constexpr size_t k_most_quiet_sets = 64;
-
-// statfs types of ext4, XFS, Btrfs, tmpfs, overlayfs, ZFS and F2FS.
-constexpr std::array<std::uint32_t, 7> k_local_file_systems{
-    0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630, 0x2FC12FC1, 0xF2F52010};
-
-bool is_local(const std::string& path) {
-  struct statfs info{};
-  return statfs(path.c_str(), &info) == 0 &&
-         std::ranges::count(k_local_file_systems, static_cast<std::uint32_t>(info.f_type)) > 0;
-}
 
 // Editors and file servers need watches too.
 size_t share_of_watches() {
@@ -111,7 +100,7 @@ class QuietSets {
   bool start_watching(const Input& input, QuietSet& set) {
     const std::string path = set.folder + "/" + input.place.name;
     const auto [folder, is_new] = set.folders.try_emplace(path.substr(0, path.rfind('/')));
-    if (is_new && is_local(folder->first)) {
+    if (is_new && client::is_on_local_disk(folder->first)) {
       folder->second = folder_stamp(folder->first);
       set.is_settled &= !folder->second || has_settled(*folder->second, file_clock_ns());
     }
@@ -165,7 +154,7 @@ std::optional<std::string> check_unless_quiet(std::string_view inputs, const std
     return check(*unwatched);
   }
   auto change = check(inputs);
-  if (!change && is_local(folder)) {
+  if (!change && client::is_on_local_disk(folder)) {
     sets.watch(inputs, folder, check);
   }
   return change;

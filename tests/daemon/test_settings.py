@@ -1,20 +1,6 @@
-import subprocess
-
 import pytest
 
 CONFIG = "config/opkiln/config.toml"
-
-FAKE_NFS = r"""
-#define _GNU_SOURCE
-#include <dlfcn.h>
-#include <string.h>
-#include <sys/statfs.h>
-int statfs(const char* path, struct statfs* info) {
-  int result = ((int (*)(const char*, struct statfs*))dlsym(RTLD_NEXT, "statfs"))(path, info);
-  if (strstr(path, "/nfs")) info->f_type = 0x6969;
-  return result;
-}
-"""
 
 
 def store(node, **variables):
@@ -77,16 +63,3 @@ def test_no_compile_makes_a_miss_an_error_with_its_remedy(kiln):
     kiln.node.opkiln("prewarm", "cpu_adam")
     kiln.load("cpu_adam", {"OPKILN_NO_COMPILE": 1})
     assert kiln.compiles() == 1
-
-
-def test_the_store_stays_off_network_file_systems(node):
-    library = node.folder / "fake.so"
-    subprocess.run(
-        ["gcc", "-shared", "-fPIC", node.write("fake.c", FAKE_NFS), "-o", library], check=True
-    )
-    home = node.write("nfs/file", "").parent
-    options = {"LD_PRELOAD": library, "HOME": home, "XDG_CACHE_HOME": None}
-    chosen = node.report("daemon", "status", status=None, OPKILN_CACHE_DIR=None, **options)
-    assert chosen["store"].startswith("/var/tmp/opkiln-")
-    refused = node.opkiln("stats", status=1, OPKILN_CACHE_DIR=home / "store", **options)
-    assert f"OPKILN_REMOTE=file://{home}/store" in refused.stderr

@@ -19,6 +19,7 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as a s
 
 def layout(shared):
     words = ["--die-with-parent", "--unshare-pid", "--proc", "/proc", "--dev", "/dev"]
+    words += ["--dev-bind-try", "/dev/fuse", "/dev/fuse"]
     for folder in ("/tmp", "/var/tmp", "/dev/shm"):
         words += ["--perms", "1777", "--tmpfs", folder]
     for folder in ("/usr", "/etc", "/bin", "/lib", "/lib64", sys.base_prefix, CHECKOUT):

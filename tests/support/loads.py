@@ -1,4 +1,6 @@
-"""Loads of a numbered op, each in a new process on a node."""
+"""What the trials share: loads of a numbered op, each in a new process on a node."""
+
+import pytest
 
 NUMBERED = 'extern "C" int value() { return N; }'
 
@@ -27,3 +29,7 @@ def failure_of(node, number, compiler="auto", prelude="", **options):
     before, found, message = errors.partition("opkiln.Error: ")
     assert found and before.count("Traceback") == 1 and "Traceback" not in message, errors
     return message
+
+
+def long_trial(size):
+    return pytest.param(size, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])

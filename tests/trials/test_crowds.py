@@ -10,12 +10,16 @@ from pathlib import Path
 import opkiln
 import pytest
 from support.container import as_root
+from support.loads import long_trial
 
 SIZE = 256
 
 # Each line of input is a number, for which a crowd loads an op that nobody has built.
 CROWDS = """
 import os, sys, opkiln
+
+# So many reports of progress would fill a pipe.
+os.dup2(os.open("errors", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
 
 def member(gate, number):
     os.read(gate, 1)
@@ -32,24 +36,24 @@ for number in range(int(sys.argv[2])):
     print("ready", flush=True)
     input()
     os.close(opener)
+    os.close(gate)
     print(sum(os.wait()[1] == 0 for _ in range(int(sys.argv[1]))), flush=True)
 """
 
 
 class Crowds:
     def __init__(self, node, size=SIZE, rounds=1, **variables):
-        self.size = size
+        self.size, self.errors = size, node.folder / "errors"
         self.leader = node.start(sys.executable, "-c", CROWDS, size, rounds, **variables)
 
     def gather(self):
-        assert self.leader.stdout.readline() == "ready\n", self.leader.stderr.read()
+        assert self.leader.stdout.readline() == "ready\n", self.errors.read_text()
 
     def release(self):
         print(file=self.leader.stdin, flush=True)
 
     def check(self):
-        if int(self.leader.stdout.readline()) != self.size:
-            pytest.fail(self.leader.communicate("")[1])
+        assert int(self.leader.stdout.readline()) == self.size, self.errors.read_text()
 
 
 def together(*crowds):
@@ -73,22 +77,27 @@ def test_a_cold_crowd(kiln, has_stale_socket):
     assert (stats["compiles"], stats["local_hits"]) == (1, SIZE - 1)
 
 
-@pytest.mark.parametrize("rounds", [3, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [3, long_trial(100)])
 def test_crowds_at_the_moment_of_idle_exit(kiln, rounds):
+    """Each crowd comes later if the last met the old daemon, and earlier if it did not."""
     idle, choose = 0.05, random.Random(3)
-    crowds = Crowds(kiln.node, rounds=rounds)
-    met_no_daemon = 0
+    crowds, delay, too_late = Crowds(kiln.node, rounds=rounds), idle, 0
     for _ in range(rounds):
         crowds.gather()
-        kiln.error("no_such_op", {"OPKILN_IDLE_TIMEOUT": idle})
+        # The first request sets the timeout, and the second has the daemon look at its clock often.
+        for _ in range(2):
+            kiln.error("no_such_op", {"OPKILN_IDLE_TIMEOUT": idle})
         before = daemons_started(kiln.node.store)
-        time.sleep(idle + choose.uniform(-0.02, 0.02))
+        time.sleep(max(delay, 0))
         crowds.release()
         crowds.check()
-        assert daemons_started(kiln.node.store) - before <= 1
-        met_no_daemon += daemons_started(kiln.node.store) - before
+        started = daemons_started(kiln.node.store) - before
+        assert started <= 1
+        too_late += started
+        delay += choose.uniform(0, -0.005 if started else 0.005)
     assert kiln.compiles() == rounds
-    print(f"{met_no_daemon} of {rounds} crowds came too late for the old daemon")
+    print(f"{too_late} of {rounds} crowds came too late for the old daemon")
+    assert rounds < 100 or 0 < too_late < rounds
 
 
 def test_two_versions_on_one_store(node, tmp_path):

@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 from support.compilers import kill
 from support.container import as_root
-from support.loads import NUMBERED, failure_of, load_number
+from support.loads import NUMBERED, failure_of, load_number, long_trial
 from support.node import wait_until
 
 STORE = "/home/.cache/opkiln"
@@ -115,7 +115,7 @@ def truncate(store, choose):
         os.truncate(store / name, choose.choice([0, 5000]))
 
 
-@pytest.mark.parametrize("rounds", [8, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [8, long_trial(200)])
 @pytest.mark.parametrize("harm", [delete, overwrite, truncate])
 def test_a_store_that_is_harmed_while_in_use(node, harm, rounds):
     code = f"""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from support.compilers import is_running
+from support.loads import long_trial
 from support.node import wait_until
 
 # Each op has 16 KiB of its own that do not compress, so that a small store must evict.
@@ -53,7 +54,7 @@ class Trial:
     def __init__(self, node, seed, ops):
         self.node, self.random, self.ops = node, random.Random(seed), ops
         self.workers, self.kills = set(), {"client": 0, "daemon": 0, "worker": 0}
-        node.write("noise.cpp", SOURCE)
+        self.source = node.write("noise.cpp", SOURCE)
         node.write("loaded", "")
         self.clients = [self.start_client() for _ in range(3)]
 
@@ -83,6 +84,14 @@ class Trial:
         errors = client.communicate()[1]
         assert client.returncode == -signal.SIGKILL, errors
 
+    def check_all_are_served_by(self, node):
+        code = f"""
+            import opkiln
+            for number in {sorted(set(self.loaded()))}:
+                opkiln.load_op({str(self.source)!r}, defines={{"N": number}})
+        """
+        node.python(code, OPKILN_NO_COMPILE=1)
+
     def run(self, rounds):
         try:
             for _ in range(rounds):
@@ -100,7 +109,7 @@ class Trial:
         print(f"{len(self.loaded())} loads; kills: {self.kills}")
 
 
-@pytest.fixture(params=[25, pytest.param(500, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])])
+@pytest.fixture(params=[25, long_trial(500)])
 def rounds(request):
     return request.param
 
@@ -117,17 +126,14 @@ def test_kills_under_eviction_and_uploads(make_node, tmp_path, rounds):
         **team,
     )
     node.opkiln("keygen", tmp_path / "k")
-    Trial(node, 1, 2 * rounds).run(rounds)
-    assert list((tmp_path / "team/v1/keys").iterdir())
+    trial = Trial(node, 1, 2 * rounds)
+    trial.run(rounds)
+    node.opkiln("prewarm", "cpu_adam")  # Returns once the queue of uploads is empty.
+    trial.check_all_are_served_by(make_node(**team))
 
 
 def test_kills_lose_no_build_that_a_client_was_given(make_node, tmp_path, rounds):
     node = make_node(TMPDIR=str(tmp_path))
     trial = Trial(node, 2, 10**6)
     trial.run(rounds)
-    code = f"""
-        import opkiln
-        for number in {trial.loaded()}:
-            opkiln.load_op("noise.cpp", defines={{"N": number}})
-    """
-    node.python(code, OPKILN_NO_COMPILE=1)
+    trial.check_all_are_served_by(node)

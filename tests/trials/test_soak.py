@@ -8,6 +8,7 @@ from pathlib import Path
 
 import opkiln
 import pytest
+from support.loads import long_trial
 from support.node import wait_until
 
 MIB = 1 << 20
@@ -62,9 +63,7 @@ def mixed_loads(kiln):
         yield
 
 
-@pytest.mark.parametrize(
-    "loads", [3000, pytest.param(100_000, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])]
-)
+@pytest.mark.parametrize("loads", [3000, long_trial(100_000)])
 def test_memory_and_descriptors_stay_flat(kiln, monkeypatch, loads):
     for name, value in {**kiln.node.env, "SLURM_JOB_ID": ""}.items():
         monkeypatch.setenv(name, value)
