@@ -57,6 +57,17 @@ def test_the_clients_layers_do_not_look_up():
         assert target is None or layer(target) <= layer(file), f"{file} includes {target}"
 
 
+def test_the_daemons_folders_do_not_look_up():
+    order = ["build", "inputs", "cuda", "host", "op", "extension", "prewarm", "server", "cli"]
+
+    def layer(path):
+        top, folder = path.split("/")[:2]
+        return order.index(folder) if top == "daemon" and folder in order else -1
+
+    for file, _, target in includes("daemon"):
+        assert target is None or layer(target) <= layer(file), f"{file} includes {target}"
+
+
 def test_kernels_need_no_header_and_the_client_no_large_library():
     assert not [(file, name) for file, name, target in includes("kernels") if target is None]
     outside = {name for _, name, target in includes("client") if target is None}
