@@ -50,9 +50,9 @@ std::string Catalog::encode() const {
 Catalog Catalog::decode(std::string_view compressed) {
   const std::string bytes = decompress(compressed, k_max_catalog_size);
   Decoder decoder(bytes, k_catalog_header);
-  Catalog catalog{.next_slot = decoder.number(INT32_MAX)};
+  Catalog catalog{.next_slot = decoder.number()};
   for (std::uint64_t left = decoder.number(k_max_holes); left > 0; --left) {
-    catalog.holes.insert(decoder.number(catalog.next_slot));
+    catalog.holes.insert(decoder.number());
   }
   for (std::uint64_t left = decoder.number(k_max_records_per_key); left > 0; --left) {
     catalog.records.push_back(SignedRecord::decode(decoder));

@@ -55,6 +55,7 @@ def test_nothing_is_reported(sanitizer, tmp_path):
     reports.chmod(0o1777)  # Some tests act as another user.
 
     environment = {**os.environ, "PYTHONPATH": str(folder / "site")}
+    environment.pop("MAX_JOBS", None)  # It is meant for the build, not for the daemons.
     command = [Path(sys.executable).with_name("opkiln"), "--version"]
     asking = {
         **environment,

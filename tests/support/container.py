@@ -24,7 +24,7 @@ def layout(shared):
         words += ["--perms", "1777", "--tmpfs", folder]
     for folder in ("/usr", "/etc", "/bin", "/lib", "/lib64", sys.base_prefix, CHECKOUT):
         words += ["--dir", folder, "--ro-bind-try", folder, folder]
-    for folder in shared:
+    for folder in (*shared, *CHECKOUT.glob("build-*/reports")):  # Sanitizers write to those.
         words += ["--dir", folder, "--bind", folder, folder]
     return words
 

@@ -43,6 +43,7 @@ def test_nothing_is_writable(box):
 
 
 @as_root
+@pytest.mark.unsanitized
 def test_no_proc(box):
     box.mount("/proc")
     assert "needs /proc" in failure_of(box, 1)
@@ -81,6 +82,7 @@ def test_root_only_in_a_user_namespace(box):
 
 @as_root
 @pytest.mark.parametrize("processes", [1, 2, 3, 4, pytest.param(5, marks=pytest.mark.slow)])
+@pytest.mark.unsanitized
 def test_too_few_processes(box, processes):
     box.user = 4400 + processes
     prelude = limit("NPROC", (processes, processes))
@@ -108,6 +110,7 @@ ODD_PROCESSES = {
 
 
 @pytest.mark.parametrize("oddity", ODD_PROCESSES)
+@pytest.mark.unsanitized
 def test_an_odd_process(node, oddity):
     works_and_is_kept(node, f"import atexit, os, signal\n{ODD_PROCESSES[oddity]}\n")
     assert (node.store / "daemon.log").read_text().count(" started\n") == 1

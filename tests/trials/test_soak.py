@@ -11,6 +11,8 @@ import pytest
 from support.loads import long_trial
 from support.node import wait_until
 
+pytestmark = pytest.mark.unsanitized
+
 MIB = 1 << 20
 IDLE_THREADS = 2
 
