@@ -2,11 +2,14 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support.compilers import is_running
+from support.node import wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 SANITIZERS = {
@@ -42,31 +45,37 @@ def complete_installation(package):
             subprocess.run(["cp", "-a", "--remove-destination", part, package], check=True)
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(7200)
-@pytest.mark.parametrize("sanitizer", SANITIZERS)
-def test_nothing_is_reported(sanitizer, tmp_path):
-    folder = ROOT / f"build-{sanitizer}"
-    build(folder, SANITIZERS[sanitizer])
-    complete_installation(folder / "site/opkiln")
-    reports = folder / "reports"
+def empty(reports):
     shutil.rmtree(reports, ignore_errors=True)
     reports.mkdir()
     reports.chmod(0o1777)  # Some tests act as another user.
 
+
+def check_that_the_daemon_reports(node, reports):
+    """Or an empty folder would prove nothing."""
+    node.python("import opkiln; opkiln.load_op('no_such_op')", status=1)
+    daemon = node.report("daemon", "status")["pid"]
+    os.kill(daemon, signal.SIGSEGV)
+    wait_until(lambda: not is_running(daemon))
+    assert "Sanitizer: SEGV" in (reports / f"report.{daemon}").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(7200)
+@pytest.mark.parametrize("sanitizer", SANITIZERS)
+def test_nothing_is_reported(sanitizer, make_node, tmp_path):
+    folder = ROOT / f"build-{sanitizer}"
+    build(folder, SANITIZERS[sanitizer])
+    complete_installation(folder / "site/opkiln")
+    reports = folder / "reports"
+    empty(reports)
+    check_that_the_daemon_reports(make_node(PYTHONPATH=folder / "site"), reports)
+    empty(reports)
+
     environment = {**os.environ, "PYTHONPATH": str(folder / "site")}
     environment.pop("MAX_JOBS", None)  # It is meant for the build, not for the daemons.
-    command = [Path(sys.executable).with_name("opkiln"), "--version"]
-    asking = {
-        **environment,
-        "ASAN_OPTIONS": "help=1:log_path=stderr",
-        "TSAN_OPTIONS": "help=1:log_path=stderr",
-    }
-    answer = subprocess.run(command, env=asking, capture_output=True, text=True, check=True)
-    assert f"flags for {sanitizer.title()}Sanitizer" in answer.stderr
-
     command = [sys.executable, "-m", "pytest", "-m", "not slow and not unsanitized", *SUITES]
-    status = subprocess.call([*command, f"--basetemp={tmp_path}"], cwd=ROOT, env=environment)
+    status = subprocess.call([*command, f"--basetemp={tmp_path}/suites"], cwd=ROOT, env=environment)
     found = "".join(report.read_text(errors="replace") for report in reports.iterdir())
     assert not found, f"all are in {reports}:\n{found[:20000]}"
     assert status == 0
