@@ -27,7 +27,7 @@ int run_daemon(const Invocation& invocation) {
   const client::Caller& caller = invocation.caller;
   const auto given_socket = client::variable(caller.environment, client::k_socket_variable);
   // Never destroyed: after a failure the client must wait until the message is written.
-  Detachment* const detachment = given_socket ? new Detachment : nullptr;
+  static Detachment* const detachment = given_socket ? new Detachment : nullptr;
   prepare_for_many_clients();
   const client::Settings settings = client::read_settings(caller);
   Listener listener(given_socket ? *given_socket : client::socket_path(caller, settings.cache_dir));

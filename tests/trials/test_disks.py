@@ -115,8 +115,12 @@ def truncate(store, choose):
         os.truncate(store / name, choose.choice([0, 5000]))
 
 
+# SQLite maps store.db-shm, so cutting that short is a SIGBUS. Clients start another daemon.
+KILLS_THE_DAEMON = pytest.param(truncate, marks=pytest.mark.unsanitized)
+
+
 @pytest.mark.parametrize("rounds", [8, long_trial(200)])
-@pytest.mark.parametrize("harm", [delete, overwrite, truncate])
+@pytest.mark.parametrize("harm", [delete, overwrite, KILLS_THE_DAEMON])
 def test_a_store_that_is_harmed_while_in_use(node, harm, rounds):
     code = f"""
         import itertools, opkiln
