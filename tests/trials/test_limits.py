@@ -226,4 +226,4 @@ def test_real_artifacts_on_either_side_of_their_limit(node):
             "import opkiln; assert opkiln.load_op('./op', defines={'MIB': 511}).next(0) == 7"
         )
     assert counts(node, "local_hits") == (1,)
-    assert_daemon_serves_on(node, SMALL + 512 * MIB)
+    assert_daemon_serves_on(node, SMALL + 2 * 512 * MIB)  # A build, and the copy for its reply.
