@@ -32,6 +32,18 @@ keep_licences() {
   cp "$prefix/share/licenses/libstdc++/RUNTIME.LIBRARY.EXCEPTION" "$home/licences/libstdc++.txt"
 }
 
+# OpenSSL and Kerberos look for settings and plugins under the prefix, which on the machine that
+# installs the wheel could be anyone's. A path of the same length moves nothing in the file.
+forget_prefix() {
+  python3 - "$prefix" "$prefix"/lib/lib{crypto,curl,gssapi_krb5,krb5}.so <<'END'
+import os, pathlib, sys
+prefix = os.fsencode(sys.argv[1])
+for library in map(pathlib.Path, sys.argv[2:]):
+    if prefix in (content := library.read_bytes()):
+        library.write_bytes(content.replace(prefix, b"/dev/null".ljust(len(prefix), b"/")))
+END
+}
+
 (($# == 0)) || { echo "usage: packaging/wheel.sh" >&2 && exit 2; }
 export PIP_ROOT_USER_ACTION=ignore
 recipe=$(cat packaging/conda-wheel.txt && echo "${licensed[@]}")
@@ -42,6 +54,7 @@ if [[ ! -f $home/recipe || $(<"$home/recipe") != "$recipe" ]]; then
   echo "$recipe" >"$home/recipe"
 fi
 
+forget_prefix
 rm -rf "$folder"/{plain,third-party} dist/opkiln-*.whl
 mkdir -p "$folder"
 cp -r "$home/licences" "$folder/third-party"

@@ -65,6 +65,13 @@ def user_with(system, name, *packages):
     return user
 
 
+def test_no_library_looks_for_settings_or_plugins_where_it_was_built(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        libraries = [name for name in archive.namelist() if name.startswith("opkiln.libs/lib")]
+        assert libraries
+        assert not [name for name in libraries if b"opkiln-wheel/" in archive.read(name)]
+
+
 def test_it_is_small_and_has_the_licence_of_each_library(wheel):
     assert wheel.name.endswith("-cp38-abi3-manylinux_2_28_x86_64.whl")
     assert wheel.stat().st_size < 60 * 2**20
