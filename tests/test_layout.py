@@ -32,7 +32,9 @@ def files(folder, *endings):
 def includes(folder):
     """Each (file, name, the file of ours that it names or None), relative to the root."""
     for path in files(folder, "h", "hpp", "cpp", "cu", "cuh"):
-        for name in re.findall(r'^\s*#\s*include\s*[<"](.*?)[>"]', path.read_text(), re.MULTILINE):
+        for name in re.findall(
+            r'^\s*#\s*include\s*[<"](.*?)[>"]', path.read_text("utf-8"), re.MULTILINE
+        ):
             places = [path.parent, *(ROOT / each for each in SEARCHED)]
             ours = [(place / name).resolve() for place in places if (place / name).is_file()]
             yield (
@@ -77,4 +79,4 @@ def test_kernels_need_no_header_and_the_client_no_large_library():
 def test_the_package_and_its_torch_layer_do_not_import_the_framework_shims():
     for path in files("client/python/opkiln", "py"):
         if "_frameworks" not in path.parts:
-            assert "_frameworks" not in path.read_text(), path
+            assert "_frameworks" not in path.read_text("utf-8"), path

@@ -21,6 +21,10 @@ void prepare_for_many_clients() {
   setrlimit(RLIMIT_NOFILE, &files);
   // An arena for each thread of a crowd would stay with us for good.
   mallopt(M_ARENA_MAX, 2);
+  // glibc would raise both after a large artifact, and malloc_trim spares the top of a second
+  // arena.
+  mallopt(M_MMAP_THRESHOLD, 4 << 20);
+  mallopt(M_TRIM_THRESHOLD, 8 << 20);
 }
 
 int run_daemon(const Invocation& invocation) {

@@ -32,7 +32,7 @@ def text(x, y, anchor, words):
 
 
 def draw():
-    page = (DOCS / "benchmarks.md").read_text()
+    page = (DOCS / "benchmarks.md").read_text("utf-8")
     bottom = TOP + ROW * len(BARS)
     shapes = [text(WIDTH / 2, 22, "middle", "The peer's time over opkiln's, on a log scale")]
     for power in range(4):
