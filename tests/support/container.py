@@ -22,7 +22,9 @@ def layout(shared):
     words += ["--dev-bind-try", "/dev/fuse", "/dev/fuse"]
     for folder in ("/tmp", "/var/tmp", "/dev/shm"):
         words += ["--perms", "1777", "--tmpfs", folder]
-    for folder in ("/usr", "/etc", "/bin", "/lib", "/lib64", sys.base_prefix, CHECKOUT):
+    # Not the checkout's own folder, which may be closed to other users.
+    ours = filter(Path.is_dir, CHECKOUT.iterdir())
+    for folder in ("/usr", "/etc", "/bin", "/lib", "/lib64", sys.base_prefix, *ours):
         words += ["--dir", folder, "--ro-bind-try", folder, folder]
     for folder in (*shared, *CHECKOUT.glob("build-*/reports")):  # Sanitizers write to those.
         words += ["--dir", folder, "--bind", folder, folder]

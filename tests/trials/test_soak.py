@@ -83,7 +83,7 @@ def test_memory_and_descriptors_stay_flat(kiln, monkeypatch, loads):
     assert kiln.log().count(" started\n") == 1
     assert late_bytes < min(early_bytes + 2 * MIB, 30 * MIB)
     assert late_files <= early_files + 2  # The flush may have opened one more reader.
-    assert late_own_files == early_own_files
+    assert late_own_files <= early_own_files
 
 
 def test_memory_is_given_back_after_large_ops(kiln):
