@@ -22,6 +22,8 @@ std::string in_capitals(std::string text) {
   return text;
 }
 
+std::string variable_of(const std::string& key) { return "OPKILN_" + in_capitals(key); }
+
 // Takes a number off the front of `text`; NaN if there is none.
 double take_number(std::string_view& text) {
   double number = NAN;
@@ -59,13 +61,15 @@ class Origin {
     }
   }
 
+  const std::vector<std::string>& applied_keys() const { return m_keys; }
+
  private:
   enum Type { k_text, k_scalar };
 
   std::optional<std::string> given(const std::string& key, Type type = k_text) {
     m_keys.push_back(key);
     if (!m_file) {
-      return variable(m_caller.environment, "OPKILN_" + in_capitals(key));
+      return variable(m_caller.environment, variable_of(key));
     }
     const auto value = type == k_text ? m_file->text(key) : m_file->scalar(key);
     return value == "" ? std::nullopt : value;
@@ -77,7 +81,7 @@ class Origin {
     if (m_file) {
       m_file->refuse(key, complaint);
     }
-    fail("OPKILN_{} {}.", in_capitals(key), complaint);
+    fail("{} {}.", variable_of(key), complaint);
   }
 
   std::string resolve(const std::string& value) const {
@@ -182,6 +186,16 @@ Settings read_settings(const Caller& caller) {
   }
   settings.cache_dir = store_dir(caller, settings.cache_dir);
   return settings;
+}
+
+std::vector<std::string> setting_variables() {
+  const Caller nobody;
+  Origin origin(nobody);
+  Settings unused;
+  origin.apply(unused);
+  std::vector<std::string> names;
+  std::ranges::transform(origin.applied_keys(), std::back_inserter(names), variable_of);
+  return names;
 }
 
 }  // namespace opkiln::client

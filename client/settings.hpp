@@ -34,4 +34,7 @@ struct Settings {
 
 Settings read_settings(const Caller& caller);
 
+// OPKILN_CACHE_DIR and the rest.
+std::vector<std::string> setting_variables();
+
 }  // namespace opkiln::client

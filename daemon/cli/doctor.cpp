@@ -3,7 +3,6 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include <cctype>
 #include <cstring>
 #include <nlohmann/json.hpp>
 
@@ -99,13 +98,7 @@ std::string without_secrets(std::string url) {
 
 // A load ignores a mistyped variable, since a later release may know it.
 void check_variable_names(DoctorSection& section) {
-  std::vector<std::string> known = {"OPKILN_CACHE_DIR"};
-  for (const auto& setting : section.json.items()) {
-    std::string name = "OPKILN_" + setting.key();
-    std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::toupper(c); });
-    known.push_back(name);
-  }
-  std::erase(known, "OPKILN_FILES");
+  const std::vector<std::string> known = client::setting_variables();
   for (const auto& [name, value] : section.caller.environment) {
     if (name.starts_with("OPKILN_") && std::ranges::find(known, name) == known.end()) {
       section.problems.push_back(
