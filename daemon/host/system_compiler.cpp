@@ -107,9 +107,12 @@ Outcome with_only_errors(Outcome outcome) {
 
 CompilerProbe run_probe(const Session& session, const std::vector<std::string>& command,
                         const std::vector<std::string>& flags, Key identity) {
+  const std::string temporary = client::temporary_dir(session.caller);
   const auto ask = [&](std::vector<std::string> question) {
     question.insert(question.begin(), flags.begin(), flags.end());
-    const Outcome outcome = run(compiler_command(session, command, question));
+    Command asking = compiler_command(session, command, question);
+    asking.environment["TMPDIR"] = temporary;
+    const Outcome outcome = run(asking);
     check_compiled(with_only_errors(outcome), "use the compiler " + client::join(command, " "));
     return outcome.output;
   };
@@ -203,7 +206,6 @@ Command compiler_command(const Session& session, const std::vector<std::string>&
   }
   result.environment["LC_ALL"] = "C";
   result.environment["PATH"] = program_path(session.caller);
-  result.environment["TMPDIR"] = client::temporary_dir(session.caller);
   return result;
 }
 
