@@ -23,5 +23,5 @@ tracked 'py|pyi' | xargs -r .venv/bin/ruff format --check --quiet
 tracked 'py|pyi' | xargs -r .venv/bin/ruff check --quiet
 [[ -z $(tracked 'py|pyi' | grep '^client/') ]] || .venv/bin/mypy --no-error-summary
 tracked cpp | tidy_units | xargs -r -L 1 -P "${MAX_JOBS:-$(nproc)}" clang-tidy-19 -p build --quiet \
-  --extra-arg="-I$PWD/kernels/common" --extra-arg=-Wno-shadow 2>&1 |
+  --extra-arg="-I$PWD/kernels/"{common,norms,optimizers} --extra-arg=-Wno-shadow 2>&1 |
   { grep -v ' generated\.$' || true; }

@@ -10,7 +10,8 @@ OP_H = "kernels/include/opkiln/op.h"
 
 # The longest folder that a file is in says what it may include.
 MAY_INCLUDE = {
-    "kernels/": ("kernels/",),
+    "kernels/norms/": ("kernels/norms/", "kernels/common/", OP_H),
+    "kernels/optimizers/": ("kernels/optimizers/", "kernels/common/", OP_H),
     "kernels/include/": (),
     "kernels/common/": ("kernels/common/", OP_H),
     "cache/": ("cache/",),
@@ -35,7 +36,7 @@ def includes(folder):
         for name in re.findall(
             r'^\s*#\s*include\s*[<"](.*?)[>"]', path.read_text("utf-8"), re.MULTILINE
         ):
-            places = [path.parent, *(ROOT / each for each in SEARCHED)]
+            places = [path.parent, path.parent.parent, *(ROOT / each for each in SEARCHED)]
             ours = [(place / name).resolve() for place in places if (place / name).is_file()]
             yield (
                 str(path.relative_to(ROOT)),

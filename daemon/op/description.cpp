@@ -81,9 +81,22 @@ void read_manifest(OpDescription& op, const std::string& folder) {
   op.variants = manifest.texts("variants");
 }
 
+// The folder of each built-in op, by name. They are grouped in families, such as norms/rms_norm.
+std::map<std::string, std::string> built_in_folders() {
+  std::map<std::string, std::string> folders;
+  for (const auto& family : fs::directory_iterator(client::installation().built_in_ops())) {
+    for (const auto& entry : fs::directory_iterator(family)) {
+      if (file_stamp(entry.path() / "op.toml")) {
+        folders[entry.path().filename()] = entry.path();
+      }
+    }
+  }
+  return folders;
+}
+
 void read_built_in(OpDescription& op, const client::Caller& caller) {
-  const std::string folder = client::installation().built_in_ops() + "/" + op.name;
-  if (!file_stamp(folder + "/op.toml")) {
+  const std::string folder = built_in_folders()[op.name];
+  if (folder.empty()) {
     const bool is_here = fs::exists(client::absolute(op.name, caller.directory));
     fail(
         "there is no built-in op '{}'. The built-ins are {}. For your own op give a path, such as "
@@ -145,12 +158,9 @@ std::vector<std::string> SourceSet::preprocessor_arguments() const {
 
 std::vector<std::string> built_in_ops() {
   std::vector<std::string> names;
-  for (const auto& entry : fs::directory_iterator(client::installation().built_in_ops())) {
-    if (file_stamp(entry.path() / "op.toml")) {
-      names.push_back(entry.path().filename());
-    }
+  for (const auto& [name, folder] : built_in_folders()) {
+    names.push_back(name);
   }
-  std::ranges::sort(names);
   return names;
 }
 

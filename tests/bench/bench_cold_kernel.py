@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness import report, timed
 from support import toolchains
-from support.machine_code import KERNELS
+from support.machine_code import KERNELS, include_dirs
 from support.node import Node
 from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, include_paths
 
@@ -24,8 +24,8 @@ VARIANTS = [
 
 def ours(folder, sources):
     """Includes starting the command and the daemon."""
-    op = shutil.copytree(KERNELS, folder / "kernels") / "layer_norm"
-    settings = {"sources": sources, "includes": ["../common"], "variants": VARIANTS}
+    op = shutil.copytree(KERNELS, folder / "kernels") / "norms/layer_norm"
+    settings = {"sources": sources, "includes": ["..", "../../common"], "variants": VARIANTS}
     (op / "op.toml").write_text("".join(f"{k} = {json.dumps(v)}\n" for k, v in settings.items()))
     node = Node(folder, OPKILN_NVRTC=toolchains.nvrtc("13.0"))
     seconds = timed(lambda: node.opkiln("prewarm", op, "--arch", "9.0"))()
@@ -40,7 +40,7 @@ def extension(folder):
         f'#include <torch/extension.h>\n#include "layer_norm/kernels.cu"\n'
         f"void* kernels[] = {{{addresses}}};\n"
     )
-    folders = [KERNELS, KERNELS / "common", KERNELS / "include", sysconfig.get_path("include")]
+    folders = [*include_dirs("layer_norm"), sysconfig.get_path("include")]
     command = [toolchains.nvcc(), "-c", source, "-o", folder / "extension.o", "-arch=sm_90"]
     command += [
         "-std=c++20",

@@ -122,7 +122,7 @@ def test_the_torch_layer():
 
 
 @pytest.mark.parametrize(
-    "name", sorted(path.parent.name for path in ROOT.glob("kernels/*/op.toml"))
+    "name", sorted(path.parent.name for path in ROOT.glob("kernels/*/*/op.toml"))
 )
 def test_a_built_in(name):
     op = opkiln.load_op(name)

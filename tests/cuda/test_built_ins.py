@@ -7,10 +7,10 @@ import shutil
 import pytest
 import tomllib
 from support import toolchains
-from support.machine_code import KERNELS
+from support.machine_code import BUILT_INS, KERNELS
 
 DESCRIPTIONS = {
-    path.parent.name: tomllib.loads(path.read_text()) for path in KERNELS.glob("*/op.toml")
+    path.parent.name: tomllib.loads(path.read_text()) for path in KERNELS.glob("*/*/op.toml")
 }
 GPU_OPS = sorted(name for name, description in DESCRIPTIONS.items() if "variants" in description)
 
@@ -26,6 +26,7 @@ COMPILERS = [
 def with_one_variant_of_each_template(folder):
     """Copies of the built-ins' device code."""
     shutil.copytree(KERNELS, folder)
+    copies = {name: folder / BUILT_INS[name].relative_to(KERNELS) for name in GPU_OPS}
     wanted = set()
     for name in GPU_OPS:
         description = dict(DESCRIPTIONS[name])
@@ -33,9 +34,9 @@ def with_one_variant_of_each_template(folder):
         description["variants"] = list({each.split("<")[0]: each for each in firsts[::-1]}.values())
         description["sources"] = [each for each in description["sources"] if each.endswith(".cu")]
         lines = [f"{key} = {json.dumps(value)}" for key, value in description.items()]
-        (folder / name / "op.toml").write_text("\n".join(lines).replace('": ', '" = '))
+        (copies[name] / "op.toml").write_text("\n".join(lines).replace('": ', '" = '))
         wanted |= {each.replace(" ", "") for each in description["variants"]}
-    return [folder / name for name in GPU_OPS], wanted
+    return list(copies.values()), wanted
 
 
 def built(node, target):

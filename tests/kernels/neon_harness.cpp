@@ -2,7 +2,7 @@
 // It reads a Request and five tensors, takes one cpu_adam step and writes the tensors back.
 #if defined(__aarch64__)
 
-#include "../../kernels/cpu_adam/cpu_adam.cpp"
+#include "../../kernels/optimizers/cpu_adam/cpu_adam.cpp"
 
 namespace {
 

@@ -1,5 +1,5 @@
 // Runs the norms' choice of kernels against a Context that only takes notes.
-#include "norm/gpu.h"
+#include "gpu.h"
 
 namespace {
 

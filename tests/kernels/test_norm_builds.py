@@ -17,7 +17,7 @@ TESTS = str(Path(__file__).parents[1])
 @pytest.mark.parametrize("norm", NORMS)
 def test_the_variants_are_exactly_what_calls_can_launch(norm):
     source = Path(__file__).with_name("norm_launches.cpp")
-    op = opkiln.load_op(source, include_dirs=[KERNELS / "common"])
+    op = opkiln.load_op(source, include_dirs=[KERNELS / "norms", KERNELS / "common"])
     text, launched = np.zeros(1 << 20, np.uint8), set()
     widths = [2**power + step for power in range(19) for step in (0, 1, 4, 8)]
     for width, aligned, shared_kib in itertools.product(widths, [True, False], [48, 99, 227]):

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from support import optim
 from support.devices import Cpu
-from support.machine_code import KERNELS, compile_variant, variants
+from support.machine_code import BUILT_INS, compile_variant, include_dirs, variants
 from support.numerics import assert_close, decode, encode, storage_type
 from support.optim import FLOATS, Operands
 
@@ -79,7 +79,7 @@ def test_cpu_adam_needs_no_cuda_torch_or_python_library(node):
 def neon_program(tmp_path_factory):
     program = tmp_path_factory.mktemp("neon") / "harness"
     options = "--target=aarch64-linux-gnu -std=c++17 -O1 -fno-math-errno -static -nostdlib"
-    includes = [f"-I{KERNELS}/include", f"-I{KERNELS}/common"]
+    includes = [f"-I{folder}" for folder in include_dirs("fused_optim")]
     source = HERE / "neon_harness.cpp"
     command = ["clang++-19", *options.split(), "-fuse-ld=lld", *includes, source, "-o", program]
     subprocess.run(command, check=True)
@@ -133,8 +133,8 @@ def test_fused_optim_with_sse2_alone_and_any_number_of_threads(node):
 
 def test_the_variants_are_exactly_the_kernels_that_the_host_names():
     # No name is put together at run time, so the preprocessed source has them all.
-    includes = [f"-I{KERNELS}/include", f"-I{KERNELS}/common"]
-    source = KERNELS / "fused_optim/fused_optim.cpp"
+    includes = [f"-I{folder}" for folder in include_dirs("fused_optim")]
+    source = BUILT_INS["fused_optim"] / "fused_optim.cpp"
     text = subprocess.check_output(["clang++-19", "-E", "-P", *includes, source], text=True)
     names = re.findall(r'"(opkiln::(?:update|each)<[^"]*)"', re.sub(r'"\s+"', "", text))
     assert set(names) == set(variants("fused_optim"))

@@ -9,6 +9,11 @@ import tomllib
 from support import toolchains
 
 KERNELS = Path(__file__).resolve().parents[2] / "kernels"
+BUILT_INS = {path.parent.name: path.parent for path in KERNELS.glob("*/*/op.toml")}
+
+
+def include_dirs(op):
+    return [BUILT_INS[op], BUILT_INS[op].parent, KERNELS / "common", KERNELS / "include"]
 
 
 def _expand(pattern):
@@ -20,7 +25,7 @@ def _expand(pattern):
 
 
 def variants(op):
-    patterns = tomllib.loads((KERNELS / op / "op.toml").read_text())["variants"]
+    patterns = tomllib.loads((BUILT_INS[op] / "op.toml").read_text())["variants"]
     return [name for pattern in patterns for name in _expand(pattern)]
 
 
@@ -37,11 +42,11 @@ def compile_variant(op, variant, arch="sm_90"):
     library = toolchains.nvrtc("13.0")
     ctypes.CDLL(next(library.parent.glob("libnvrtc-builtins.so.*")))
     nvrtc, program = ctypes.CDLL(library), ctypes.c_void_p()
-    source = (KERNELS / op / "kernels.cu").read_bytes()
+    source = (BUILT_INS[op] / "kernels.cu").read_bytes()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None)
     nvrtc.nvrtcAddNameExpression(program, variant.encode())
     options = [f"-arch={arch}", "-std=c++14", "--no-cache", "--ptxas-options=-v"]
-    options += [f"-I{KERNELS / folder}" for folder in (op, "common", "include")]
+    options += [f"-I{folder}" for folder in include_dirs(op)]
     words = (ctypes.c_char_p * len(options))(*map(str.encode, options))
     failed = nvrtc.nvrtcCompileProgram(program, len(words), words)
     log, ptx = _text(nvrtc, program, "ProgramLog"), _text(nvrtc, program, "PTX")

@@ -1,4 +1,4 @@
-#include "norm/norm.h"
+#include "norm.h"
 
 using opkiln::Context;
 using opkiln::Tensor;

@@ -2,7 +2,7 @@
 // warps; its y dimension, a power of two, counts the rows that it has in hand.
 #pragma once
 
-#include "../device.cuh"
+#include "device.cuh"
 #include "problem.h"
 
 namespace opkiln {

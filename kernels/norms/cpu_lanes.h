@@ -1,7 +1,7 @@
 // Walks a row in vectors of floats or doubles, with one loop body for whole vectors and the tail.
 #pragma once
 
-#include "../simd.h"
+#include "simd.h"
 #include "arguments.h"
 
 // Vectors wider than a register pass only between functions that are inlined.

@@ -1,3 +1,0 @@
-#include "norm/backward.cuh"
-#include "norm/forward.cuh"
-#include "norm/streaming.cuh"

@@ -1,0 +1,3 @@
+#include "backward.cuh"
+#include "forward.cuh"
+#include "streaming.cuh"
