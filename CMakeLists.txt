@@ -44,6 +44,19 @@ endfunction()
 opkiln_stage_links(stage_kernels ${PROJECT_SOURCE_DIR}/kernels ${OPKILN_STAGE}/share/opkiln/kernels)
 install(DIRECTORY kernels DESTINATION share/opkiln)
 
+# The standard library's headers take longer than most of our files, so each folder is compiled as
+# one unit. Two files of a folder must therefore not define one name, even privately.
+function(opkiln_unite_folders target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
+add_subdirectory(base)
 add_subdirectory(cache)
 add_subdirectory(client)
 add_subdirectory(daemon)

@@ -1,5 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(opkiln_cache STATIC ${sources})
-target_link_libraries(opkiln_cache PRIVATE
-  SQLite::SQLite3 OpenSSL::Crypto CURL::libcurl ${OPKILN_ZSTD}
-  fmt::fmt Threads::Threads)
+opkiln_unite_folders(opkiln_cache)
+target_link_libraries(opkiln_cache PUBLIC opkiln_base
+                      PRIVATE SQLite::SQLite3 OpenSSL::Crypto CURL::libcurl ${OPKILN_ZSTD})

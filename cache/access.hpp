@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "cache/error.hpp"
+#include "base/error.hpp"
 
 namespace opkiln::cache {
 

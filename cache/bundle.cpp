@@ -16,7 +16,7 @@ SignedRecord signed_for_export(const Row& row, const Access& access) {
         "a bundle is signed, and there is no key. Make one with `opkiln keygen NAME`, and set "
         "OPKILN_SIGNING_KEY=NAME.key.");
   }
-  return SignedRecord::sign(*row.record, Key::read_private(access.signing_key));
+  return SignedRecord::sign(*row.record, SigningKey::read_private(access.signing_key));
 }
 
 void make_room(Connection& connection, std::uint64_t max_size, const RowId& oldest_imported) {

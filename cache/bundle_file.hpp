@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "cache/file.hpp"
+#include "base/file.hpp"
 #include "cache/signed_record.hpp"
 
 namespace opkiln::cache {

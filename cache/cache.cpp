@@ -1,18 +1,18 @@
 #include "cache/cache.hpp"
 
-#include <algorithm>
+#include <array>
+#include <atomic>
 #include <utility>
 
 #include "cache/compression.hpp"
 #include "cache/local/store.hpp"
+#include "cache/local/unpacked.hpp"
 #include "cache/team/fetcher.hpp"
 #include "cache/team/uploader.hpp"
 #include "cache/trust.hpp"
 
 namespace opkiln::cache {
 namespace {
-
-constexpr std::size_t k_max_open_base_stores = 8;
 
 bool is_published(const Access& access, const Record& record) {
   return publishes(access) && record.is_shareable();
@@ -38,8 +38,11 @@ struct Cache::State {
   Fetcher fetcher{*local, log};
   std::optional<Uploader> uploader{std::in_place, *local, log};
 
+  BoundedCache<std::string, std::shared_ptr<Store>> base_stores{8};
+  std::array<std::mutex, 64> unpacking;        // By digest, so that many ranks read it once.
+  std::atomic<std::uint64_t> trim_due_to = 0;  // The limit for plain files, if there are new ones.
+
   std::mutex mutex;
-  std::map<std::string, std::shared_ptr<Store>> base_stores;
   std::string last_logged;
 
   State(const std::string& directory, Report to_log)
@@ -72,13 +75,10 @@ struct Cache::State {
     if (access.base_cache.empty() || access.base_cache == local->database().directory()) {
       return {local};
     }
-    const std::lock_guard lock(mutex);
-    if (base_stores.size() > k_max_open_base_stores) {
-      base_stores.clear();
-    }
-    std::shared_ptr<Store>& base = base_stores[access.base_cache];
+    auto base = base_stores.find(access.base_cache).value_or(nullptr);
     if (!base) {
       base = std::make_shared<Store>(access.base_cache, StoreMode::read_only, log);
+      base_stores.put(access.base_cache, base);
     }
     return {local, base};
   }
@@ -103,13 +103,44 @@ struct Cache::State {
     local->count(Counter::saved_ms, static_cast<std::int64_t>(record.compile_ms));
   }
 
-  std::optional<Entry> find_stored(const Access& access, Trust& trust, const Digest& key,
-                                   const Rank& rank) {
-    const auto of_key = [&](Store& store) { return store.rows_of_key(key); };
-    for (const StoredCandidate& row : in_rank_order(trusted_rows(access, trust, of_key), rank)) {
+  void unpack(const Access& access, Entry& entry) {
+    if (entry.file.empty() && entry.artifact.size() <= access.max_size / 2) {
+      entry.file = unpack_artifact(local->database().directory(), *entry.record, entry.artifact);
+      trim_due_to = access.max_size / 2;
+    }
+    if (!entry.file.empty()) {
+      std::string().swap(entry.artifact);
+    }
+  }
+
+  std::optional<Entry> read(const Access& access, const StoredCandidate& row, Form form) {
+    std::unique_lock lock(unpacking[row.record->artifact.bytes[0] % unpacking.size()],
+                          std::defer_lock);
+    Entry entry{row.record};
+    if (form == Form::file) {
+      lock.lock();
+      entry.file = find_unpacked(local->database().directory(), *row.record);
+    }
+    if (entry.file.empty()) {
       std::optional<std::string> artifact;
       survive(access, [&] { artifact = row.store->artifact(row); });
       if (!artifact) {
+        return std::nullopt;
+      }
+      entry.artifact = std::move(*artifact);
+    }
+    if (form == Form::file) {
+      unpack(access, entry);
+    }
+    return entry;
+  }
+
+  std::optional<Entry> find_stored(const Access& access, Trust& trust, const Digest& key,
+                                   const Rank& rank, Form form) {
+    const auto of_key = [&](Store& store) { return store.rows_of_key(key); };
+    for (const StoredCandidate& row : in_rank_order(trusted_rows(access, trust, of_key), rank)) {
+      std::optional<Entry> entry = read(access, row, form);
+      if (!entry) {
         continue;
       }
       count_hit(Counter::local_hits, *row.record);
@@ -119,7 +150,7 @@ struct Cache::State {
           publish_earlier_build(access, *row.record);
         }
       }
-      return Entry{row.record, std::move(*artifact)};
+      return entry;
     }
     return std::nullopt;
   }
@@ -172,17 +203,23 @@ Cache::~Cache() {
 }
 
 std::optional<Entry> Cache::find(const Access& access, const Digest& key, const Rank& rank,
-                                 Lookup lookup) {
+                                 Lookup lookup, Form form) {
   if (publishes(access)) {
     m_state->uploader->resume(access);
   }
   Trust trust(access);
-  std::optional<Entry> entry = m_state->find_stored(access, trust, key, rank);
+  std::optional<Entry> entry = m_state->find_stored(access, trust, key, rank, form);
   if (entry || lookup == Lookup::local || access.remote.empty()) {
     return entry;
   }
-  return m_state->find_in_team(access, trust, key, rank);
+  entry = m_state->find_in_team(access, trust, key, rank);
+  if (entry && form == Form::file) {
+    unpack(access, *entry);
+  }
+  return entry;
 }
+
+void Cache::unpack(const Access& access, Entry& entry) { m_state->unpack(access, entry); }
 
 void Cache::add(const Access& access, const Record& record, const std::string& artifact) {
   Store& local = *m_state->local;
@@ -240,6 +277,9 @@ std::vector<std::string> Cache::finish_uploads(const Access& access) {
 bool Cache::is_uploading() const { return m_state->uploader->is_busy(); }
 
 void Cache::flush() {
+  if (const std::uint64_t limit = m_state->trim_due_to.exchange(0)) {
+    trim_plain_files(m_state->local->database().directory(), limit);
+  }
   try {
     m_state->local->flush();
   } catch (const Error& error) {

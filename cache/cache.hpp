@@ -16,7 +16,11 @@ namespace opkiln::cache {
 struct Entry {
   std::shared_ptr<const Record> record;
   std::string artifact;  // Uncompressed, and checked against its digest.
+  std::string file;      // Where it is unpacked, if that was asked for. `artifact` is then empty.
 };
+
+// A store that is full or read-only gives bytes in any case.
+enum class Form { bytes, file };
 
 enum class Lookup {
   local,       // The local and base stores. Counts a hit.
@@ -31,7 +35,10 @@ class Cache {
 
   // Damage, distrust and network faults are misses. Throws only for a wrong setting.
   std::optional<Entry> find(const Access& access, const Digest& key, const Rank& rank,
-                            Lookup lookup);
+                            Lookup lookup, Form form = Form::bytes);
+
+  // Moves the entry's artifact into a file, if the store can hold it.
+  void unpack(const Access& access, Entry& entry);
 
   // Stores what this machine built, counts the compile and queues the upload. A store that cannot
   // be written gives a warning, not an error: the caller still has the bytes.
@@ -53,7 +60,7 @@ class Cache {
   std::vector<std::string> finish_uploads(const Access& access);
   bool is_uploading() const;
 
-  // Writes counters and last-used times, which hits only note in memory.
+  // Writes counters and last-used times, which hits only note in memory, and trims the files.
   void flush();
 
  private:

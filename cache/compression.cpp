@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "cache/error.hpp"
+#include "base/error.hpp"
 
 namespace opkiln::cache {
 

@@ -1,17 +1,19 @@
 #include "cache/digest.hpp"
 
 #include <fcntl.h>
-#include <fmt/core.h>
 #include <openssl/evp.h>
 
 #include <memory>
+#include <system_error>
 
-#include "cache/file.hpp"
+#include "base/file.hpp"
+#include "base/file_stamps.hpp"
 
 namespace opkiln::cache {
 namespace {
 
 constexpr std::size_t k_digest_block_size = 32 << 10;
+constexpr std::string_view k_hex_digits = "0123456789abcdef";
 
 // Fetched once: OpenSSL 3 otherwise looks the algorithm up on every use.
 const EVP_MD* sha256() {
@@ -19,15 +21,7 @@ const EVP_MD* sha256() {
   return algorithm;
 }
 
-}  // namespace
-
-Digest Digest::of(std::string_view data) {
-  Digest digest;
-  EVP_Digest(data.data(), data.size(), digest.bytes.data(), nullptr, sha256(), nullptr);
-  return digest;
-}
-
-Digest Digest::of_file(const std::string& path) {
+Digest hash_file(const std::string& path) {
   File file(path, O_RDONLY);
   const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> hash(EVP_MD_CTX_new(), EVP_MD_CTX_free);
   EVP_DigestInit_ex(hash.get(), sha256(), nullptr);
@@ -39,12 +33,37 @@ Digest Digest::of_file(const std::string& path) {
   return digest;
 }
 
+}  // namespace
+
+Digest Digest::of(std::string_view data) {
+  Digest digest;
+  EVP_Digest(data.data(), data.size(), digest.bytes.data(), nullptr, sha256(), nullptr);
+  return digest;
+}
+
 std::string Digest::hex() const {
   std::string text;
   for (const std::uint8_t byte : bytes) {
-    text += fmt::format("{:02x}", byte);
+    text += {k_hex_digits[byte >> 4], k_hex_digits[byte & 15]};
   }
   return text;
+}
+
+std::optional<Digest> file_digest(const std::string& path) try {
+  // Not by path, so that a tree that is reached by another one is not read again.
+  static BoundedCache<FileStamp, Digest> known(100'000);
+  const auto stamp = file_stamp(path);
+  if (const auto digest = stamp ? known.find(*stamp) : std::nullopt; digest || !stamp) {
+    return digest;
+  }
+  const bool is_settled = has_settled(*stamp, file_clock_ns()) && !is_open_for_writing(path);
+  const Digest digest = hash_file(path);
+  if (is_settled && file_stamp(path) == stamp) {
+    known.put(*stamp, digest);
+  }
+  return digest;
+} catch (const std::system_error&) {
+  return std::nullopt;
 }
 
 }  // namespace opkiln::cache

@@ -3,8 +3,8 @@
 #include <array>
 #include <compare>
 #include <cstdint>
+#include <optional>
 #include <string>
-#include <string_view>
 
 namespace opkiln::cache {
 
@@ -13,11 +13,12 @@ struct Digest {
   std::array<std::uint8_t, 32> bytes{};
 
   static Digest of(std::string_view data);
-  // Throws std::system_error if the file cannot be read.
-  static Digest of_file(const std::string& path);
 
   std::string hex() const;
   auto operator<=>(const Digest&) const = default;
 };
+
+// Nothing if `path` is not a readable regular file. It is read again only when its stamp changes.
+std::optional<Digest> file_digest(const std::string& path);
 
 }  // namespace opkiln::cache

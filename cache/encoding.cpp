@@ -4,7 +4,7 @@
 #include <charconv>
 #include <cstring>
 
-#include "cache/error.hpp"
+#include "base/error.hpp"
 
 namespace opkiln::cache {
 namespace {

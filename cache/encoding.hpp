@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/error.hpp"
 #include "cache/digest.hpp"
 
 namespace opkiln::cache {
@@ -15,6 +16,11 @@ inline constexpr std::size_t k_number_size = 8;
 inline std::string_view bytes_of(const Digest& digest) {
   return {reinterpret_cast<const char*>(digest.bytes.data()), digest.bytes.size()};
 }
+
+// Bytes of a later version of their format. They are sound, so they must not be mended.
+struct NewerFormat : BadData {
+  using BadData::BadData;
+};
 
 class Encoder {
  public:

@@ -8,29 +8,45 @@
 namespace opkiln::cache {
 namespace {
 
-constexpr std::string_view k_record_header = "opkiln record 1\n";
-constexpr std::uint64_t k_max_cpu_features = 1024;
+// A signature covers the encoded record, so each is encoded again in its own version.
+constexpr std::string_view k_first_record_header = "opkiln record 1\n";
+constexpr std::string_view k_record_header = "opkiln record 2\n";
+constexpr std::uint64_t k_max_listed = 1 << 16;
+
+void encode_words(Encoder& encoder, const Words& words) {
+  encoder.number(words.size());
+  std::ranges::for_each(words, [&](const std::string& word) { encoder.string(word); });
+}
+
+Words decode_words(Decoder& decoder) {
+  Words words(decoder.number(k_max_listed));
+  std::ranges::generate(words, [&] { return decoder.string(); });
+  return words;
+}
 
 void encode_requirements(Encoder& encoder, const Requirements& requirements) {
-  encoder.string(requirements.cpu_architecture).number(requirements.cpu_features.size());
-  for (const std::string& feature : requirements.cpu_features) {
-    encoder.string(feature);
-  }
+  encode_words(encoder.string(requirements.cpu_architecture), requirements.cpu_features);
   encoder.string(requirements.gpu_target).number(requirements.min_driver);
   encoder.number(requirements.glibc);
 }
 
 Requirements decode_requirements(Decoder& decoder) {
-  Requirements requirements;
-  requirements.cpu_architecture = decoder.string();
-  requirements.cpu_features.resize(decoder.number(k_max_cpu_features));
-  for (std::string& feature : requirements.cpu_features) {
-    feature = decoder.string();
-  }
-  requirements.gpu_target = decoder.string();
-  requirements.min_driver = static_cast<int>(decoder.number(INT_MAX));
-  requirements.glibc = static_cast<int>(decoder.number(INT_MAX));
-  return requirements;
+  return {std::string(decoder.string()), decode_words(decoder), std::string(decoder.string()),
+          static_cast<int>(decoder.number(INT_MAX)), static_cast<int>(decoder.number(INT_MAX))};
+}
+
+void encode_later_inputs(Encoder& encoder, const Record& record) {
+  encoder.string(record.link_inputs).number(record.link_folders).number(record.preprocessed.size());
+  std::ranges::for_each(record.preprocessed, [&](const Digest& text) { encoder.digest(text); });
+}
+
+// Version 1 told this only in the label.
+Compiler compiler_labelled(const std::string& label) {
+  return label.starts_with("embedded")                ? Compiler::embedded
+         : label.starts_with("NVRTC")                 ? Compiler::nvrtc
+         : label.ends_with(", where NVRTC could not") ? Compiler::nvcc_for_nvrtc
+         : label.starts_with("nvcc")                  ? Compiler::nvcc
+                                                      : Compiler::system;
 }
 
 }  // namespace
@@ -39,22 +55,32 @@ Digest Record::id() const {
   Encoder encoder;
   encoder.digest(key).digest(fingerprint).string(target);
   encode_requirements(encoder, requirements);
-  return Digest::of(encoder.string(inputs).take());
+  encoder.string(inputs);
+  if (version > 1) {
+    encode_later_inputs(encoder, *this);
+  }
+  return Digest::of(encoder.take());
 }
 
 std::string encode_record(const Record& record) {
-  Encoder encoder(k_record_header);
+  Encoder encoder(record.version == 1 ? k_first_record_header : k_record_header);
   encoder.digest(record.key).digest(record.fingerprint);
   encoder.digest(record.artifact).number(record.artifact_size);
   encode_requirements(encoder, record.requirements);
   encoder.string(record.op).string(record.kind).string(record.variant).string(record.target);
   encoder.string(record.toolchain).number(record.compile_ms);
-  return encoder.string(record.signatures).string(record.inputs).string(record.key_parts).take();
+  encoder.string(record.signatures).string(record.inputs).string(record.key_parts);
+  if (record.version > 1) {
+    encoder.number(static_cast<std::uint64_t>(record.compiler)).string(record.messages);
+    encode_words(encoder, record.requirements.libraries);
+    encode_later_inputs(encoder, record);
+  }
+  return encoder.take();
 }
 
 Record decode_record(std::string_view bytes) {
-  Decoder decoder(bytes, k_record_header);
-  Record record;
+  Record record{.version = bytes.starts_with(k_first_record_header) ? 1 : 2};
+  Decoder decoder(bytes, record.version == 1 ? k_first_record_header : k_record_header);
   record.key = decoder.digest();
   record.fingerprint = decoder.digest();
   record.artifact = decoder.digest();
@@ -69,6 +95,16 @@ Record decode_record(std::string_view bytes) {
   record.signatures = decoder.string();
   record.inputs = decoder.string();
   record.key_parts = decoder.string();
+  record.compiler = compiler_labelled(record.toolchain);
+  if (record.version > 1) {
+    record.compiler = static_cast<Compiler>(decoder.number(UINT8_MAX));
+    record.messages = decoder.string();
+    record.requirements.libraries = decode_words(decoder);
+    record.link_inputs = decoder.string();
+    record.link_folders = decoder.number();
+    record.preprocessed.resize(decoder.number(k_max_listed));
+    std::ranges::generate(record.preprocessed, [&] { return decoder.digest(); });
+  }
   decoder.expect_end();
   return record;
 }

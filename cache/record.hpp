@@ -1,10 +1,6 @@
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <string_view>
-#include <vector>
-
+#include "base/text.hpp"
 #include "cache/digest.hpp"
 
 namespace opkiln::cache {
@@ -12,12 +8,21 @@ namespace opkiln::cache {
 // What a machine needs in order to run an artifact. Empty or zero asks for nothing.
 struct Requirements {
   std::string cpu_architecture;
-  std::vector<std::string> cpu_features;  // Sorted.
-  std::string gpu_target;                 // "sm_90a", or "compute_75" for PTX.
-  int min_driver = 0;                     // 12040 for CUDA 12.4.
-  int glibc = 0;                          // 2036 for 2.36.
+  Words cpu_features;      // Sorted.
+  std::string gpu_target;  // "sm_90a", or "compute_75" for PTX.
+  int min_driver = 0;      // 12040 for CUDA 12.4.
+  int glibc = 0;           // 2036 for 2.36.
+  Words libraries;         // As libraries_needed_by gives them.
 
   bool operator==(const Requirements&) const = default;
+};
+
+enum class Compiler : std::uint8_t {
+  embedded,
+  system,  // The caller's $CXX.
+  nvrtc,
+  nvcc,
+  nvcc_for_nvrtc,  // Where NVRTC could not. It serves callers whose own choice is NVRTC.
 };
 
 // One build. A key has a record for each target, toolchain and set of headers it was built with,
@@ -33,13 +38,21 @@ struct Record {
   std::string kind;       // "host", "device", ...
   std::string variant;    // A kernel instantiation, a source file's name, or empty.
   std::string target;     // "x86-64-v3", "sm_90"
-  std::string toolchain;  // "NVRTC 12.4"
+  std::string toolchain;  // "NVRTC 12.4". Only for showing.
   std::uint64_t compile_ms = 0;
 
   // Bytes that only the builder understands.
   std::string signatures;
   std::string inputs;     // The headers that the compiler read, and those it found absent.
   std::string key_parts;  // What went into the key, to explain misses.
+
+  // Version 1 has none of the following, nor Requirements::libraries.
+  int version = 2;
+  Compiler compiler = Compiler::embedded;
+  std::string messages;              // The compiler's warnings.
+  std::string link_inputs;           // As `inputs`, for the linker.
+  std::uint64_t link_folders = 0;    // How many folders those are numbered by.
+  std::vector<Digest> preprocessed;  // For each source. Zeros where `inputs` tell the whole story.
 
   // Covers key, fingerprint, target, requirements and inputs: two builds with one id are
   // interchangeable, though their bytes may differ.

@@ -5,7 +5,7 @@
 
 namespace opkiln::cache {
 
-SignedRecord SignedRecord::sign(const Record& record, const Key& key) {
+SignedRecord SignedRecord::sign(const Record& record, const SigningKey& key) {
   std::string body = encode_record(record);
   return {key.sign(Digest::of(body)), std::move(body)};
 }

@@ -15,7 +15,7 @@ struct SignedRecord {
   Signature signature;
   std::string body;
 
-  static SignedRecord sign(const Record& record, const Key& key);
+  static SignedRecord sign(const Record& record, const SigningKey& key);
 
   void encode(Encoder& encoder) const;
   static SignedRecord decode(Decoder& decoder);

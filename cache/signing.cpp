@@ -6,12 +6,11 @@
 #include <openssl/pem.h>
 #include <unistd.h>
 
-#include <map>
-#include <mutex>
 #include <system_error>
 
+#include "base/bounded_cache.hpp"
+#include "base/file.hpp"
 #include "cache/encoding.hpp"
-#include "cache/file.hpp"
 
 namespace opkiln::cache {
 namespace {
@@ -19,7 +18,6 @@ namespace {
 constexpr std::size_t k_public_key_size = 32;
 constexpr std::size_t k_signature_size = 64;
 constexpr std::size_t k_max_key_file_size = 4096;
-constexpr std::size_t k_max_parsed_keys = 256;
 
 template <class Object, auto release>
 using Owned = std::unique_ptr<Object, decltype([](Object* object) { release(object); })>;
@@ -84,46 +82,44 @@ std::string key_id(const std::string& public_key) {
   return Digest::of(public_key).hex().substr(0, 16);
 }
 
-Key::Key(EVP_PKEY* owned) : m_key(owned, EVP_PKEY_free), m_public_key(k_public_key_size, '\0') {
+SigningKey::SigningKey(EVP_PKEY* owned)
+    : m_key(owned, EVP_PKEY_free), m_public_key(k_public_key_size, '\0') {
   std::size_t size = m_public_key.size();
   if (!m_key || EVP_PKEY_get_raw_public_key(owned, unsigned_data(m_public_key), &size) != 1) {
     fail("OpenSSL cannot use Ed25519 keys here");
   }
 }
 
-Key Key::read_private(const std::string& path) { return read(path, true); }
+SigningKey SigningKey::read_private(const std::string& path) { return read(path, true); }
 
-Key Key::read_public(const std::string& path) { return read(path, false); }
+SigningKey SigningKey::read_public(const std::string& path) { return read(path, false); }
 
-Key Key::read(const std::string& path, bool is_private) {
+SigningKey SigningKey::read(const std::string& path, bool is_private) {
   // Parsing takes OpenSSL several times as long as a whole hit.
-  static std::mutex mutex;
-  static std::map<std::pair<Digest, bool>, Key> parsed;
+  static BoundedCache<std::pair<Digest, bool>, SigningKey> parsed(256);
 
   const std::string text = read_key_file(path);
   const std::pair identity(Digest::of(text), is_private);
-  const std::lock_guard lock(mutex);
-  if (const auto found = parsed.find(identity); found != parsed.end()) {
-    return found->second;
+  if (const auto known = parsed.find(identity)) {
+    return *known;
   }
   EVP_PKEY* key = parse_key(text, is_private);
   if (key == nullptr) {
     fail("{} is not an Ed25519 {} key, like the {} file of `opkiln keygen NAME`", path,
          is_private ? "private" : "public", is_private ? "NAME.key" : "NAME.pub");
   }
-  if (parsed.size() == k_max_parsed_keys) {
-    parsed.clear();
-  }
-  return parsed.emplace(identity, Key(key)).first->second;
+  const SigningKey result(key);
+  parsed.put(identity, result);
+  return result;
 }
 
-Key Key::generate(const std::string& name) {
+SigningKey SigningKey::generate(const std::string& name) {
   for (const std::string& path : {name + ".key", name + ".pub"}) {
     if (access(path.c_str(), F_OK) == 0) {
       fail("{} exists, and a key is never overwritten. Choose another name.", path);
     }
   }
-  Key key(EVP_PKEY_Q_keygen(nullptr, nullptr, "ED25519"));
+  SigningKey key(EVP_PKEY_Q_keygen(nullptr, nullptr, "ED25519"));
   const Bio secret(BIO_new(BIO_s_mem()));
   const Bio shared(BIO_new(BIO_s_mem()));
   PEM_write_bio_PrivateKey(secret.get(), key.m_key.get(), nullptr, nullptr, 0, nullptr, nullptr);
@@ -133,7 +129,7 @@ Key Key::generate(const std::string& name) {
   return key;
 }
 
-Signature Key::sign(const Digest& body) const {
+Signature SigningKey::sign(const Digest& body) const {
   Signature signature{m_public_key, std::string(k_signature_size, '\0')};
   std::size_t size = signature.value.size();
   const SigningContext context(EVP_MD_CTX_new());

@@ -4,8 +4,8 @@
 #include <memory>
 #include <string>
 
+#include "base/error.hpp"
 #include "cache/digest.hpp"
-#include "cache/error.hpp"
 
 struct evp_pkey_st;
 
@@ -22,21 +22,21 @@ struct Signature {
 // How messages and listings name a public key.
 std::string key_id(const std::string& public_key);
 
-class Key {
+class SigningKey {
  public:
   // Both throw Error. The file is read each time, so a replaced key takes effect at once.
-  static Key read_private(const std::string& path);
-  static Key read_public(const std::string& path);
+  static SigningKey read_private(const std::string& path);
+  static SigningKey read_public(const std::string& path);
 
   // Writes NAME.key and NAME.pub, neither of which may exist.
-  static Key generate(const std::string& name);
+  static SigningKey generate(const std::string& name);
 
   const std::string& public_key() const { return m_public_key; }
   Signature sign(const Digest& body) const;
 
  private:
-  explicit Key(evp_pkey_st* owned);
-  static Key read(const std::string& path, bool is_private);
+  explicit SigningKey(evp_pkey_st* owned);
+  static SigningKey read(const std::string& path, bool is_private);
 
   std::shared_ptr<evp_pkey_st> m_key;
   std::string m_public_key;

@@ -20,10 +20,10 @@ const std::vector<std::string>& Trust::keys() {
     }
   };
   for (const std::string& path : m_access.trusted_keys) {
-    add(Key::read_public, path, "OPKILN_TRUSTED_KEYS");
+    add(SigningKey::read_public, path, "OPKILN_TRUSTED_KEYS");
   }
   if (!m_access.signing_key.empty()) {
-    add(Key::read_private, m_access.signing_key, "OPKILN_SIGNING_KEY");
+    add(SigningKey::read_private, m_access.signing_key, "OPKILN_SIGNING_KEY");
   }
   return *m_keys;
 }

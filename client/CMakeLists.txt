@@ -1,14 +1,14 @@
 # Talking to the daemon. The daemon links this too.
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_library(opkiln_wire STATIC ${sources})
-# Header-only, since this code runs inside other people's processes.
-target_link_libraries(opkiln_wire PUBLIC fmt::fmt-header-only Threads::Threads ${CMAKE_DL_LIBS}
-                                  PRIVATE nlohmann_json::nlohmann_json)
+file(GLOB sources CONFIGURE_DEPENDS protocol/*.cpp)
+add_library(opkiln_protocol STATIC ${sources})
+opkiln_unite_folders(opkiln_protocol)
+target_link_libraries(opkiln_protocol PUBLIC opkiln_base)
 
 # Mapping, calling and launching ops.
 file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp)
 add_library(opkiln_runtime STATIC ${sources})
-target_link_libraries(opkiln_runtime PUBLIC opkiln_wire)
+opkiln_unite_folders(opkiln_runtime)
+target_link_libraries(opkiln_runtime PUBLIC opkiln_protocol)
 
 # A library for other people's processes. It exports only `symbols`, brings its own C++ runtime,
 # and is never unloaded, since its threads and fork handlers stay.

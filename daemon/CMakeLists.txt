@@ -1,12 +1,9 @@
-# What the worker shares with the daemon.
-add_library(opkiln_worker_job STATIC worker_job.cpp files.cpp)
-target_link_libraries(opkiln_worker_job PUBLIC opkiln_wire nlohmann_json::nlohmann_json)
-
 # Everything that the `opkiln` command is made of, as a library for it and the tests.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "/daemon/(worker/|nvrtc/|cli/main.cpp|worker_job.cpp|files.cpp)")
+list(FILTER sources EXCLUDE REGEX "/daemon/(worker/|nvrtc/|cli/main.cpp)")
 add_library(opkiln_daemon STATIC ${sources})
-target_link_libraries(opkiln_daemon PUBLIC opkiln_worker_job opkiln_cache opkiln_runtime)
+opkiln_unite_folders(opkiln_daemon)
+target_link_libraries(opkiln_daemon PUBLIC opkiln_cache opkiln_runtime nlohmann_json::nlohmann_json)
 
 add_executable(opkiln_command cli/main.cpp)
 target_link_libraries(opkiln_command PRIVATE opkiln_daemon CLI11::CLI11)

@@ -8,15 +8,14 @@ function(opkiln_suite folder)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cpp)
   if(sources)
     add_executable(${folder}_tests ${sources})
+    opkiln_unite_folders(${folder}_tests)
     target_link_libraries(${folder}_tests PRIVATE opkiln_catch_main ${ARGN})
     # Inside the staged installation, where the code under test looks for its parts.
     set_target_properties(${folder}_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${OPKILN_STAGE}/tests)
   endif()
 endfunction()
 
-opkiln_suite(cache opkiln_cache fmt::fmt SQLite::SQLite3)
-# Its many short files would each spend their time in the same headers.
-set_target_properties(cache_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+opkiln_suite(cache opkiln_cache SQLite::SQLite3)
 opkiln_stage_links(stage_fixtures ${CMAKE_CURRENT_SOURCE_DIR}/cache/fixtures
                    ${OPKILN_STAGE}/tests/fixtures)
 add_dependencies(cache_tests stage_fixtures)

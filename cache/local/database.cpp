@@ -7,10 +7,9 @@
 
 #include <chrono>
 #include <cstdio>
-#include <thread>
 
+#include "base/file.hpp"
 #include "cache/encoding.hpp"
-#include "cache/file.hpp"
 #include "cache/local/folder.hpp"
 #include "cache/local/schema.hpp"
 
@@ -194,16 +193,11 @@ void Database::close_idle_readers() {
   m_idle_readers.clear();
 }
 
-// The wait is bounded because the holder may be a stopped process.
 std::unique_ptr<File> Database::lock_writes() const {
   make_private_folder(m_directory);
   auto file = std::make_unique<File>(m_directory + "/locks", O_RDWR | O_CREAT);
-  const auto deadline = std::chrono::steady_clock::now() + k_write_lock_timeout;
-  while (!file->try_lock(0)) {
-    if (std::chrono::steady_clock::now() > deadline) {
-      fail("another process has been writing it for over {} s", k_write_lock_timeout.count());
-    }
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  if (!file->try_lock(0, k_write_lock_timeout)) {
+    fail("another process has been writing it for over {} s", k_write_lock_timeout.count());
   }
   return file;
 }

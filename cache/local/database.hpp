@@ -11,12 +11,10 @@
 #include <string>
 #include <vector>
 
-#include "cache/error.hpp"
+#include "base/file.hpp"
 #include "cache/local/sqlite.hpp"
 
 namespace opkiln::cache {
-
-class File;
 
 enum class StoreMode { writable, read_only };
 

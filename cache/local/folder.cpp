@@ -9,8 +9,8 @@
 #include <cerrno>
 #include <filesystem>
 
-#include "cache/error.hpp"
-#include "cache/file.hpp"
+#include "base/error.hpp"
+#include "base/file.hpp"
 
 namespace opkiln::cache {
 namespace {

@@ -31,4 +31,9 @@ inline constexpr const char* k_schema = R"(
   CREATE TABLE counters (name BLOB PRIMARY KEY, value INTEGER NOT NULL) WITHOUT ROWID;
 )";
 
+inline constexpr const char* k_every_column = R"(
+  SELECT a.number, digest, a.data, r.number, r.key, body, r.id, fingerprint, target, op, artifact,
+    signer, signature, prewarmed, last_used, r.data, remote, u.key, u.id, label, name, value
+  FROM artifacts a, records r, uploads u, counters LIMIT 0)";
+
 }  // namespace opkiln::cache

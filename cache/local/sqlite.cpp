@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "cache/encoding.hpp"
+#include "cache/local/schema.hpp"
 
 namespace opkiln::cache {
 namespace {
@@ -15,15 +16,18 @@ void check_status(sqlite3* handle, int status) {
   if (status == SQLITE_OK || status == SQLITE_ROW || status == SQLITE_DONE) {
     return;
   }
-  // Our SQL is fixed, so SQLITE_ERROR means that a table or a column is gone.
-  if (status == SQLITE_CORRUPT || status == SQLITE_NOTADB || status == SQLITE_ERROR) {
-    throw DamagedDatabase(sqlite3_errmsg(handle));
-  }
+  const std::string message = sqlite3_errmsg(handle);
   const int cause = sqlite3_system_errno(handle);
-  if ((status == SQLITE_IOERR || status == SQLITE_CANTOPEN) && cause != 0) {
-    fail("{} ({})", sqlite3_errmsg(handle), std::strerror(cause));
+  // SQLITE_ERROR has many causes. It is damage only if a table or a column is gone.
+  if (status == SQLITE_CORRUPT || status == SQLITE_NOTADB ||
+      (status == SQLITE_ERROR &&
+       sqlite3_exec(handle, k_every_column, nullptr, nullptr, nullptr) == SQLITE_ERROR)) {
+    throw DamagedDatabase(message);
   }
-  throw Error(sqlite3_errmsg(handle));
+  if ((status == SQLITE_IOERR || status == SQLITE_CANTOPEN) && cause != 0) {
+    fail("{} ({})", message, std::strerror(cause));
+  }
+  throw Error(message);
 }
 
 }  // namespace

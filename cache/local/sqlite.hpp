@@ -7,8 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/error.hpp"
 #include "cache/digest.hpp"
-#include "cache/error.hpp"
 
 struct sqlite3;
 struct sqlite3_stmt;

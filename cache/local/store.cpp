@@ -2,10 +2,11 @@
 
 #include <utility>
 
+#include "cache/encoding.hpp"
+
 namespace opkiln::cache {
 namespace {
 
-constexpr std::size_t k_max_decoded_size = 8 << 20;
 constexpr std::size_t k_decoded_overhead = 2048;
 
 }  // namespace
@@ -184,11 +185,8 @@ std::vector<Row> Store::rows_with_records(
 
 // Null if the row is gone. Throws BadData.
 std::shared_ptr<const Record> Store::load_record(Connection& connection, const RowId& id) {
-  {
-    const std::lock_guard lock(m_mutex);
-    if (const auto found = m_decoded.find(id); found != m_decoded.end()) {
-      return found->second;
-    }
+  if (const auto known = m_decoded.find(id)) {
+    return *known;
   }
   const std::optional<std::string> body = tables::read_record(connection, id);
   if (!body) {
@@ -198,13 +196,8 @@ std::shared_ptr<const Record> Store::load_record(Connection& connection, const R
   if (record->key != id.key) {
     fail<BadData>("it belongs to another key");
   }
-  const std::lock_guard lock(m_mutex);
-  if (m_decoded_size > k_max_decoded_size) {
-    m_decoded.clear();
-    m_decoded_size = 0;
-  }
-  m_decoded_size += body->size() + k_decoded_overhead;
-  return m_decoded[id] = record;
+  m_decoded.put(id, record, body->size() + k_decoded_overhead);
+  return record;
 }
 
 void Store::drop(const RowId& id, const std::string& cause) {

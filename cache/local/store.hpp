@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "base/bounded_cache.hpp"
 #include "cache/local/database.hpp"
 #include "cache/local/tables.hpp"
 
@@ -63,8 +64,7 @@ class Store {
   std::mutex m_mutex;
   Notes m_notes;
   // A record that lists thousands of headers is too dear to decode at each hit.
-  std::map<RowId, std::shared_ptr<const Record>> m_decoded;
-  std::size_t m_decoded_size = 0;
+  BoundedCache<RowId, std::shared_ptr<const Record>> m_decoded{16 << 20};
 };
 
 }  // namespace opkiln::cache

@@ -13,6 +13,7 @@ namespace opkiln::cache {
 namespace {
 
 constexpr std::string_view k_record_count = "records";
+constexpr std::int64_t k_ample_records = 4096;
 
 void add_to_counter(Connection& connection, std::string_view name, std::int64_t amount) {
   if (amount != 0) {
@@ -50,6 +51,24 @@ void keep_best(Connection& connection, std::vector<Row> rows, std::size_t kept, 
     tables::remove(connection, rows[index].id);
     count_evictions(connection, 1);
   }
+}
+
+// Prewarmed records go last, but old ones must leave daily work a quarter of the store.
+Row next_to_evict(Connection& connection, const Row& first_ordinary, std::uint64_t max_size) {
+  const std::vector<Row> prewarmed = collect_rows(connection.query(
+      OPKILN_SELECT_ROWS "WHERE prewarmed = 1 AND last_used < ? ORDER BY last_used LIMIT 1",
+      first_ordinary.use.time));
+  if (prewarmed.empty()) {
+    return first_ordinary;
+  }
+  Query ordinary = connection.query(
+      "SELECT count(*), sum(size) FROM (SELECT length(r.data) + length(a.data) AS size"
+      " FROM records r JOIN artifacts a ON a.number = artifact WHERE prewarmed = 0 LIMIT ?)",
+      k_ample_records);
+  ordinary.next();
+  const bool has_its_share = ordinary.number(0) == k_ample_records ||
+                             static_cast<std::uint64_t>(ordinary.number(1)) > max_size / 4;
+  return has_its_share ? first_ordinary : prewarmed[0];
 }
 
 void check_stored_size(const Record& record, const char* part, std::uint64_t size,
@@ -194,7 +213,7 @@ std::int64_t evict(Connection& connection, std::uint64_t max_size, const Digest&
     if (oldest.empty()) {
       break;
     }
-    if (!remove(connection, oldest[0].id)) {
+    if (!remove(connection, next_to_evict(connection, oldest[0], max_size).id)) {
       throw DamagedDatabase("an index names a record that is not there");
     }
   }

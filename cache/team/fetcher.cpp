@@ -41,8 +41,7 @@ void Fetcher::consult(const Access& access, const std::function<bool(TeamStore&)
     return;
   }
   const auto timeout = std::chrono::duration_cast<Clock::duration>(access.remote_timeout);
-  const Clock::time_point start = Clock::now();
-  TeamStore team(remote, {start + timeout, timeout});
+  TeamStore team(remote, {Clock::now() + timeout, timeout});
   bool has_found = false;
   try {
     has_found = look(team);
@@ -60,7 +59,7 @@ void Fetcher::consult(const Access& access, const std::function<bool(TeamStore&)
     }
   }
   // A load makes several lookups, and slow misses would add up to more than one timeout.
-  if (!has_found && !access.prewarm && Clock::now() - start > timeout / 2) {
+  if (!has_found && !access.prewarm && team.deadline() - Clock::now() < timeout / 2) {
     cool_down(access, remote, "it is slow (see OPKILN_REMOTE_TIMEOUT)");
   }
 }

@@ -8,7 +8,7 @@
 #include <system_error>
 #include <thread>
 
-#include "cache/file.hpp"
+#include "base/file.hpp"
 #include "cache/team/object_store.hpp"
 
 namespace opkiln::cache {
@@ -75,8 +75,8 @@ bool write_object(const fs::path& root, const fs::path& name, const std::string&
 
 class FolderStore : public ObjectStore {
  public:
-  FolderStore(std::string root, Patience patience)
-      : m_root(std::move(root)), m_patience(std::move(patience)) {}
+  FolderStore(std::string root, const Patience& patience)
+      : m_root(std::move(root)), m_patience(patience) {}
 
   std::optional<std::string> get(const std::string& name, std::size_t limit) override {
     return in_time([path = m_root + "/" + name, limit] { return read_object(path, limit); });
@@ -115,7 +115,7 @@ class FolderStore : public ObjectStore {
   }
 
   std::string m_root;
-  Patience m_patience;
+  const Patience& m_patience;
 };
 
 }  // namespace

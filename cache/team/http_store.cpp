@@ -3,7 +3,7 @@
 #include <cctype>
 #include <thread>
 
-#include "cache/file.hpp"
+#include "base/file.hpp"
 #include "cache/team/http.hpp"
 
 namespace opkiln::cache {
@@ -29,8 +29,8 @@ bool is_passing_fault(long status) { return status == 429 || (status >= 500 && s
 
 class HttpStore : public ObjectStore {
  public:
-  HttpStore(Remote remote, Patience patience)
-      : m_remote(std::move(remote)), m_patience(std::move(patience)) {}
+  HttpStore(Remote remote, const Patience& patience)
+      : m_remote(std::move(remote)), m_patience(patience) {}
 
   std::optional<std::string> get(const std::string& name, std::size_t limit) override {
     HttpResponse response = persist([&] { return http_get(m_remote, m_patience, name, limit); });
@@ -115,7 +115,7 @@ class HttpStore : public ObjectStore {
   }
 
   Remote m_remote;
-  Patience m_patience;
+  const Patience& m_patience;
 };
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include <stop_token>
 #include <string>
 
-#include "cache/error.hpp"
+#include "base/error.hpp"
 #include "cache/team/remote.hpp"
 
 namespace opkiln::cache {
@@ -21,8 +21,8 @@ class RemoteFault : public Error {
 };
 
 struct Patience {
-  Clock::time_point deadline;
-  Clock::duration stall;  // How long one request may go without progress.
+  Clock::time_point deadline;  // Stores see it move.
+  Clock::duration stall;       // How long one request may go without progress.
   std::stop_token stop;
 };
 

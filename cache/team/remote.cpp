@@ -8,8 +8,8 @@
 #include <fstream>
 #include <memory>
 
+#include "base/error.hpp"
 #include "cache/encoding.hpp"
-#include "cache/error.hpp"
 
 namespace opkiln::cache {
 namespace {

@@ -50,8 +50,9 @@ bool lists(const Catalog& catalog, const Record& record, const std::string& sign
 }  // namespace
 
 TeamStore::TeamStore(const Remote& remote, const Patience& patience)
-    : m_objects(remote.kind == Remote::Kind::folder ? open_folder_store(remote, patience)
-                                                    : open_http_store(remote, patience)) {}
+    : m_patience(patience),
+      m_objects(remote.kind == Remote::Kind::folder ? open_folder_store(remote, m_patience)
+                                                    : open_http_store(remote, m_patience)) {}
 
 std::optional<TeamEntry> TeamStore::find(const Digest& key, Trust& trust, const Rank& rank) {
   Catalog catalog = read_index(key);
@@ -68,7 +69,8 @@ std::vector<TeamRecord> TeamStore::records(const Digest& key, Trust& trust) {
   return take_trusted(key, catalog, trust);
 }
 
-bool TeamStore::publish(const Record& record, const std::string& artifact, const Key& signing_key) {
+bool TeamStore::publish(const Record& record, const std::string& artifact,
+                        const SigningKey& signing_key) {
   bool has_written = publish_artifact(record, artifact);
   const Digest& key = record.key;
   const SignedRecord entry = SignedRecord::sign(record, signing_key);
@@ -163,7 +165,10 @@ std::vector<TeamRecord> TeamStore::take_trusted(const Digest& key, Catalog& cata
 std::optional<TeamEntry> TeamStore::fetch_best(std::vector<TeamRecord> candidates,
                                                const Rank& rank) {
   std::set<Digest> tried;
-  for (const TeamRecord& candidate : in_rank_order(std::move(candidates), rank)) {
+  const Clock::time_point start = Clock::now();
+  candidates = in_rank_order(std::move(candidates), rank);
+  m_patience.deadline += Clock::now() - start;
+  for (const TeamRecord& candidate : candidates) {
     if (!tried.insert(candidate.record->artifact).second) {
       continue;
     }

@@ -39,7 +39,10 @@ class TeamStore {
   std::vector<TeamRecord> records(const Digest& key, Trust& trust);
 
   // Mends whatever is missing or damaged of this entry. False if it was all there.
-  bool publish(const Record& record, const std::string& artifact, const Key& signing_key);
+  bool publish(const Record& record, const std::string& artifact, const SigningKey& signing_key);
+
+  // Moves on by the time that ranking takes, which is not the store's.
+  Clock::time_point deadline() const { return m_patience.deadline; }
 
   // Why each entry that was met and not used was rejected.
   const std::vector<std::string>& rejections() const { return m_rejections; }
@@ -55,6 +58,7 @@ class TeamStore {
   std::optional<TeamEntry> fetch(const TeamRecord& candidate);
   bool publish_artifact(const Record& record, const std::string& artifact);
 
+  Patience m_patience;
   std::unique_ptr<ObjectStore> m_objects;
   std::vector<std::string> m_rejections;
   bool m_has_met_newer_catalog = false;

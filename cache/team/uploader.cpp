@@ -77,7 +77,7 @@ class Uploader::Batch {
   }
 
   void send(const Upload& upload) {
-    const Key key = Key::read_private(m_access.signing_key);
+    const SigningKey key = SigningKey::read_private(m_access.signing_key);
     const std::vector<Row> rows = m_store.rows_of_key(upload.key);
     const auto row = std::ranges::find_if(rows, [&](const Row& each) {
       return each.signature.signer.empty() && each.record->id() == upload.id;

@@ -3,6 +3,7 @@ opkiln_require("Python's headers" Python_FOUND)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(opkiln_native MODULE ${sources})
+opkiln_unite_folders(opkiln_native)
 target_compile_definitions(opkiln_native PRIVATE Py_LIMITED_API=0x03080000)
 target_link_libraries(opkiln_native PRIVATE Python::Module)
 set_target_properties(opkiln_native PROPERTIES PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so)

@@ -5,9 +5,9 @@
 
 namespace opkiln::python {
 
-// `fields` is a dict of ExtensionSpec's members, as bytes. Gives the path of a memory file that
-// holds the result for as long as this process lives, and its digest.
-Ref obtain_extension(PyObject* fields);
+// Takes a dict of ExtensionSpec's fields, as bytes, and then those of ReplyOptions. Gives the path
+// of the store's file or of a memory file, and a name for its contents.
+Ref obtain_extension(PyObject* arguments);
 
 // A folder on this machine that only this user can enter, as bytes.
 Ref make_private_folder();

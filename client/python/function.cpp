@@ -7,9 +7,6 @@
 namespace opkiln::python {
 namespace {
 
-using client::Error;
-using client::ErrorKind;
-
 constexpr const char* k_handle_name = "opkiln.op";
 
 struct FunctionState {

@@ -7,7 +7,6 @@ namespace opkiln::python {
 namespace {
 
 using client::Argument;
-using client::ErrorKind;
 
 client::Integer read_integer(PyObject* number) {
   int overflow = 0;
@@ -127,8 +126,7 @@ client::Refusal Invocation::refusal(ErrorKind kind, std::string_view reason) {
 PyObject* Invocation::keep(Ref object) { return m_kept.emplace_back(std::move(object)).get(); }
 
 client::Framework Invocation::framework(GilReleased& gil) {
-  client::Framework result{.stream = m_stream.value_or(nullptr),
-                           .interrupted = [&gil] { return gil.interrupted(); }};
+  client::Framework result{.stream = m_stream.value_or(nullptr), .requester = gil.requester()};
   if (m_torch_is_on_gpu) {
     result.allocate = [this, &gil](Device device, u64 bytes) {
       return m_workspaces.emplace_back(m_torch->allocate(device, bytes, gil)).get();

@@ -21,9 +21,9 @@ class Invocation {
     try {
       GilReleased gil;
       body(m_arguments, framework(gil), m_arena);
-    } catch (const client::Error& error) {
+    } catch (const Error& error) {
       // A refused call has written nothing, but one that failed halfway may have.
-      if (error.kind() == client::ErrorKind::failure && PyErr_Occurred() == nullptr) {
+      if (error.kind() == ErrorKind::failure && PyErr_Occurred() == nullptr) {
         bump_versions();
       }
       throw;
@@ -41,7 +41,7 @@ class Invocation {
   client::ListArgument convert_list(PyObject* sequence);
   void convert_tensor(const Torch& torch, PyObject* tensor, client::Argument::Value& value);
   client::Argument::Value adopt(Exported exported);
-  client::Refusal refusal(client::ErrorKind kind, std::string_view reason);
+  client::Refusal refusal(ErrorKind kind, std::string_view reason);
   PyObject* keep(Ref object);
   client::Framework framework(GilReleased& gil);
   void bump_versions() const;

@@ -1,5 +1,4 @@
 // opkiln._native. _native.pyi describes it.
-#include "client/caller.hpp"
 #include "client/python/extension.hpp"
 #include "client/python/function.hpp"
 
@@ -26,35 +25,13 @@ client::OpSpec read_spec(PyObject* arguments) {
   return spec;
 }
 
-// Empty for what is no path: sys.path may hold anything.
-std::string read_path(PyObject* path) {
-  PyObject* bytes = nullptr;
-  if (path == nullptr || PyUnicode_FSConverter(path, &bytes) == 0) {
-    PyErr_Clear();
-    return "";
-  }
-  return std::string(view_bytes(Ref(bytes).get()));
-}
-
-void note_python_paths() {
-  std::vector<std::string> package_dirs;
-  const Ref entries = own(PySequence_Tuple(PySys_GetObject("path")));
-  for (Py_ssize_t index = 0; index < PyTuple_Size(entries.get()); ++index) {
-    if (std::string folder = read_path(PyTuple_GetItem(entries.get(), index)); !folder.empty()) {
-      package_dirs.push_back(std::move(folder));
-    }
-  }
-  client::set_python_paths(std::move(package_dirs), read_path(PySys_GetObject("prefix")));
-}
-
 std::unique_ptr<client::Op> load_without_gil(const client::OpSpec& spec) {
   GilReleased gil;
-  return std::make_unique<client::Op>(spec, [&gil] { return gil.interrupted(); });
+  return std::make_unique<client::Op>(spec, gil.requester());
 }
 
 PyObject* load(PyObject*, PyObject* arguments) {
   return guarded([&] {
-    note_python_paths();
     std::unique_ptr<client::Op> op = load_without_gil(read_spec(arguments));
     const Ref names = own(PyList_New(0));
     for (const std::string& function : op->public_names()) {
@@ -67,17 +44,14 @@ PyObject* load(PyObject*, PyObject* arguments) {
   });
 }
 
-PyObject* extension(PyObject*, PyObject* fields) {
-  return guarded([&] {
-    note_python_paths();
-    return obtain_extension(fields);
-  });
+PyObject* extension(PyObject*, PyObject* arguments) {
+  return guarded([&] { return obtain_extension(arguments); });
 }
 
 PyObject* private_folder(PyObject*, PyObject*) { return guarded(make_private_folder); }
 
 PyMethodDef g_module_functions[] = {{"load", load, METH_VARARGS},
-                                    {"extension", extension, METH_O},
+                                    {"extension", extension, METH_VARARGS},
                                     {"private_folder", private_folder, METH_NOARGS},
                                     {}};
 PyModuleDef g_module{PyModuleDef_HEAD_INIT, "opkiln._native", nullptr, -1, g_module_functions};

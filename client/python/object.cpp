@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "client/error.hpp"
+#include "base/error.hpp"
 
 namespace opkiln::python {
 
@@ -97,16 +97,47 @@ void translate_exception() {
   const auto raise = [](PyObject* type, const char* message) { PyErr_Format(type, "%s", message); };
   try {
     throw;
-  } catch (const client::Error& error) {
-    raise(error.kind() == client::ErrorKind::type    ? PyExc_TypeError
-          : error.kind() == client::ErrorKind::value ? PyExc_ValueError
-                                                     : error_type(),
+  } catch (const Error& error) {
+    raise(error.kind() == ErrorKind::type    ? PyExc_TypeError
+          : error.kind() == ErrorKind::value ? PyExc_ValueError
+                                             : error_type(),
           error.what());
   } catch (const std::bad_alloc&) {
     PyErr_NoMemory();
   } catch (const std::exception& error) {
     raise(error_type(), error.what());
   }
+}
+
+namespace {
+
+// Empty for what is no path: sys.path may hold anything.
+std::string read_path(PyObject* path) {
+  PyObject* bytes = nullptr;
+  if (path == nullptr || PyUnicode_FSConverter(path, &bytes) == 0) {
+    PyErr_Clear();
+    return "";
+  }
+  return std::string(view_bytes(Ref(bytes).get()));
+}
+
+client::Caller describe_interpreter() {
+  client::Caller caller = client::describe_caller();
+  const Ref entries = own(PySequence_Tuple(PySys_GetObject("path")));
+  for (Py_ssize_t index = 0; index < PyTuple_Size(entries.get()); ++index) {
+    caller.package_dirs.push_back(read_path(PyTuple_GetItem(entries.get(), index)));
+  }
+  std::erase(caller.package_dirs, "");
+  caller.python_prefix = read_path(PySys_GetObject("prefix"));
+  return caller;
+}
+
+}  // namespace
+
+client::Requester GilReleased::requester() {
+  const auto has_raised = [] { return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0; };
+  return {[this, has_raised] { return with_gil(has_raised); },
+          [this] { return with_gil(describe_interpreter); }};
 }
 
 void GilReleased::take_back() {

@@ -3,11 +3,9 @@
 
 #include <Python.h>
 
-#include <map>
 #include <memory>
-#include <string>
-#include <string_view>
-#include <vector>
+
+#include "client/protocol/requests.hpp"
 
 namespace opkiln::python {
 
@@ -95,10 +93,8 @@ class GilReleased {
     return body();
   }
 
-  // Runs signal handlers. True if one raised, as Ctrl-C's does.
-  bool interrupted() {
-    return with_gil([] { return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0; });
-  }
+  // Runs signal handlers during a wait, and reads the environment only with the GIL.
+  client::Requester requester();
 
  private:
   void take_back();

@@ -178,7 +178,7 @@ std::shared_ptr<void> Torch::allocate(Device device, u64 bytes, GilReleased& gil
       void* data = to_pointer(call(m_data_ptr.get(), tensor.get()));
       return {std::shared_ptr<PyObject>(std::move(tensor)), data};
     } catch (const PythonError&) {
-      client::fail("torch cannot allocate a workspace of {} bytes", bytes);
+      fail("torch cannot allocate a workspace of {} bytes", bytes);
     }
   });
 }

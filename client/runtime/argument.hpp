@@ -11,8 +11,8 @@
 #include <string_view>
 #include <variant>
 
-#include "client/error.hpp"
-#include "client/signature.hpp"
+#include "base/error.hpp"
+#include "client/protocol/signature.hpp"
 
 namespace opkiln::client {
 

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <functional>
 
+#include "base/text.hpp"
 #include "client/runtime/scalar.hpp"
-#include "client/text.hpp"
 
 namespace opkiln::client {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <span>
 
+#include "client/protocol/signature.hpp"
 #include "client/runtime/argument.hpp"
-#include "client/signature.hpp"
 
 namespace opkiln::client {
 

@@ -139,7 +139,7 @@ void CallContext::launch_kernel(const char* name, const LaunchShape& shape,
     throw Error(ErrorKind::value,
                 fmt::format("cannot launch {}, as no argument is on a GPU", name));
   }
-  const Kernel& kernel = m_op.kernels().find(*m_gpu, name, m_framework.interrupted);
+  const Kernel& kernel = m_op.kernels().find(*m_gpu, name, m_framework.requester);
   check_sizes(kernel.signature(), sizes);
   kernel.launch(shape, stream, const_cast<void**>(arguments));
 }
@@ -157,7 +157,7 @@ void* CallContext::allocate(u64 bytes) {
       return memory;
     }
   }
-  client::fail("out of memory for a workspace of {} bytes", bytes);
+  base::fail("out of memory for a workspace of {} bytes", bytes);
 }
 
 }  // namespace opkiln::client

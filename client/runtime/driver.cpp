@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include "client/error.hpp"
+#include "base/error.hpp"
 #include "client/runtime/lazy.hpp"
 
 namespace opkiln::client::cuda {

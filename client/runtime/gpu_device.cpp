@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "client/error.hpp"
+#include "base/error.hpp"
 #include "client/runtime/lazy.hpp"
 
 namespace opkiln::client {

@@ -5,7 +5,7 @@
 
 #include <atomic>
 
-#include "client/requests.hpp"
+#include "client/protocol/requests.hpp"
 #include "client/runtime/driver.hpp"
 
 namespace opkiln::client {

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "client/error.hpp"
+#include "base/error.hpp"
 #include "client/runtime/driver.hpp"
 
 namespace opkiln::client {

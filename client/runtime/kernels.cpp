@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "client/error.hpp"
+#include "base/error.hpp"
 
 namespace opkiln::client {
 namespace {
@@ -76,22 +76,23 @@ const Kernels& Kernels::of(const std::string& device_sources) {
 }
 
 Kernels::Module Kernels::load(const GpuDevice& gpu, std::string_view instantiation,
-                              const Interrupted& interrupted) const {
-  LoadedKernels loaded = request_kernels(m_device_sources, instantiation, gpu.target, interrupted);
+                              const Requester& requester) const {
+  LoadedKernels loaded =
+      request_kernels({m_device_sources, std::string(instantiation), gpu.target}, requester);
   cuda::Handle module = nullptr;
   cuda::driver().module_load(&module, loaded.image.data());
   return {module, std::move(loaded.kernels)};
 }
 
 const Kernel& Kernels::find(const GpuDevice& gpu, std::string_view name,
-                            const Interrupted& interrupted) const {
+                            const Requester& requester) const {
   const OnGpu& loaded = m_gpus[gpu.index].get([] { return OnGpu(); });
   return loaded.by_name.get(name, [&] {
     if (is_instantiation(name)) {
-      const Module module = load(gpu, name, interrupted);
+      const Module module = load(gpu, name, requester);
       return Kernel(gpu, module.handle, module.kernels.at(0));
     }
-    const Module& module = loaded.non_templates.get([&] { return load(gpu, "", interrupted); });
+    const Module& module = loaded.non_templates.get([&] { return load(gpu, "", requester); });
     const auto found = std::ranges::find(module.kernels, name, &Function::name);
     if (found == module.kernels.end()) {
       fail(

@@ -34,8 +34,7 @@ class Kernels {
   static const Kernels& of(const std::string& device_sources);
 
   // Needs a ContextScope for `gpu`.
-  const Kernel& find(const GpuDevice& gpu, std::string_view name,
-                     const Interrupted& interrupted) const;
+  const Kernel& find(const GpuDevice& gpu, std::string_view name, const Requester& requester) const;
 
  private:
   struct Module {
@@ -51,7 +50,7 @@ class Kernels {
   explicit Kernels(std::string device_sources) : m_device_sources(std::move(device_sources)) {}
 
   Module load(const GpuDevice& gpu, std::string_view instantiation,
-              const Interrupted& interrupted) const;
+              const Requester& requester) const;
 
   std::string m_device_sources;
   std::array<Lazy<OnGpu>, k_max_gpus> m_gpus;

@@ -1,27 +1,16 @@
-// Loads shared objects from memory, so that neither a noexec cache nor eviction matters.
+// Loads shared objects, from the store's files where that works and else from memory.
 #pragma once
 
-#include <string>
-#include <string_view>
-
-#include "client/descriptor.hpp"
+#include "client/protocol/requests.hpp"
 
 namespace opkiln::client {
 
-// Sealed bytes that can be given to dlopen. What was loaded outlives this object.
-class MemoryFile {
- public:
-  // `name` is what /proc/self/maps and profilers show.
-  MemoryFile(const std::string& name, std::string_view bytes);
+// The path of a sealed memory file with these bytes, which stays open for debuggers to read.
+// `name` is what /proc/self/maps and profilers show.
+std::string make_memory_file(const std::string& name, std::string_view bytes);
 
-  const std::string& path() const { return m_path; }
-
- private:
-  Descriptor m_descriptor;
-  std::string m_path;
-};
-
-// A dlopen handle that stays valid for ever. Each digest is mapped once.
-void* map_library(const std::string& name, std::string_view digest, std::string_view bytes);
+// A dlopen handle that stays valid for ever, or null if the library came as a file that is no
+// longer there. Each digest is mapped once.
+void* map_library(const std::string& name, const ServedFile& library);
 
 }  // namespace opkiln::client

@@ -4,12 +4,12 @@
 
 #include <algorithm>
 
+#include "base/text.hpp"
 #include "client/runtime/binding.hpp"
 #include "client/runtime/call_context.hpp"
 #include "client/runtime/kernels.hpp"
 #include "client/runtime/mapping.hpp"
 #include "client/runtime/scalar.hpp"
-#include "client/text.hpp"
 
 namespace opkiln::client {
 namespace {
@@ -45,11 +45,14 @@ auto passing_of(const Param& param) {
 
 }  // namespace
 
-Op::Op(const OpSpec& spec, const Interrupted& interrupted)
-    : m_loaded(request_op(spec, interrupted)), m_thunks(m_loaded.functions.size()) {
-  if (const std::string library = std::move(m_loaded.library); !library.empty()) {
-    m_library = map_library(name(), m_loaded.library_digest, library);
+Op::Op(const OpSpec& spec, const Requester& requester) : m_loaded(request_op(spec, {}, requester)) {
+  // The store's file may have been evicted by now.
+  if (!m_loaded.library.digest.empty() && !(m_library = map_library(name(), m_loaded.library))) {
+    m_loaded = request_op(spec, {.in_memory = true}, requester);
+    m_library = map_library(name(), m_loaded.library);
   }
+  m_loaded.library = {};
+  m_thunks = std::vector<Lazy<Thunk>>(functions().size());
 }
 
 std::vector<std::string> Op::public_names() const {
@@ -138,7 +141,7 @@ void Op::launch(const Function& function, std::string_view kernel_name, const La
                                                      : current_gpu_device();
   ContextScope scope(gpu);
   const Kernel& kernel =
-      kernels().find(gpu, is_template ? kernel_name : function.name, framework.interrupted);
+      kernels().find(gpu, is_template ? kernel_name : function.name, framework.requester);
   if (is_template) {
     binding = bind_arguments(kernel.signature(), arguments, nullptr, arena);
   } else if (!std::ranges::equal(function.params, kernel.signature().params, {}, passing_of,

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "client/requests.hpp"
+#include "client/protocol/requests.hpp"
 #include "client/runtime/argument.hpp"
 #include "client/runtime/lazy.hpp"
 
@@ -14,7 +14,7 @@ class Kernels;
 // What the caller's framework brings to a call.
 struct Framework {
   void* stream = nullptr;
-  Interrupted interrupted;
+  Requester requester;
   // GPU memory that is ordered on `stream` and lives until the call has returned. If this is
   // empty, the driver's is used.
   std::function<void*(Device, u64 bytes)> allocate;
@@ -22,7 +22,7 @@ struct Framework {
 
 class Op {
  public:
-  Op(const OpSpec& spec, const Interrupted& interrupted);
+  Op(const OpSpec& spec, const Requester& requester);
 
   const std::string& name() const { return m_loaded.name; }
   const std::vector<Function>& functions() const { return m_loaded.functions; }

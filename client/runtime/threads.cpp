@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "base/process_facts.hpp"
 #include "client/runtime/lazy.hpp"
 #include "client/runtime/openmp.hpp"
 #include "client/runtime/pool.hpp"
-#include "client/runtime/process_facts.hpp"
 
 namespace opkiln::client {
 namespace {

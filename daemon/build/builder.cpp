@@ -1,8 +1,9 @@
 #include "daemon/build/builder.hpp"
 
+#include <sys/resource.h>
+
 #include <thread>
 
-#include "client/text.hpp"
 #include "daemon/build/miss.hpp"
 
 namespace opkiln::daemon {
@@ -13,14 +14,28 @@ using Clock = std::chrono::steady_clock;
 
 // Requests of one flight that agree in this would fail alike, so one's error can stand for all.
 cache::Digest circumstances_of(const Session& session, const Need& need) {
-  Key key("circumstances");
+  RequestKey key("circumstances");
   key.add("need", need.circumstances);
   key.add("timeout", std::to_string(session.settings.compile_timeout.count()));
   key.add("packages", session.caller.package_dirs);
   for (const char* name : {"PATH", "CUDA_HOME", "CONDA_PREFIX", "LD_LIBRARY_PATH", "TMPDIR"}) {
-    key.add(name, client::variable(session.caller.environment, name).value_or(""));
+    key.add(name, variable(session.caller.environment, name).value_or(""));
   }
   return key.digest();
+}
+
+// Whoever names another compiler, or has mended a header, must not wait for the earlier build.
+cache::Digest identity_of(const Session& session, const Need& need) {
+  return cache::Digest::of(
+      join({need.key.text(), need.target, session.settings.nvrtc, session.settings.nvcc,
+            variable(session.caller.environment, "CXX").value_or(""), need.present_inputs()},
+           "\n"));
+}
+
+cache::Form form_for(const Session& session, const Need& need) {
+  return need.is_loaded && session.purpose == Purpose::serve && !session.reply.in_memory
+             ? cache::Form::file
+             : cache::Form::bytes;
 }
 
 void complete(Built& built, const Need& need, std::uint64_t compile_ms) {
@@ -36,7 +51,7 @@ void complete(Built& built, const Need& need, std::uint64_t compile_ms) {
   record.compile_ms = compile_ms;
   if (need.remake_key) {
     if (const auto changes = need.remake_key().differences(record.key_parts); !changes.empty()) {
-      built.unrepeatable = changes.front() + " while it was compiled";
+      built.doubt.spoil(changes.front());
     }
   }
 }
@@ -55,119 +70,168 @@ Obtained Builder::obtain(const Session& session, const Need& need) {
   return fetch_or_compile_once(session, need);
 }
 
-std::optional<cache::Entry> Builder::find_before_building(const Session& session,
-                                                          const Need& need) {
-  auto hit = find(session, need, cache::Lookup::everywhere);
-  if (!hit && !session.may_compile()) {
-    throw Miss(m_cache, session, need);
+std::optional<cache::Entry> Builder::find(const Session& session, const Need& need,
+                                          cache::Lookup lookup) {
+  const auto rank = [&](const cache::Record& record) {
+    const Verdict verdict = need.judge(record);
+    if (!verdict.rank) {
+      session.trace("{}: a build by {} does not serve: {}", need.description(), record.toolchain,
+                    verdict.objection);
+    }
+    return verdict.rank;
+  };
+  const cache::Digest key = need.key.digest();
+  auto hit = m_cache.find(session.access, key, rank, lookup, form_for(session, need));
+  session.trace("{}: {} for key {:.12}{}", need.description(), hit ? "hit" : "miss", key.hex(),
+                lookup == cache::Lookup::local || session.settings.remote.empty()
+                    ? ""
+                    : ", with the team store");
+  if (hit && !hit->record->messages.empty() &&
+      (session.settings.verbose || session.reply.with_warnings)) {
+    session.access.warn(hit->record->messages);
   }
   return hit;
 }
 
-std::optional<cache::Entry> Builder::find(const Session& session, const Need& need,
-                                          cache::Lookup lookup) {
-  const auto rank = [&](const cache::Record& record) { return need.judge(record).rank; };
-  return m_cache.find(session.access, need.key.digest(), rank, lookup);
+void Builder::obtain_ahead(Session session, Need need) {
+  session.purpose = Purpose::ahead;
+  session.is_abandoned = [this] { return m_admission.is_short_of_memory(); };
+  session.progress = session.access.warn = [](const std::string&) {};
+  std::thread([this, ahead = std::move(session), wanted = std::move(need),
+               counted = std::shared_ptr<void>((++m_working_ahead, this),
+                                               [this](void*) { --m_working_ahead; })] {
+    setpriority(PRIO_PROCESS, 0, PRIO_MAX);  // On Linux, of this thread and its children alone.
+    try {
+      obtain(ahead, wanted);
+    } catch (const std::exception&) {
+      // The log has it, and no load depends on it.
+    }
+  }).detach();
 }
 
 // One key can stand for different builds, with other headers or another compiler. So whoever
 // waited judges the result like any record, and takes a turn of its own if it does not serve.
 Obtained Builder::fetch_or_compile_once(const Session& session, const Need& need) {
-  // Whoever names another compiler must not wait for one that hangs.
-  const cache::Digest identity = cache::Digest::of(
-      client::join({need.key.text(), need.target, session.settings.nvrtc, session.settings.nvcc,
-                    client::variable(session.caller.environment, "CXX").value_or("")},
-                   "\n"));
   const cache::Digest circumstances = circumstances_of(session, need);
   while (true) {
-    std::promise<Landing> promise;
+    session.checkpoint();
+    const cache::Digest identity = identity_of(session, need);
     std::unique_lock lock(m_mutex);
-    const auto [place, leads] =
-        m_flights.try_emplace(identity, Flight{circumstances, promise.get_future().share()});
-    const Flight flight = place->second;
+    const auto [known, leads] =
+        m_flights.try_emplace(identity, std::make_shared<Flight>(circumstances));
+    const std::shared_ptr<Flight> flight = known->second;
+    const auto waiter = flight->waiters.insert(flight->waiters.end(), &session);
     lock.unlock();
     if (leads) {
-      Landing own = fetch_or_compile(session, need, identity);
-      lock.lock();
-      m_flights.erase(identity);
-      lock.unlock();
-      promise.set_value(std::move(own));
+      lead(session, need, identity, *flight);
     } else {
       session.progress("waiting for another process's build of " + need.description());
     }
-    const Landing& landing = flight.landing.get();
-    if (landing.error && flight.circumstances == circumstances) {
-      throw client::Error(client::ErrorKind::failure, *landing.error);
+    while (flight->landing.wait_for(100ms) != std::future_status::ready &&
+           !session.is_abandoned()) {
     }
-    if (leads) {
-      return landing.result;
+    lock.lock();
+    flight->waiters.erase(waiter);
+    lock.unlock();
+    if (flight->landing.wait_for(0s) != std::future_status::ready) {
+      throw Abandoned();
+    }
+
+    const auto& [result, error] = flight->landing.get();
+    const bool is_alike = flight->circumstances == circumstances;
+    if (error && is_alike) {
+      throw Error(*error);
+    }
+    if (leads && result.entry.record) {
+      return result;
     }
     if (auto hit = find(session, need, cache::Lookup::local)) {
       return {std::move(*hit)};
     }
-    // The store is full or read-only.
-    if (const Obtained& theirs = landing.result;
-        theirs.compiled && theirs.unrepeatable.empty() && need.judge(*theirs.entry.record).rank) {
-      return {theirs.entry};
+    // It could not be stored. What no key covers is the same only in the same folders.
+    if (result.compiled && !result.doubt.is_spoiled && (is_alike || result.doubt.reason.empty()) &&
+        (result.entry.file.empty() || form_for(session, need) == cache::Form::file) &&
+        need.judge(*result.entry.record).rank) {
+      return {result.entry, false, result.doubt};
     }
   }
 }
 
-Builder::Landing Builder::fetch_or_compile(const Session& session, const Need& need,
-                                           const cache::Digest& identity) {
+void Builder::lead(Session session, const Need& need, const cache::Digest& identity,
+                   Flight& flight) {
+  session.is_abandoned = [&] {
+    const std::lock_guard lock(m_mutex);
+    return std::ranges::all_of(flight.waiters, [](auto* waiter) { return waiter->is_abandoned(); });
+  };
+  Landing landing;
   try {
-    // Another daemon on this store may be at it. One that has been stopped must not stop us.
-    const auto patience = Clock::now() + session.settings.compile_timeout;
-    auto exclusive = m_cache.try_lock_build(identity);
-    if (!exclusive) {
-      session.progress("waiting for another daemon's build of " + need.description());
-    }
-    while (!exclusive && Clock::now() < patience) {
-      std::this_thread::sleep_for(10ms);
-      exclusive = m_cache.try_lock_build(identity);
-    }
-    if (auto hit = find(session, need, cache::Lookup::everywhere)) {
-      return {{std::move(*hit)}};
-    }
-    return {compile(session, need)};
+    landing.result = fetch_or_compile(session, need, identity);
+  } catch (const Abandoned&) {
+    m_log("nobody waits for " + need.description() + " any more");
   } catch (const std::exception& error) {
-    return {.error = error.what()};
+    landing.error = error.what();
   }
+  const std::lock_guard lock(m_mutex);
+  m_flights.erase(identity);
+  flight.promise.set_value(std::move(landing));
+}
+
+Obtained Builder::fetch_or_compile(const Session& session, const Need& need,
+                                   const cache::Digest& identity) {
+  // Another daemon on this store may be at it. One that has been stopped must not stop us.
+  const auto patience = Clock::now() + session.settings.compile_timeout;
+  auto exclusive = m_cache.try_lock_build(identity);
+  if (!exclusive) {
+    session.progress("waiting for another daemon's build of " + need.description());
+  }
+  while (!exclusive && Clock::now() < patience) {
+    std::this_thread::sleep_for(10ms);
+    session.checkpoint();
+    exclusive = m_cache.try_lock_build(identity);
+  }
+  if (auto hit = find(session, need, cache::Lookup::everywhere)) {
+    return {std::move(*hit)};
+  }
+  return compile(session, need);
 }
 
 Obtained Builder::compile(const Session& session, const Need& need) {
   session.progress("waiting for a free core to compile " + need.description());
-  auto slot = m_slots.acquire(job_limit(session.caller), need.expected_memory);
+  auto share = m_admission.enter(
+      {job_limit(session.caller), need.expected_memory, session.purpose != Purpose::ahead},
+      [&] { session.checkpoint(); });
   session.progress("compiling " + need.description());
   const auto start = Clock::now();
   Built built;
   try {
-    built = need.build();
-  } catch (const std::exception&) {
+    built = need.build(session);
+  } catch (const Error&) {
     m_cache.count_compile();
     m_log("could not build " + need.description());
     throw;
   }
-  slot.reset();
+  share.reset();
 
   complete(built, need, (Clock::now() - start) / 1ms);
   cache::Record& record = built.record;
   m_log(fmt::format("built {} with {} in {} ms", need.description(), record.toolchain,
                     record.compile_ms));
-  if (built.unrepeatable.empty()) {
+  if (built.doubt.reason.empty()) {
     m_cache.add(session.access, record, built.artifact);
   } else {
     m_cache.count_compile();
     const std::string complaint =
-        fmt::format("{} is not cached, because {}", need.description(), built.unrepeatable);
+        fmt::format("{} is not cached, because {}", need.description(), built.doubt.reason);
     if (session.purpose == Purpose::prewarm) {
-      client::fail("{}", complaint);
+      throw Error(complaint);
     }
     session.access.warn(complaint);
   }
-  return {.entry = {std::make_shared<cache::Record>(std::move(record)), std::move(built.artifact)},
-          .compiled = true,
-          .unrepeatable = built.unrepeatable};
+  cache::Entry entry{std::make_shared<cache::Record>(std::move(record)), std::move(built.artifact)};
+  if (form_for(session, need) == cache::Form::file) {
+    m_cache.unpack(session.access, entry);
+  }
+  return {std::move(entry), true, built.doubt};
 }
 
 }  // namespace opkiln::daemon

@@ -35,13 +35,15 @@ std::string describe_change(const std::string& name, const std::string& now,
 
 }  // namespace
 
-Key::Key(std::string_view kind) {
+RequestKey::RequestKey(std::string_view kind) {
   add("format", fmt::format("{} {}.{}", kind, k_key_version, OPKILN_ABI_VERSION));
 }
 
-void Key::add(const std::string& name, std::string value) { m_parts[name] = std::move(value); }
+void RequestKey::add(const std::string& name, std::string value) {
+  m_parts[name] = std::move(value);
+}
 
-void Key::add(const std::string& name, const std::vector<std::string>& words) {
+void RequestKey::add(const std::string& name, const Words& words) {
   std::string value;
   for (const std::string& word : words) {
     const bool plain = !word.empty() && word.find_first_of(" {") == std::string::npos;
@@ -50,17 +52,17 @@ void Key::add(const std::string& name, const std::vector<std::string>& words) {
   add(name, value);
 }
 
-void Key::add_content(const std::string& name, const cache::Digest& digest) {
+void RequestKey::add_content(const std::string& name, const cache::Digest& digest) {
   add(name, std::string(k_content_mark) + digest.hex());
 }
 
-void Key::add_all(const std::string& prefix, const Key& other) {
+void RequestKey::add_all(const std::string& prefix, const RequestKey& other) {
   for (const auto& [name, value] : other.m_parts) {
     add(prefix + name, value);
   }
 }
 
-std::string Key::text() const {
+std::string RequestKey::text() const {
   std::string text;
   for (const auto& [name, value] : m_parts) {
     text += counted(name) + counted(value);
@@ -68,7 +70,7 @@ std::string Key::text() const {
   return text;
 }
 
-std::vector<std::string> Key::differences(std::string_view earlier) const {
+Words RequestKey::differences(std::string_view earlier) const {
   std::map<std::string, std::pair<std::string, std::string>> now_and_was;
   for (const auto& [name, value] : m_parts) {
     now_and_was[name].first = value;
@@ -77,7 +79,7 @@ std::vector<std::string> Key::differences(std::string_view earlier) const {
     const std::string name = take_counted(earlier);
     now_and_was[name].second = take_counted(earlier);
   }
-  std::vector<std::string> phrases;
+  Words phrases;
   for (const auto& [name, values] : now_and_was) {
     if (values.first != values.second) {
       phrases.push_back(describe_change(name, values.first, values.second));

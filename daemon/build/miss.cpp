@@ -1,9 +1,5 @@
 #include "daemon/build/miss.hpp"
 
-#include <algorithm>
-
-#include "client/text.hpp"
-
 namespace opkiln::daemon {
 namespace {
 
@@ -19,7 +15,7 @@ std::string explain_miss(cache::Cache& cache, const Session& session, const Need
     for (const cache::Record& record : cache.records_of_op(session.access, need.op)) {
       const auto differences = need.key.differences(record.key_parts);
       if (record.kind == need.kind && !differences.empty()) {
-        verdicts.push_back({.objection = client::join(differences, "; "),
+        verdicts.push_back({.objection = join(differences, "; "),
                             .distance = static_cast<int>(differences.size())});
       }
     }
@@ -34,16 +30,10 @@ Miss::Miss(cache::Cache& cache, const Session& session, const Need& need)
     : Miss(need, explain_miss(cache, session, need)) {}
 
 Miss::Miss(const Need& need, const std::string& why)
-    : Error(client::ErrorKind::failure,
+    : Error(ErrorKind::failure,
             fmt::format("{} is not in the cache ({}), and OPKILN_NO_COMPILE is set.",
                         need.description(), why)),
       missing(need.description()),
       reason(why) {}
-
-Verdict toolchain_differs(const std::string& label, const cache::Record& record) {
-  return Verdict::other_toolchain(label == record.toolchain
-                                      ? fmt::format("the files or variables of {} changed", label)
-                                      : fmt::format("{}, was {}", label, record.toolchain));
-}
 
 }  // namespace opkiln::daemon

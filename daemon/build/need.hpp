@@ -1,13 +1,8 @@
 // One artifact that a request needs: how to recognise a record of it, and how to build it.
 #pragma once
 
-#include <cstdint>
-#include <functional>
-#include <optional>
-#include <string>
-
-#include "cache/record.hpp"
 #include "daemon/build/key.hpp"
+#include "daemon/build/session.hpp"
 
 namespace opkiln::daemon {
 
@@ -18,22 +13,28 @@ struct Verdict {
   int distance = 0;  // Among records that do not serve, the lowest explains the miss.
 
   static Verdict other_headers(std::string why) { return {std::nullopt, std::move(why), 1}; }
-  static Verdict serves_unless(std::optional<std::string> header_change, int rank = 0) {
-    return header_change ? other_headers(std::move(*header_change)) : Verdict{rank};
-  }
   static Verdict other_toolchain(std::string why) { return {std::nullopt, std::move(why), 2}; }
   static Verdict other_target(std::string why) { return {std::nullopt, std::move(why), 3}; }
+};
+
+// Why a build must not be stored.
+struct Doubt {
+  std::string reason;       // Such as "util.h uses __TIME__"; empty if there is no doubt.
+  bool is_spoiled = false;  // An input changed under it, so it serves nobody who asked later.
+
+  void spoil(const std::string& what) { *this = {what + " while it was compiled", true}; }
+  void add(const Doubt& other) { *this = is_spoiled || other.reason.empty() ? *this : other; }
 };
 
 struct Built {
   // The builder fills in the key, the names that Need has, the artifact's digest and the time.
   cache::Record record;
   std::string artifact;
-  std::string unrepeatable;  // Why it must not be stored, such as __TIME__; else empty.
+  Doubt doubt;
 };
 
 struct Need {
-  Key key;
+  RequestKey key;
   std::string op;
   std::string kind;
   std::string variant;
@@ -42,12 +43,16 @@ struct Need {
   // What else, beside the caller's environment, can make a build of this key fail: its folders.
   std::string circumstances;
   std::uint64_t expected_memory = std::uint64_t{300} << 20;
+  bool is_loaded = false;  // By the caller, who therefore gets it as a file.
 
   std::function<Verdict(const cache::Record&)> judge;
-  // Holds a compile slot, so it must not wait for another Need.
-  std::function<Built()> build;
+  // It has been given a core, so it must not wait for another Need. Its session lasts for as long
+  // as anyone waits for it.
+  std::function<Built(const Session&)> build;
+  // The user's headers as they are now. Requests share a build only if they agree in these.
+  std::function<std::string()> present_inputs = [] { return ""; };
   // Makes the key again after the build, if it covers files that flags name.
-  std::function<Key()> remake_key;
+  std::function<RequestKey()> remake_key;
 
   std::string description() const {
     return op + (variant.empty() ? "" : " " + variant) + (target.empty() ? "" : " for " + target);

@@ -7,9 +7,9 @@
 #include <cstring>
 #include <filesystem>
 
-#include "client/error.hpp"
-#include "client/places.hpp"
-#include "client/runtime/process_facts.hpp"
+#include "base/error.hpp"
+#include "base/process_facts.hpp"
+#include "client/protocol/folders.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -17,21 +17,19 @@ namespace {
 namespace fs = std::filesystem;
 
 // TMPDIR may be shared with other machines, whose locks we might not see.
-std::string prefix_on_this_machine() { return "build-" + client::boot_id().substr(0, 8) + "-"; }
+std::string prefix_on_this_machine() { return "build-" + boot_id().substr(0, 8) + "-"; }
 
-client::Descriptor open_folder(const std::string& path) {
-  return client::Descriptor(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+Descriptor open_folder(const std::string& path) {
+  return Descriptor(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
 }
 
-bool take_lock(const client::Descriptor& folder) {
-  return flock(folder.get(), LOCK_EX | LOCK_NB) == 0;
-}
+bool take_lock(const Descriptor& folder) { return flock(folder.get(), LOCK_EX | LOCK_NB) == 0; }
 
 void remove_abandoned(const std::string& parent, const std::string& prefix) {
   std::error_code ignored;
   for (const fs::directory_entry& entry : fs::directory_iterator(parent, ignored)) {
     if (entry.path().filename().string().starts_with(prefix)) {
-      if (const client::Descriptor folder = open_folder(entry.path()); take_lock(folder)) {
+      if (const Descriptor folder = open_folder(entry.path()); take_lock(folder)) {
         fs::remove_all(entry.path(), ignored);
       }
     }
@@ -48,8 +46,8 @@ ScratchDir::ScratchDir(const client::Caller& caller) {
   for (bool is_ours = false; !is_ours;) {
     m_path = fmt::format("{}/{}XXXXXX", parent, prefix);
     if (mkdtemp(m_path.data()) == nullptr) {
-      client::fail("cannot make a build folder in {}: {}. Set TMPDIR to a folder with room.",
-                   parent, std::strerror(errno));
+      fail("cannot make a build folder in {}: {}. Set TMPDIR to a folder with room.", parent,
+           std::strerror(errno));
     }
     m_lock = open_folder(m_path);
     is_ours = (take_lock(m_lock) || errno != EWOULDBLOCK) && fs::exists(m_path);

@@ -1,10 +1,7 @@
 #pragma once
 
-#include <string>
-#include <string_view>
-
-#include "client/caller.hpp"
-#include "client/descriptor.hpp"
+#include "base/descriptor.hpp"
+#include "client/protocol/caller.hpp"
 
 namespace opkiln::daemon {
 
@@ -22,7 +19,7 @@ class ScratchDir {
 
  private:
   std::string m_path;
-  client::Descriptor m_lock;  // Shows that the folder is in use.
+  Descriptor m_lock;  // Shows that the folder is in use.
 };
 
 }  // namespace opkiln::daemon

@@ -1,22 +1,25 @@
 #pragma once
 
-#include <functional>
-#include <string>
-
 #include "cache/cache.hpp"
-#include "client/caller.hpp"
-#include "client/settings.hpp"
+#include "client/protocol/requests.hpp"
+#include "client/protocol/settings.hpp"
 
 namespace opkiln::daemon {
 
 enum class Purpose {
   serve,    // A load: whatever runs on the caller's machine will do.
+  ahead,    // For later loads. Nobody waits for it, so it gives way to all who do.
   prewarm,  // Exactly the named targets, to be kept longest.
   check,    // As prewarm, but only says whether there is a record.
   explain,  // As serve, but only says whether there is a record.
 };
 
-// Everything that one request brings with it.
+// Not an Error, so that nothing takes it for a fault to work around.
+struct Abandoned : std::runtime_error {
+  Abandoned() : std::runtime_error("nobody waits for this build any more") {}
+};
+
+// Everything that one request brings with it. By default it talks to stderr.
 struct Session {
   Session(client::Caller asking, Purpose wanted_for);
 
@@ -24,7 +27,9 @@ struct Session {
   client::Settings settings;
   cache::Access access;
   Purpose purpose;
-  std::function<void(const std::string&)> progress = [](const std::string&) {};
+  client::ReplyOptions reply;
+  Report progress = [](const std::string&) {};
+  std::function<bool()> is_abandoned = [] { return false; };
 
   bool wants_exact_target() const {
     return purpose == Purpose::prewarm || purpose == Purpose::check;
@@ -32,6 +37,20 @@ struct Session {
   bool may_compile() const {
     return !settings.no_compile && purpose != Purpose::check && purpose != Purpose::explain;
   }
+
+  // For OPKILN_VERBOSE.
+  template <class... Values>
+  void trace(fmt::format_string<Values...> format, Values&&... values) const {
+    if (settings.verbose) {
+      access.warn(fmt::format(format, std::forward<Values>(values)...));
+    }
+  }
+
+  // Throws Abandoned if the request is.
+  void checkpoint() const;
+
+  // Runs a compiler within the caller's time limit, and for no longer than it is waited for.
+  Outcome run(Command command) const;
 };
 
 }  // namespace opkiln::daemon

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "client/caller.hpp"
+#include "client/protocol/caller.hpp"
 
 namespace opkiln::daemon {
 
@@ -24,12 +24,10 @@ inline const Option k_json_option{"--json", Option::flag, "Print JSON"};
 
 struct Invocation {
   client::Caller caller;
-  std::map<std::string, std::vector<std::string>> given;  // By Option::name.
+  std::map<std::string, Words> given;  // By Option::name.
 
   bool has(const std::string& name) const { return given.contains(name); }
-  std::vector<std::string> all(const std::string& name) const {
-    return has(name) ? given.at(name) : std::vector<std::string>{};
-  }
+  Words all(const std::string& name) const { return has(name) ? given.at(name) : Words{}; }
   std::string last(const std::string& name) const { return has(name) ? given.at(name).back() : ""; }
 };
 

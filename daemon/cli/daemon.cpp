@@ -2,10 +2,10 @@
 #include <malloc.h>
 #include <sys/resource.h>
 
-#include "client/connection.hpp"
-#include "client/control.hpp"
-#include "client/error.hpp"
-#include "client/places.hpp"
+#include "base/error.hpp"
+#include "client/protocol/connection.hpp"
+#include "client/protocol/control.hpp"
+#include "client/protocol/folders.hpp"
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/report.hpp"
 #include "daemon/server/detach.hpp"
@@ -29,7 +29,7 @@ void prepare_for_many_clients() {
 
 int run_daemon(const Invocation& invocation) {
   const client::Caller& caller = invocation.caller;
-  const auto given_socket = client::variable(caller.environment, client::k_socket_variable);
+  const auto given_socket = variable(caller.environment, client::k_socket_variable);
   // Never destroyed: after a failure the client must wait until the message is written.
   static Detachment* const detachment = given_socket ? new Detachment : nullptr;
   prepare_for_many_clients();
@@ -39,8 +39,7 @@ int run_daemon(const Invocation& invocation) {
     if (given_socket) {
       return 0;
     }
-    client::fail("a daemon already serves {}. End it with `opkiln daemon stop`.",
-                 settings.cache_dir);
+    fail("a daemon already serves {}. End it with `opkiln daemon stop`.", settings.cache_dir);
   }
   Server server(listener, settings, given_socket.has_value());
   if (detachment != nullptr) {

@@ -6,15 +6,15 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "client/control.hpp"
-#include "client/error.hpp"
-#include "client/installation.hpp"
-#include "client/places.hpp"
-#include "client/text.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
+#include "client/protocol/control.hpp"
+#include "client/protocol/folders.hpp"
+#include "client/protocol/installation.hpp"
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/report.hpp"
-#include "daemon/host/cpu_target.hpp"
-#include "daemon/host/system_compiler.hpp"
+#include "daemon/toolchain/cpu_target.hpp"
+#include "daemon/toolchain/toolchain.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -25,7 +25,7 @@ using Json = nlohmann::json;
 void note(DoctorSection& section, const std::string& name, const Json& value) {
   section.json[name] = value;
   const std::string text = value.is_string()  ? value.get<std::string>()
-                           : value.is_array() ? client::join(value, " ")
+                           : value.is_array() ? join(value, " ")
                            : value.is_null()  ? ""
                                               : value.dump();
   if (!text.empty()) {
@@ -55,12 +55,12 @@ void examine_cpu(DoctorSection& section) {
   note(section, "features", caller.cpu.features);
   note(section, "glibc", fmt::format("{}.{}", caller.glibc / 1000, caller.glibc % 1000));
   note(section, "target", cpu_target(caller.cpu, section.settings.cpu).name);
-  const std::string compiler = client::join(system_compiler_command(caller), " ");
+  const std::string compiler = join(system_compiler_command(caller), " ");
   section.json["system_compiler"] = compiler;
   section.rows.emplace_back("compiler", "the embedded Clang, for code with no system header");
   section.rows.emplace_back("", compiler.empty() ? "none for other code; the built-in ops need none"
                                                  : compiler + " for other code");
-  if (const auto named = client::variable(caller.environment, "CXX"); named && compiler.empty()) {
+  if (const auto named = variable(caller.environment, "CXX"); named && compiler.empty()) {
     section.problems.push_back(
         fmt::format("CXX is {}, and there is no such program. Correct or unset it.", *named));
   }
@@ -98,18 +98,18 @@ std::string without_secrets(std::string url) {
 
 // A load ignores a mistyped variable, since a later release may know it.
 void check_variable_names(DoctorSection& section) {
-  const std::vector<std::string> known = client::setting_variables();
+  const Words known = client::setting_variables();
   for (const auto& [name, value] : section.caller.environment) {
     if (name.starts_with("OPKILN_") && std::ranges::find(known, name) == known.end()) {
       section.problems.push_back(
-          fmt::format("{} is not a setting. Did you mean {}?", name, client::nearest(name, known)));
+          fmt::format("{} is not a setting. Did you mean {}?", name, nearest(name, known)));
     }
   }
 }
 
 void examine_settings(DoctorSection& section) {
   const client::Settings& settings = section.settings;
-  std::vector<std::string> files = client::config_files(section.caller);
+  Words files = client::config_files(section.caller);
   std::erase_if(files, [](const std::string& file) { return access(file.c_str(), F_OK) != 0; });
   note(section, "files", files);
   note(section, "max_size", settings.max_size);
@@ -119,6 +119,7 @@ void examine_settings(DoctorSection& section) {
   note(section, "idle_timeout", settings.idle_timeout.count());
   note(section, "remote_timeout", settings.remote_timeout.count());
   note(section, "no_compile", settings.no_compile);
+  note(section, "verbose", settings.verbose);
   note(section, "cpu", settings.cpu);
   note(section, "nvrtc", settings.nvrtc);
   note(section, "nvcc", settings.nvcc);
@@ -156,11 +157,11 @@ constexpr Examination k_examinations[] = {{"opkiln", "opkiln", examine_installat
                                           {"settings", "Settings", examine_settings}};
 
 int run_doctor(const Invocation& invocation) {
-  std::vector<std::string> problems;
+  Words problems;
   client::Settings settings;
   try {
     settings = client::read_settings(invocation.caller);
-  } catch (const client::Error& error) {
+  } catch (const Error& error) {
     problems.push_back(fmt::format("{}\nThe defaults are shown in its place.", error.what()));
     settings.cache_dir = client::store_dir(invocation.caller, "");
   }
@@ -171,7 +172,7 @@ int run_doctor(const Invocation& invocation) {
     DoctorSection section{invocation.caller, settings, json[examination.key]};
     try {
       examination.examine(section);
-    } catch (const client::Error& error) {
+    } catch (const Error& error) {
       section.problems.emplace_back(error.what());
     }
     text += fmt::format("{}\n", examination.title);
@@ -189,7 +190,7 @@ int run_doctor(const Invocation& invocation) {
   json["problems"] = problems;
   text += problems.empty() ? "No problems found." : "Problems";
   for (const std::string& problem : problems) {
-    text += "\n  - " + client::join(client::split(problem, "\n"), "\n    ");
+    text += "\n  - " + join(split(problem, "\n"), "\n    ");
   }
   if (invocation.has("--json")) {
     print_json(json);

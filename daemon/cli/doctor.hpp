@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "client/caller.hpp"
-#include "client/settings.hpp"
+#include "client/protocol/caller.hpp"
+#include "client/protocol/settings.hpp"
 
 namespace opkiln::daemon {
 
@@ -15,7 +15,7 @@ struct DoctorSection {
   const client::Settings& settings;
   nlohmann::json& json;
   std::vector<std::pair<std::string, std::string>> rows;
-  std::vector<std::string> problems;  // Each with its remedy. Any makes the exit status 1.
+  Words problems;  // Each with its remedy. Any makes the exit status 1.
 };
 
 void examine_cuda(DoctorSection& section);

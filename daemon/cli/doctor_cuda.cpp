@@ -1,12 +1,12 @@
 #include <nlohmann/json.hpp>
 
-#include "client/error.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "client/runtime/gpus.hpp"
-#include "client/text.hpp"
 #include "daemon/cli/doctor.hpp"
-#include "daemon/cuda/arch.hpp"
-#include "daemon/cuda/discovery.hpp"
-#include "daemon/cuda/host_compiler.hpp"
+#include "daemon/toolchain/cuda/arch.hpp"
+#include "daemon/toolchain/cuda/discovery.hpp"
+#include "daemon/toolchain/cuda/nvcc_host.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -14,8 +14,8 @@ namespace {
 using Json = nlohmann::json;
 
 void add_toolchain(DoctorSection& section, CudaFind find) {
-  const CudaToolchain& toolchain = find.toolchain;
-  std::vector<std::string> capabilities;
+  const CudaInstall& toolchain = find.toolchain;
+  Words capabilities;
   for (const int capability : toolchain.capabilities) {
     capabilities.push_back(capability_name(capability));
   }
@@ -23,7 +23,7 @@ void add_toolchain(DoctorSection& section, CudaFind find) {
   if (toolchain.compiler == CudaCompiler::nvcc && find.problem.empty()) {
     try {
       host_compiler = choose_host_compiler(toolchain, section.caller, {});
-    } catch (const client::Error& error) {
+    } catch (const Error& error) {
       find.problem = error.what();
     }
   }
@@ -45,7 +45,7 @@ void add_toolchain(DoctorSection& section, CudaFind find) {
     }
     return;
   }
-  section.rows.emplace_back("", "builds for " + client::join(capabilities, " "));
+  section.rows.emplace_back("", "builds for " + join(capabilities, " "));
   section.rows.emplace_back("", toolchain.include_dirs.empty()
                                     ? "no CUDA headers, which the built-in ops do not need"
                                     : "headers in " + toolchain.include_dirs.front());
@@ -69,7 +69,7 @@ void add_gpu(DoctorSection& section, const client::GpuInfo& gpu, int driver) {
     section.rows.emplace_back("",
                               fmt::format("{} by {} ({}): {}", plan.target, plan.toolchain.label(),
                                           plan.toolchain.origin, plan.reason));
-  } catch (const client::Error& error) {
+  } catch (const Error& error) {
     section.rows.emplace_back("", "no compiler fits, so only prebuilt kernels will load");
     if (!section.settings.no_compile) {
       section.problems.push_back(fmt::format("{}: {}", title, error.what()));
@@ -101,7 +101,7 @@ void examine_cuda(DoctorSection& section) {
     const std::vector<CudaFind> finds =
         survey_cuda(section.caller, section.settings, compiler, true);
     if (finds.empty()) {
-      section.rows.emplace_back(CudaToolchain{compiler}.label(), "none");
+      section.rows.emplace_back(CudaInstall{compiler}.label(), "none");
     }
     for (const CudaFind& find : finds) {
       add_toolchain(section, find);

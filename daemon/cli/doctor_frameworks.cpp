@@ -3,11 +3,11 @@
 
 #include <nlohmann/json.hpp>
 
-#include "client/error.hpp"
-#include "client/installation.hpp"
-#include "client/text.hpp"
+#include "base/error.hpp"
+#include "base/process.hpp"
+#include "base/text.hpp"
+#include "client/protocol/installation.hpp"
 #include "daemon/cli/doctor.hpp"
-#include "daemon/process.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -19,10 +19,10 @@ json report_of_frameworks(const std::string& python, const client::Caller& calle
   const Outcome outcome = run({.arguments = {python, script},
                                .environment = caller.environment,
                                .directory = caller.directory,
-                               .timeout = client::Seconds{600}});
-  const std::vector<std::string> lines = client::split(outcome.output, "\n");
+                               .timeout = Seconds{600}});
+  const Words lines = split(outcome.output, "\n");
   if (outcome.status != 0 || lines.empty() || !json::accept(lines.back())) {
-    client::fail("{} could not examine its frameworks:\n{}", python, outcome.output);
+    fail("{} could not examine its frameworks:\n{}", python, outcome.output);
   }
   return json::parse(lines.back());
 }
@@ -47,7 +47,7 @@ void show_extension(DoctorSection& section, const std::string& framework, const 
 
 void examine_frameworks(DoctorSection& section) {
   section.json = {{"enabled", false}, {"apex", false}, {"found", json::array()}};
-  const auto python = client::variable(section.caller.environment, "_OPKILN_PYTHON");
+  const auto python = variable(section.caller.environment, "_OPKILN_PYTHON");
   if (!python) {
     section.rows.emplace_back("found", "not examined; run `python -m opkiln doctor` for that");
     return;

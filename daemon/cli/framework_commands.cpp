@@ -6,8 +6,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "client/error.hpp"
-#include "client/installation.hpp"
+#include "base/error.hpp"
+#include "client/protocol/installation.hpp"
 #include "daemon/cli/commands.hpp"
 
 namespace opkiln::daemon {
@@ -16,7 +16,7 @@ namespace {
 std::string framework_part(const std::string& name) {
   const std::string path = client::installation().prefix + "/_frameworks/" + name;
   if (access(path.c_str(), R_OK) != 0) {
-    client::fail(
+    fail(
         "this opkiln has no Python package, which the frameworks need. Install opkiln with pip in "
         "their environment, and use its `opkiln` command.");
   }
@@ -25,7 +25,7 @@ std::string framework_part(const std::string& name) {
 
 // Takes this process's place, so signals and the exit status need no relay. Returns, with the
 // status that a shell would give, only if the program cannot start.
-int become(std::vector<std::string> words) {
+int become(Words words) {
   constexpr int k_not_executable = 126;
   constexpr int k_not_found = 127;
   std::vector<char*> arguments(words.size() + 1);
@@ -44,11 +44,11 @@ int run_with_hooks(const Invocation& invocation) {
   }
   const std::string startup = framework_part("startup");
   if (startup.find(':') != std::string::npos) {
-    client::fail("PYTHONPATH cannot hold {}, which has a colon. Use `opkiln enable`.", startup);
+    fail("PYTHONPATH cannot hold {}, which has a colon. Use `opkiln enable`.", startup);
   }
   std::string search =
       invocation.has("--apex") ? fmt::format("{0}:{0}/with-apex", startup) : startup;
-  if (const auto inherited = client::variable(invocation.caller.environment, "PYTHONPATH")) {
+  if (const auto inherited = variable(invocation.caller.environment, "PYTHONPATH")) {
     search += ":" + *inherited;
   }
   setenv("PYTHONPATH", search.c_str(), 1);
@@ -60,11 +60,11 @@ int run_with_hooks(const Invocation& invocation) {
 
 int switch_hooks(const Invocation& invocation, const std::string& action) {
   const std::string script = framework_part("tools/switch.py");
-  const auto python = client::variable(invocation.caller.environment, "_OPKILN_PYTHON");
+  const auto python = variable(invocation.caller.environment, "_OPKILN_PYTHON");
   if (!python) {
-    client::fail("which Python environment is meant? Run `python -m opkiln {}` in it.", action);
+    fail("which Python environment is meant? Run `python -m opkiln {}` in it.", action);
   }
-  std::vector<std::string> words{*python, script, action};
+  Words words{*python, script, action};
   if (invocation.has("--apex")) {
     words.emplace_back("--apex");
   }

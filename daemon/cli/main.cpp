@@ -3,7 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <csignal>
 
-#include "client/text.hpp"
+#include "base/text.hpp"
 #include "daemon/cli/commands.hpp"
 
 namespace opkiln::daemon {
@@ -38,7 +38,7 @@ void add_option(CLI::App& parser, const Option& option) {
 
 CLI::App& add_command(CLI::App& root, const Subcommand& command) {
   CLI::App* parser = &root;
-  for (const std::string& word : client::split(command.name, " ")) {
+  for (const std::string& word : split(command.name, " ")) {
     const auto known =
         parser->get_subcommands([&](CLI::App* sub) { return sub->get_name() == word; });
     parser->require_subcommand(1);
@@ -60,23 +60,23 @@ CLI::App& innermost(CLI::App& parser) {
 // A command's own, or the first of each in a group. Newer CLI11s would reflow them in a footer.
 void print_examples(const CLI::App& asked, const std::vector<Subcommand>& commands,
                     const std::vector<const CLI::App*>& parsers) {
-  std::vector<std::string> lines;
+  Words lines;
   for (size_t index = 0; index < commands.size(); ++index) {
-    const std::vector<std::string> examples = client::split(commands[index].examples, "\n");
+    const Words examples = split(commands[index].examples, "\n");
     if (parsers[index] == &asked) {
       lines = examples;
     } else if (parsers[index]->get_parent() == &asked) {
       lines.push_back(examples.front());
     }
   }
-  fmt::print("Examples:\n  {}\n", client::join(lines, "\n  "));
+  fmt::print("Examples:\n  {}\n", join(lines, "\n  "));
 }
 
 // The nearest command or option to the first word that was not understood.
 std::string suggestion(CLI::App& parser) {
-  const std::vector<std::string> strays = parser.remaining();
+  const Words strays = parser.remaining();
   const bool is_option = !strays.empty() && strays[0].starts_with('-');
-  std::vector<std::string> names;
+  Words names;
   for (const CLI::App* command : parser.get_subcommands([&](CLI::App*) { return !is_option; })) {
     names.push_back(command->get_name());
   }
@@ -86,18 +86,17 @@ std::string suggestion(CLI::App& parser) {
       names.push_back(option->get_name());
     }
   }
-  return strays.empty() || names.empty()
-             ? ""
-             : fmt::format("'{}' is not known. Did you mean '{}'?", strays[0],
-                           client::nearest(strays[0], names));
+  return strays.empty() || names.empty() ? ""
+                                         : fmt::format("'{}' is not known. Did you mean '{}'?",
+                                                       strays[0], nearest(strays[0], names));
 }
 
 // The Python package's launcher passes on what only Python knows.
 client::Caller describe_launcher() {
   client::Caller caller = client::describe_caller();
   caller.package_dirs =
-      client::split(client::variable(caller.environment, "_OPKILN_PACKAGE_DIRS").value_or(""), ":");
-  caller.python_prefix = client::variable(caller.environment, "_OPKILN_PREFIX").value_or("");
+      split(variable(caller.environment, "_OPKILN_PACKAGE_DIRS").value_or(""), ":");
+  caller.python_prefix = variable(caller.environment, "_OPKILN_PREFIX").value_or("");
   return caller;
 }
 

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "client/control.hpp"
+#include "client/protocol/control.hpp"
 
 namespace opkiln::daemon {
 
@@ -18,7 +18,7 @@ OpenedStore::OpenedStore(const client::Caller& caller)
 OpenedStore::~OpenedStore() {
   try {
     store.flush();
-  } catch (const cache::Error& error) {
+  } catch (const Error& error) {
     fmt::print(stderr, "opkiln: {}\n", error.what());
   }
 }

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "cache/local/store.hpp"
-#include "client/caller.hpp"
-#include "client/settings.hpp"
+#include "client/protocol/caller.hpp"
+#include "client/protocol/settings.hpp"
 
 namespace opkiln::daemon {
 
@@ -15,7 +15,7 @@ struct OpenedStore {
   ~OpenedStore();
 
   client::Settings settings;
-  std::vector<std::string> damage;  // Each is also printed when it is found.
+  Words damage;  // Each is also printed when it is found.
   cache::Store store;
 };
 

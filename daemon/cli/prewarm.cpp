@@ -1,17 +1,19 @@
 #include <algorithm>
 #include <charconv>
 
-#include "client/error.hpp"
-#include "client/text.hpp"
+#include "base/error.hpp"
+#include "base/file_stamps.hpp"
+#include "client/runtime/gpus.hpp"
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/prewarm_report.hpp"
-#include "daemon/op/description.hpp"
+#include "daemon/prewarm/recording.hpp"
 #include "daemon/prewarm/schedule.hpp"
+#include "daemon/recipes/op_description.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
-std::vector<ListEntry> named_ops(const Invocation& invocation) {
+std::vector<ListEntry> named_ops(const Invocation& invocation, const Session& session) {
   ListedOp op{
       .spec = {.include_dirs = invocation.all("--include"), .flags = invocation.all("--flag")},
       .directory = invocation.caller.directory,
@@ -32,9 +34,23 @@ std::vector<ListEntry> named_ops(const Invocation& invocation) {
   std::vector<ListEntry> entries;
   for (const std::string& name : invocation.has("OP") ? invocation.all("OP") : built_in_ops()) {
     op.spec.op = name;
-    entries.push_back({op});
+    const std::string last_load = last_load_path(session, name);
+    const bool is_extension = session.purpose == Purpose::explain && names_built_in(op.spec) &&
+                              std::ranges::count(built_in_ops(), name) == 0 &&
+                              file_stamp(last_load);
+    append(entries, is_extension ? read_list(last_load) : std::vector<ListEntry>{{op}});
   }
   return entries;
+}
+
+Targets local_gpus() {
+  Targets targets;
+  const client::GpuReport present = client::list_gpus();
+  for (const client::GpuInfo& gpu : present.gpus) {
+    targets.archs.push_back({.capability = gpu.capability});
+    targets.drivers = {present.driver};
+  }
+  return targets;
 }
 
 // The command line overrides a list, and this machine fills in what neither names.
@@ -45,7 +61,7 @@ void settle_targets(const Invocation& invocation, const Session& session,
   named.add_drivers(invocation.all("--cuda"));
   named.add_cpus(invocation.all("--cpu"));
   Targets local = local_gpus();
-  const auto listed = client::variable(session.caller.environment, "TORCH_CUDA_ARCH_LIST");
+  const auto listed = variable(session.caller.environment, "TORCH_CUDA_ARCH_LIST");
   if (named.archs.empty() && local.archs.empty() && listed && *listed != "native") {
     local.add_archs({*listed});
   }
@@ -57,20 +73,20 @@ void settle_targets(const Invocation& invocation, const Session& session,
   }
   if (!named.drivers.empty() &&
       std::ranges::all_of(entries, [](auto& entry) { return entry.targets.archs.empty(); })) {
-    client::fail("--cuda needs --arch, since this machine has no GPU.");
+    fail("--cuda needs --arch, since this machine has no GPU.");
   }
-} catch (const client::Error& error) {
+} catch (const Error& error) {
   throw UsageError(error.what());
 }
 
 std::vector<ListEntry> wanted_entries(const Invocation& invocation, const Session& session) {
-  std::vector<ListEntry> entries = named_ops(invocation);
+  std::vector<ListEntry> entries = named_ops(invocation, session);
   for (const std::string& file : invocation.all("--file")) {
-    std::ranges::move(read_list(client::absolute(file, invocation.caller.directory)),
+    std::ranges::move(read_list(absolute(file, invocation.caller.directory)),
                       std::back_inserter(entries));
   }
   if (entries.empty()) {
-    client::fail("{} lists nothing. Add an [[op]] with a name.", invocation.last("--file"));
+    fail("{} lists nothing. Add an [[op]] with a name.", invocation.last("--file"));
   }
   settle_targets(invocation, session, entries);
   return entries;
@@ -111,7 +127,7 @@ Schedule wanted_schedule(const Invocation& invocation, const Session& session) {
     if (*end != 0 || !(seconds >= 0)) {
       throw UsageError(fmt::format("--wait is '{}', but must be a number of seconds.", text));
     }
-    schedule.patience = client::Seconds(seconds);
+    schedule.patience = Seconds(seconds);
   }
   return schedule;
 }
@@ -188,9 +204,17 @@ std::vector<Subcommand> prewarm_commands() {
                            invocation.has("--check") ? Purpose::check : Purpose::prewarm);
        }},
       {"explain", "Say whether a load would hit, and if not, what differs from the nearest record",
-       "opkiln explain cpu_adam\nopkiln explain scale.cpp --define N=4",
-       with_shared_options({{"OP", Option::required_value, "A built-in's name or a path"}}),
-       [](const Invocation& invocation) { return obtain_all(invocation, Purpose::explain); }}};
+       "opkiln explain cpu_adam\nopkiln explain scale.cpp --define N=4\nopkiln explain "
+       "my_torch_extension",
+       with_shared_options(
+           {{"OP", Option::value, "A built-in, a path, or a torch extension that was loaded"},
+            {"--file", Option::values, "A list of ops and extensions, as for prewarm"}}),
+       [](const Invocation& invocation) {
+         if (!invocation.has("OP") && !invocation.has("--file")) {
+           throw UsageError("OP or --file is required");
+         }
+         return obtain_all(invocation, Purpose::explain);
+       }}};
 }
 
 }  // namespace opkiln::daemon

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <array>
 
-#include "client/text.hpp"
+#include "base/text.hpp"
 #include "daemon/cli/report.hpp"
 
 namespace opkiln::daemon {
@@ -25,7 +25,7 @@ PrewarmReport::PrewarmReport(const Session& session, bool as_json)
     : m_explains(session.purpose == Purpose::explain),
       m_as_json(as_json),
       m_has_bar(!m_explains && !as_json && isatty(STDOUT_FILENO) != 0 &&
-                client::variable(session.caller.environment, "TERM") != "dumb") {
+                variable(session.caller.environment, "TERM") != "dumb") {
   draw_bar();
 }
 
@@ -100,7 +100,7 @@ void PrewarmReport::draw_bar() const {
 }
 
 void PrewarmReport::print_summary() const {
-  std::vector<std::string> counts;
+  Words counts;
   for (const auto state :
        {TaskResult::built, TaskResult::cached, TaskResult::missing, TaskResult::failed}) {
     if (const auto count = std::ranges::count(m_results, state, &TaskResult::state)) {
@@ -108,8 +108,8 @@ void PrewarmReport::print_summary() const {
     }
   }
   erase_bar();
-  fmt::print("{} in {:.1f} s\n", client::join(counts, ", "),
-             client::Seconds(std::chrono::steady_clock::now() - m_start).count());
+  fmt::print("{} in {:.1f} s\n", join(counts, ", "),
+             Seconds(std::chrono::steady_clock::now() - m_start).count());
 }
 
 }  // namespace opkiln::daemon

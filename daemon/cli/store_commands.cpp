@@ -4,10 +4,10 @@
 #include <ctime>
 #include <nlohmann/json.hpp>
 
+#include "cache/local/unpacked.hpp"
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/opened_store.hpp"
 #include "daemon/cli/report.hpp"
-#include "daemon/extension/precompiled.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -157,7 +157,8 @@ int collect_garbage(const Invocation& invocation) {
   const std::int64_t evicted = opened.store.collect_garbage(opened.settings.max_size);
   const cache::Usage usage = opened.store.usage();
   const std::uint64_t limit = opened.settings.max_size;
-  trim_precompiled(opened.settings.cache_dir, limit - std::min<std::uint64_t>(limit, usage.size));
+  cache::trim_plain_files(opened.settings.cache_dir,
+                          limit - std::min<std::uint64_t>(limit, usage.size));
   if (invocation.has("--json")) {
     print_json({{"evicted", evicted}, {"records", usage.records}, {"size", usage.size}});
   } else {

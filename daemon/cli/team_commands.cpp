@@ -2,7 +2,7 @@
 #include <fmt/core.h>
 
 #include "cache/bundle.hpp"
-#include "daemon/build/access.hpp"
+#include "daemon/build/session.hpp"
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/opened_store.hpp"
 
@@ -11,7 +11,7 @@ namespace {
 
 int generate_key(const Invocation& invocation) {
   const std::string name = invocation.last("NAME");
-  const cache::Key key = cache::Key::generate(name);
+  const cache::SigningKey key = cache::SigningKey::generate(name);
   fmt::print(
       "Made key {1}.\n"
       "{0}.key is secret. Machines that publish set OPKILN_SIGNING_KEY to it.\n"
@@ -23,7 +23,7 @@ int generate_key(const Invocation& invocation) {
 int export_store(const Invocation& invocation) {
   OpenedStore opened(invocation.caller);
   const std::string file = invocation.last("FILE");
-  const cache::Access access = make_access(invocation.caller, opened.settings);
+  const cache::Access access = Session(invocation.caller, Purpose::serve).access;
   fmt::print("Exported {} records to {}.\n", cache::export_bundle(opened.store, access, file),
              file);
   return 0;
@@ -32,7 +32,7 @@ int export_store(const Invocation& invocation) {
 int import_into_store(const Invocation& invocation) {
   OpenedStore opened(invocation.caller);
   const std::string file = invocation.last("FILE");
-  const cache::Access access = make_access(invocation.caller, opened.settings);
+  const cache::Access access = Session(invocation.caller, Purpose::serve).access;
   fmt::print("Imported {} records from {}.\n", cache::import_bundle(opened.store, access, file),
              file);
   return 0;

@@ -1,12 +1,50 @@
 #include "daemon/inputs/directives.hpp"
 
-#include <algorithm>
 #include <cctype>
 
 namespace opkiln::daemon {
 namespace {
 
 bool is_word_character(char c) { return std::isalnum(static_cast<unsigned char>(c)) || c == '_'; }
+
+size_t find_word(std::string_view text, std::string_view word, size_t at) {
+  for (; (at = text.find(word, at)) != text.npos; ++at) {
+    const size_t end = at + word.size();
+    if ((at == 0 || !is_word_character(word[0]) || !is_word_character(text[at - 1])) &&
+        (end == text.size() || !is_word_character(text[end]))) {
+      break;
+    }
+  }
+  return at;
+}
+
+std::string_view trimmed(std::string_view text, std::string_view unwanted = " ") {
+  text.remove_prefix(std::min(text.find_first_not_of(unwanted), text.size()));
+  return text.substr(0, text.find_last_not_of(unwanted) + 1);
+}
+
+// `rest` is what follows the macro's name.
+HeaderTest read_header_test(const MacroLine& line, std::string_view rest) {
+  if (!rest.starts_with('(')) {
+    const bool is_alias = !line.name.empty() && trimmed(rest, " \r").empty();
+    return {is_alias ? HeaderTest::forwarded : HeaderTest::opaque};
+  }
+  const std::string_view argument = trimmed(rest.substr(1, rest.find(')') - 1));
+  if (std::ranges::count(line.parameters, argument) > 0) {
+    return {HeaderTest::forwarded};
+  }
+  // In a macro, "name" is looked for beside whichever file expands it.
+  const bool quoted = line.name.empty() && argument.starts_with('"') && argument.ends_with('"');
+  const auto is_in_it = [&](auto& name) { return find_word(argument, name, 0) != argument.npos; };
+  if (!(quoted || (argument.starts_with('<') && argument.ends_with('>'))) ||
+      std::ranges::any_of(line.parameters, is_in_it)) {
+    return {HeaderTest::opaque};
+  }
+  return {HeaderTest::literal,
+          {.name = std::string(argument.substr(1, argument.size() - 2)),
+           .quoted = quoted,
+           .test = true}};
+}
 
 std::string without_line_splices(std::string_view text) {
   std::string joined;
@@ -26,15 +64,23 @@ class DirectiveScanner {
 
   Directives scan() && {
     while (skip_blanks(), !m_rest.empty()) {
-      if (take("#") || take("%:")) {
+      const std::string_view before = m_rest;
+      if (!m_line && (take("#") || take("%:"))) {
         skip_blanks();
         on_directive(take_word());
-      } else if (m_rest[0] == '"' || m_rest[0] == '\'') {
+        continue;
+      }
+      if (m_rest[0] == '"' || m_rest[0] == '\'') {
         on_literal(take_literal());
       } else if (is_word_character(m_rest[0])) {
         on_word(take_word());
-      } else {
-        m_rest.remove_prefix(1);
+      } else if (take_front(1) == "\n") {
+        m_line = nullptr;
+      }
+      if (m_line) {
+        m_line->body.append(before.substr(0, before.size() - m_rest.size()));
+        m_line->body.append(m_rest.starts_with(' ') || m_rest.starts_with('\t') ? " " : "");
+        m_line = m_line->body.ends_with('\n') ? nullptr : m_line;
       }
     }
     return std::move(m_found);
@@ -91,38 +137,40 @@ class DirectiveScanner {
     }
   }
 
-  bool take_header_name(Directive directive) {
+  void on_include(bool next) {
     skip_blanks();
-    directive.quoted = take("\"");
-    if (!directive.quoted && !take("<")) {
-      return false;
+    const bool quoted = take("\"");
+    if (!quoted && !take("<")) {
+      m_found.has_computed_include = true;
+      return;
     }
-    directive.name = take_front(m_rest.find_first_of(directive.quoted ? "\"\n" : ">\n"));
+    const std::string_view name = take_front(m_rest.find_first_of(quoted ? "\"\n" : ">\n"));
     take_front(1);
-    m_found.includes.push_back(std::move(directive));
-    return true;
+    m_found.includes.push_back({std::string(name), quoted, next});
   }
 
   void on_directive(std::string_view word) {
     if (word == "include" || word == "include_next" || word == "import") {
-      m_found.has_computed_include |= !take_header_name({.next = word == "include_next"});
+      on_include(word == "include_next");
     } else if (word == "embed") {
       m_found.untrackable = "#embed";
+    } else if (word == "if" || word == "elif") {
+      m_line = &m_found.macro_lines.emplace_back();
     } else if (word == "define") {
       skip_blanks();
-      take_word();
+      m_line = &m_found.macro_lines.emplace_back(MacroLine{std::string(take_word())});
+      if (take("(")) {
+        m_line->parameters =
+            split(take_front(m_rest.find_first_of(")\n")), ", \t.") + Words{"__VA_ARGS__"};
+        take(")");
+      }
     } else {
       on_word(word);
     }
   }
 
   void on_word(std::string_view word) {
-    if (word == "__has_include" || word == "__has_include_next") {
-      skip_blanks();
-      if (take("(") && !take_header_name({.next = word.ends_with("next"), .test = true})) {
-        m_found.untrackable = "__has_include of a macro";
-      }
-    } else if (word == "__DATE__" || word == "__TIME__" || word == "__TIMESTAMP__") {
+    if (word == "__DATE__" || word == "__TIME__" || word == "__TIMESTAMP__") {
       m_found.untrackable = word;
     } else if ((word == "R" || word == "u8R" || word == "uR" || word == "UR" || word == "LR") &&
                take("\"")) {
@@ -131,11 +179,14 @@ class DirectiveScanner {
   }
 
   void on_literal(std::string_view literal) {
-    if (literal.find(".incbin") != std::string_view::npos) {
-      m_found.untrackable = ".incbin";
+    for (const char* order : {".incbin", ".include"}) {
+      if (find_word(literal, order, 0) != std::string_view::npos) {
+        m_found.assembler_input = order;
+      }
     }
   }
 
+  MacroLine* m_line = nullptr;  // The one that is being read.
   std::string_view m_rest;
   Directives m_found;
 };
@@ -146,13 +197,15 @@ Directives scan_directives(std::string_view text) {
   return DirectiveScanner(without_line_splices(text)).scan();
 }
 
-std::string untrackable_define(const std::vector<std::string>& defines) {
-  for (const std::string& define : defines) {
-    if (const std::string used = scan_directives(define).untrackable; !used.empty()) {
-      return define + " uses " + used;
+std::vector<HeaderTest> header_tests_in(const MacroLine& line, std::string_view macro) {
+  std::vector<HeaderTest> tests;
+  const std::string_view body = line.body;
+  for (size_t at = 0; (at = find_word(body, macro, at)) != body.npos; at += macro.size()) {
+    if (!trimmed(body.substr(0, at), " (").ends_with("defined")) {
+      tests.push_back(read_header_test(line, trimmed(body.substr(at + macro.size()))));
     }
   }
-  return "";
+  return tests;
 }
 
 }  // namespace opkiln::daemon

@@ -2,88 +2,145 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-#include <filesystem>
+#include <utility>
 
-#include "client/error.hpp"
-#include "client/text.hpp"
-#include "daemon/files.hpp"
+#include "base/error.hpp"
+#include "client/protocol/limits.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
-Place beside(const Place& includer, const std::string& name) {
+RootedPath beside(const RootedPath& includer, const std::string& name) {
   const size_t slash = includer.name.rfind('/');
   return {includer.root, includer.name.substr(0, slash + 1) + name};
 }
 
+auto size_and_time(const FileStamp& stamp) {
+  return std::pair(stamp.size, stamp.modified_ns / 1'000'000'000);
+}
+
+// Every rank of a job walks the same headers, before the compile and after it.
+std::shared_ptr<const Directives> directives_of(const std::string& path,
+                                                const cache::Digest& digest) {
+  static BoundedCache<cache::Digest, std::shared_ptr<const Directives>> known(200'000);
+  auto directives = known.find(digest).value_or(nullptr);
+  if (!directives) {
+    const std::string text = client::read_source(path);
+    directives = std::make_shared<Directives>(scan_directives(text));
+    if (cache::file_digest(path) == digest) {
+      known.put(digest, directives,
+                1 + directives->includes.size() + directives->macro_lines.size());
+    }
+  }
+  return directives;
+}
+
 }  // namespace
 
-IncludeWalk::IncludeWalk(Roots roots, const std::vector<std::string>& files_read)
+IncludeWalk::IncludeWalk(Roots roots, const Words& files_read)
     : m_roots(std::move(roots)), m_read(std::in_place) {
   for (const std::string& path : files_read) {
     if (const auto stamp = file_stamp(path)) {
       m_read->emplace(stamp->device, stamp->inode);
+      m_read_by_size_and_time.emplace(size_and_time(*stamp), path);
     } else {
-      m_untrackable = path + " went away while it was compiled";
+      untrackable = path + " went away while it was compiled";
     }
   }
 }
 
-void IncludeWalk::walk(const std::vector<Source>& sources) {
+void IncludeWalk::walk(const std::vector<Source>& sources, const Words& defines,
+                       const Words& unnamed) {
+  for (std::string define : defines) {
+    const RootedPath flag{.name = define};
+    define.replace(std::min(define.find('='), define.size()), 1, " ").replace(0, 2, "#define ");
+    visit(flag, std::make_shared<Directives>(scan_directives(define)));
+  }
   for (const Source& source : sources) {
-    visit(source.place, source.text);
+    visit(source.place, std::make_shared<Directives>(scan_directives(source.text)));
   }
   for (size_t index = 0; index < m_roots.size(); ++index) {
-    if (const Place forced{static_cast<std::uint16_t>(index), m_roots[index].forced};
+    if (const RootedPath forced{static_cast<std::uint16_t>(index), m_roots[index].forced};
         !forced.name.empty()) {
       note(forced, file_stamp(forced.path(m_roots)));
     }
+  }
+  visit_pending();
+  if (!assembler_input.empty()) {
+    m_computing_includers.insert(sources.at(0).place);  // The assembler looks there first.
+  }
+  std::ranges::for_each(unnamed, [this](const std::string& path) { reach(path); });
+  while (trace_header_tests()) {
+  }
+}
+
+void IncludeWalk::add_tests(const std::vector<Directive>& tests) {
+  for (const RootedPath& asker : std::exchange(untraced, {})) {
+    std::ranges::for_each(tests, [&](const Directive& test) { search(test, asker); });
   }
   visit_pending();
 }
 
 // The name that such a file was asked for by is lost. It is what follows one of the folders that
 // could have been searched, so each of those is tried from each place that could have asked.
-void IncludeWalk::walk_unreached(const std::vector<std::string>& paths) {
-  for (const std::string& path : paths) {
-    const auto stamp = file_stamp(path);
-    const auto is_reached = [&] { return m_reached.contains({stamp->device, stamp->inode}); };
-    if (!stamp || is_reached()) {
-      continue;
-    }
-    std::set<std::string> names;
-    const auto try_folder = [&](const std::string& folder) {
-      if (path.starts_with(folder)) {
-        names.insert(path.substr(folder.size()));
-      }
-    };
-    std::ranges::for_each(m_roots, [&](const Root& root) { try_folder(root.prefix()); });
-    std::ranges::for_each(m_computing_includers,
-                          [&](const Place& file) { try_folder(beside(file, "").path(m_roots)); });
-    for (const std::string& name : names) {
-      search({.name = name}, {});
-      for (const Place& includer : m_computing_includers) {
-        search({.name = name, .quoted = true}, includer);
-      }
-    }
-    if (!is_reached()) {
-      note_both_ways(path, *stamp);
-    }
-    visit_pending();
+void IncludeWalk::reach(const std::string& path) {
+  const auto stamp = file_stamp(path);
+  const auto is_reached = [&] { return m_reached.contains({stamp->device, stamp->inode}); };
+  if (!stamp || is_reached()) {
+    return;
   }
+  std::set<std::string> names;
+  const auto try_folder = [&](const std::string& folder) {
+    if (path.starts_with(folder)) {
+      names.insert(path.substr(folder.size()));
+    }
+  };
+  std::ranges::for_each(m_roots, [&](const Root& root) { try_folder(root.prefix()); });
+  for (const RootedPath& includer : m_computing_includers) {
+    try_folder(beside(includer, "").path(m_roots));
+  }
+  for (const std::string& name : names) {
+    search({.name = name}, {});
+    for (const RootedPath& includer : m_computing_includers) {
+      search({.name = name, .quoted = true}, includer);
+    }
+  }
+  // Nothing tells whether the compiler was given this very path or found it beside a source. In the
+  // second case another checkout would read its own copy, so both must be as they are now.
+  if (!is_reached()) {
+    note({.name = path}, stamp);
+    for (std::uint16_t index = 0; index < m_roots.size(); ++index) {
+      if (const Root& root = m_roots[index];
+          root.role == Root::source && path.starts_with(root.prefix())) {
+        note({index, path.substr(root.prefix().size())}, stamp);
+      }
+    }
+  }
+  visit_pending();
 }
 
-// Nothing tells whether the compiler was given this very path or found it beside a source. In the
-// second case another checkout would read its own copy, so both must be as they are now.
-void IncludeWalk::note_both_ways(const std::string& path, const FileStamp& stamp) {
-  note({.name = path}, stamp);
-  for (size_t index = 0; index < m_roots.size(); ++index) {
-    if (const Root& root = m_roots[index];
-        root.role == Root::source && path.starts_with(root.prefix())) {
-      note({static_cast<std::uint16_t>(index), path.substr(root.prefix().size())}, stamp);
+// Libraries wrap __has_include in macros of their own, and use those in other files. Returns
+// whether it found another such macro or another file, and so must look again.
+bool IncludeWalk::trace_header_tests() {
+  const size_t known = m_testers.size() + m_scanned.size();
+  for (const auto& [macro, hides_header] : m_testers) {
+    for (const auto& [place, directives] : m_scanned) {
+      for (const MacroLine& line : directives->macro_lines) {
+        for (auto [kind, header] : header_tests_in(line, macro)) {
+          if (kind == HeaderTest::literal && !hides_header) {
+            header.next = macro != "__has_include";  // A wrapper may be of either kind.
+            search(header, place);
+          } else if (!line.name.empty()) {
+            m_testers.emplace(line.name, hides_header || kind == HeaderTest::opaque);
+          } else if (role_of(place) != Root::toolchain) {
+            untraced.insert(place);
+          }
+        }
+      }
     }
   }
+  visit_pending();
+  return m_testers.size() + m_scanned.size() > known;
 }
 
 std::vector<Input> IncludeWalk::inputs() const {
@@ -94,14 +151,24 @@ std::vector<Input> IncludeWalk::inputs() const {
   return inputs;
 }
 
-bool IncludeWalk::was_read(const FileStamp& stamp) const {
-  return !m_read || m_read->contains({stamp.device, stamp.inode});
+Root::Role IncludeWalk::role_of(const RootedPath& place) const {
+  return place.root == RootedPath::k_absolute ? Root::include : m_roots[place.root].role;
+}
+
+// g++ passes over a #pragma once header that equals an earlier one in bytes and time, and does not
+// report it. It would read it if either changed.
+bool IncludeWalk::was_read(const std::string& path, const FileStamp& stamp) const {
+  const auto [first, last] = m_read_by_size_and_time.equal_range(size_and_time(stamp));
+  return !m_read || m_read->contains({stamp.device, stamp.inode}) ||
+         std::any_of(first, last, [&](auto& twin) {
+           return cache::file_digest(twin.second) == cache::file_digest(path);
+         });
 }
 
 // Compilers search -idirafter last, and move a -I folder that is also a system folder to the
 // latter's position. A file found in either may yet be shadowed from further down our list.
-bool IncludeWalk::ends_search(const Place& place) const {
-  if (place.root == Place::k_absolute) {
+bool IncludeWalk::ends_search(const RootedPath& place) const {
+  if (place.root == RootedPath::k_absolute) {
     return true;
   }
   const Root& root = m_roots[place.root];
@@ -111,12 +178,12 @@ bool IncludeWalk::ends_search(const Place& place) const {
           std::none_of(m_roots.begin() + place.root + 1, m_roots.end(), repeats_it));
 }
 
-std::vector<Place> IncludeWalk::candidates(const Directive& directive,
-                                           const Place& includer) const {
+std::vector<RootedPath> IncludeWalk::candidates(const Directive& directive,
+                                                const RootedPath& includer) const {
   if (directive.name.starts_with('/')) {
     return {{.name = directive.name}};
   }
-  std::vector<Place> places;
+  std::vector<RootedPath> places;
   if (directive.quoted) {
     places.push_back(beside(includer, directive.name));
   }
@@ -129,7 +196,7 @@ std::vector<Place> IncludeWalk::candidates(const Directive& directive,
   return places;
 }
 
-void IncludeWalk::search(const Directive& directive, const Place& includer) {
+void IncludeWalk::search(const Directive& directive, const RootedPath& includer) {
   const std::string origin =
       directive.quoted ? fmt::format("{} {}", includer.root, beside(includer, "").name) : "";
   if (!m_searched
@@ -138,11 +205,12 @@ void IncludeWalk::search(const Directive& directive, const Place& includer) {
            .second) {
     return;
   }
-  std::vector<std::pair<Place, std::optional<FileStamp>>> tried;
+  std::vector<std::pair<RootedPath, std::optional<FileStamp>>> tried;
   bool matters = directive.test || !m_read;
-  for (Place& place : candidates(directive, includer)) {
-    const auto stamp = file_stamp(place.path(m_roots));
-    const bool found = stamp && (directive.test || was_read(*stamp));
+  for (RootedPath& place : candidates(directive, includer)) {
+    const std::string path = place.path(m_roots);
+    const auto stamp = file_stamp(path);
+    const bool found = stamp && (directive.test || was_read(path, *stamp));
     const bool is_last = found && !directive.next && ends_search(place);
     matters |= found;
     tried.emplace_back(std::move(place), stamp);
@@ -158,7 +226,7 @@ void IncludeWalk::search(const Directive& directive, const Place& includer) {
   }
 }
 
-void IncludeWalk::note(const Place& place, const std::optional<FileStamp>& stamp) {
+void IncludeWalk::note(const RootedPath& place, const std::optional<FileStamp>& stamp) {
   if (!stamp) {
     note_gap(place);
     return;
@@ -169,22 +237,21 @@ void IncludeWalk::note(const Place& place, const std::optional<FileStamp>& stamp
   const std::string path = place.path(m_roots);
   m_stamps.emplace(path, *stamp);
   m_reached.emplace(stamp->device, stamp->inode);
-  const auto digest = file_digest(path);
+  const auto digest = cache::file_digest(path);
   m_inputs.emplace(place, Input{place, Input::file, digest.value_or(cache::Digest{})});
   // Headers that include each other through ".." would otherwise grow ever longer names.
-  std::error_code gone;
-  const auto folder = std::filesystem::canonical(client::parent_of(path), gone);
-  if (digest && was_read(*stamp) &&
-      m_visited.emplace(place.root, folder / client::name_of(path)).second) {
+  const FileStamp folder = folder_stamp(parent_of(path)).value_or(FileStamp{});
+  if (digest && was_read(path, *stamp) &&
+      m_visited.emplace(place.root, FileStamp{folder.device, folder.inode}, name_of(path)).second) {
     m_pending.push_back(place);
   }
 }
 
 // One missing folder stands for all the names under it, which keeps hits quick.
-void IncludeWalk::note_gap(const Place& place) {
+void IncludeWalk::note_gap(const RootedPath& place) {
   for (size_t end = 0; end != std::string::npos;) {
     end = place.name.find('/', end + 1);
-    const Place prefix{place.root, place.name.substr(0, end)};
+    const RootedPath prefix{place.root, place.name.substr(0, end)};
     const auto known = m_inputs.find(prefix);
     if ((known != m_inputs.end() && known->second.state == Input::missing) ||
         access(prefix.path(m_roots).c_str(), F_OK) != 0) {
@@ -195,30 +262,28 @@ void IncludeWalk::note_gap(const Place& place) {
   m_inputs.emplace(place, Input{place, Input::not_a_file});
 }
 
-void IncludeWalk::visit(const Place& place, std::string_view text) {
-  const Directives directives = scan_directives(text);
-  const Root::Role role =
-      place.root == Place::k_absolute ? Root::include : m_roots[place.root].role;
-  // Libraries mention these in macros that nobody expands: the compiler's own any of them, and
-  // others all but the time.
-  const bool is_time = directives.untrackable.ends_with("__");
-  if (!directives.untrackable.empty() && role != Root::toolchain &&
-      (role != Root::system || is_time)) {
-    m_untrackable = place.name + " uses " + directives.untrackable;
+void IncludeWalk::visit(const RootedPath& place, std::shared_ptr<const Directives> directives) {
+  // The compiler's own headers mention these only in macros that nobody expands.
+  if (role_of(place) != Root::toolchain && !directives->untrackable.empty()) {
+    untrackable = place.name + " uses " + directives->untrackable;
   }
-  if (directives.has_computed_include) {
-    m_computing_includers.push_back(place);
+  if (!directives->assembler_input.empty()) {
+    assembler_input = place.name + " uses " + directives->assembler_input;
   }
-  for (const Directive& directive : directives.includes) {
+  if (directives->has_computed_include) {
+    m_computing_includers.insert(place);
+  }
+  for (const Directive& directive : directives->includes) {
     search(directive, place);
   }
+  m_scanned.emplace_back(place, std::move(directives));
 }
 
 void IncludeWalk::visit_pending() {
   while (!m_pending.empty()) {
-    const Place place = std::move(m_pending.back());
+    const RootedPath place = std::move(m_pending.back());
     m_pending.pop_back();
-    visit(place, read_source(place.path(m_roots)));
+    visit(place, directives_of(place.path(m_roots), m_inputs.at(place).digest));
   }
 }
 

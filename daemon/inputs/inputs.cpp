@@ -3,8 +3,9 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <utility>
 
-#include "daemon/file_digests.hpp"
+#include "base/file_stamps.hpp"
 #include "daemon/inputs/quiet_inputs.hpp"
 
 namespace opkiln::daemon {
@@ -30,13 +31,14 @@ bool take_input(std::string_view& bytes, Input& input) {
 
 std::optional<std::string> change_of(const Input& input, const std::string& path) {
   if (input.state == Input::file) {
-    const auto digest = file_digest(path);
+    const auto digest = cache::file_digest(path);
     if (digest != input.digest) {
-      return "header " + input.place.name + (digest ? " changed" : " is gone");
+      return (input.place.name.ends_with(".a") ? "library " : "header ") + input.place.name +
+             (digest ? " changed" : " is gone");
     }
   } else if (input.state == Input::missing ? access(path.c_str(), F_OK) == 0
                                            : file_stamp(path).has_value()) {
-    return path + " is new on the include path";
+    return path + " is new on the search path";
   }
   return std::nullopt;
 }
@@ -50,22 +52,25 @@ std::optional<std::string> first_change_among(std::string_view inputs, const Roo
   return std::nullopt;
 }
 
-// Empty if the first is malformed.
+// Empty if the first is malformed. It passes over thousands for each hit, so it decodes none.
 std::string_view take_inputs_of_one_root(std::string_view& inputs, std::uint16_t& root) {
-  const std::string_view all = inputs;
-  Input input;
-  for (std::string_view rest = inputs; !rest.empty() && take_input(rest, input); inputs = rest) {
-    if (inputs.size() < all.size() && input.place.root != root) {
+  size_t end = 0;
+  while (end + k_input_header_bytes < inputs.size() && inputs[end + 1] == inputs[1] &&
+         inputs[end + 2] == inputs[2]) {
+    const size_t digest_bytes = inputs[end] == Input::file ? sizeof(cache::Digest) : 0;
+    const size_t last = inputs.find('\0', end + k_input_header_bytes + digest_bytes);
+    if (last == std::string_view::npos) {
       break;
     }
-    root = input.place.root;
+    root = static_cast<std::uint8_t>(inputs[1]) | static_cast<std::uint8_t>(inputs[2]) << 8;
+    end = last + 1;
   }
-  return all.substr(0, all.size() - inputs.size());
+  return std::exchange(inputs, inputs.substr(end)).substr(0, end);
 }
 
 }  // namespace
 
-std::string Place::path(const Roots& roots) const {
+std::string RootedPath::path(const Roots& roots) const {
   return root == k_absolute ? name : roots.at(root).prefix() + name;
 }
 
@@ -90,6 +95,13 @@ std::vector<Input> decode_inputs(std::string_view bytes) {
   return inputs;
 }
 
+std::string tidy_inputs(std::string_view bytes) {
+  std::vector<Input> inputs = decode_inputs(bytes);
+  std::ranges::sort(inputs);
+  inputs.erase(std::unique(inputs.begin(), inputs.end()), inputs.end());
+  return encode_inputs(inputs);
+}
+
 std::optional<std::string> first_change(std::string_view inputs, const Roots& roots) {
   const auto check = [&](std::string_view some) { return first_change_among(some, roots); };
   while (!inputs.empty()) {
@@ -98,9 +110,9 @@ std::optional<std::string> first_change(std::string_view inputs, const Roots& ro
     if (run.empty()) {
       return "its list of headers is damaged";
     }
-    auto change = root < roots.size()         ? check_unless_quiet(run, roots[root].path, check)
-                  : root == Place::k_absolute ? check(run)
-                                              : std::nullopt;
+    auto change = root < roots.size() ? check_unless_quiet(run, roots[root].path, check)
+                  : root == RootedPath::k_absolute ? check(run)
+                                                   : std::nullopt;
     if (change) {
       return change;
     }

@@ -3,12 +3,7 @@
 // numbers: so a new header that would shadow an old one is a miss, and another checkout is a hit.
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <vector>
-
+#include "base/text.hpp"
 #include "cache/digest.hpp"
 
 namespace opkiln::daemon {
@@ -25,7 +20,9 @@ struct Root {
 
   std::string path;
   Role role;
-  std::string forced;  // The file in it that -include names, if it is listed for that.
+  std::string forced;    // The file in it that -include names, if it is listed for that.
+  bool is_vast = false;  // As torch's are. Its headers are not looked at before a compile.
+  std::optional<std::uint16_t> number_in_link;  // If that is not its position.
 
   // What the paths in it start with. To Clang, "//name" is not "/name".
   std::string prefix() const { return path.ends_with('/') ? path : path + "/"; }
@@ -35,27 +32,39 @@ struct Root {
 using Roots = std::vector<Root>;
 
 // A file or folder. Its name may hold "..".
-struct Place {
+struct RootedPath {
   static constexpr std::uint16_t k_absolute = 0xffff;
 
   std::uint16_t root = k_absolute;
   std::string name;
 
   std::string path(const Roots& roots) const;
-  auto operator<=>(const Place&) const = default;
+  auto operator<=>(const RootedPath&) const = default;
+};
+
+// A text that the compiler is given as if it stood at `place`.
+struct Source {
+  RootedPath place;
+  std::string text;
 };
 
 struct Input {
   enum State : char { file = 'f', missing = 'm', not_a_file = 'n' };
 
-  Place place;
+  RootedPath place;
   State state = file;
   cache::Digest digest;
+
+  auto operator<=>(const Input&) const = default;
 };
 
 // For each: the state, the root in 2 bytes (low first), a file's digest, the name and a NUL.
 std::string encode_inputs(const std::vector<Input>& inputs);
 std::vector<Input> decode_inputs(std::string_view bytes);
+
+// Sorts encoded inputs, and drops repeats. A file that was seen to change stays there twice, so
+// such a record never serves.
+std::string tidy_inputs(std::string_view bytes);
 
 // The first input that is no longer so, as "header util.h changed". Inputs under numbers that
 // `roots` lacks are passed over, which is how a machine with no compiler checks the rest.

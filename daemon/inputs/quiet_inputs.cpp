@@ -12,16 +12,16 @@
 #include <mutex>
 #include <set>
 
-#include "client/descriptor.hpp"
-#include "client/file_systems.hpp"
-#include "daemon/file_digests.hpp"
+#include "base/descriptor.hpp"
+#include "base/file_stamps.hpp"
+#include "base/file_systems.hpp"
 #include "daemon/inputs/inputs.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
-constexpr size_t k_fewest_input_bytes = 4096;  // About 80 headers.
-constexpr size_t k_most_quiet_sets = 64;
+constexpr size_t k_fewest_input_bytes = 512;  // About ten headers.
+constexpr size_t k_most_quiet_bytes = 32 << 20;
 
 // Editors and file servers need watches too.
 size_t share_of_watches() {
@@ -58,11 +58,12 @@ class QuietSets {
   void watch(std::string_view inputs, const std::string& folder, const InputCheck& check) {
     const std::lock_guard lock(m_mutex);
     const std::vector<Input> decoded = decode_inputs(inputs);
-    if (find(inputs, folder) != m_sets.end() || decoded.size() > m_most_watches) {
+    const size_t files = std::ranges::count(decoded, Input::file, &Input::state);
+    if (find(inputs, folder) != m_sets.end() || files > m_most_watches) {
       return;
     }
-    if (!m_events || m_sets.size() >= k_most_quiet_sets ||
-        m_watches.size() + decoded.size() > m_most_watches) {
+    if (!m_events || (m_bytes += inputs.size()) > k_most_quiet_bytes ||
+        m_watches.size() + files > m_most_watches) {
       start_afresh();
     }
     QuietSet set{.folder = folder, .inputs = std::string(inputs)};
@@ -93,14 +94,15 @@ class QuietSets {
   void start_afresh() {
     m_sets.clear();
     m_watches.clear();
-    m_events = client::Descriptor(inotify_init1(IN_NONBLOCK | IN_CLOEXEC));
-    m_mounts = client::Descriptor(open("/proc/self/mountinfo", O_RDONLY | O_CLOEXEC));
+    m_bytes = 0;
+    m_events = Descriptor(inotify_init1(IN_NONBLOCK | IN_CLOEXEC));
+    m_mounts = Descriptor(open("/proc/self/mountinfo", O_RDONLY | O_CLOEXEC));
   }
 
   bool start_watching(const Input& input, QuietSet& set) {
     const std::string path = set.folder + "/" + input.place.name;
     const auto [folder, is_new] = set.folders.try_emplace(path.substr(0, path.rfind('/')));
-    if (is_new && client::is_on_local_disk(folder->first)) {
+    if (is_new && is_on_local_disk(folder->first)) {
       folder->second = folder_stamp(folder->first);
       set.is_settled &= !folder->second || has_settled(*folder->second, file_clock_ns());
     }
@@ -109,7 +111,8 @@ class QuietSets {
     if (!folder->second || !m_mounts || input.state != Input::file) {
       return folder->second && m_mounts && !exists;
     }
-    if (!S_ISREG(info.st_mode) || info.st_dev != folder->second->device) {
+    if (!S_ISREG(info.st_mode) || info.st_dev != folder->second->device ||
+        is_open_for_writing(path)) {
       return false;
     }
     const int watch = inotify_add_watch(m_events.get(), path.c_str(),
@@ -136,10 +139,11 @@ class QuietSets {
 
   const size_t m_most_watches = share_of_watches();
   std::mutex m_mutex;
-  client::Descriptor m_events;
-  client::Descriptor m_mounts;
+  Descriptor m_events;
+  Descriptor m_mounts;
   std::list<QuietSet> m_sets;
   std::set<int> m_watches;
+  size_t m_bytes = 0;
 };
 
 }  // namespace
@@ -154,7 +158,7 @@ std::optional<std::string> check_unless_quiet(std::string_view inputs, const std
     return check(*unwatched);
   }
   auto change = check(inputs);
-  if (!change && client::is_on_local_disk(folder)) {
+  if (!change && is_on_local_disk(folder)) {
     sets.watch(inputs, folder, check);
   }
   return change;

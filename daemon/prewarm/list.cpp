@@ -2,16 +2,15 @@
 
 #include <algorithm>
 
-#include "client/error.hpp"
-#include "client/text.hpp"
-#include "client/toml_table.hpp"
-#include "daemon/cuda/arch.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
+#include "base/toml_table.hpp"
 #include "daemon/prewarm/list_text.hpp"
+#include "daemon/toolchain/cuda/arch.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
-using Texts = std::vector<std::string>;
 using TextTable = std::map<std::string, std::string>;
 
 // One list of fields for each kind of entry serves both the reader and the writer.
@@ -26,24 +25,12 @@ void visit_fields(auto& visit, ListedOp& op) {
 }
 
 void visit_fields(auto& visit, client::ExtensionSpec& extension) {
-  visit("name", extension.name);
-  visit("directory", extension.directory);
-  visit("sources", extension.sources);
-  visit("texts", extension.texts);
-  visit("cflags", extension.cflags);
-  visit("cuda_cflags", extension.cuda_cflags);
-  visit("ldflags", extension.ldflags);
-  visit("torch_dir", extension.torch_dir);
-  visit("torch_includes", extension.torch_includes);
-  visit("python_include", extension.python_include);
-  visit("python_abi", extension.python_abi);
-  visit("cuda_home", extension.cuda_home);
-  visit("nvcc", extension.nvcc);
+  for_each_named_field(extension, visit);
 }
 
 class FieldReader {
  public:
-  explicit FieldReader(const client::TomlTable& table) : m_table(table) {}
+  explicit FieldReader(const TomlTable& table) : m_table(table) {}
 
   template <class Field>
   void operator()(const std::string& key, Field& field) {
@@ -54,16 +41,16 @@ class FieldReader {
   }
 
   // Reads the targets, and refuses any key that was not asked for.
-  Targets finish(const Texts& other_keys = {}) {
+  Targets finish(const Words& other_keys = {}) {
     Targets targets;
     for (const auto& [key, add] :
          {std::pair("arch", &Targets::add_archs), std::pair("cuda", &Targets::add_drivers),
           std::pair("cpu", &Targets::add_cpus)}) {
-      Texts words;
+      Words words;
       (*this)(key, words);
       try {
         (targets.*add)(words);
-      } catch (const client::Error& error) {
+      } catch (const Error& error) {
         const std::string_view why = error.what();
         m_table.refuse(key, fmt::format("is wrong: {}", why.substr(0, why.rfind('.'))));
       }
@@ -80,7 +67,7 @@ class FieldReader {
   void read(const std::string& key, std::optional<std::string>& text) const {
     read(key, text.emplace());
   }
-  void read(const std::string& key, Texts& texts) const {
+  void read(const std::string& key, Words& texts) const {
     std::ranges::transform(m_table.texts(key), std::back_inserter(texts), bytes_of_toml);
   }
   void read(const std::string& key, TextTable& table) const {
@@ -89,8 +76,8 @@ class FieldReader {
     }
   }
 
-  const client::TomlTable& m_table;
-  Texts m_keys;
+  const TomlTable& m_table;
+  Words m_keys;
 };
 
 struct FieldWriter {
@@ -102,24 +89,23 @@ struct FieldWriter {
   void operator()(std::string_view key, const std::string& value) {
     (*this)(key, value.empty() ? std::nullopt : std::optional(value));
   }
-  void operator()(std::string_view key, Texts values) {
+  void operator()(std::string_view key, Words values) {
     std::ranges::transform(values, values.begin(), toml_string);
-    text += values.empty() ? "" : fmt::format("{} = [{}]\n", key, client::join(values, ", "));
+    text += values.empty() ? "" : fmt::format("{} = [{}]\n", key, join(values, ", "));
   }
   void operator()(std::string_view key, const TextTable& table) {
-    Texts pairs;
+    Words pairs;
     for (const auto& [name, value] : table) {
       pairs.push_back(toml_string(name) + " = " + toml_string(value));
     }
-    text += pairs.empty() ? "" : fmt::format("{} = {{ {} }}\n", key, client::join(pairs, ", "));
+    text += pairs.empty() ? "" : fmt::format("{} = {{ {} }}\n", key, join(pairs, ", "));
   }
 
   std::string text;
 };
 
 template <class What>
-ListEntry read_entry(const client::TomlTable& table, const std::string& folder,
-                     const Targets& defaults) {
+ListEntry read_entry(const TomlTable& table, const std::string& folder, const Targets& defaults) {
   What what;
   FieldReader reader(table);
   visit_fields(reader, what);
@@ -127,12 +113,12 @@ ListEntry read_entry(const client::TomlTable& table, const std::string& folder,
   if (table.text("name").value_or("").empty()) {
     table.refuse("name", R"(must be given, as in name = "cpu_adam")");
   }
-  what.directory = client::absolute(what.directory, folder);
+  what.directory = absolute(what.directory, folder);
   return {std::move(what), targets};
 }
 
-Texts spelled(const auto& values, auto spell) {
-  Texts texts;
+Words spelled(const auto& values, auto spell) {
+  Words texts;
   std::ranges::transform(values, std::back_inserter(texts), spell);
   return texts;
 }
@@ -140,19 +126,19 @@ Texts spelled(const auto& values, auto spell) {
 }  // namespace
 
 std::vector<ListEntry> read_list(const std::string& path) {
-  const auto file = client::TomlTable::read(path);
+  const auto file = TomlTable::read(path);
   if (file.scalar("version") != "1") {
     file.refuse("version", file.has("version")
                                ? "must be 1. A later version needs a later opkiln"
                                : "is missing. A list of ops starts with `version = 1`");
   }
   const Targets defaults = FieldReader(file).finish({"version", "op", "extension"});
-  const std::string folder = client::parent_of(path);
+  const std::string folder = parent_of(path);
   std::vector<ListEntry> entries;
-  for (const client::TomlTable& table : file.tables("op")) {
+  for (const TomlTable& table : file.tables("op")) {
     entries.push_back(read_entry<ListedOp>(table, folder, defaults));
   }
-  for (const client::TomlTable& table : file.tables("extension")) {
+  for (const TomlTable& table : file.tables("extension")) {
     entries.push_back(read_entry<client::ExtensionSpec>(table, folder, defaults));
     auto& extension = std::get<client::ExtensionSpec>(entries.back().what);
     if (extension.sources.empty() || extension.torch_dir.empty()) {
@@ -160,8 +146,7 @@ std::vector<ListEntry> read_list(const std::string& path) {
                    "is missing. Have OPKILN_RECORD write an extension's entry");
     }
     for (std::string& source : extension.sources) {
-      source =
-          extension.texts.contains(source) ? source : client::absolute(source, extension.directory);
+      source = extension.texts.contains(source) ? source : absolute(source, extension.directory);
     }
   }
   return entries;

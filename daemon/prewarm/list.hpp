@@ -7,15 +7,15 @@
 #include <variant>
 #include <vector>
 
-#include "client/extension.hpp"
+#include "client/protocol/requests.hpp"
 #include "daemon/prewarm/targets.hpp"
 
 namespace opkiln::daemon {
 
 struct ListedOp {
   client::OpSpec spec;
-  std::string directory;             // Where its relative paths start.
-  std::vector<std::string> kernels;  // Instantiations beside those that op.toml lists.
+  std::string directory;  // Where its relative paths start.
+  Words kernels;          // Instantiations beside those that op.toml lists.
 };
 
 struct ListEntry {

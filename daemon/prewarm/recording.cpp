@@ -4,29 +4,24 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <thread>
 
-#include "cache/file.hpp"
-#include "client/text.hpp"
+#include "base/file.hpp"
+#include "cache/local/folder.hpp"
+#include "cache/local/unpacked.hpp"
 #include "daemon/build/miss.hpp"
-#include "daemon/cuda/arch.hpp"
-#include "daemon/op/description.hpp"
+#include "daemon/recipes/op_description.hpp"
+#include "daemon/toolchain/cuda/arch.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
 constexpr std::chrono::seconds k_list_lock_patience{20};
-constexpr std::chrono::milliseconds k_list_lock_poll{5};
 
 // On NFS the lock also refreshes our view of the file, which appending alone would not.
-void lock_list(cache::File& file) {
-  const auto deadline = std::chrono::steady_clock::now() + k_list_lock_patience;
+void lock_list(File& file) {
   try {
-    while (!file.try_lock(0)) {
-      if (std::chrono::steady_clock::now() > deadline) {
-        client::fail("another process keeps it locked");
-      }
-      std::this_thread::sleep_for(k_list_lock_poll);
+    if (!file.try_lock(0, k_list_lock_patience)) {
+      fail("another process keeps it locked");
     }
   } catch (const std::system_error&) {
     // Lustre can be mounted without locks. Its appends are atomic, and a repeat does no harm.
@@ -34,8 +29,8 @@ void lock_list(cache::File& file) {
 }
 
 void add_to_list(const std::string& path, const std::string& entry) {
-  std::filesystem::create_directories(client::parent_of(path));
-  cache::File file(path, O_RDWR | O_CREAT | O_APPEND, 0666);
+  std::filesystem::create_directories(parent_of(path));
+  File file(path, O_RDWR | O_CREAT | O_APPEND, 0666);
   lock_list(file);
   const std::string text = file.read(file.size());
   if (text.find(entry) != std::string::npos) {
@@ -64,39 +59,23 @@ void record(const Session& session, const std::function<ListEntry()>& entry) try
 }
 
 // Features beyond the level matter only to -march=native.
-CpuTarget cpu_to_record(const Session& session, const std::vector<std::string>& flags) {
+CpuTarget cpu_to_record(const Session& session, const Words& flags) {
   const CpuTarget target = cpu_target(session.caller.cpu, session.settings.cpu);
-  const bool is_native = client::join(flags, " ").find("=native") != std::string::npos;
+  const bool is_native = join(flags, " ").find("=native") != std::string::npos;
   return is_native ? target : named_cpu_target(target.name);
 }
 
-std::vector<std::string> host_flags_of(const ListedOp& op, client::Caller caller) try {
+Words host_flags_of(const ListedOp& op, client::Caller caller) try {
   caller.directory = op.directory;
   return describe_op(op.spec, caller).host.options.flags;
-} catch (const client::Error&) {
+} catch (const Error&) {
   return op.spec.flags;  // Its files have gone since it was loaded.
 }
 
-std::string shell_word(const std::string& word) {
-  const auto is_plain = [](unsigned char c) {
-    return std::isalnum(c) || std::string_view("%+,-./:=@_").find(c) != std::string_view::npos;
-  };
-  if (!word.empty() && std::ranges::all_of(word, is_plain)) {
-    return word;
-  }
-  std::string quoted = "'";
-  for (const char letter : word) {
-    quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
-  }
-  return quoted + "'";
-}
-
 std::string command_for(const ListedOp& op, const Targets& targets) {
-  std::string command = op.directory.empty() ? "" : "cd " + shell_word(op.directory) + " && ";
-  command += "opkiln prewarm " + shell_word(op.spec.op);
+  Words words{"opkiln", "prewarm", op.spec.op};
   const auto add = [&](const std::string& option, const std::string& value) {
-    command +=
-        fmt::format(" {}{}{}", option, value.starts_with('-') ? "=" : " ", shell_word(value));
+    append(words, value.starts_with('-') ? Words{option + "=" + value} : Words{option, value});
   };
   for (const auto& [name, value] : op.spec.defines) {
     add("--define", name + "=" + value);
@@ -107,7 +86,8 @@ std::string command_for(const ListedOp& op, const Targets& targets) {
   std::ranges::for_each(targets.archs, [&](auto& arch) { add("--arch", target_name(arch)); });
   std::ranges::for_each(targets.drivers, [&](int cuda) { add("--cuda", cuda_version_name(cuda)); });
   std::ranges::for_each(targets.cpus, [&](auto& cpu) { add("--cpu", cpu_spelling(cpu)); });
-  return command;
+  return (op.directory.empty() ? "" : quote_words({"cd", op.directory}) + " && ") +
+         quote_words(words);
 }
 
 // Inline sources and extensions do not fit on a command line, so they get a list in the store.
@@ -121,7 +101,7 @@ std::string remedy_for(const Session& session, const ListEntry& entry) {
                                        cache::Digest::of(text).hex().substr(0, 12));
   try {
     add_to_list(list, text);
-    return fmt::format("Supply it with `opkiln prewarm --file {}`", shell_word(list));
+    return fmt::format("Supply it with `opkiln prewarm --file {}`", quote_words({list}));
   } catch (const std::exception&) {
     return "Run the job with OPKILN_RECORD=ops.toml, then `opkiln prewarm --file ops.toml`";
   }
@@ -136,10 +116,10 @@ ListEntry entry_for(const Session& session, ListedOp op, const std::optional<Gpu
     targets.drivers = {gpu->driver};
   }
   if (!names_built_in(op.spec)) {
-    op.spec.op = client::absolute(op.spec.op, op.directory);
+    op.spec.op = absolute(op.spec.op, op.directory);
   }
   for (std::string& folder : op.spec.include_dirs) {
-    folder = client::absolute(folder, op.directory);
+    folder = absolute(folder, op.directory);
   }
   if (op.spec.flags.empty()) {
     op.directory.clear();
@@ -149,21 +129,37 @@ ListEntry entry_for(const Session& session, ListedOp op, const std::optional<Gpu
 }
 
 ListEntry entry_for(const Session& session, const client::ExtensionSpec& extension) {
-  const std::vector flags{client::join(extension.cflags, " "),
-                          client::join(extension.cuda_cflags, " ")};
+  const std::vector flags{join(extension.cflags, " "), join(extension.cuda_cflags, " ")};
   return {extension, {.cpus = {cpu_to_record(session, flags)}}};
 }
 
-std::vector<std::string> serve_recorded(const Session& session,
-                                        const std::function<ListEntry()>& entry,
-                                        const std::function<std::vector<std::string>()>& serve) {
+std::string last_load_path(const Session& session, const std::string& name) {
+  return cache::unpacked_dir(session.settings.cache_dir) + "/" + name_of(name) + ".toml";
+}
+
+void note_last_load(const Session& session, const client::ExtensionSpec& extension) try {
+  const std::string path = last_load_path(session, extension.name);
+  const std::string text = std::string(list_heading()) + format_entry({extension});
+  if (head_of_file(path, text.size() + 1) != text) {
+    cache::make_private_folder(session.settings.cache_dir);
+    cache::make_private_folder(parent_of(path));
+    PendingFile file(path, 0600);
+    file.write(text);
+    file.replace(false);
+  }
+} catch (const std::runtime_error&) {
+  // The store tells of its own faults.
+}
+
+std::string serve_recorded(const Session& session, const std::function<ListEntry()>& entry,
+                           const std::function<std::string()>& serve) {
   try {
-    std::vector<std::string> parts = serve();
+    std::string reply = serve();
     record(session, entry);
-    return parts;
+    return reply;
   } catch (const Miss& miss) {
     record(session, entry);
-    client::fail("{} {} where compiling is allowed.", miss.what(), remedy_for(session, entry()));
+    fail("{} {} where compiling is allowed.", miss.what(), remedy_for(session, entry()));
   }
 }
 

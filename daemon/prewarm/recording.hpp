@@ -1,11 +1,6 @@
 // What a job asks for, in prewarm's terms: for OPKILN_RECORD, and as the remedy of a miss.
 #pragma once
 
-#include <functional>
-#include <optional>
-#include <string>
-#include <vector>
-
 #include "daemon/build/session.hpp"
 #include "daemon/prewarm/list.hpp"
 
@@ -15,10 +10,13 @@ namespace opkiln::daemon {
 ListEntry entry_for(const Session& session, ListedOp op, const std::optional<GpuWish>& gpu = {});
 ListEntry entry_for(const Session& session, const client::ExtensionSpec& extension);
 
+// Each extension's latest load is kept as a list, by which `opkiln explain NAME` knows it.
+std::string last_load_path(const Session& session, const std::string& name);
+void note_last_load(const Session& session, const client::ExtensionSpec& extension);
+
 // Returns what `serve` does. If that succeeds or throws Miss, the entry goes into the caller's
 // OPKILN_RECORD, and a Miss becomes an Error with the command that supplies it.
-std::vector<std::string> serve_recorded(const Session& session,
-                                        const std::function<ListEntry()>& entry,
-                                        const std::function<std::vector<std::string>()>& serve);
+std::string serve_recorded(const Session& session, const std::function<ListEntry()>& entry,
+                           const std::function<std::string()>& serve);
 
 }  // namespace opkiln::daemon

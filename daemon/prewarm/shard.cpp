@@ -32,9 +32,9 @@ std::optional<Shard> parse_shard(std::string_view text) {
   return index && count && *index < *count ? std::optional(Shard{*index, *count}) : std::nullopt;
 }
 
-std::optional<Shard> slurm_shard(const client::Environment& environment) {
+std::optional<Shard> slurm_shard(const Environment& environment) {
   const auto value = [&](std::string_view name) {
-    return client::variable(environment, name).value_or("");
+    return variable(environment, name).value_or("");
   };
   if (whole_number(value("SLURM_STEP_ID")).value_or(k_first_special_step) >= k_first_special_step) {
     return std::nullopt;

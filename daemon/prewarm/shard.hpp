@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-#include "client/caller.hpp"
+#include "client/protocol/caller.hpp"
 
 namespace opkiln::daemon {
 
@@ -22,6 +22,6 @@ struct Shard {
 std::optional<Shard> parse_shard(std::string_view text);
 
 // This task's place in an srun step. A batch script has a rank and a task count too, but no peers.
-std::optional<Shard> slurm_shard(const client::Environment& environment);
+std::optional<Shard> slurm_shard(const Environment& environment);
 
 }  // namespace opkiln::daemon

@@ -3,19 +3,18 @@
 #include <algorithm>
 #include <set>
 
-#include "client/cpu.hpp"
-#include "client/error.hpp"
-#include "client/runtime/gpus.hpp"
-#include "client/text.hpp"
-#include "daemon/cuda/arch.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
+#include "client/protocol/cpu.hpp"
+#include "daemon/toolchain/cuda/arch.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
-std::vector<std::string> list_items(const std::vector<std::string>& words) {
-  std::vector<std::string> items = client::split(client::join(words, ","), ",; ");
+Words list_items(const Words& words) {
+  Words items = split(join(words, ","), ",; ");
   if (items.empty() && !words.empty()) {
-    client::fail("a list of targets is empty. Name at least one, or leave it out.");
+    fail("a list of targets is empty. Name at least one, or leave it out.");
   }
   return items;
 }
@@ -24,11 +23,10 @@ CpuTarget parse_cpu(const std::string& spelling) {
   const std::string level = spelling.substr(0, spelling.find('+'));
   CpuTarget target = named_cpu_target(level);
   std::set<std::string> features(target.cpu.features.begin(), target.cpu.features.end());
-  for (const std::string& feature : client::split(spelling.substr(level.size()), "+")) {
+  for (const std::string& feature : split(spelling.substr(level.size()), "+")) {
     if (target.cpu.architecture != "x86_64" ||
         std::ranges::count(client::x86_features(), feature, &client::CpuFeature::name) == 0) {
-      client::fail("'{}' is not a feature that can be added to {}. Spell it as after -m.", feature,
-                   level);
+      fail("'{}' is not a feature that can be added to {}. Spell it as after -m.", feature, level);
     }
     features.insert(feature);
   }
@@ -38,17 +36,17 @@ CpuTarget parse_cpu(const std::string& spelling) {
 
 }  // namespace
 
-void Targets::add_archs(const std::vector<std::string>& words) {
+void Targets::add_archs(const Words& words) {
   if (!words.empty()) {
-    std::ranges::copy(parse_arch_list(client::join(words, ";")), std::back_inserter(archs));
+    std::ranges::copy(parse_arch_list(join(words, ";")), std::back_inserter(archs));
   }
 }
 
-void Targets::add_drivers(const std::vector<std::string>& words) {
+void Targets::add_drivers(const Words& words) {
   std::ranges::transform(list_items(words), std::back_inserter(drivers), parse_cuda_version);
 }
 
-void Targets::add_cpus(const std::vector<std::string>& words) {
+void Targets::add_cpus(const Words& words) {
   std::ranges::transform(list_items(words), std::back_inserter(cpus), parse_cpu);
 }
 
@@ -73,16 +71,6 @@ std::string cpu_spelling(const CpuTarget& target) {
     spelling += "+" + flag.substr(2);
   }
   return spelling;
-}
-
-Targets local_gpus() {
-  Targets targets;
-  const client::GpuReport present = client::list_gpus();
-  for (const client::GpuInfo& gpu : present.gpus) {
-    targets.archs.push_back({.capability = gpu.capability});
-    targets.drivers = {present.driver};
-  }
-  return targets;
 }
 
 }  // namespace opkiln::daemon

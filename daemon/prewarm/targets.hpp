@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "daemon/cuda/toolchain.hpp"
-#include "daemon/host/cpu_target.hpp"
+#include "daemon/toolchain/cpu_target.hpp"
+#include "daemon/toolchain/cuda/plan.hpp"
 
 namespace opkiln::daemon {
 
@@ -16,9 +16,9 @@ struct Targets {
   std::vector<CpuTarget> cpus;
 
   // Each word may be a list itself. These throw Error.
-  void add_archs(const std::vector<std::string>& words);
-  void add_drivers(const std::vector<std::string>& words);
-  void add_cpus(const std::vector<std::string>& words);
+  void add_archs(const Words& words);
+  void add_drivers(const Words& words);
+  void add_cpus(const Words& words);
 
   // With `fallback`'s members in place of those that are not named.
   Targets or_else(const Targets& fallback) const;
@@ -29,8 +29,5 @@ struct Targets {
 
 // "x86-64-v3", or "x86-64-v3+aes+sha" if it has features beyond its level.
 std::string cpu_spelling(const CpuTarget& target);
-
-// This machine's GPUs and their driver.
-Targets local_gpus();
 
 }  // namespace opkiln::daemon

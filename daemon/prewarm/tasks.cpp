@@ -3,14 +3,13 @@
 #include <algorithm>
 #include <set>
 
-#include "client/error.hpp"
-#include "daemon/cuda/arch.hpp"
-#include "daemon/extension/extension.hpp"
-#include "daemon/op/device_code.hpp"
-#include "daemon/op/device_scan.hpp"
-#include "daemon/op/host_compile.hpp"
-#include "daemon/op/host_library.hpp"
-#include "daemon/op/variants.hpp"
+#include "base/error.hpp"
+#include "daemon/recipes/extension.hpp"
+#include "daemon/recipes/op_kernel_list.hpp"
+#include "daemon/recipes/op_kernels.hpp"
+#include "daemon/recipes/op_library.hpp"
+#include "daemon/recipes/variants.hpp"
+#include "daemon/toolchain/cuda/arch.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -41,7 +40,7 @@ std::string target_built_for(const Session& session, const DeviceSources& source
                              const GpuWish& gpu) try {
   const auto required = sources.needs_nvcc ? std::optional(CudaCompiler::nvcc) : std::nullopt;
   return choose_cuda(session.caller, session.settings, gpu, required, sources.flags).target;
-} catch (const client::Error&) {
+} catch (const Error&) {
   return target_name(gpu.arch);
 }
 
@@ -49,7 +48,7 @@ std::vector<Batch> kernel_batches(Builder& builder, const Session& session, cons
                                   const cache::Entry& scan) {
   const auto sources = std::make_shared<DeviceSources>(device_sources(*wish.op, scan.artifact));
   const bool has_plain_kernels =
-      std::ranges::count(client::decode_functions(scan.record->signatures),
+      std::ranges::count(unpack<client::Functions>(scan.record->signatures),
                          client::FunctionKind::kernel, &client::Function::kind) > 0;
   std::map<std::pair<std::string, std::string>, Batch> batches;
   for (auto [machine, kernels] : wish.kernels) {
@@ -64,7 +63,7 @@ std::vector<Batch> kernel_batches(Builder& builder, const Session& session, cons
       batch.tasks.push_back({fmt::format("{} {} for {}", sources->name,
                                          kernel.empty() ? "kernels" : kernel, gpu_name(gpu)),
                              [&builder, sources, kernel, gpu](const Session& asking) {
-                               return obtain_device_code(builder, asking, *sources, kernel, gpu);
+                               return obtain_kernels(builder, asking, *sources, kernel, gpu);
                              }});
     }
   }
@@ -83,16 +82,16 @@ class Planner {
     OpWish& wish = wish_for(listed);
     const bool has_gpu_code = !wish.op->device.sources.empty();
     if (!listed.kernels.empty() && (!has_gpu_code || targets.archs.empty())) {
-      client::fail("the kernel {} is asked for, but {}.", listed.kernels.front(),
-                   has_gpu_code ? "no GPU to build it for. Add --arch" : "it has no .cu file");
+      fail("the kernel {} is asked for, but {}.", listed.kernels.front(),
+           has_gpu_code ? "no GPU to build it for. Add --arch" : "it has no .cu file");
     }
     for (const CpuTarget& cpu : targets.cpus) {
       const bool is_native = asks_for_native(wish.op->host.options);
       wish.cpus.emplace(is_native ? cpu_spelling(cpu) : cpu.name, cpu);
     }
-    std::vector<std::string> patterns = wish.op->variants;
+    Words patterns = wish.op->variants;
     std::ranges::copy(listed.kernels, std::back_inserter(patterns));
-    const std::vector<std::string> kernels = expand_variants(patterns);
+    const Words kernels = expand_variants(patterns);
     for (const GpuWish& gpu : targets.gpus()) {
       wish.kernels[{gpu.arch, gpu.driver}].insert(kernels.begin(), kernels.end());
     }
@@ -150,7 +149,7 @@ class Planner {
     if (!op->host.sources.empty()) {
       for (const auto& [spelling, cpu] : wish.cpus) {
         const auto obtain = [&builder, op, target = cpu](const Session& asking) {
-          return obtain_host_library(builder, asking, *op, target);
+          return obtain_op_library(builder, asking, *op, target);
         };
         m_batches.push_back({ticket_of(op->host.key("host").text() + spelling),
                              {{op->name + " for " + cpu.name, obtain}}});
@@ -158,7 +157,7 @@ class Planner {
     }
     if (!op->device.sources.empty()) {
       const auto obtain = [&builder, op](const Session& asking) {
-        return obtain_device_scan(builder, asking, *op);
+        return obtain_kernel_list(builder, asking, *op);
       };
       const auto unlock = [&builder, &session = m_session, wish](const Obtained& scan) {
         return kernel_batches(builder, session, wish, scan.entry);

@@ -1,15 +1,11 @@
 #include "daemon/server/answers.hpp"
 
-#include <algorithm>
-
-#include "client/codec.hpp"
-#include "client/error.hpp"
-#include "daemon/extension/extension.hpp"
-#include "daemon/op/device_code.hpp"
-#include "daemon/op/device_scan.hpp"
-#include "daemon/op/host_library.hpp"
-#include "daemon/op/variants.hpp"
 #include "daemon/prewarm/recording.hpp"
+#include "daemon/recipes/extension.hpp"
+#include "daemon/recipes/op_kernel_list.hpp"
+#include "daemon/recipes/op_kernels.hpp"
+#include "daemon/recipes/op_library.hpp"
+#include "daemon/recipes/variants.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -17,11 +13,11 @@ namespace {
 using client::ParamKind;
 
 // With no host code to launch it, a kernel must be callable from outside.
-void refuse_opaque_params(const OpDescription& op, const std::string& signatures) {
-  for (const client::Function& kernel : client::decode_functions(signatures)) {
+void refuse_opaque_params(const OpDescription& op, const client::Functions& kernels) {
+  for (const client::Function& kernel : kernels) {
     const auto opaque = std::ranges::find(kernel.params, ParamKind::opaque, &client::Param::kind);
     if (opaque != kernel.params.end()) {
-      client::fail(
+      fail(
           "{}: the kernel {} cannot be called: its parameter '{}' has the unsupported type '{}'. "
           "Use a number or a pointer to numbers, or launch it from host code.",
           op.name, kernel.name, opaque->name, opaque->type);
@@ -29,91 +25,83 @@ void refuse_opaque_params(const OpDescription& op, const std::string& signatures
   }
 }
 
-std::vector<std::string> answer_load(Builder& builder, const Session& session,
-                                     const client::OpSpec& spec) {
-  const OpDescription op = describe_op(spec, session.caller);
-  std::vector<std::string> parts(6);
-  auto& name = parts[0];
-  auto& library = parts[1];
-  auto& library_digest = parts[2];
-  auto& functions = parts[3];
-  auto& kernels = parts[4];
-  auto& sources = parts[5];
-  name = op.name;
-  if (!op.host.sources.empty()) {
-    const CpuTarget target = cpu_target(session.caller.cpu, session.settings.cpu);
-    cache::Entry host = obtain_host_library(builder, session, op, target).entry;
-    library = std::move(host.artifact);
-    library_digest = host.record->artifact.hex();
-    functions = host.record->signatures;
-  }
-  if (!op.device.sources.empty()) {
-    cache::Entry scan = obtain_device_scan(builder, session, op).entry;
-    kernels = scan.record->signatures;
-    DeviceSources device = device_sources(op, std::move(scan.artifact));
-    device.spec = client::encode(spec);
-    device.directory = session.caller.directory;
-    sources = encode(device);
-    if (op.host.sources.empty()) {
-      refuse_opaque_params(op, kernels);
-    }
-  }
-  static const std::string none = client::encode_functions({});
-  if ((functions.empty() || functions == none) && (kernels.empty() || kernels == none)) {
-    client::fail(
-        R"({} has nothing to call. Declare its functions extern "C", or its kernels __global__.)",
-        op.name);
-  }
-  return parts;
+client::ServedFile served(cache::Entry entry) {
+  return {entry.record->artifact.hex(), std::move(entry.file), std::move(entry.artifact)};
 }
 
-std::vector<std::string> answer_kernels(Builder& builder, const Session& session,
-                                        client::Message& request) {
-  const DeviceSources sources = decode_device_sources(request.part(1));
-  const std::string kernel = normalise_instantiation(request.part(2));
-  const client::GpuTarget target = client::decode_gpu_target(request.part(3));
-  const GpuWish gpu{.arch = {.capability = target.capability}, .driver = target.driver};
+CpuTarget callers_cpu(const Session& session) {
+  return cpu_target(session.caller.cpu, session.settings.cpu);
+}
+
+client::LoadedOp load_op(Builder& builder, const Session& session, const client::OpSpec& spec) {
+  const OpDescription op = describe_op(spec, session.caller);
+  client::LoadedOp loaded{.name = op.name};
+  if (!op.host.sources.empty()) {
+    cache::Entry library = obtain_op_library(builder, session, op, callers_cpu(session)).entry;
+    loaded.functions = unpack<client::Functions>(library.record->signatures);
+    loaded.library = served(std::move(library));
+  }
+  if (!op.device.sources.empty()) {
+    cache::Entry list = obtain_kernel_list(builder, session, op).entry;
+    append(loaded.functions, unpack<client::Functions>(list.record->signatures));
+    DeviceSources device = device_sources(op, std::move(list.artifact));
+    device.spec = spec;
+    device.directory = session.caller.directory;
+    loaded.device_sources = pack(device);
+  }
+  if (op.host.sources.empty()) {
+    refuse_opaque_params(op, loaded.functions);
+  }
+  if (loaded.functions.empty()) {
+    fail(R"({} has nothing to call. Declare its functions extern "C", or its kernels __global__.)",
+         op.name);
+  }
+  return loaded;
+}
+
+std::string answer_load(Builder& builder, const Session& session, const client::OpSpec& spec) {
+  return serve_recorded(
+      session, [&] { return entry_for(session, {spec, session.caller.directory}); },
+      [&] { return pack(load_op(builder, session, spec)); });
+}
+
+std::string answer_kernels(Builder& builder, const Session& session,
+                           const client::KernelsSpec& spec) {
+  const auto sources = unpack<DeviceSources>(spec.device_sources);
+  const std::string kernel = normalise_instantiation(spec.instantiation);
+  const GpuWish gpu{.arch = {.capability = spec.gpu.capability}, .driver = spec.gpu.driver};
   const auto entry = [&] {
-    return entry_for(session, {client::decode_op_spec(sources.spec), sources.directory, {kernel}},
-                     gpu);
+    return entry_for(session, {sources.spec, sources.directory, {kernel}}, gpu);
   };
-  return serve_recorded(session, entry, [&]() -> std::vector<std::string> {
-    cache::Entry code = obtain_device_code(builder, session, sources, kernel, gpu).entry;
-    return {std::move(code.artifact), code.record->signatures};
+  return serve_recorded(session, entry, [&] {
+    cache::Entry code = obtain_kernels(builder, session, sources, kernel, gpu).entry;
+    return pack(client::LoadedKernels{std::move(code.artifact),
+                                      unpack<client::Functions>(code.record->signatures)});
   });
 }
 
-std::vector<std::string> answer_extension(Builder& builder, const Session& session,
-                                          const client::ExtensionSpec& spec) {
-  const CpuTarget target = cpu_target(session.caller.cpu, session.settings.cpu);
-  cache::Entry library = obtain_extension(builder, session, spec, target).entry;
-  std::vector<std::string> parts(2);
-  parts[0] = std::move(library.artifact);
-  parts[1] = library.record->artifact.hex();
-  return parts;
+std::string answer_extension(Builder& builder, const Session& session,
+                             const client::ExtensionSpec& spec) {
+  note_last_load(session, spec);
+  return serve_recorded(
+      session, [&] { return entry_for(session, spec); },
+      [&] {
+        return pack(served(obtain_extension(builder, session, spec, callers_cpu(session)).entry));
+      });
 }
 
 }  // namespace
 
-std::vector<std::string> answer(Builder& builder, const Session& session,
-                                client::Message& request) {
+std::string answer(Builder& builder, const Session& session, client::Message& request) {
   switch (request.kind) {
-    case client::MessageKind::load: {
-      const client::OpSpec spec = client::decode_op_spec(request.part(1));
-      return serve_recorded(
-          session, [&] { return entry_for(session, {spec, session.caller.directory}); },
-          [&] { return answer_load(builder, session, spec); });
-    }
+    case client::MessageKind::load:
+      return answer_load(builder, session, unpack<client::OpSpec>(request.part(1)));
     case client::MessageKind::kernels:
-      return answer_kernels(builder, session, request);
-    case client::MessageKind::extension: {
-      const client::ExtensionSpec spec = client::decode_extension_spec(request.part(1));
-      return serve_recorded(
-          session, [&] { return entry_for(session, spec); },
-          [&] { return answer_extension(builder, session, spec); });
-    }
+      return answer_kernels(builder, session, unpack<client::KernelsSpec>(request.part(1)));
+    case client::MessageKind::extension:
+      return answer_extension(builder, session, unpack<client::ExtensionSpec>(request.part(1)));
     default:
-      client::fail("the daemon does not know this kind of request. Reinstall opkiln.");
+      fail("the daemon does not know this kind of request. Reinstall opkiln.");
   }
 }
 

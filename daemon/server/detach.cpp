@@ -10,10 +10,12 @@
 #include <filesystem>
 #include <vector>
 
-#include "client/start_errors.hpp"
+#include "base/error.hpp"
 
 namespace opkiln::daemon {
 namespace {
+
+constexpr rlim_t k_usual_stack_bytes = 8 << 20;
 
 void point_at_nothing(int fd) {
   const int nothing = open("/dev/null", O_RDWR);
@@ -43,12 +45,19 @@ void leave_job_limits() {
   cpu_set_t every_core;
   std::memset(&every_core, 0xff, sizeof every_core);
   sched_setaffinity(0, sizeof every_core, &every_core);
-  for (const auto resource : {RLIMIT_AS, RLIMIT_CPU, RLIMIT_DATA, RLIMIT_FSIZE}) {
+  for (const auto resource :
+       {RLIMIT_AS, RLIMIT_CPU, RLIMIT_DATA, RLIMIT_FSIZE, RLIMIT_NPROC, RLIMIT_STACK}) {
     rlimit limit{};
     getrlimit(resource, &limit);
-    limit.rlim_cur = limit.rlim_max;
+    limit.rlim_cur =
+        std::min(limit.rlim_max, resource == RLIMIT_STACK ? k_usual_stack_bytes : RLIM_INFINITY);
     setrlimit(resource, &limit);
   }
+  // glibc took the size of threads' stacks from that limit when we started.
+  pthread_attr_t threads;
+  pthread_attr_init(&threads);
+  pthread_attr_setstacksize(&threads, k_usual_stack_bytes);
+  pthread_setattr_default_np(&threads);
 }
 
 }  // namespace
@@ -62,7 +71,7 @@ Detachment::Detachment() {
   std::array<int, 2> ends{};
   const pid_t child = chdir("/") == 0 && pipe2(ends.data(), O_CLOEXEC) == 0 ? fork() : -1;
   if (child < 0) {
-    client::fail_to_start("a process", errno);
+    fail_to_start("a process", errno);
   }
   if (child > 0) {
     close(ends[1]);
@@ -70,7 +79,7 @@ Detachment::Detachment() {
     std::_Exit(read(ends[0], &nothing, 1) == 0 ? 0 : 1);
   }
   close(ends[0]);
-  m_holds_parent = client::Descriptor(ends[1]);
+  m_holds_parent = Descriptor(ends[1]);
   setsid();
   leave_job_limits();
 }

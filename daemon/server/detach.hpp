@@ -1,6 +1,6 @@
 #pragma once
 
-#include "client/descriptor.hpp"
+#include "base/descriptor.hpp"
 
 namespace opkiln::daemon {
 
@@ -13,7 +13,7 @@ class Detachment {
   void ready();
 
  private:
-  client::Descriptor m_holds_parent;
+  Descriptor m_holds_parent;
 };
 
 }  // namespace opkiln::daemon

@@ -8,9 +8,9 @@
 #include <cstring>
 #include <memory>
 
-#include "client/connection.hpp"
-#include "client/error.hpp"
-#include "client/text.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
+#include "client/protocol/connection.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -19,14 +19,14 @@ namespace {
 class FolderLock {
  public:
   explicit FolderLock(const std::string& socket)
-      : m_folder(open(client::parent_of(socket).c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)) {
+      : m_folder(open(parent_of(socket).c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)) {
     TEMP_FAILURE_RETRY(flock(m_folder.get(), LOCK_EX));
   }
   FolderLock(const FolderLock&) = delete;
   ~FolderLock() { flock(m_folder.get(), LOCK_UN); }
 
  private:
-  client::Descriptor m_folder;
+  Descriptor m_folder;
 };
 
 ino_t inode_at(const std::string& path) {
@@ -42,12 +42,11 @@ Listener::Listener(std::string path) : m_path(std::move(path)) {
     return;
   }
   unlink(m_path.c_str());
-  m_socket = client::Descriptor(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  m_socket = Descriptor(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   const sockaddr_un address = client::socket_address(m_path);
   if (bind(socket(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
       listen(socket(), SOMAXCONN) != 0) {
-    client::fail("cannot listen on {}: {}. Make room in that folder.", m_path,
-                 std::strerror(errno));
+    fail("cannot listen on {}: {}. Make room in that folder.", m_path, std::strerror(errno));
   }
   m_inode = inode_at(m_path);
 }

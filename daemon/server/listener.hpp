@@ -6,7 +6,7 @@
 
 #include <string>
 
-#include "client/descriptor.hpp"
+#include "base/descriptor.hpp"
 
 namespace opkiln::daemon {
 
@@ -28,7 +28,7 @@ class Listener {
 
  private:
   std::string m_path;
-  client::Descriptor m_socket;
+  Descriptor m_socket;
   ino_t m_inode = 0;
 };
 

@@ -8,8 +8,8 @@
 #include <ctime>
 #include <fstream>
 
+#include "base/file_stamps.hpp"
 #include "cache/local/folder.hpp"
-#include "daemon/file_digests.hpp"
 
 namespace opkiln::daemon {
 

@@ -10,8 +10,8 @@
 #include <set>
 #include <thread>
 
-#include "client/codec.hpp"
-#include "client/start_errors.hpp"
+#include "base/error.hpp"
+#include "client/protocol/requests.hpp"
 #include "daemon/server/answers.hpp"
 #include "daemon/server/log.hpp"
 
@@ -25,7 +25,7 @@ constexpr int k_stall_seconds = 60;
 constexpr int k_most_thread_attempts = 200;
 
 // Must precede every thread, which inherits the mask.
-client::Descriptor watch_signals() {
+Descriptor watch_signals() {
   sigset_t ending;
   sigemptyset(&ending);
   for (const int number : {SIGTERM, SIGINT, SIGHUP}) {
@@ -34,7 +34,7 @@ client::Descriptor watch_signals() {
   sigprocmask(SIG_SETMASK, &ending, nullptr);
   signal(SIGPIPE, SIG_IGN);
   signal(SIGXFSZ, SIG_IGN);
-  return client::Descriptor(signalfd(-1, &ending, SFD_CLOEXEC));
+  return Descriptor(signalfd(-1, &ending, SFD_CLOEXEC));
 }
 
 // At a limit on threads or memory, others may be about to finish.
@@ -45,7 +45,7 @@ void start_thread(const std::function<void()>& work) {
       return;
     } catch (const std::system_error& error) {
       if (attempt == k_most_thread_attempts) {
-        client::fail_to_start("a thread", error.code().value());
+        fail_to_start("a thread", error.code().value());
       }
       std::this_thread::sleep_for(10ms);
     }
@@ -56,7 +56,7 @@ void start_thread(const std::function<void()>& work) {
 
 class Server::Connection {
  public:
-  explicit Connection(client::Descriptor socket) : m_socket(std::move(socket)) {
+  explicit Connection(Descriptor socket) : m_socket(std::move(socket)) {
     const timeval limit{k_stall_seconds, 0};
     setsockopt(m_socket.get(), SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
   }
@@ -69,6 +69,11 @@ class Server::Connection {
         shutdown(m_socket.get(), SHUT_RDWR);
       }
     });
+  }
+
+  bool has_hung_up() const {
+    pollfd hang_up{m_socket.get(), 0, 0};
+    return poll(&hang_up, 1, 0) > 0;
   }
 
   void send(MessageKind kind, const std::vector<std::string_view>& parts) {
@@ -92,7 +97,7 @@ class Server::Connection {
   }
 
  private:
-  client::Descriptor m_socket;
+  Descriptor m_socket;
   std::mutex m_sending;
   std::set<std::string> m_warnings;
 };
@@ -127,7 +132,7 @@ void Server::run() {
 }
 
 void Server::accept_clients() {
-  client::Descriptor socket(accept4(m_listener.socket(), nullptr, nullptr, SOCK_CLOEXEC));
+  Descriptor socket(accept4(m_listener.socket(), nullptr, nullptr, SOCK_CLOEXEC));
   if (!socket) {
     // Out of descriptors, the client waits in the backlog until others are done.
     std::this_thread::sleep_for(errno == EAGAIN ? 0ms : 10ms);
@@ -143,7 +148,7 @@ void Server::accept_clients() {
                                                  });
     try {
       start_thread([this, connection] { serve(connection); });
-    } catch (const client::Error& error) {
+    } catch (const Error& error) {
       connection->send(MessageKind::error, {error.what()});
     }
   }
@@ -176,15 +181,16 @@ void Server::serve(const std::shared_ptr<Connection>& connection) try {
 
 void Server::serve_request(const std::shared_ptr<Connection>& connection,
                            client::Message& request) {
-  Session session(client::decode_caller(request.part(0)), Purpose::serve);
+  Session session(unpack<client::Caller>(request.part(0)), Purpose::serve);
+  session.reply = unpack<client::ReplyOptions>(request.part(2));
+  session.is_abandoned = [&connection] { return connection->has_hung_up(); };
   session.progress = Connection::sender(connection, MessageKind::progress);
   session.access.warn = Connection::sender(connection, MessageKind::warning);
   if (m_follows_clients) {
     m_idle_seconds = session.settings.idle_timeout.count();
   }
   const std::shared_ptr<void> on_return(nullptr, [this](void*) { m_has_served = true; });
-  const std::vector<std::string> parts = answer(m_builder, session, request);
-  connection->send(MessageKind::done, {parts.begin(), parts.end()});
+  connection->send(MessageKind::done, {answer(m_builder, session, request)});
 }
 
 // Apart from accepting, since a write may wait for another daemon's.
@@ -199,9 +205,9 @@ void Server::keep_house() {
 }
 
 bool Server::is_idle() {
-  const client::Seconds quiet = Clock::now() - m_last_active.load();
+  const Seconds quiet = Clock::now() - m_last_active.load();
   return m_connections == 0 && (quiet.count() > m_idle_seconds || !m_listener.is_reachable()) &&
-         !m_builder.cache().is_uploading();
+         !m_builder.is_busy();
 }
 
 }  // namespace opkiln::daemon

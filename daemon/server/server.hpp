@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "client/protocol.hpp"
+#include "client/protocol/wire.hpp"
 #include "daemon/build/builder.hpp"
 #include "daemon/server/listener.hpp"
 
@@ -34,7 +34,7 @@ class Server {
   Listener& m_listener;
   std::string m_store;
   bool m_follows_clients;
-  client::Descriptor m_signals;
+  Descriptor m_signals;
   Builder m_builder;
   std::atomic<double> m_idle_seconds;
   std::atomic<int> m_connections = 0;

@@ -21,8 +21,9 @@ list(TRANSFORM clang_libraries REPLACE ".+" "${OPKILN_LLVM_ROOT}/lib/lib\\0.a")
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(opkiln-worker ${sources})
+opkiln_unite_folders(opkiln-worker)
 target_include_directories(opkiln-worker SYSTEM PRIVATE ${OPKILN_LLVM_ROOT}/include)
-target_link_libraries(opkiln-worker PRIVATE opkiln_worker_job -Wl,--start-group ${clang_libraries}
+target_link_libraries(opkiln-worker PRIVATE opkiln_protocol -Wl,--start-group ${clang_libraries}
                       ${llvm_libraries} -Wl,--end-group ZLIB::ZLIB ${OPKILN_ZSTD})
 # Relocating a program of this size would take longer than a small compile.
 set_target_properties(opkiln-worker PROPERTIES POSITION_INDEPENDENT_CODE OFF

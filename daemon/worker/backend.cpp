@@ -7,7 +7,7 @@
 #include <llvm/Passes/PassPlugin.h>
 #include <llvm/Support/TargetSelect.h>
 
-#include "client/cpu.hpp"
+#include "client/protocol/cpu.hpp"
 
 LLD_HAS_DRIVER(elf)
 
@@ -37,7 +37,7 @@ void enable_code_generators() {
   llvm::InitializeAllAsmParsers();
 }
 
-std::string link_library(const std::vector<std::string>& objects, const std::string& architecture,
+std::string link_library(const Words& objects, const std::string& architecture,
                          const std::string& library) {
   std::vector<const char*> arguments{"ld.lld",         "-shared",     "--gc-sections",
                                      "--eh-frame-hdr", "--threads=1", "-z",

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "client/text.hpp"
+#include "base/text.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -85,7 +85,7 @@ static_assert(opkiln_takes<decltype(&{name}){types}>::opkiln_is,
 )";
 
 std::string thunk(const Scanned& scanned) {
-  std::vector<std::string> arguments;
+  Words arguments;
   std::string size_checks;
   for (size_t index = 0; index < scanned.param_types.size(); ++index) {
     const std::string& type = scanned.param_types[index];
@@ -97,12 +97,11 @@ std::string thunk(const Scanned& scanned) {
   }
   const std::string store =
       fmt::format("opkiln_slot<{}>::opkiln_at(opkiln_out) = ", scanned.result_type);
-  return fmt::format(k_thunk, fmt::arg("symbol", scanned.function.symbol),
-                     fmt::arg("result", scanned.result_type),
-                     fmt::arg("types", client::join(scanned.param_types, ", ")),
-                     fmt::arg("name", scanned.qualified_name), fmt::arg("size_checks", size_checks),
-                     fmt::arg("store", scanned.function.result ? store : ""),
-                     fmt::arg("arguments", client::join(arguments, ", ")));
+  return fmt::format(
+      k_thunk, fmt::arg("symbol", scanned.function.symbol), fmt::arg("result", scanned.result_type),
+      fmt::arg("types", join(scanned.param_types, ", ")), fmt::arg("name", scanned.qualified_name),
+      fmt::arg("size_checks", size_checks), fmt::arg("store", scanned.function.result ? store : ""),
+      fmt::arg("arguments", join(arguments, ", ")));
 }
 
 std::string kernel_check(const Scanned& scanned) {

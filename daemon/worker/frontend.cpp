@@ -9,14 +9,15 @@
 #include <clang/Lex/Preprocessor.h>
 #include <clang/Tooling/Tooling.h>
 
-#include "client/cpu.hpp"
+#include "client/protocol/cpu.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
 class ErrorCollector : public clang::DiagnosticConsumer {
  public:
-  explicit ErrorCollector(std::vector<Complaint>& errors) : m_errors(errors) {}
+  explicit ErrorCollector(FrontendResult& result)
+      : m_errors(result.errors), m_warnings(result.warnings) {}
 
   void BeginSourceFile(const clang::LangOptions& language,
                        const clang::Preprocessor* preprocessor) override {
@@ -34,10 +35,8 @@ class ErrorCollector : public clang::DiagnosticConsumer {
     if (level != clang::DiagnosticsEngine::Note) {
       m_follows_error = level >= clang::DiagnosticsEngine::Error;
     }
-    if (m_follows_error) {
-      m_printer.HandleDiagnostic(level, info);
-      m_errors.back().text += std::exchange(m_text, "");
-    }
+    m_printer.HandleDiagnostic(level, info);
+    (m_follows_error ? m_errors.back().text : m_warnings) += std::exchange(m_text, "");
   }
 
  private:
@@ -51,10 +50,12 @@ class ErrorCollector : public clang::DiagnosticConsumer {
             .line = sources.getExpansionLineNumber(place),
             .in_system_header = sources.isInSystemHeader(place),
             .another_compiler_may_accept = info.getID() == clang::diag::err_pp_file_not_found ||
-                                           info.getID() == clang::diag::err_exceptions_disabled};
+                                           info.getID() == clang::diag::err_exceptions_disabled,
+            .is_missing_header = info.getID() == clang::diag::err_pp_file_not_found};
   }
 
   std::vector<Complaint>& m_errors;
+  std::string& m_warnings;
   bool m_follows_error = false;
   std::string m_text;
   llvm::raw_string_ostream m_stream{m_text};
@@ -63,8 +64,8 @@ class ErrorCollector : public clang::DiagnosticConsumer {
 
 class IncludeRecorder : public clang::PPCallbacks {
  public:
-  IncludeRecorder(std::vector<std::string>& files, bool skip_missing)
-      : m_files(files), m_skip_missing(skip_missing) {}
+  IncludeRecorder(FrontendResult& result, bool skip_missing)
+      : m_result(result), m_skip_missing(skip_missing) {}
 
   bool FileNotFound(llvm::StringRef) override { return m_skip_missing; }
 
@@ -73,12 +74,17 @@ class IncludeRecorder : public clang::PPCallbacks {
                           llvm::StringRef, const clang::Module*, bool,
                           clang::SrcMgr::CharacteristicKind) override {
     if (file) {
-      m_files.push_back(file->getName().str());
+      m_result.files_read.push_back(file->getName().str());
     }
   }
 
+  void HasInclude(clang::SourceLocation, llvm::StringRef name, bool is_angled,
+                  clang::OptionalFileEntryRef, clang::SrcMgr::CharacteristicKind) override {
+    m_result.header_tests.push_back({name.str(), !is_angled, true, true});
+  }
+
  private:
-  std::vector<std::string>& m_files;
+  FrontendResult& m_result;
   bool m_skip_missing;
 };
 
@@ -90,7 +96,7 @@ class ScanAction : public clang::ASTFrontendAction {
                                                         llvm::StringRef) override {
     compiler.getFrontendOpts().SkipFunctionBodies = true;
     compiler.getPreprocessor().addPPCallbacks(
-        std::make_unique<IncludeRecorder>(m_result.files_read, compiler.getLangOpts().CUDA != 0));
+        std::make_unique<IncludeRecorder>(m_result, compiler.getLangOpts().CUDA != 0));
     return std::make_unique<clang::ASTConsumer>();
   }
 
@@ -115,7 +121,7 @@ class ScanAction : public clang::ASTFrontendAction {
 };
 
 void run_action(std::unique_ptr<clang::FrontendAction> action, const WorkerSource& source,
-                std::vector<std::string> arguments, std::vector<Complaint>& errors) {
+                Words arguments, FrontendResult& result) {
   const auto given = llvm::makeIntrusiveRefCnt<llvm::vfs::InMemoryFileSystem>();
   given->addFile(source.path, 0, llvm::MemoryBuffer::getMemBuffer(source.text));
   const auto files =
@@ -126,31 +132,31 @@ void run_action(std::unique_ptr<clang::FrontendAction> action, const WorkerSourc
 
   arguments.insert(arguments.begin(), "clang++");
   arguments.push_back(source.path);
-  ErrorCollector collector(errors);
+  ErrorCollector collector(result);
   clang::tooling::ToolInvocation invocation(std::move(arguments), std::move(action), manager.get());
   invocation.setDiagnosticConsumer(&collector);
-  if (!invocation.run() && errors.empty()) {
-    errors.push_back(
+  if (!invocation.run() && result.errors.empty()) {
+    result.errors.push_back(
         {.text = "Clang does not accept these flags.\n", .another_compiler_may_accept = true});
   }
 }
 
 }  // namespace
 
-FrontendResult scan_source(const WorkerSource& source, const std::vector<std::string>& arguments) {
+FrontendResult scan_source(const WorkerSource& source, const Words& arguments) {
   FrontendResult result;
-  std::vector<std::string> words = arguments;
+  Words words = arguments;
   words.insert(words.end(), {"-fsyntax-only", "-fparse-all-comments", "-ferror-limit=0", "-w"});
-  run_action(std::make_unique<ScanAction>(result), source, words, result.errors);
+  run_action(std::make_unique<ScanAction>(result), source, words, result);
   return result;
 }
 
-FrontendResult compile_source(const WorkerSource& source, const std::vector<std::string>& arguments,
+FrontendResult compile_source(const WorkerSource& source, const Words& arguments,
                               const std::string& object) {
   FrontendResult result;
-  std::vector<std::string> words = arguments;
+  Words words = arguments;
   words.insert(words.end(), {"-c", "-o", object});
-  run_action(std::make_unique<clang::EmitObjAction>(), source, words, result.errors);
+  run_action(std::make_unique<clang::EmitObjAction>(), source, words, result);
   return result;
 }
 

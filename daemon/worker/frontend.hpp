@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "daemon/compile/worker_job.hpp"
 #include "daemon/worker/scanned.hpp"
-#include "daemon/worker_job.hpp"
 
 namespace opkiln::daemon {
 
@@ -16,20 +16,23 @@ struct Complaint {
   bool in_system_header = false;
   bool is_fatal = false;
   bool another_compiler_may_accept = false;  // A missing header, an unknown flag or a `throw`.
+  bool is_missing_header = false;
 };
 
 struct FrontendResult {
   std::vector<Complaint> errors;
   std::vector<Scanned> functions;
-  std::vector<std::string> files_read;
-  std::vector<std::string> macros;
+  std::string warnings;
+  Words files_read;
+  std::vector<Directive> header_tests;
+  Words macros;
 };
 
 // Skips function bodies. In CUDA it also skips headers that are not found: they are the toolkit's,
 // which a scan does not have.
-FrontendResult scan_source(const WorkerSource& source, const std::vector<std::string>& arguments);
+FrontendResult scan_source(const WorkerSource& source, const Words& arguments);
 
-FrontendResult compile_source(const WorkerSource& source, const std::vector<std::string>& arguments,
+FrontendResult compile_source(const WorkerSource& source, const Words& arguments,
                               const std::string& object);
 
 }  // namespace opkiln::daemon

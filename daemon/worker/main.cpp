@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "client/error.hpp"
-#include "client/installation.hpp"
-#include "daemon/files.hpp"
+#include "base/error.hpp"
+#include "client/protocol/installation.hpp"
+#include "client/protocol/limits.hpp"
 #include "daemon/worker/backend.hpp"
 #include "daemon/worker/epilogue.hpp"
 #include "daemon/worker/frontend.hpp"
@@ -19,18 +19,18 @@ class NeedsSystemCompiler : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-std::vector<std::string> clang_arguments(const WorkerJob& job) {
+Words clang_arguments(const WorkerJob& job) {
   const std::string resources = client::installation().clang_resource_dir();
   // The sysroot keeps Clang from looking at the machine's compilers.
-  std::vector<std::string> words{"--target=" + job.architecture + "-unknown-linux-gnu",
-                                 "--no-default-config", "--sysroot=" + resources,
-                                 "-resource-dir=" + resources, "-nostdlibinc"};
+  Words words{"--target=" + job.architecture + "-unknown-linux-gnu", "--no-default-config",
+              "--sysroot=" + resources, "-resource-dir=" + resources, "-nostdlibinc"};
   if (job.task == WorkerTask::scan_device) {
     words.insert(words.end(), {"-xcuda", "--cuda-host-only", "-nocudainc", "-nocudalib",
                                "--cuda-path=" + resources, "-I" + resources + "/cuda", "-include",
                                "opkiln_prelude.h"});
   } else if (job.task == WorkerTask::build_host) {
-    words.insert(words.end(), {"-fno-exceptions", "-fno-ident"});
+    words.insert(words.end(), {"-fno-exceptions", "-fno-ident", "-fdebug-compilation-dir=.",
+                               "-Wno-unused-command-line-argument"});
   }
   words.insert(words.end(), job.arguments.begin(), job.arguments.end());
   return words;
@@ -66,7 +66,9 @@ void fail_on(const std::vector<Complaint>& errors, const WorkerJob& job) {
     text += errors[index].text;
   }
   if (!errors.empty()) {
-    client::fail("{}", text);
+    const bool lacks_header = std::ranges::any_of(errors, &Complaint::is_missing_header);
+    fail("{}{}", text,
+         lacks_header ? "Add its folder to include_dirs, or to op.toml's `includes`." : "");
   }
 }
 
@@ -75,8 +77,8 @@ void keep_new(std::vector<Scanned>& found, std::vector<client::Function>& known)
   std::erase_if(found, [&](const Scanned& scanned) {
     const client::Function& function = scanned.function;
     if (!scanned.refusal.empty()) {
-      client::fail("{}:{}: {} cannot be called: {}.", scanned.file, scanned.first_line,
-                   function.name, scanned.refusal);
+      fail("{}:{}: {} cannot be called: {}.", scanned.file, scanned.first_line, function.name,
+           scanned.refusal);
     }
     const auto twin = std::ranges::find(known, function.name, &client::Function::name);
     if (twin == known.end()) {
@@ -84,8 +86,8 @@ void keep_new(std::vector<Scanned>& found, std::vector<client::Function>& known)
       return false;
     }
     if (twin->symbol != function.symbol) {
-      client::fail("{}:{}: the kernel {} is overloaded. Give each a name of its own.", scanned.file,
-                   scanned.first_line, function.name);
+      fail("{}:{}: the kernel {} is overloaded. Give each a name of its own.", scanned.file,
+           scanned.first_line, function.name);
     }
     return true;
   });
@@ -102,20 +104,23 @@ FrontendResult scan_for(const WorkerJob& job, WorkerSource source) {
   fail_on(scan.errors, job);
   if (!job.instantiation.empty()) {
     if (scan.functions.empty()) {
-      client::fail("{} is not a __global__ function.", job.instantiation);
+      fail("{} is not a __global__ function.", job.instantiation);
     }
     scan.functions[0].function.name = scan.functions[0].qualified_name = job.instantiation;
   }
   return scan;
 }
 
-void compile_and_link(const WorkerJob& job, const std::vector<std::string>& epilogues) {
+void compile_and_link(const WorkerJob& job, WorkerResult& result) {
   enable_code_generators();
-  std::vector<std::string> objects;
+  Words objects;
   for (size_t index = 0; index < job.sources.size(); ++index) {
-    const WorkerSource source{job.sources[index].path, job.sources[index].text + epilogues[index]};
+    const WorkerSource source{job.sources[index].path,
+                              job.sources[index].text + result.epilogues[index]};
     objects.push_back(fmt::format("{}.{}.o", job.library, index));
-    fail_on(compile_source(source, clang_arguments(job), objects.back()).errors, job);
+    const FrontendResult compiled = compile_source(source, clang_arguments(job), objects.back());
+    fail_on(compiled.errors, job);
+    result.warnings += compiled.warnings;
   }
   // The missing symbols may be in the C++ or compiler runtime.
   if (const std::string complaints = link_library(objects, job.architecture, job.library);
@@ -126,21 +131,20 @@ void compile_and_link(const WorkerJob& job, const std::vector<std::string>& epil
 
 WorkerResult work(const WorkerJob& job) {
   WorkerResult result;
-  std::vector<client::Function> functions;
   for (const WorkerSource& source : job.sources) {
     FrontendResult scan = scan_for(job, source);
-    keep_new(scan.functions, functions);
+    keep_new(scan.functions, result.functions);
     result.epilogues.push_back(job.task == WorkerTask::scan_device ? device_epilogue(scan.functions)
                                                                    : host_epilogue(scan.functions));
     std::ranges::copy_if(scan.files_read, std::back_inserter(result.files_read),
                          [](const std::string& path) {
                            return !path.starts_with(client::installation().clang_resource_dir());
                          });
+    append(result.header_tests, scan.header_tests);
     result.macros = std::move(scan.macros);
   }
-  result.functions = client::encode_functions(functions);
   if (job.task == WorkerTask::build_host) {
-    compile_and_link(job, result.epilogues);
+    compile_and_link(job, result);
   }
   return result;
 }
@@ -150,7 +154,7 @@ WorkerResult work_or_complain(const WorkerJob& job) {
     return work(job);
   } catch (const NeedsSystemCompiler& reason) {
     return {.needs_system_compiler = reason.what()};
-  } catch (const client::Error& error) {
+  } catch (const Error& error) {
     return {.error = error.what()};
   }
 }
@@ -159,11 +163,12 @@ WorkerResult work_or_complain(const WorkerJob& job) {
 }  // namespace opkiln::daemon
 
 int main(int argc, char** argv) try {
+  using namespace opkiln;
   using namespace opkiln::daemon;
   if (argc != 3) {
-    opkiln::client::fail("only opkiln runs this program.");
+    fail("only opkiln runs this program.");
   }
-  write_file(argv[2], encode(work_or_complain(decode_worker_job(read_file(argv[1])))));
+  write_file(argv[2], pack(work_or_complain(unpack<WorkerJob>(client::read_output(argv[1])))));
   // LLVM's destructors only cost time.
   std::_Exit(0);
 } catch (const std::exception& error) {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "client/signature.hpp"
+#include "client/protocol/signature.hpp"
 
 namespace clang {
 class ASTContext;
@@ -16,7 +16,7 @@ struct Scanned {
   // As any compiler must see them too: fully qualified, and with no alias.
   std::string qualified_name;
   std::string result_type;
-  std::vector<std::string> param_types;
+  Words param_types;
   // The lines of its declaration, where any error makes the reading unsafe.
   std::string file;
   unsigned first_line = 0;

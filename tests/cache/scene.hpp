@@ -5,8 +5,8 @@
 #include <fstream>
 #include <sstream>
 
+#include "base/file.hpp"
 #include "cache/cache.hpp"
-#include "cache/file.hpp"
 #include "cache/local/store.hpp"
 #include "tests/support/catch.hpp"
 
@@ -46,7 +46,7 @@ struct Build {
               .fingerprint = Digest::of("toolchain"),
               .artifact = Digest::of(artifact),
               .artifact_size = size,
-              .requirements = {"x86_64", {"avx", "avx2"}, "sm_90", 12040, 2028},
+              .requirements = {"x86_64", {"avx", "avx2"}, "sm_90", 12040, 2028, {"libc.so.6"}},
               .op = op,
               .kind = "host",
               .variant = "variant",
@@ -55,7 +55,12 @@ struct Build {
               .compile_ms = 70,
               .signatures = "signatures",
               .inputs = "inputs",
-              .key_parts = "parts"};
+              .key_parts = "parts",
+              .compiler = Compiler::system,
+              .messages = "messages",
+              .link_inputs = "link inputs",
+              .link_folders = 2,
+              .preprocessed = {Digest::of("text")}};
   }
 };
 
@@ -115,7 +120,7 @@ struct Machine {
 
 struct Team {
   Folder folder;
-  Key key = Key::generate(folder / "team");
+  SigningKey key = SigningKey::generate(folder / "team");
   std::string remote = "file://" + folder / "shared";
 
   Access publisher() const { return {.remote = remote, .signing_key = folder / "team.key"}; }

@@ -1,4 +1,5 @@
 // What the local store keeps, serves and evicts.
+#include "base/file_stamps.hpp"
 #include "cache/limits.hpp"
 #include "tests/cache/scene.hpp"
 
@@ -46,6 +47,43 @@ TEST_CASE("eviction takes the least recently used, prewarmed ones last, and shri
   machine.add(Build("huge", "x86-64", 500'000));
   CHECK_THAT(machine.warnings, mentions("OPKILN_MAX_SIZE"));
   CHECK(machine.serves(build("prewarmed")));
+}
+
+TEST_CASE("old prewarmed records leave room for what is in daily use") {
+  const auto build = [](int number) { return Build(std::to_string(number), "x86-64", 50'000); };
+  Machine machine({.max_size = 1'000'000, .prewarm = true});
+  for (int number = 0; number < 30; ++number) {
+    machine.add(build(number));
+  }
+  machine.access.prewarm = false;
+  for (int number = 100; number < 130; ++number) {
+    machine.add(build(number));
+  }
+  CHECK((machine.serves(build(129)) && machine.serves(build(128)) && machine.serves(build(127))));
+  CHECK((machine.serves(build(29)) && machine.serves(build(20))));
+}
+
+TEST_CASE("an artifact is unpacked once, and again if its file is harmed") {
+  Machine machine({.max_size = 1'000'000});
+  const Build build("op");
+  machine.add(build);
+  const auto file = [&] {
+    const Rank any = [](const Record&) { return 0; };
+    return machine.cache->find(machine.access, build.record.key, any, Lookup::local, Form::file)
+        ->file;
+  };
+  const auto stamp = file_stamp(file());
+  CHECK(file_stamp(file()) == stamp);
+  fs::permissions(file(), fs::perms::owner_all);
+  write_bytes(file(), noise("other", build.artifact.size()));
+  CHECK(read_bytes(file()) == build.artifact);
+}
+
+TEST_CASE("an SQL error that is no damage leaves the database in place") {
+  Machine machine;
+  machine.add(Build("op"));
+  CHECK_THROWS_WITH(machine.run_sql("SELECT abs(-9223372036854775808)"), mentions("overflow"));
+  CHECK(machine.serves(Build("op")));
 }
 
 TEST_CASE("edits of a header do not pile up records, and shared artifacts stay") {

@@ -82,7 +82,7 @@ TEST_CASE("a fetched record is kept, and removing its key revokes it") {
   SECTION("from the setting") { machine.access.trusted_keys.clear(); }
   SECTION("from the disk") { fs::remove(team.folder / "team.pub"); }
   SECTION("by replacing it") {
-    Key::generate(team.folder / "next");
+    SigningKey::generate(team.folder / "next");
     fs::rename(team.folder / "next.pub", team.folder / "team.pub");
   }
   CHECK_FALSE(machine.serves(build));
@@ -104,7 +104,7 @@ TEST_CASE("a forged or damaged entry is a counted miss, which the next publisher
     rewrite();
   }
   SECTION("signed by a stranger") {
-    entry = SignedRecord::sign(build.record, Key::generate(team.folder / "stranger"));
+    entry = SignedRecord::sign(build.record, SigningKey::generate(team.folder / "stranger"));
     rewrite();
   }
   SECTION("with its requirements lowered") {

@@ -9,22 +9,30 @@
 namespace opkiln::cache::test {
 namespace {
 
-std::string as_version_2(std::string bytes) {
-  bytes[bytes.find('\n') - 1] = '2';
+std::string as_version_9(std::string bytes) {
+  bytes[bytes.find('\n') - 1] = '9';
   return bytes;
 }
 
-SignedRecord newer_record(const Build& build, const Key& key) {
-  const std::string body = as_version_2(encode_record(build.record));
+SignedRecord newer_record(const Build& build, const SigningKey& key) {
+  const std::string body = as_version_9(encode_record(build.record));
   return {key.sign(Digest::of(body)), body};
 }
 
 }  // namespace
 
-TEST_CASE("what version 1 wrote still opens") {
+TEST_CASE("what each version wrote still opens") {
+  const int version = GENERATE(1, 2);
+  const auto as_written = [&](Build build) {
+    if (version == 1) {
+      build.record.version = 1;
+      build.record = decode_record(encode_record(build.record));
+    }
+    return build;
+  };
   const Folder copy;
-  fs::copy(fs::read_symlink("/proc/self/exe").parent_path() / "fixtures/v1", copy.path,
-           fs::copy_options::recursive);
+  fs::copy(fs::read_symlink("/proc/self/exe").parent_path() / fmt::format("fixtures/v{}", version),
+           copy.path, fs::copy_options::recursive);
   const Access trusting{.trusted_keys = {copy / "team.pub"}};
   Machine from_store(trusting);
   fs::create_directory(from_store.directory);
@@ -36,12 +44,13 @@ TEST_CASE("what version 1 wrote still opens") {
   Machine from_bundle(trusting);
   Store store = from_bundle.store();
   import_bundle(store, trusting, copy / "ops.bundle");
-  for (const Build& build : {Build("built"), Build("fetched", "sm_90", 3000)}) {
+  for (const Build& build :
+       {as_written(Build("built")), as_written(Build("fetched", "sm_90", 3000))}) {
     CHECK(from_store.serves(build));
     CHECK(from_team.serves(build));
     CHECK(from_bundle.serves(build));
   }
-  CHECK(from_team.serves(Build("indexed")));
+  CHECK(from_team.serves(as_written(Build("indexed"))));
   CHECK(from_store.store().verify() == 2);
   CHECK(from_store.usage().records == 2);
   CHECK(from_store.usage().queued_uploads == 1);
@@ -100,8 +109,8 @@ TEST_CASE("a newer opkiln's record in a local store is a miss, and stays") {
   Machine machine;
   const Build build("op");
   NewRow newer(build.record, compress(build.artifact), {}, false);
-  newer.row.id.body = Digest::of(as_version_2(encode_record(build.record)));
-  newer.body = compress(as_version_2(encode_record(build.record)));
+  newer.row.id.body = Digest::of(as_version_9(encode_record(build.record)));
+  newer.body = compress(as_version_9(encode_record(build.record)));
   machine.store().insert(newer, 0);
   CHECK_FALSE(machine.serves(build));
   CHECK(machine.store().verify() == 0);
@@ -114,13 +123,13 @@ TEST_CASE("a newer opkiln's entry in a team store is a miss that says so, and st
   const Build build("op");
   team.publish(build);
   std::string newer = read_bytes(team.slot(build));
-  SECTION("catalog") { newer = compress(as_version_2(decompress(newer, k_max_catalog_size))); }
+  SECTION("catalog") { newer = compress(as_version_9(decompress(newer, k_max_catalog_size))); }
   SECTION("record") { newer = Catalog{.records = {newer_record(build, team.key)}}.encode(); }
   write_bytes(team.slot(build), newer);
 
   Machine machine(team.reader());
   CHECK_FALSE(machine.serves(build));
-  CHECK_THAT(machine.warnings, mentions("of version 2") && mentions("upgrade opkiln"));
+  CHECK_THAT(machine.warnings, mentions("of version 9") && mentions("upgrade opkiln"));
   team.publish(build);
   CHECK(machine.serves(build));
   CHECK(read_bytes(team.slot(build)) == newer);
@@ -136,10 +145,10 @@ TEST_CASE("a newer opkiln's bundle is refused by name") {
   Machine machine(team.reader());
   Store store = machine.store();
   CHECK_THROWS_WITH(import_bundle(store, machine.access, path),
-                    mentions("an opkiln record of version 2"));
-  write_bytes(path, as_version_2(read_bytes(path)));
+                    mentions("an opkiln record of version 9"));
+  write_bytes(path, as_version_9(read_bytes(path)));
   CHECK_THROWS_WITH(import_bundle(store, machine.access, path),
-                    mentions("an opkiln bundle of version 2") && mentions("upgrade opkiln"));
+                    mentions("an opkiln bundle of version 9") && mentions("upgrade opkiln"));
   write_bytes(path, "something else entirely");
   CHECK_THROWS_WITH(import_bundle(store, machine.access, path), mentions("not an opkiln bundle"));
 }

@@ -4,16 +4,15 @@
 #include <set>
 #include <thread>
 
-#include "client/runtime/process_facts.hpp"
-#include "client/text.hpp"
+#include "base/process_facts.hpp"
+#include "base/text.hpp"
+#include "daemon/build/admission.hpp"
 #include "daemon/build/key.hpp"
-#include "daemon/build/slots.hpp"
-#include "daemon/host/cpu_target.hpp"
-#include "daemon/inputs/compile_options.hpp"
 #include "daemon/inputs/directives.hpp"
-#include "daemon/inputs/input_watch.hpp"
-#include "daemon/op/variants.hpp"
-#include "daemon/words.hpp"
+#include "daemon/inputs/tracker.hpp"
+#include "daemon/recipes/variants.hpp"
+#include "daemon/toolchain/cpu_target.hpp"
+#include "daemon/toolchain/libraries.hpp"
 #include "tests/support/catch.hpp"
 
 namespace opkiln::daemon {
@@ -24,12 +23,12 @@ std::string included_by(std::string_view text) {
   for (const Directive& directive : scan_directives(text).includes) {
     names.push_back(directive.name);
   }
-  return client::join(names, " ");
+  return join(names, " ");
 }
 
 TEST_CASE("includes are found however they are written") {
   CHECK(included_by("#include <a//b.h>\n  #  include\"c.h\"\n%:include <d.h>") == "a//b.h c.h d.h");
-  CHECK(included_by("#inc\\\r\nlude /* x */ <a.h>\n#if __has_include ( \"b.h\" )") == "a.h b.h");
+  CHECK(included_by("#inc\\\r\nlude /* x */ <a.h>\n#if A /* \n */\n#include \"b.h\"") == "a.h b.h");
   CHECK(included_by("int n = 1'000; char c = '\"';\n#include <a.h>") == "a.h");
   CHECK(included_by("#if 0\nit's\n#endif\nauto s = \"/*\";\n#include <a.h>") == "a.h");
   CHECK(included_by("auto s = R\"x(\n/* )\" )x\";\n#include <a.h>") == "a.h");
@@ -39,11 +38,59 @@ TEST_CASE("includes are found however they are written") {
 
 TEST_CASE("what no key can cover is named") {
   CHECK(scan_directives("puts(__TIMESTAMP__);").untrackable == "__TIMESTAMP__");
-  CHECK(scan_directives("asm(\".incbin \\\"blob\\\"\");").untrackable == ".incbin");
+  CHECK(scan_directives("asm(\".incbin \\\"blob\\\"\");").assembler_input == ".incbin");
   CHECK(scan_directives("#embed \"blob\"").untrackable == "#embed");
-  CHECK(scan_directives("#if __has_include(NAME)").untrackable == "__has_include of a macro");
-  CHECK(scan_directives("#ifndef __has_include\n#define __has_include(x) 0").untrackable.empty());
   CHECK(scan_directives("// __TIME__\nputs(\"__DATE__\"); int MY__TIME__;").untrackable.empty());
+}
+
+TEST_CASE("a test for a header is named, passed on or opaque") {
+  const auto kinds = [](std::string_view text) {
+    std::string found;
+    for (const MacroLine& line : scan_directives(text).macro_lines) {
+      for (const HeaderTest& test : header_tests_in(line, "HAS")) {
+        found += test.kind == HeaderTest::literal     ? test.header.name
+                 : test.kind == HeaderTest::forwarded ? "passed on"
+                                                      : "opaque";
+      }
+    }
+    return found;
+  };
+  CHECK(kinds("#if defined(HAS) && HAS ( <a/b.h> ) // HAS(x)\n#elif HAS(\"c.h\")") == "a/b.hc.h");
+  CHECK(kinds("#define MY_HAS(x) HAS(x)") == "passed on");
+  CHECK(kinds("#define MY_HAS HAS\n") == "passed on");
+  CHECK(kinds("#define MY_HAS(x) HAS(<x>)") == "opaque");
+  CHECK(kinds("#define MY_HAS(x) HAS(#x)") == "opaque");
+  CHECK(kinds("#if HAS(NAME)") == "opaque");
+  CHECK(kinds("#ifndef HAS\n#define HAS(x) 0\nint HAS(int);").empty());
+}
+
+TEST_CASE("an option keeps its value, whatever that looks like") {
+  CompileOptions nvcc(Dialect::nvcc);
+  nvcc.add({"-Xcompiler", "-DA", "--use_fast_math", "-Xptxas", "-O3", "-lto", "-t4",
+            "-Xcompiler=-Iinc,-MMD,-Wall"},
+           "/op");
+  CHECK(nvcc.flags == Words{"-Xcompiler", "-DA", "--use_fast_math", "-Xptxas", "-O3", "-lto", "-t4",
+                            "-Xcompiler=-Wall"});
+  CHECK(nvcc.include_roots.at(0).path == "/op/inc");
+  CHECK((nvcc.defines.empty() && nvcc.libraries.empty() && nvcc.unaccounted.empty()));
+
+  CompileOptions gnu;
+  gnu.add({"-Xlinker", "-L", "-Xlinker", "lib", "-Wl,--library=z", "-MT", "-lx", "-Wp,-MD,out.d",
+           "-Xlinker", "--whole-archive"},
+          "/op");
+  CHECK(gnu.linker_dirs == Words{"/op/lib"});
+  CHECK(gnu.linker_libraries == Words{"z"});
+  CHECK(gnu.libraries == Words{"-Wl,--whole-archive"});
+  CHECK(gnu.depfile == "/op/out.d");
+  for (const char* option : {"--coverage", "-fprofile-use", "-Xpreprocessor=-include", "--novel"}) {
+    gnu.add({option}, "/op");
+    CHECK(gnu.unaccounted == option);
+  }
+}
+
+TEST_CASE("a library is shared by the end of its name") {
+  CHECK((is_shared("/a/libm.so") && is_shared("libm.so.6.1")));
+  CHECK_FALSE((is_shared("libmy.solver.a") || is_shared("/a.so/libm.a") || is_shared("lib.so.a")));
 }
 
 TEST_CASE("a depfile's escapes are undone") {
@@ -55,7 +102,7 @@ TEST_CASE("different words never make one key") {
   std::set<cache::Digest> digests;
   const std::vector<Words> lists{{}, {""}, {"", ""}, {"a b"}, {"a", "b"}, {"ab"}, {"{3:a b}"}};
   for (const Words& words : lists) {
-    Key key("test");
+    RequestKey key("test");
     key.add("flags", words);
     digests.insert(key.digest());
   }
@@ -96,13 +143,13 @@ TEST_CASE("code is served only where its requirements hold") {
 
 TEST_CASE("compiles are bounded by memory as well as by cores") {
   const auto most_at_once = [](int jobs, std::uint64_t bytes) {
-    Slots slots;
+    Admission admission;
     std::atomic<int> running = 0;
     std::array<int, 32> seen{};
     std::vector<std::jthread> threads;
     for (int& count : seen) {
       threads.emplace_back([&] {
-        const auto slot = slots.acquire(jobs, bytes);
+        const auto share = admission.enter({jobs, bytes}, [] {});
         count = ++running;
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
         --running;
@@ -112,7 +159,7 @@ TEST_CASE("compiles are bounded by memory as well as by cores") {
     return std::ranges::max(seen);
   };
   CHECK(most_at_once(3, 1) <= 3);
-  CHECK(most_at_once(32, 2 * client::available_memory()) == 1);
+  CHECK(most_at_once(32, 2 * available_memory()) == 1);
 }
 
 }  // namespace

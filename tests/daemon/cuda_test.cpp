@@ -1,7 +1,7 @@
-#include "daemon/cuda/arch.hpp"
-#include "daemon/cuda/choice.hpp"
-#include "daemon/cuda/compatibility.hpp"
-#include "daemon/cuda/flags.hpp"
+#include "daemon/toolchain/cuda/arch.hpp"
+#include "daemon/toolchain/cuda/choice.hpp"
+#include "daemon/toolchain/cuda/compatibility.hpp"
+#include "daemon/toolchain/flags.hpp"
 #include "tests/support/catch.hpp"
 
 namespace opkiln::daemon {
@@ -16,7 +16,7 @@ std::string targets_of(const std::string& list) {
 }
 
 // As the real libraries report themselves.
-CudaToolchain nvrtc(int version) {
+CudaInstall nvrtc(int version) {
   const std::map<int, std::vector<int>> capabilities{
       {10020, {30, 35, 37, 50, 52, 60, 61, 70, 75}},
       {11000, {35, 37, 50, 52, 60, 61, 70, 75, 80}},
@@ -32,7 +32,7 @@ GpuWish wish(const std::string& target, int driver) { return {*parse_target(targ
 
 // "11.8 sm_86 11.0": the compiler, the target and the oldest driver.
 std::string chosen(const std::vector<int>& versions, const std::string& gpu, int driver) {
-  std::vector<CudaToolchain> toolchains;
+  std::vector<CudaInstall> toolchains;
   for (const int version : versions) {
     toolchains.push_back(nvrtc(version));
   }
@@ -160,20 +160,17 @@ TEST_CASE("the remedy names a package that fits both GPU and driver") {
   CHECK_THAT(remedy("sm_90a", 11080), mentions("Update the NVIDIA driver"));
 }
 
-TEST_CASE("nvcc's flags are sorted for either compiler") {
-  using Words = std::vector<std::string>;
-  const CudaFlags flags = sort_cuda_flags(
-      {"-O3", "--use_fast_math", "-Xcompiler", "-fPIC", "--expt-relaxed-constexpr", "-D", "A=1,2",
-       "-UB", "-maxrregcount", "64", "-isystem", "inc", "--std=c++20", "-ccbin=g++-11", "-gencode",
-       "arch=compute_90a,code=sm_90a", "-rdc=true"});
-  CHECK(flags.for_nvrtc == Words{"--use_fast_math", "--maxrregcount=64", "-Iinc"});
-  CHECK(flags.for_nvcc == Words{"-O=3", "--use_fast_math", "-Xcompiler=-fPIC",
-                                "-expt-relaxed-constexpr", "-maxrregcount=64", "-isystem=inc"});
-  CHECK(flags.macros == Words{"-DA=1,2", "-UB"});
-  CHECK(flags.standard == "c++20");
-  CHECK(flags.host_compiler == "g++-11");
-  CHECK(flags.targets == std::vector<Arch>{{90, 'a', true}, {90, 'a', false}});
-  CHECK_THROWS_WITH(sort_cuda_flags({"-ccbin"}), mentions("-ccbin needs a value"));
+TEST_CASE("nvcc's options are known in each of their spellings") {
+  const auto flags = parse_flags({"-O3", "--std", "c++20", "--compiler-bindir=g++-11",
+                                  "--maxrregcount", "64", "-DA=1,2", "-fPIC"},
+                                 Dialect::nvcc);
+  CHECK(value_of(flags, "-O") == "3");
+  CHECK(value_of(flags, "-std") == "c++20");
+  CHECK(value_of(flags, "-ccbin") == "g++-11");
+  CHECK(value_of(flags, "-maxrregcount") == "64");
+  CHECK(value_of(flags, "-D") == "A=1,2");
+  CHECK(flags.back().effect == Effect::code);
+  CHECK_THROWS_WITH(parse_flags({"-ccbin"}, Dialect::nvcc), mentions("-ccbin needs a value"));
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 // Lists of GPU architectures, and after a "v" CUDA versions.
-#include "daemon/cuda/arch.hpp"
+#include "daemon/toolchain/cuda/arch.hpp"
 #include "tests/fuzz/fuzzer.hpp"
 
 namespace opkiln::fuzz {

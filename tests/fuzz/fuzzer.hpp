@@ -13,7 +13,7 @@ struct Fuzzer {
   std::string_view name;
   // Valid inputs, from the product's encoders.
   Seeds (*seeds)();
-  // Refuses an input by throwing cache::BadData or client::Error. Any other exception is a finding.
+  // Refuses an input by throwing BadData or Error. Any other exception is a finding.
   void (*decode)(std::string_view input);
 };
 

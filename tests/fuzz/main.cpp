@@ -4,9 +4,8 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include "cache/error.hpp"
-#include "client/error.hpp"
-#include "daemon/files.hpp"
+#include "base/error.hpp"
+#include "base/file.hpp"
 #include "tests/fuzz/fuzzer.hpp"
 
 namespace opkiln::fuzz {
@@ -31,7 +30,7 @@ const Fuzzer& fuzzer_named(std::string_view name) {
       return *fuzzer;
     }
   }
-  client::fail("--decoder={} names none of those in tests/fuzz/test_fuzzers.py", name);
+  fail("--decoder={} names none of those in tests/fuzz/test_fuzzers.py", name);
 }
 
 }  // namespace
@@ -50,7 +49,7 @@ extern "C" int LLVMFuzzerInitialize(int*, char*** arguments) {
   for (const std::string& seed : g_chosen->seeds()) {
     g_chosen->decode(seed);  // A seed that is refused would lead nowhere.
     if (!folder.empty()) {
-      daemon::write_file(fmt::format("{}/seed-{}", folder, number++), seed);
+      write_file(fmt::format("{}/seed-{}", folder, number++), seed);
     }
   }
   return 0;
@@ -59,9 +58,9 @@ extern "C" int LLVMFuzzerInitialize(int*, char*** arguments) {
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   try {
     g_chosen->decode({reinterpret_cast<const char*>(data), size});
-  } catch (const cache::BadData&) {
+  } catch (const BadData&) {
     // Refused.
-  } catch (const client::Error&) {
+  } catch (const Error&) {
     // Refused.
   }
   return 0;

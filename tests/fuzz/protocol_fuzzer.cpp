@@ -3,10 +3,10 @@
 
 #include <array>
 
-#include "client/codec.hpp"
-#include "client/descriptor.hpp"
-#include "client/protocol.hpp"
-#include "daemon/op/snapshot.hpp"
+#include "base/descriptor.hpp"
+#include "client/protocol/requests.hpp"
+#include "client/protocol/wire.hpp"
+#include "daemon/recipes/snapshot.hpp"
 #include "tests/fuzz/fuzzer.hpp"
 
 namespace opkiln::fuzz {
@@ -16,16 +16,16 @@ using client::MessageKind;
 
 // The sender is closed before the receiver reads, so what is sent must fit the socket's buffer.
 template <class Send>
-client::Descriptor socket_after(const Send& send) {
+Descriptor socket_after(const Send& send) {
   std::array<int, 2> ends{};
   require(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
-  const client::Descriptor sender(ends[0]);
+  const Descriptor sender(ends[0]);
   send(sender.get());
-  return client::Descriptor(ends[1]);
+  return Descriptor(ends[1]);
 }
 
 std::string bytes_of_message(MessageKind kind, const std::vector<std::string>& parts) {
-  const client::Descriptor socket = socket_after(
+  const Descriptor socket = socket_after(
       [&](int sender) { require(send_message(sender, kind, {parts.begin(), parts.end()})); });
   std::string bytes(1 << 17, '\0');
   bytes.resize(recv(socket.get(), bytes.data(), bytes.size(), MSG_WAITALL));
@@ -33,7 +33,7 @@ std::string bytes_of_message(MessageKind kind, const std::vector<std::string>& p
 }
 
 void decode_messages(std::string_view input) {
-  const client::Descriptor socket = socket_after(
+  const Descriptor socket = socket_after(
       [&](int sender) { require(write(sender, input.data(), input.size()) == std::ssize(input)); });
   while (const auto message = client::receive_message(socket.get(), [] { require(false); })) {
     const std::string again = bytes_of_message(message->kind, message->parts);
@@ -45,27 +45,27 @@ void decode_messages(std::string_view input) {
 Seeds message_seeds() {
   return {bytes_of_message(MessageKind::status, {}),
           bytes_of_message(MessageKind::load,
-                           {encode(client::Caller{}), encode(client::OpSpec{.op = "cpu_adam"})}),
+                           {pack(client::Caller{}), pack(client::OpSpec{.op = "cpu_adam"})}),
           bytes_of_message(MessageKind::progress, {"compiling"}) +
               bytes_of_message(MessageKind::done, {"op", "library", "digest", "", "", ""})};
 }
 
+template <class Part>
+std::string recode(std::string_view part) {
+  return pack(unpack<Part>(part));
+}
+
 // By a part's first byte. MessagePack has several spellings of a value, so each gives ours.
-constexpr auto k_recoders = std::to_array<std::string (*)(std::string_view)>({
-    [](std::string_view part) { return encode(client::decode_caller(part)); },
-    [](std::string_view part) { return encode(client::decode_op_spec(part)); },
-    [](std::string_view part) { return encode(client::decode_extension_spec(part)); },
-    [](std::string_view part) { return encode(client::decode_gpu_target(part)); },
-    [](std::string_view part) { return encode_functions(client::decode_functions(part)); },
-    [](std::string_view part) { return encode(daemon::decode_device_sources(part)); },
-    [](std::string_view part) { return encode(daemon::decode_snapshot(part)); },
-});
+constexpr std::array k_recoders{recode<client::Caller>,        recode<client::OpSpec>,
+                                recode<client::ExtensionSpec>, recode<client::KernelsSpec>,
+                                recode<client::LoadedOp>,      recode<daemon::DeviceSources>,
+                                recode<daemon::Snapshot>};
 
 void decode_part(std::string_view input) {
   if (!input.empty()) {
-    const auto recode = k_recoders[static_cast<unsigned char>(input[0]) % k_recoders.size()];
-    const std::string ours = recode(input.substr(1));
-    require(must_accept([&] { return recode(ours); }) == ours);
+    const auto again = k_recoders[static_cast<unsigned char>(input[0]) % k_recoders.size()];
+    const std::string ours = again(input.substr(1));
+    require(must_accept([&] { return again(ours); }) == ours);
   }
 }
 
@@ -78,13 +78,13 @@ Seeds part_seeds() {
     function.params.push_back({.name = "x", .type = "float", .size = 4, .default_value = value});
   }
   Seeds seeds{
-      encode(client::Caller{{{"CXX", "g++"}}, "/home", {"x86_64", {"avx"}}, 2036, words, "/usr"}),
-      encode(client::OpSpec{"a.cpp", "text", texts, words, words}),
-      encode(client::ExtensionSpec{.name = "ext", .sources = words, .texts = texts}),
-      encode(client::GpuTarget{90, 12040}),
-      client::encode_functions({function, {}}),
-      encode(daemon::DeviceSources{"op", true, false, words, words, "snapshot"}),
-      encode(daemon::Snapshot{"identity", texts, words}),
+      pack(client::Caller{{{"CXX", "g++"}}, "/home", {"x86_64", {"avx"}}, 2036, words, "/usr"}),
+      pack(client::OpSpec{"a.cpp", "text", texts, words, words}),
+      pack(client::ExtensionSpec{.name = "ext", .sources = words, .texts = texts}),
+      pack(client::KernelsSpec{"sources", "k<1>", {90, 12040}}),
+      pack(client::LoadedOp{"op", {"digest", "path"}, {function, {}}}),
+      pack(daemon::DeviceSources{"op", true, false, words, words, "", "snapshot"}),
+      pack(daemon::Snapshot{"identity", texts, words}),
   };
   for (std::size_t index = 0; index < seeds.size(); ++index) {
     require(k_recoders.at(index)(seeds[index]) == seeds[index]);

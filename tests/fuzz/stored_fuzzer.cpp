@@ -1,12 +1,12 @@
 // What comes from other machines: records, signed records, catalogs and bundles.
 #include <sys/mman.h>
 
+#include "base/descriptor.hpp"
 #include "cache/bundle_file.hpp"
 #include "cache/compression.hpp"
 #include "cache/limits.hpp"
 #include "cache/team/catalog.hpp"
 #include "cache/trust.hpp"
-#include "client/descriptor.hpp"
 #include "daemon/build/scratch_dir.hpp"
 #include "daemon/inputs/inputs.hpp"
 #include "tests/fuzz/fuzzer.hpp"
@@ -27,7 +27,7 @@ class MemoryFile {
   std::string path() const { return fmt::format("/proc/self/fd/{}", m_file.get()); }
 
  private:
-  client::Descriptor m_file;
+  Descriptor m_file;
 };
 
 // The key is all zeros, so that an input that was kept is still trusted in the next run.
@@ -35,7 +35,7 @@ struct Signer {
   MemoryFile file{fmt::format("-----BEGIN {0}-----\nMC4CAQAwBQYDK2VwBCIEI{1}\n-----END {0}-----\n",
                               "PRIVATE KEY", std::string(43, 'A'))};
   cache::Access access{.signing_key = file.path()};
-  cache::Key key = cache::Key::read_private(file.path());
+  cache::SigningKey key = cache::SigningKey::read_private(file.path());
   cache::Trust trust{access};
 
   static Signer& instance() {
@@ -117,7 +117,7 @@ Seeds bundle_seeds() {
       writer.add(signed_sample(), k_artifact);
     }
     writer.finish();
-    seeds.push_back(daemon::read_file(folder / "bundle"));
+    seeds.push_back(client::read_output(folder / "bundle"));
   }
   return seeds;
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.machinery
@@ -9,6 +10,7 @@ import importlib.util
 import inspect
 import os
 import re
+import sys
 import threading
 from types import ModuleType
 from typing import Any, Callable
@@ -16,7 +18,8 @@ from typing import Any, Callable
 import torch
 
 from .. import _native
-from ._extensions_recipe import MODULE, NotOursError, Recipes, replace_file
+from ._extensions_folder import by_usual_name, place
+from ._extensions_recipe import MODULE, NotOursError, Recipes
 from ._extensions_spec import build_directory, describe
 
 # A later torch's further arguments are left to it, unless they keep their defaults.
@@ -102,20 +105,36 @@ def _bind(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any
 
 
 def _obtain(arguments: dict[str, Any], fields: dict[str, Any], recipes: Recipes) -> Any:
-    path, digest = _native.extension(fields)
+    path, digest = _native.extension(fields, False, bool(arguments["verbose"]))
+    try:
+        return _deliver(arguments, fields, recipes, path, digest)
+    except (OSError, ImportError):
+        if os.path.exists(path):
+            raise
+    # The store's file was evicted before we had opened it.
+    return _deliver(arguments, fields, recipes, *_native.extension(fields, True))
+
+
+def _deliver(
+    arguments: dict[str, Any], fields: dict[str, Any], recipes: Recipes, path: bytes, digest: str
+) -> Any:
+    name = arguments["name"]
     if arguments.get("is_standalone"):
-        return _export(arguments, path, digest, arguments["name"])
+        return by_usual_name(place(path, digest, build_directory(arguments), name, ""), digest, name)
     with _loading:
-        versions = _loaded.setdefault(arguments["name"], {})
+        versions = _loaded.setdefault(name, {})
         identity = f"{digest} {bool(arguments['is_python_module'])}"
         if identity in versions:
             return versions[identity]
         if versions and _names_its_ops(fields):
             # torch would abort at a second library of one name, and so it renames the extension.
-            renamed = {**arguments, "name": f"{arguments['name']}_v{len(versions)}"}
+            renamed = {**arguments, "name": f"{name}_v{len(versions)}"}
             versions[identity] = _obtain(renamed, describe(renamed, recipes), recipes)
         else:
-            versions[identity] = _open(arguments, path, digest, len(versions))
+            versions[identity] = _open(arguments, fields, path, digest, len(versions))
+        # Libraries import it by name afterwards. A module of that name that is not ours stays.
+        if arguments["is_python_module"] and sys.modules.get(name) in (None, *versions.values()):
+            sys.modules[name] = versions[identity]
         return versions[identity]
 
 
@@ -125,18 +144,32 @@ def _names_its_ops(fields: dict[str, Any]) -> bool:
     return any(re.search(_OPS_UNDER_ITS_NAME, text) for text in texts)
 
 
-def _open(arguments: dict[str, Any], path: bytes, digest: str, version: int) -> Any:
-    name = arguments["name"]
+def _open(
+    arguments: dict[str, Any], fields: dict[str, Any], path: bytes, digest: str, version: int
+) -> Any:
+    name, directory = arguments["name"], build_directory(arguments)
     if not arguments["is_python_module"]:
-        library = _export(arguments, path, digest, f"{name}.so")
+        library = by_usual_name(place(path, digest, directory, name, ".so"), digest, f"{name}.so")
         torch.ops.load_library(library)
         return library
-    if arguments["build_directory"]:
-        _export(arguments, path, digest, f"{name}.so")
     # pybind11 hands out its earlier module for a name that it has seen.
     unique = f"opkiln_v{version}.{name}" if version else name
-    loader = importlib.machinery.ExtensionFileLoader(unique, os.fsdecode(path))
-    spec = importlib.machinery.ModuleSpec(unique, loader, origin=loader.path)
+    with contextlib.suppress(OSError):
+        own = place(path, digest, directory, name, ".so")
+        try:
+            return _import(unique, own)
+        except ImportError:
+            # The disk may be noexec, and some libraries have every rank delete the folder.
+            if os.access(own, os.X_OK):
+                raise
+    if not os.access(path, os.X_OK):
+        path, _ = _native.extension(fields, True)
+    return _import(unique, os.fsdecode(path))
+
+
+def _import(name: str, path: str) -> ModuleType:
+    loader = importlib.machinery.ExtensionFileLoader(name, path)
+    spec = importlib.machinery.ModuleSpec(name, loader, origin=path)
     spec.has_location = True
     module = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
@@ -146,17 +179,3 @@ def _open(arguments: dict[str, Any], path: bytes, digest: str, version: int) -> 
 def _read(path: str | bytes) -> bytes:
     with open(path, "rb") as file:
         return file.read()
-
-
-def _export(arguments: dict[str, Any], path: bytes, digest: str, file_name: str) -> str:
-    """Each build gets a path of its own, since the dynamic loader goes by paths."""
-    content = _read(path)
-    directory = build_directory(arguments)
-    own = f"{directory}/opkiln-{digest[:16]}/{file_name}"
-    for copy in [own, *([f"{directory}/{file_name}"] if arguments["build_directory"] else [])]:
-        if not os.path.exists(copy) or _read(copy) != content:
-            os.makedirs(os.path.dirname(copy), exist_ok=True)
-            replace_file(copy, content, 0o755)
-            # So that torch's ninja never takes it for an up-to-date build of its own.
-            os.utime(copy, (1, 1))
-    return own

@@ -17,7 +17,7 @@ import sys
 import sysconfig
 import threading
 from types import FunctionType, ModuleType
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import torch
 
@@ -82,17 +82,21 @@ class Recipes:
         with contextlib.suppress(OSError, ValueError), open(path, "rb") as known:
             return json.loads(known.read())
         answer = ask(importlib.import_module(MODULE), *question)
-        with contextlib.suppress(OSError):
-            replace_file(path, json.dumps(answer).encode(), 0o600)
+        with contextlib.suppress(OSError), temporary_beside(path) as new, open(new, "w") as kept:
+            json.dump(answer, kept)
         return answer
 
 
-def replace_file(path: str, content: bytes, mode: int) -> None:
-    """Nobody sees it half written, and whoever has mapped the old one keeps that."""
+@contextlib.contextmanager
+def temporary_beside(path: str) -> Iterator[str]:
+    """Ends up as `path`. Nobody sees it half written, and whoever has mapped the old one keeps that."""
     temporary = f"{path}.{os.uname().nodename}.{os.getpid()}.{threading.get_ident()}"
-    with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
-        file.write(content)
-    os.replace(temporary, path)
+    try:
+        yield temporary
+        os.replace(temporary, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(temporary)
 
 
 def _gpus(needed: bool) -> list[tuple[int, int]]:

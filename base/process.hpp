@@ -1,0 +1,42 @@
+// Child processes: no shell, a time limit, bounded output, and none outlives its parent.
+#pragma once
+
+#include <chrono>
+
+#include "base/error.hpp"
+#include "base/text.hpp"
+
+namespace opkiln::inline base {
+
+using Seconds = std::chrono::duration<double>;
+
+struct Command {
+  Words arguments;  // A first one with no slash is looked up on its PATH.
+  Environment environment;
+  std::string directory;
+  Seconds timeout{60};
+  std::string input = "/dev/null";   // The file that is its stdin.
+  std::function<void()> checkpoint;  // Called many times a second. If it throws, the program ends.
+};
+
+struct Outcome {
+  int status = 0;
+  std::string output;  // stdout and stderr together, cut off at 4 MiB.
+};
+
+// Throws Error if the program cannot start, times out, prints without end or is killed.
+Outcome run(const Command& command);
+
+// If it failed, throws Error: "cannot `action`", with its output.
+void check_outcome(const Outcome& outcome, const std::string& action);
+
+// Its PATH, or the usual one.
+std::string program_path(const Environment& environment);
+
+// Everywhere that a program of that name is looked for, and the first there is, or else nothing.
+Words program_candidates(const std::string& name, const Environment& environment,
+                         const std::string& directory);
+std::string find_program(const std::string& name, const Environment& environment,
+                         const std::string& directory);
+
+}  // namespace opkiln::inline base

@@ -1,0 +1,65 @@
+#include "cache/local/unpacked.hpp"
+
+#include <filesystem>
+
+#include "base/error.hpp"
+#include "base/file.hpp"
+#include "base/file_stamps.hpp"
+#include "base/file_systems.hpp"
+#include "cache/local/folder.hpp"
+
+namespace opkiln::cache {
+namespace {
+
+constexpr std::size_t k_most_plain_files = 2048;
+
+// Debuggers and profilers show the name.
+std::string unpacked_path(const std::string& store, const Record& record) {
+  return fmt::format("{}/{}.{}.so", unpacked_dir(store), name_of(record.op).substr(0, 100),
+                     record.artifact.hex());
+}
+
+}  // namespace
+
+std::string find_unpacked(const std::string& store, const Record& record) try {
+  require_private(store);
+  const std::string path = unpacked_path(store, record);
+  return file_digest(path) == record.artifact ? path : "";
+} catch (const Error&) {
+  return "";
+}
+
+std::string unpack_artifact(const std::string& store, const Record& record,
+                            std::string_view artifact) try {
+  make_private_folder(store);
+  if (!has_room(store, artifact.size())) {
+    return "";
+  }
+  make_private_folder(unpacked_dir(store));
+  PendingFile file(unpacked_path(store, record), 0500);
+  file.write(artifact);
+  file.replace(false);
+  return unpacked_path(store, record);
+} catch (const std::runtime_error&) {
+  return "";
+}
+
+void trim_plain_files(const std::string& store, std::uint64_t most_bytes) {
+  std::vector<std::pair<FileStamp, std::string>> files;
+  std::error_code absent;
+  for (const std::string& folder : {unpacked_dir(store), precompiled_dir(store)}) {
+    for (std::filesystem::directory_iterator entry(folder, absent), end; entry != end;
+         entry.increment(absent)) {
+      files.emplace_back(file_stamp(entry->path()).value_or(FileStamp{}), entry->path());
+    }
+  }
+  std::ranges::sort(files, std::greater(), [](auto& file) { return file.first.modified_ns; });
+  std::uint64_t bytes = 0;
+  for (std::size_t index = 0; index < files.size(); ++index) {
+    if ((bytes += files[index].first.size) > most_bytes || index >= k_most_plain_files) {
+      unlink(files[index].second.c_str());
+    }
+  }
+}
+
+}  // namespace opkiln::cache

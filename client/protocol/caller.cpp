@@ -1,0 +1,58 @@
+#include "client/protocol/caller.hpp"
+
+#include <gnu/libc-version.h>
+#include <link.h>
+#include <unistd.h>
+
+#include <charconv>
+#include <filesystem>
+
+#include "client/protocol/cpu.hpp"
+
+namespace opkiln::client {
+namespace {
+
+Environment current_environment() {
+  Environment environment;
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    if (const char* equals = std::strchr(*entry, '=')) {
+      environment.emplace(std::string(*entry, equals - *entry), equals + 1);
+    }
+  }
+  return environment;
+}
+
+int running_glibc() {
+  const std::string_view version = gnu_get_libc_version();
+  const char* end = version.data() + version.size();
+  int major = 0;
+  int minor = 0;
+  std::from_chars(std::from_chars(version.data(), end, major).ptr + 1, end, minor);
+  return major * 1000 + minor;
+}
+
+std::string loaded_cxx_runtime() {
+  std::string path;
+  const auto look = [](dl_phdr_info* module, size_t, void* found) {
+    const bool is_it = contains(module->dlpi_name, "/libstdc++.so.6");
+    *static_cast<std::string*>(found) = is_it ? module->dlpi_name : "";
+    return is_it ? 1 : 0;
+  };
+  dl_iterate_phdr(look, &path);
+  return path;
+}
+
+}  // namespace
+
+Caller describe_caller() {
+  // A job whose folder was deleted can still load built-ins.
+  std::error_code deleted;
+  const std::string directory = std::filesystem::current_path(deleted);
+  return {.environment = current_environment(),
+          .directory = deleted ? "/" : directory,
+          .cpu = detect_cpu(),
+          .glibc = running_glibc(),
+          .cxx_runtime = loaded_cxx_runtime()};
+}
+
+}  // namespace opkiln::client

@@ -1,0 +1,25 @@
+#include "client/protocol/requests.hpp"
+
+#include "client/protocol/connection.hpp"
+#include "client/protocol/limits.hpp"
+
+namespace opkiln::client {
+
+LoadedOp request_op(const OpSpec& spec, ReplyOptions options, const Requester& requester) {
+  k_source_limit.check(spec.op, spec.source ? spec.source->size() : 0);
+  return unpack<LoadedOp>(ask_daemon(MessageKind::load, pack(spec), options, requester));
+}
+
+LoadedKernels request_kernels(const KernelsSpec& spec, const Requester& requester) {
+  return unpack<LoadedKernels>(ask_daemon(MessageKind::kernels, pack(spec), {}, requester));
+}
+
+ServedFile request_extension(const ExtensionSpec& spec, ReplyOptions options,
+                             const Requester& requester) {
+  for (const auto& [path, text] : spec.texts) {
+    k_source_limit.check(path, text.size());
+  }
+  return unpack<ServedFile>(ask_daemon(MessageKind::extension, pack(spec), options, requester));
+}
+
+}  // namespace opkiln::client

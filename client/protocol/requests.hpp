@@ -1,0 +1,107 @@
+// What a client asks of the daemon, and the replies. These calls start it if need be, survive its
+// death, work from any thread and after fork, and throw Error.
+#pragma once
+
+#include "client/protocol/caller.hpp"
+#include "client/protocol/signature.hpp"
+
+namespace opkiln::client {
+
+struct OpSpec {
+  // A built-in's name, or the path of a source file or of a folder with op.toml. With `source`,
+  // it is the name that the text gets, and its ending selects the language.
+  std::string op;
+  std::optional<std::string> source;
+  std::map<std::string, std::string> defines;
+  Words include_dirs;
+  Words flags;
+
+  OPKILN_FIELDS(op, source, defines, include_dirs, flags)
+};
+
+// A torch extension, as torch.utils.cpp_extension would build it, but with no need of Python. Paths
+// are absolute, and an empty string means none. Prewarm lists use the names of these fields.
+struct ExtensionSpec {
+  std::string name;
+  std::string directory;  // Where relative paths in flags start. It need not exist.
+  Words sources;
+  std::map<std::string, std::string> texts;  // Those of `sources` that are no files, by path.
+
+  // torch's flags and the user's, a word each, without the folders that are named below.
+  Words cflags;
+  Words cuda_cflags;  // With the GPU architectures. Empty without CUDA.
+  Words ldflags;      // Without -shared, the result is a program.
+
+  std::string torch_dir;  // The package's folder.
+  Words torch_includes;   // Relative to it.
+  std::string python_include;
+  std::string python_abi;  // ".cpython-311-x86_64-linux-gnu.so"
+  std::string cuda_home;   // With neither this nor `nvcc`, the nearest nvcc is taken.
+  std::string nvcc;
+
+  OPKILN_FIELDS(name, directory, sources, texts, cflags, cuda_cflags, ldflags, torch_dir,
+                torch_includes, python_include, python_abi, cuda_home, nvcc)
+};
+
+struct GpuTarget {
+  int capability = 0;  // 90 for 9.0, 121 for 12.1.
+  int driver = 0;      // From cuDriverGetVersion: 12040 for CUDA 12.4.
+
+  OPKILN_FIELDS(capability, driver)
+};
+
+struct KernelsSpec {
+  std::string device_sources;
+  std::string instantiation;  // If empty, all of the op's kernels that are not templates.
+  GpuTarget gpu;
+
+  OPKILN_FIELDS(device_sources, instantiation, gpu)
+};
+
+struct ReplyOptions {
+  bool in_memory = false;      // For a caller that could not use the file that it was given.
+  bool with_warnings = false;  // Show the compiler's even on a hit.
+
+  OPKILN_FIELDS(in_memory, with_warnings)
+};
+
+// A shared object or a program. Its file may be evicted at any time, which harms nobody who has
+// opened it. Where the store cannot hold a file, it comes as bytes.
+struct ServedFile {
+  std::string digest;  // Empty if there is none at all.
+  std::string path;
+  std::string bytes;
+
+  OPKILN_FIELDS(digest, path, bytes)
+};
+
+struct LoadedOp {
+  std::string name;
+  ServedFile library;
+  Functions functions;         // Host functions, kernels and kernel templates.
+  std::string device_sources;  // Opaque. Every later kernel is built from exactly this.
+
+  OPKILN_FIELDS(name, library, functions, device_sources)
+};
+
+struct LoadedKernels {
+  std::string image;  // A cubin, or PTX with its final NUL, for cuModuleLoadData.
+  Functions kernels;  // Just one for an instantiation, however its name was spaced.
+
+  OPKILN_FIELDS(image, kernels)
+};
+
+// The language that a request is made from.
+struct Requester {
+  // Called about ten times a second while a reply is awaited. True ends the wait, with
+  // ErrorKind::interrupted. May be empty.
+  std::function<bool()> interrupted;
+  std::function<Caller()> describe = describe_caller;
+};
+
+LoadedOp request_op(const OpSpec& spec, ReplyOptions options, const Requester& requester);
+LoadedKernels request_kernels(const KernelsSpec& spec, const Requester& requester);
+ServedFile request_extension(const ExtensionSpec& spec, ReplyOptions options,
+                             const Requester& requester);
+
+}  // namespace opkiln::client

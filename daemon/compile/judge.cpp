@@ -1,0 +1,130 @@
+#include "daemon/compile/judge.hpp"
+
+#include "base/elf.hpp"
+#include "base/file_stamps.hpp"
+#include "client/protocol/limits.hpp"
+#include "daemon/toolchain/libraries.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+// The one that the caller has loaded, or else the one that it would.
+std::string cxx_runtime_of(const client::Caller& caller) {
+  const Words folders =
+      split(variable(caller.environment, "LD_LIBRARY_PATH").value_or(""), ":") +
+      Words{caller.python_prefix + "/lib", "/usr/lib/" + caller.cpu.architecture + "-linux-gnu",
+            "/usr/lib64", "/usr/lib"};
+  return caller.cxx_runtime.empty() ? find_library(":libstdc++.so.6", folders) : caller.cxx_runtime;
+}
+
+// As "needs GLIBCXX_3.4.32, which /usr/lib64/libstdc++.so.6 lacks"; empty if it needs no such
+// thing.
+std::string unmet_cxx_version(const client::Caller& caller, const Words& libraries) {
+  static FileMemo<Words> memo;
+  const auto version_in = [](const std::string& library) {
+    return rest_of_line(library, "libstdc++.so.6 ");
+  };
+  const bool needs_any =
+      std::ranges::any_of(libraries, [&](auto& it) { return !version_in(it).empty(); });
+  const std::string runtime = needs_any ? cxx_runtime_of(caller) : "";
+  if (!file_stamp(runtime)) {
+    return "";
+  }
+  const Words defined =
+      memo.of_files({runtime}, [&] { return versions_defined_by(client::read_output(runtime)); });
+  for (const std::string& library : libraries) {
+    if (const std::string version = version_in(library);
+        !version.empty() && std::ranges::count(defined, version) == 0) {
+      return fmt::format("needs {}, which {} lacks", version, runtime);
+    }
+  }
+  return "";
+}
+
+// Prewarm builds for other machines than this one. A build by the caller's own toolchain would need
+// the same C++ runtime again, and the dynamic loader says best what is wrong with that.
+std::string why_it_cannot_run(const Session& session, const cache::Requirements& needs,
+                              bool is_own) {
+  if (needs.cpu_architecture.empty() || session.wants_exact_target()) {
+    return "";
+  }
+  const std::string unmet = unmet_requirement(needs, session.caller.cpu, session.caller.glibc);
+  return unmet.empty() && !is_own ? unmet_cxx_version(session.caller, needs.libraries) : unmet;
+}
+
+std::optional<std::string> change_in_link(const cache::Record& record, const Roots& roots) {
+  const auto is_users = [](const Root& root) { return root.role != Root::toolchain; };
+  if (record.version > 1 &&
+      std::cmp_not_equal(std::ranges::count_if(roots, is_users), record.link_folders) &&
+      record.compiler != cache::Compiler::embedded) {
+    return "it was linked with another number of library folders";
+  }
+  return first_change(record.link_inputs, roots);
+}
+
+// A machine with no compiler cannot check this, as it cannot check the system's headers.
+std::optional<std::string> change_in_preprocessed(const Session& session,
+                                                  const cache::Record& record,
+                                                  const Expectation& expected) try {
+  const std::vector<cache::Digest>& digests = record.preprocessed;
+  if (!expected.fingerprint ||
+      std::ranges::count(digests, cache::Digest{}) == std::ssize(digests)) {
+    return std::nullopt;
+  }
+  const std::vector<CompileUnit> units = expected.units();
+  for (size_t index = 0; index < digests.size(); ++index) {
+    if (digests[index] != cache::Digest{} &&
+        digests[index] != preprocessed_digest(session, units.at(index))) {
+      return units[index].set.sources[0].place.name + " preprocesses to another text";
+    }
+  }
+  return std::nullopt;
+} catch (const CompileError&) {
+  return "it no longer preprocesses";
+}
+
+}  // namespace
+
+Expectation Expectation::of(const CompileUnit& unit) {
+  return {.fingerprint = unit.toolchain.fingerprint,
+          .label = unit.toolchain.label,
+          .roots = unit.all_roots(),
+          .units = [&unit] { return std::vector{unit}; }};
+}
+
+Verdict judge(const Session& session, const cache::Record& record, const Expectation& expected) {
+  const std::string unmet =
+      why_it_cannot_run(session, record.requirements, expected.fingerprint.has_value());
+  if (!unmet.empty()) {
+    return Verdict::other_target(fmt::format(
+        "the build {} {}", record.target.empty() ? "in the cache" : "for " + record.target, unmet));
+  }
+  if (!expected.other_target.empty()) {
+    return Verdict::other_target(expected.other_target);
+  }
+  // Version 1 told the builds of opkiln-worker apart, though all had one Clang.
+  const bool is_same_clang = record.version == 1 && record.compiler == cache::Compiler::embedded;
+  if (expected.fingerprint && record.fingerprint != expected.fingerprint && !is_same_clang) {
+    return Verdict::other_toolchain(
+        expected.label == record.toolchain
+            ? fmt::format("the files or variables of {} changed", expected.label)
+            : fmt::format("{}, was {}", expected.label, record.toolchain));
+  }
+  auto change = first_change(record.inputs, expected.roots);
+  change = change ? change : change_in_link(record, expected.link_roots);
+  change = change ? change : change_in_preprocessed(session, record, expected);
+  change = change || record.version > 1 ? change : doubt_of_version_1(record, expected);
+  return change ? Verdict::other_headers(*change) : Verdict{expected.rank};
+}
+
+void require_runnable(const Session& session, const cache::Record& record) {
+  const std::string unmet = why_it_cannot_run(session, record.requirements, true);
+  if (session.purpose == Purpose::serve && !unmet.empty()) {
+    fail(
+        "{} was built with flags for another CPU: it {}, and would crash here. Remove its -m "
+        "flags.",
+        record.op, unmet);
+  }
+}
+
+}  // namespace opkiln::daemon

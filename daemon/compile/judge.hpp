@@ -1,0 +1,35 @@
+// Whether a record with the right key is what these units would give now.
+#pragma once
+
+#include "daemon/compile/unit.hpp"
+
+namespace opkiln::daemon {
+
+struct Expectation {
+  // With no fingerprint, any trusted build will do that the machine can run.
+  std::optional<cache::Digest> fingerprint;
+  std::string label;
+  std::string other_target;  // The recipe's objection, if the record is for another target.
+  int rank = 0;
+
+  // What the record's inputs are numbered by. Those under a toolchain's are left out with it.
+  Roots roots;
+  Roots link_roots;
+
+  // Each source's unit, and then any link. Few records need them.
+  std::function<std::vector<CompileUnit>()> units;
+
+  // Of a record that one unit made.
+  static Expectation of(const CompileUnit& unit);
+};
+
+Verdict judge(const Session& session, const cache::Record& record, const Expectation& expected);
+
+// Throws Error if a load would get code that its CPU cannot run.
+void require_runnable(const Session& session, const cache::Record& record);
+
+// Version 1 overlooked some inputs. Returns why such a record may be wrong, if it may.
+std::optional<std::string> doubt_of_version_1(const cache::Record& record,
+                                              const Expectation& expected);
+
+}  // namespace opkiln::daemon

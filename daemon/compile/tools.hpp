@@ -1,0 +1,44 @@
+// How each tool is asked to do a unit's step. run_unit does all else.
+#pragma once
+
+#include "daemon/compile/unit.hpp"
+#include "daemon/compile/worker_job.hpp"
+#include "daemon/inputs/tracker.hpp"
+
+namespace opkiln::daemon {
+
+struct ToolRun {
+  const Session& session;
+  const CompileUnit& unit;
+  const ScratchDir& scratch;
+  std::string output;
+};
+
+struct ToolResult {
+  std::string messages;
+  Readings readings;
+  std::string signatures;
+  Words cpu_features;
+};
+
+ToolResult run_cxx(const ToolRun& run);
+ToolResult run_linker(const ToolRun& run);
+ToolResult run_embedded(const ToolRun& run);
+ToolResult run_nvrtc(const ToolRun& run);
+ToolResult run_nvcc(const ToolRun& run);
+
+// Writes the preprocessed text.
+void run_preprocessor(const ToolRun& run);
+
+// Reads declarations for another compiler: nothing of it is stored. Throws Error with Clang's
+// message if the unit does not compile.
+WorkerResult run_worker(const ToolRun& run, WorkerTask task);
+
+// Throws CompileError if the tool failed to `verb` the unit. Returns its messages.
+std::string check_tool(const ToolRun& run, const Outcome& outcome,
+                       std::string_view verb = "compile");
+
+// The macros that an image's `flags` define, which are those inside -Xcompiler.
+Words host_macros_in(const Words& flags);
+
+}  // namespace opkiln::daemon

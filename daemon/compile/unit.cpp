@@ -1,0 +1,151 @@
+#include "daemon/compile/unit.hpp"
+
+#include "base/elf.hpp"
+#include "client/protocol/limits.hpp"
+#include "daemon/compile/tools.hpp"
+#include "daemon/toolchain/libraries.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+constexpr size_t k_most_kept_message_bytes = 64 << 10;
+
+ToolResult run_tool(const ToolRun& run) {
+  switch (run.unit.toolchain.compiler) {
+    case cache::Compiler::embedded:
+      return run_embedded(run);
+    case cache::Compiler::system:
+      return run.unit.step == Step::link ? run_linker(run) : run_cxx(run);
+    case cache::Compiler::nvrtc:
+      return run_nvrtc(run);
+    default:
+      return run_nvcc(run);
+  }
+}
+
+// Runs the tool, and has the record name what it read.
+ToolResult run_compile(const ToolRun& run, Built& built) {
+  const CompileUnit& unit = run.unit;
+  const bool is_cxx = unit.toolchain.compiler == cache::Compiler::system;
+  const auto preprocessed = [&] { return preprocessed_digest(run.session, unit); };
+  // nvcc includes this by itself.
+  const std::vector<Source> sources =
+      unit.set.sources +
+      std::vector(unit.toolchain.compiler == cache::Compiler::nvcc ? 1 : 0,
+                  Source{unit.set.sources[0].place, "#include <cuda_runtime.h>\n"});
+  const InputTracker tracker(unit.set.roots, sources, unit.set.options.defines);
+  const auto before =
+      is_cxx && tracker.foresees_untraced() ? std::optional(preprocessed()) : std::nullopt;
+  ToolResult result = run_tool(run);
+  append(result.readings.files, unit.other_inputs);
+  const TrackedInputs tracked = tracker.finish(unit.all_roots(), result.readings);
+  built.record.inputs = tracked.inputs;
+  built.record.preprocessed = {tracked.is_untraced && is_cxx ? preprocessed() : cache::Digest{}};
+  built.doubt = tracked.doubt;
+  if (tracked.is_untraced && before && before != built.record.preprocessed[0]) {
+    built.doubt.spoil("a header changed");
+  } else if (tracked.is_untraced && !is_cxx && unit.step == Step::object) {
+    // nvcc preprocesses once for each target and once for the host, and shows only one of those.
+    built.doubt.add({"it gives __has_include a macro, which cannot be followed under nvcc"});
+  }
+  return result;
+}
+
+ToolResult run_link(const ToolRun& run, Built& built) {
+  const CompileOptions& options = run.unit.set.options;
+  const Roots roots = link_roots(options, run.unit.toolchain.library_dirs);
+  const std::int64_t start = next_file_tick();
+  ToolResult result = run_tool(run);
+  const Words read = run.unit.toolchain.linker_lists_inputs ? result.readings.files
+                                                            : named_library_files(options, roots);
+  const std::vector<Input> inputs = link_inputs(options, roots, read);
+  for (const Input& input : inputs) {
+    const std::string path = input.place.path(roots);
+    if (file_stamp(path).value_or(FileStamp{}).changed_ns >= start) {
+      built.doubt.spoil(path + " changed");
+    }
+  }
+  built.record.link_inputs = tidy_inputs(encode_inputs(inputs));
+  built.record.link_folders = link_roots(options, {}).size();
+  return result;
+}
+
+cache::Requirements requirements_of(const CompileUnit& unit, const ToolResult& result,
+                                    std::string_view artifact) {
+  if (unit.step == Step::image) {
+    return {.gpu_target = unit.toolchain.cuda->target,
+            .min_driver = unit.toolchain.cuda->min_driver};
+  }
+  if (unit.step != Step::link && unit.step != Step::library) {
+    return {};
+  }
+  cache::Requirements needs{unit.architecture, unit.toolchain.cpu_features + result.cpu_features};
+  needs.libraries = libraries_needed_by(artifact);
+  for (const std::string& library : needs.libraries) {
+    if (const std::string minor = rest_of_line(library, " GLIBC_2."); !minor.empty()) {
+      needs.glibc = std::max(needs.glibc, 2000 + std::atoi(minor.c_str()));
+    }
+  }
+  return needs;
+}
+
+}  // namespace
+
+Built run_unit(const Session& session, const CompileUnit& unit, const ScratchDir& scratch) {
+  const ToolRun run{session, unit, scratch,
+                    unit.output.empty() ? scratch / "opkiln_output" : unit.output};
+  Built built{.record = {.fingerprint = unit.toolchain.fingerprint,
+                         .toolchain = unit.toolchain.label,
+                         .compiler = unit.toolchain.compiler}};
+  ToolResult result = unit.step == Step::link ? run_link(run, built) : run_compile(run, built);
+  if (const std::string& option = unit.set.options.unaccounted; !option.empty()) {
+    built.doubt.add({"opkiln cannot tell what the option " + option + " reads or writes"});
+  }
+  if (!unit.toolchain.is_unchanged(session)) {
+    built.doubt.spoil("the compiler changed");
+  }
+  if (unit.output.empty() && unit.step != Step::kernel_list) {
+    built.artifact = client::read_output(run.output);
+  }
+  built.record.signatures = std::move(result.signatures);
+  built.record.requirements = requirements_of(unit, result, built.artifact);
+  result.messages.erase(result.messages.find_last_not_of(" \n") + 1);
+  if (!result.messages.empty() && !unit.hides_warnings) {
+    built.record.messages = fmt::format("{} says of {}:\n{}", unit.toolchain.label, unit.name,
+                                        result.messages.substr(0, k_most_kept_message_bytes));
+    session.access.warn(built.record.messages);
+  }
+  return built;
+}
+
+void add_to_link(Built& link, const cache::Record& object, const Doubt& doubt, const Roots& roots) {
+  std::vector<Input> inputs = decode_inputs(object.inputs);
+  for (Input& input : inputs) {
+    if (input.place.root != RootedPath::k_absolute) {
+      input.place.root = roots.at(input.place.root).number_in_link.value_or(input.place.root);
+    }
+  }
+  cache::Record& record = link.record;
+  record.inputs = tidy_inputs(record.inputs + encode_inputs(inputs));
+  record.preprocessed.push_back(object.preprocessed.empty() ? cache::Digest{}
+                                                            : object.preprocessed[0]);
+  if (!object.messages.empty() && record.messages.size() < k_most_kept_message_bytes) {
+    record.messages += (record.messages.empty() ? "" : "\n") + object.messages;
+  }
+  link.doubt.add(doubt);
+}
+
+cache::Digest preprocessed_digest(const Session& session, const CompileUnit& unit) {
+  const ScratchDir scratch(session.caller);
+  run_preprocessor({session, unit, scratch, scratch / "text"});
+  return cache::Digest::of(client::read_output(scratch / "text"));
+}
+
+std::string check_tool(const ToolRun& run, const Outcome& outcome, std::string_view verb) try {
+  check_outcome(outcome, fmt::format("{} {}", verb, run.unit.name));
+  return outcome.output;
+} catch (const Error& error) {
+  throw CompileError(error.what(), outcome.status);
+}
+
+}  // namespace opkiln::daemon

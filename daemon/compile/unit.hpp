@@ -1,0 +1,62 @@
+// One run of a compiler or a linker, as a value. Recipes make units, and only run_unit runs them.
+#pragma once
+
+#include "daemon/build/need.hpp"
+#include "daemon/build/scratch_dir.hpp"
+#include "daemon/toolchain/options.hpp"
+#include "daemon/toolchain/toolchain.hpp"
+
+namespace opkiln::daemon {
+
+enum class Step {
+  object,       // One source, by $CXX or nvcc.
+  header,       // One source, precompiled by $CXX.
+  link,         // Objects, by $CXX.
+  library,      // An op's host sources, compiled and linked by the embedded Clang.
+  kernel_list,  // The declarations in an op's device sources, by the embedded Clang. No artifact.
+  image,        // A cubin or PTX, by NVRTC or nvcc, from sources in the scratch folder.
+};
+
+struct CompileUnit {
+  Step step;
+  std::string name;  // As in "cannot compile NAME".
+  Toolchain toolchain;
+  SourceSet set;
+  Words flags;  // What the tool gets, beside the macros and folders of `set`.
+
+  std::string architecture;  // Of the CPU.
+  std::string epilogue;      // Generated code that follows the source.
+  Words kernels;             // What an image must hold: "scale", or "fill<float,4>".
+  Words other_inputs;        // A link's objects, or what a precompiled header was made from.
+  std::string precompiled;   // A header that has a .gch beside it, to read first.
+  std::string directory;     // Where a link runs.
+  std::string output;        // If set, the artifact stays in this file.
+  bool hides_warnings = false;
+
+  Roots all_roots() const { return set.roots + toolchain.roots; }
+  std::string source_path() const { return set.sources.at(0).place.path(set.roots); }
+};
+
+// The tool failed, and gave this status.
+struct CompileError : Error {
+  CompileError(const std::string& message, int exit_status) : Error(message), status(exit_status) {}
+
+  int status;
+};
+
+// The embedded Clang or NVRTC lacks something that $CXX or nvcc may have.
+struct NeedsAnotherCompiler : Error {
+  using Error::Error;
+};
+
+// Returns the output, with the tool's messages and all that it read, and shows its warnings. An
+// image's signatures are its kernels' symbols, a line each.
+Built run_unit(const Session& session, const CompileUnit& unit, const ScratchDir& scratch);
+
+// Makes a link's record cover one of its objects, so that a warm load looks at no object.
+void add_to_link(Built& link, const cache::Record& object, const Doubt& doubt, const Roots& roots);
+
+// Stands for the inputs of an object where its include search cannot be retraced.
+cache::Digest preprocessed_digest(const Session& session, const CompileUnit& unit);
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,189 @@
+#include "daemon/recipes/extension.hpp"
+
+#include <thread>
+
+#include "base/file.hpp"
+#include "daemon/build/miss.hpp"
+#include "daemon/compile/judge.hpp"
+#include "daemon/compile/precompiled.hpp"
+#include "daemon/recipes/extension_tools.hpp"
+#include "daemon/toolchain/libraries.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+class Extension {
+ public:
+  Extension(Builder& builder, const Session& session, const client::ExtensionSpec& spec,
+            const CpuTarget& target, bool keeps_order)
+      : m_builder(builder), m_session(session), m_plan(spec, session.caller, target, keeps_order) {
+    try {
+      m_tools =
+          session.settings.no_compile ? ExtensionTools() : find_extension_tools(session, m_plan);
+    } catch (const Error& error) {
+      m_why_no_tools = error.what();
+    }
+    // Without tools any trusted build will do, and only the headers that come with torch and the
+    // sources are looked at.
+    const Toolchain& linker = m_tools.linker;
+    m_expected = {
+        .fingerprint = linker.command.empty() ? std::nullopt : std::optional(linker.fingerprint),
+        .label = linker.label,
+        .roots = m_plan.roots,
+        .link_roots = link_roots(m_plan.link, linker.library_dirs),
+        .units = [this] { return units(); }};
+  }
+  Extension(const Extension&) = delete;
+
+  bool is_reordered() const { return !std::ranges::is_sorted(m_plan.link_order); }
+
+  std::optional<cache::Entry> find() {
+    return m_builder.find(m_session, m_need, cache::Lookup::everywhere);
+  }
+
+  Obtained build() {
+    if (!m_session.may_compile()) {
+      throw Miss(m_builder.cache(), m_session, m_need);
+    }
+    if (!m_why_no_tools.empty()) {
+      fail("cannot build {}: {}", m_plan.spec.name, m_why_no_tools);
+    }
+    std::vector<CompileUnit> all = units();
+    CompileUnit& link = all.back();
+    const ScratchDir scratch(m_session.caller);
+    link.other_inputs.resize(m_plan.sets.size());
+    const std::vector<Obtained> objects = obtain_objects(all, scratch);
+    m_need.present_inputs = [&] {
+      std::string digests = m_expected.fingerprint->hex();
+      std::ranges::for_each(objects,
+                            [&](auto& object) { digests += object.entry.record->id().hex(); });
+      return digests;
+    };
+    m_need.build = [&](const Session& shared) {
+      Built built = run_unit(shared, link, scratch);
+      for (size_t index = 0; index < objects.size(); ++index) {
+        add_to_link(built, *objects[index].entry.record, objects[index].doubt,
+                    all[index].all_roots());
+      }
+      return built;
+    };
+    return m_builder.obtain(m_session, m_need);
+  }
+
+  void give_depfile(const cache::Record& record) const {
+    if (const SourceSet& first = m_plan.sets[0]; !first.options.depfile.empty()) {
+      first.give_depfile(record.inputs, m_plan.roots);
+    }
+  }
+
+ private:
+  // An object for each source, and then their link.
+  std::vector<CompileUnit> units() const {
+    const client::ExtensionSpec& spec = m_plan.spec;
+    std::vector<CompileUnit> all;
+    for (const SourceSet& set : m_plan.sets) {
+      all.push_back({Step::object, fmt::format("{} of {}", set.sources[0].place.name, spec.name),
+                     is_cuda(set) ? m_tools.cuda : m_tools.cxx, set,
+                     is_cuda(set) ? m_tools.cuda_flags : m_tools.cxx.probed_flags});
+    }
+    all.push_back({.step = Step::link,
+                   .name = spec.name,
+                   .toolchain = m_tools.linker,
+                   .set = {.options = m_plan.link},
+                   .flags = m_tools.link_flags,
+                   .architecture = m_plan.target.cpu.architecture,
+                   .directory = spec.directory});
+    return all;
+  }
+
+  Obtained obtain_object(const CompileUnit& unit) const {
+    const SourceSet searched{unit.set.sources, unit.all_roots(), unit.set.options};
+    const auto make_key = [&] {
+      RequestKey key = m_plan.surroundings();
+      key.add_all("", searched.key("object"));
+      return key;
+    };
+    const auto build = [&](const Session& shared) {
+      return is_cuda(unit.set)
+                 ? run_unit(shared, unit, ScratchDir(shared.caller))
+                 : run_after_torch_header(m_builder, shared, unit, m_plan.surroundings());
+    };
+    return m_builder.obtain(
+        m_session,
+        {.key = make_key(),
+         .op = m_plan.spec.name,
+         .kind = "object",
+         .variant = unit.set.sources[0].place.name,
+         .circumstances = searched.folders(),
+         .expected_memory = k_torch_compile_bytes,
+         .judge = [&](auto& record) { return judge(m_session, record, Expectation::of(unit)); },
+         .build = build,
+         .present_inputs = [&] { return unit.set.present_inputs(); },
+         .remake_key = make_key});
+  }
+
+  // Each goes into a file for the link. After a failure no further source is begun, and the first
+  // source's error is thrown.
+  std::vector<Obtained> obtain_objects(std::vector<CompileUnit>& all,
+                                       const ScratchDir& scratch) const {
+    const size_t count = m_plan.sets.size();
+    std::vector<Obtained> objects(count);
+    std::vector<std::exception_ptr> errors(count);
+    std::atomic<size_t> next = 0;
+    const auto work = [&] {
+      for (size_t index = next++; index < count; index = next++) {
+        try {
+          objects[index] = obtain_object(all[index]);
+          const size_t position = m_plan.link_order[index];
+          std::string& path = all.back().other_inputs[position];
+          path = scratch / fmt::format("{}-{}.o", position, objects[index].entry.record->variant);
+          write_file(path, std::exchange(objects[index].entry.artifact, {}));
+        } catch (const std::exception&) {
+          errors[index] = std::current_exception();
+          next = count;
+        }
+      }
+    };
+    std::vector<std::jthread> threads(std::min<size_t>(count, job_limit(m_session.caller)));
+    std::ranges::generate(threads, [&] { return std::jthread(work); });
+    threads.clear();
+    for (const std::exception_ptr& error : errors) {
+      if (error) {
+        std::rethrow_exception(error);
+      }
+    }
+    return objects;
+  }
+
+  Builder& m_builder;
+  const Session& m_session;
+  ExtensionPlan m_plan;
+  ExtensionTools m_tools;
+  std::string m_why_no_tools;
+  Expectation m_expected;
+  Need m_need{.key = m_plan.library_key(),
+              .op = m_plan.spec.name,
+              .kind = "extension",
+              .circumstances = join(m_plan.library_dirs, ":"),
+              .is_loaded = true,
+              .judge = [this](auto& record) { return judge(m_session, record, m_expected); },
+              .remake_key = [this] { return m_plan.library_key(); }};
+};
+
+}  // namespace
+
+Obtained obtain_extension(Builder& builder, const Session& session,
+                          const client::ExtensionSpec& spec, const CpuTarget& target) {
+  Extension extension(builder, session, spec, target, false);
+  auto hit = extension.find();
+  // Records of version 1 are keyed by the order of their sources.
+  if (!hit && extension.is_reordered()) {
+    hit = Extension(builder, session, spec, target, true).find();
+  }
+  Obtained library = hit ? Obtained{std::move(*hit)} : extension.build();
+  require_runnable(session, *library.entry.record);
+  extension.give_depfile(*library.entry.record);
+  return library;
+}
+
+}  // namespace opkiln::daemon

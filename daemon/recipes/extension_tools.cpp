@@ -1,0 +1,174 @@
+#include "daemon/recipes/extension_tools.hpp"
+
+#include "base/file.hpp"
+#include "base/file_stamps.hpp"
+#include "daemon/toolchain/cuda/discovery.hpp"
+#include "daemon/toolchain/cuda/nvcc_host.hpp"
+#include "daemon/toolchain/libraries.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+// "native" would mean the daemon's CPU. For nvcc it stands among the values of an -Xcompiler.
+Words spell_out_native(const Session& session, const ExtensionPlan& plan, const Words& command,
+                       const Words& flags) {
+  if (!plan.is_native) {
+    return flags;
+  }
+  constexpr std::string_view k_host_flags = "-Xcompiler=";
+  const Words features =
+      level_flags(plan.target) + known_extra_flags(session, command, plan.target);
+  Words spelled;
+  for (const std::string& flag : flags) {
+    if (is_native(flag)) {
+      append(spelled, features);
+    } else if (flag.starts_with(k_host_flags) && flag.find("=native") != std::string::npos) {
+      const Words inner = split(flag.substr(k_host_flags.size()), ", ");
+      for (const std::string& word : spell_out_native(session, plan, command, inner)) {
+        spelled.push_back(std::string(k_host_flags) + word);
+      }
+    } else if (flag != "-mtune=native") {
+      spelled.push_back(flag);
+    }
+  }
+  return spelled;
+}
+
+// OPKILN_NVCC's, else the one that torch would run, else the nearest.
+std::optional<CudaInstall> find_nvcc(const Session& session, const ExtensionPlan& plan) {
+  client::Settings settings = session.settings;
+  const std::string at_home = plan.spec.cuda_home + "/bin/nvcc";
+  if (settings.nvcc.empty()) {
+    const bool is_at_home = !plan.spec.cuda_home.empty() && file_stamp(at_home);
+    settings.nvcc = plan.spec.nvcc.empty() && is_at_home ? at_home : plan.spec.nvcc;
+  }
+  std::string problems;
+  for (CudaFind& find : survey_cuda(session.caller, settings, CudaCompiler::nvcc, true)) {
+    if (find.problem.empty()) {
+      return std::move(find.toolchain);
+    }
+    problems += fmt::format(" {} cannot be used: {}.", find.toolchain.path, find.problem);
+  }
+  if (std::ranges::any_of(plan.sets, is_cuda)) {
+    fail(
+        "it has CUDA sources, and no nvcc was found. Install the CUDA toolkit of torch's major "
+        "version, and set CUDA_HOME.{}",
+        problems);
+  }
+  return std::nullopt;
+}
+
+// With links resolved, as nvcc reaches the same folders by other names.
+Words cuda_include_dirs(const Session& session, const ExtensionPlan& plan,
+                        const std::optional<CudaInstall>& nvcc) {
+  Words folders = nvcc ? nvcc->include_dirs : Words{};
+  if (!plan.spec.cuda_home.empty() && (!nvcc || session.settings.nvcc.empty())) {
+    folders.insert(folders.begin(), plan.spec.cuda_home + "/include");
+  }
+  Words real;
+  for (const std::string& folder : folders) {
+    // As a flag, /usr/include would break the C++ library's #include_next.
+    const std::string path = real_path(folder);
+    if (!path.empty() && path != "/usr/include" && std::ranges::count(real, path) == 0) {
+      real.push_back(path);
+    }
+  }
+  return real;
+}
+
+Toolchain find_cxx(const Session& session, const ExtensionPlan& plan) {
+  const Words command = system_compiler_command(session.caller);
+  if (command.empty()) {
+    fail("it needs a C++ compiler, and {} was not found. Install g++, or set CXX.",
+         variable(session.caller.environment, "CXX").value_or("c++"));
+  }
+  return system_toolchain(session, command,
+                          spell_out_native(session, plan, command, plan.cxx.flags));
+}
+
+Toolchain with_host_compiler(const Session& session, const ExtensionPlan& plan,
+                             const CudaInstall& nvcc) {
+  const Words named = plan.host_compiler.empty() ? Words{} : Words{"-ccbin", plan.host_compiler};
+  CudaPlan chosen{.toolchain = nvcc};
+  try {
+    chosen.host_compiler = choose_host_compiler(nvcc, session.caller, plan.cuda.flags + named);
+  } catch (const Error& error) {
+    fail("{} cannot be used: {}.", nvcc.label(), error.what());
+  }
+  const Toolchain host = system_toolchain(session, {chosen.host_compiler}, {});
+  Toolchain result = cuda_toolchain(session, chosen);
+  result.fingerprint = cache::Digest::of(result.fingerprint.hex() + host.fingerprint.hex());
+  result.roots = host.roots;
+  result.command = host.command;
+  result.is_clang = host.is_clang;
+  return result;
+}
+
+// NVIDIA's wheels have their libraries only under versioned names.
+Words link_flags(const ExtensionPlan& plan, const std::optional<CudaInstall>& nvcc,
+                 const Words& folders) {
+  Words flags = plan.spec.ldflags;
+  if (nvcc && find_library("cudart", plan.library_dirs + folders).empty()) {
+    const int major = nvcc->version / 1000;
+    std::ranges::replace(flags, std::string("-lcudart"),
+                         fmt::format("-l:libcudart.so.{}{}", major, major == 11 ? ".0" : ""));
+  }
+  std::ranges::for_each(folders,
+                        [&](const std::string& folder) { flags.push_back("-L" + folder); });
+  return flags;
+}
+
+// The order of objects can matter, as to static constructors. So a machine that can link keeps it.
+cache::Digest link_fingerprint(const ExtensionPlan& plan, const ExtensionTools& tools,
+                               const Words& cuda_dirs) {
+  std::string parts = tools.cxx.fingerprint.hex() + tools.cuda.fingerprint.hex();
+  for (const std::string& library : plan.link.libraries) {
+    const std::string path = find_library(library, plan.library_dirs + cuda_dirs);
+    parts += is_shared(path) ? library_identity(path).hex() : "";
+  }
+  return cache::Digest::of(parts +
+                           (std::ranges::is_sorted(plan.link_order) ? "" : pack(plan.link_order)));
+}
+
+}  // namespace
+
+ExtensionTools find_extension_tools(const Session& session, ExtensionPlan& plan) {
+  ExtensionTools tools{find_cxx(session, plan)};
+  Roots shared{{plan.spec.python_include, Root::system}};
+  std::optional<CudaInstall> nvcc;
+  Words cuda_library_dirs;
+  if (!plan.spec.cuda_cflags.empty()) {
+    nvcc = find_nvcc(session, plan);
+    for (const std::string& folder : cuda_include_dirs(session, plan, nvcc)) {
+      shared.push_back({folder, Root::system});
+      append(cuda_library_dirs, {folder + "/../lib64", folder + "/../lib"});
+    }
+  }
+  if (std::ranges::any_of(plan.sets, is_cuda)) {
+    if (!nvcc) {
+      fail("it has CUDA sources, and no flags for them. Load it with CUDA.");
+    }
+    tools.cuda = with_host_compiler(session, plan, *nvcc);
+    tools.cuda_flags = spell_out_native(session, plan, tools.cuda.command, plan.cuda.flags);
+  }
+  const auto numbered = [&](Roots roots) {
+    std::ranges::transform(roots, roots.begin(),
+                           [&](const Root& root) { return plan.number(root); });
+    return roots;
+  };
+  shared = numbered(shared);
+  for (Toolchain* each : {&tools.cxx, &tools.cuda}) {
+    each->roots = each->command.empty() ? Roots() : shared + numbered(each->roots);
+    // Inputs go by the roots' numbers, so a record is void where there are more or fewer.
+    each->fingerprint =
+        cache::Digest::of(each->fingerprint.hex() + std::to_string(each->roots.size()));
+  }
+  tools.linker = tools.cxx;
+  tools.linker.label += tools.cuda.cuda ? " and " + tools.cuda.label : "";
+  tools.linker.fingerprint = link_fingerprint(plan, tools, cuda_library_dirs);
+  tools.linker.library_dirs = cuda_library_dirs + tools.cxx.library_dirs;
+  tools.link_flags = link_flags(plan, nvcc, cuda_library_dirs);
+  return tools;
+}
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,44 @@
+// A copy of an op's device sources and their headers. A handle keeps one, so that a kernel that is
+// first used hours later is still built from what was loaded.
+#pragma once
+
+#include "daemon/build/need.hpp"
+#include "daemon/recipes/op_description.hpp"
+
+namespace opkiln::daemon {
+
+// Paths are relative, and keep the files' positions among each other. Snapshots are stored as
+// artifacts: a change to these fields needs a new k_key_version.
+struct Snapshot {
+  std::string identity;  // Of the contents and options, whatever folders they came from.
+  std::map<std::string, std::string> files;
+  Words sources;
+  Words include_dirs;
+  Words forced_includes;
+
+  OPKILN_FIELDS(identity, files, sources, include_dirs, forced_includes)
+};
+
+// What LoadedOp::device_sources holds.
+struct DeviceSources {
+  std::string name;
+  bool built_in = false;
+  bool needs_nvcc = false;
+  Words flags;
+  Words defines;
+  std::string unaccounted;
+  std::string snapshot;  // Packed.
+
+  // The load's spec and directory, by which a later kernel is named to prewarm.
+  client::OpSpec spec;
+  std::string directory;
+
+  OPKILN_FIELDS(name, built_in, needs_nvcc, flags, defines, unaccounted, snapshot, spec, directory)
+};
+
+// Adds to `doubt` if a header is no longer as `inputs` has it.
+Snapshot take_snapshot(const SourceSet& set, const std::vector<Input>& inputs, Doubt& doubt);
+
+void unpack_snapshot(const Snapshot& snapshot, const std::string& folder);
+
+}  // namespace opkiln::daemon

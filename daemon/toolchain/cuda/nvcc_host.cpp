@@ -1,0 +1,133 @@
+#include "daemon/toolchain/cuda/nvcc_host.hpp"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "base/error.hpp"
+#include "base/file.hpp"
+#include "base/file_stamps.hpp"
+#include "base/process.hpp"
+#include "base/text.hpp"
+#include "daemon/toolchain/flags.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+Words with_flags_from(const Environment& environment, const Words& flags) {
+  const auto words_of = [&](const char* name) {
+    return split(variable(environment, name).value_or(""), " \t\n");
+  };
+  return words_of("NVCC_PREPEND_FLAGS") + flags + words_of("NVCC_APPEND_FLAGS");
+}
+
+// In nvcc's own order of precedence, then CMake's variable.
+std::string named_host_compiler(const Environment& environment, const Words& flags) {
+  if (std::string name = value_of(parse_flags(flags, Dialect::nvcc), "-ccbin"); !name.empty()) {
+    return name;
+  }
+  return variable(environment, "NVCC_CCBIN")
+      .value_or(variable(environment, "CUDAHOSTCXX").value_or(""));
+}
+
+Words host_compiler_names(const Environment& environment) {
+  Words names;
+  if (const auto preferred = variable(environment, "CXX")) {
+    names.push_back(*preferred);
+  }
+  for (const std::string family : {"g++", "clang++"}) {
+    names.push_back(family);
+    for (int version = 24; version >= 5; --version) {
+      names.push_back(family + "-" + std::to_string(version));
+    }
+  }
+  names.emplace_back("c++");
+  return names;
+}
+
+// Empty if nvcc accepts the compiler. Only its verdict on the version is remembered; any other
+// failure throws, since its cause may pass.
+std::string nvcc_objection(const std::string& nvcc, const std::string& compiler,
+                           const Environment& environment) {
+  static FileMemo<std::string> memo;
+  return memo.of_files({nvcc, compiler}, [&] {
+    const Outcome trial = run({{nvcc, "-ccbin", compiler, "-E", "-x", "cu", "/dev/null", "-o",
+                                "/dev/null", "-Wno-deprecated-gpu-targets"},
+                               without_nvcc_flags(environment),
+                               "/"});
+    const std::string verdict = rest_of_line(trial.output, "-- unsupported ");
+    if (trial.status != 0 && verdict.empty()) {
+      fail("{}", trial.output.substr(0, trial.output.find('\n')));
+    }
+    return trial.status == 0 ? "" : "unsupported " + verdict.substr(0, verdict.find(" The nvcc"));
+  });
+}
+
+}  // namespace
+
+Environment without_nvcc_flags(Environment environment) {
+  environment.erase("NVCC_PREPEND_FLAGS");
+  environment.erase("NVCC_APPEND_FLAGS");
+  return environment;
+}
+
+std::string choose_host_compiler(const CudaInstall& nvcc, const client::Caller& caller,
+                                 const Words& flags) {
+  const Words all_flags = with_flags_from(caller.environment, flags);
+  if (const std::string name = named_host_compiler(caller.environment, all_flags); !name.empty()) {
+    const bool is_folder = std::filesystem::is_directory(real_path(name));
+    std::string path = caller.program(is_folder ? name + "/gcc" : name);
+    if (path.empty()) {
+      fail("its host compiler is to be {}, and there is no such program", name);
+    }
+    return path;
+  }
+
+  const bool any_will_do = std::ranges::any_of(all_flags, [](const std::string& flag) {
+    return flag.ends_with("-allow-unsupported-compiler");
+  });
+  std::string first_objection;
+  for (const std::string& name : host_compiler_names(caller.environment)) {
+    std::string path = caller.program(name);
+    if (path.empty()) {
+      continue;
+    }
+    std::string objection;
+    try {
+      objection = any_will_do ? "" : nvcc_objection(nvcc.path, path, caller.environment);
+    } catch (const Error& error) {
+      objection = error.what();
+    }
+    if (objection.empty()) {
+      return path;
+    }
+    if (first_objection.empty()) {
+      first_objection = fmt::format("it refuses {} ({})", path, objection);
+    }
+  }
+  fail("{}. Install a g++ that it accepts, or name one with NVCC_CCBIN",
+       first_objection.empty() ? "it needs a C++ compiler, and PATH has none" : first_objection);
+}
+
+Words nvcc_companions(const CudaPlan& plan, const Environment& environment) {
+  static FileMemo<Words> memo;
+  return memo.of_files({plan.toolchain.path, plan.host_compiler}, [&] {
+    const Environment plain = without_nvcc_flags(environment);
+    const std::string steps =
+        run({{plan.toolchain.path, "-ccbin", plan.host_compiler, "--dryrun", "-cubin", "a.cu"},
+             plain,
+             "/"})
+            .output;
+    const std::string here = rest_of_line(steps, "#$ _HERE_=");
+    const std::string cicc_dir = rest_of_line(steps, "#$ CICC_PATH=");
+    const std::string preprocessor =
+        run({{plan.host_compiler, "-print-prog-name=cc1plus"}, plain, "/"}).output;
+    return Words{here + "/nvcc",
+                 here + "/ptxas",
+                 (cicc_dir.empty() ? here + "/../nvvm/bin" : cicc_dir) + "/cicc",
+                 rest_of_line(steps, "#$ NVVMIR_LIBRARY_DIR=") + "/libdevice.10.bc",
+                 plan.host_compiler,
+                 preprocessor.starts_with('/') ? rest_of_line(preprocessor, "") : ""};
+  });
+}
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,23 @@
+// The C++ compiler that nvcc runs. nvcc refuses one that is newer than itself.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "daemon/toolchain/cuda/plan.hpp"
+
+namespace opkiln::daemon {
+
+// The path of the one that the user names, in `flags` or the environment, whatever nvcc thinks of
+// it; else of the first that nvcc accepts. Throws Error, with nvcc's limit, if none will
+// do.
+std::string choose_host_compiler(const CudaInstall& nvcc, const client::Caller& caller,
+                                 const Words& flags);
+
+// For asking nvcc about itself, so that the answer depends on no user's flags.
+Environment without_nvcc_flags(Environment environment);
+
+// The programs and libraries that really do the work, behind any wrapper.
+Words nvcc_companions(const CudaPlan& plan, const Environment& environment);
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,73 @@
+// A user's sources and flags. Flags that name places are keyed by what is found there, and the rest
+// as text.
+#pragma once
+
+#include "client/protocol/caller.hpp"
+#include "daemon/build/key.hpp"
+#include "daemon/inputs/inputs.hpp"
+#include "daemon/toolchain/flags.hpp"
+
+namespace opkiln::daemon {
+
+struct CompileOptions {
+  CompileOptions() = default;
+  explicit CompileOptions(Dialect of) : dialect(of) {}
+
+  Dialect dialect = Dialect::gnu;
+  Words flags;
+  Words defines;  // -D and -U, in order.
+  Roots include_roots;
+  Words forced_includes;
+  Words library_dirs;
+  Words libraries;    // A name as after -l, an absolute path, or a -Wl switch.
+  Words named_files;  // Other files that flags name, such as a linker script.
+  Words linker_dirs;  // The -L and -l among the options that `flags` pass on to the linker.
+  Words linker_libraries;
+  std::string depfile;  // -MF
+  std::string depfile_target;
+  std::string unaccounted;  // An option whose effect no key can cover, if there is one.
+  bool needs_system_linker = false;
+
+  // Relative paths are taken from `directory`.
+  void add(const Words& words, const std::string& directory, int response_depth = 0);
+
+  // Those of CPATH and its like. As explicit folders they reach every compiler alike, and are keyed
+  // by what is found in them.
+  void add_variable_roots(const client::Caller& caller);
+
+  // The folders in the order that compilers search them.
+  Roots roots() const;
+
+  // -D, -U and -include.
+  Words macro_arguments() const;
+
+  void add_to(RequestKey& key) const;
+
+ private:
+  void add_as_text(const Flag& flag, const std::string& directory);
+  void add_operand(const Flag& flag, const std::string& directory);
+  void add_passed_on(const Flag& flag, const std::string& directory);
+  void add_for_linker(const Flag& flag, const std::string& directory);
+
+  std::string m_open_linker_option;  // One whose value comes with the next -Xlinker.
+};
+
+struct SourceSet {
+  std::vector<Source> sources;  // Read once, so that what is keyed is what is compiled.
+  Roots roots;
+  CompileOptions options;
+
+  RequestKey key(std::string_view kind) const;
+  std::string folders() const;
+
+  // For Need::present_inputs.
+  std::string present_inputs() const;
+
+  // Writes the depfile that the flags ask for, from the inputs of a record.
+  void give_depfile(std::string_view inputs, const Roots& their_roots) const;
+};
+
+// -I and its like for `roots`, and flags that keep them out of __FILE__.
+Words root_arguments(const Roots& roots);
+
+}  // namespace opkiln::daemon
