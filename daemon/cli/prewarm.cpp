@@ -211,7 +211,7 @@ std::vector<Subcommand> prewarm_commands() {
             {"--file", Option::values, "A list of ops and extensions, as for prewarm"}}),
        [](const Invocation& invocation) {
          if (!invocation.has("OP") && !invocation.has("--file")) {
-           throw UsageError("OP or --file is required");
+           throw UsageError("OP is required, or --file");
          }
          return obtain_all(invocation, Purpose::explain);
        }}};

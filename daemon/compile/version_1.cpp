@@ -21,7 +21,9 @@ std::optional<std::string> unlisted_library(const CompileUnit& link) {
     const std::string head = head_of_file(path, 8);
     const bool is_systems_script =
         is_shared(path) && (path.starts_with("/usr/lib") || path.starts_with("/lib"));
-    if (path.empty() ? !library.starts_with("-Wl,") && !link.toolchain.library_dirs.empty()
+    const bool is_no_archive =
+        library.starts_with("-Wl,") || contains(join(link.flags, " "), "-l:lib" + library + ".so");
+    if (path.empty() ? !is_no_archive && !link.toolchain.library_dirs.empty()
                      : head != "!<arch>\n" && !head.starts_with(ELFMAG) && !is_systems_script) {
       return "the library " + library;
     }

@@ -46,6 +46,7 @@ def test_a_damaged_artifact_is_found_by_verify_and_by_a_load(node):
     node.opkiln("verify")
     load(node)
     truncate_artifacts(node)
+    shutil.rmtree(node.store / "files")
     load(node)
     assert counts(node, "compiles", "damaged") == (3, 2)
 

@@ -59,7 +59,7 @@ def test_a_function_outlives_its_op():
 def test_loads_leak_no_descriptor_and_no_mapping():
     def held():
         return len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count(
-            "opkiln:"
+            "/inline.cpp."
         )
 
     opkiln.load_op("inline.cpp", source=returning(8))

@@ -179,3 +179,23 @@ def test_every_route_to_a_header_is_tracked(node, route):
     node.opkiln(*command, "--check", **variables)
     header.write_text("#define N 2")
     node.opkiln(*command, "--check", status=1, **variables)
+
+
+def test_a_header_that_appears_later_or_shadows_the_toolkits(node, op):
+    text = "#include <tile.h>\n#include <cuda_fp16.h>\n__global__ void k(int* x) { *x = TILE; }"
+    command = ["prewarm", node.write("k.cu", text), "--include", "inc", "--arch", "9.0"]
+    assert "tile.h" in node.opkiln(*command, status=1).stderr
+    node.write("inc/tile.h", "#define TILE 4")
+    node.opkiln(*command)
+    node.write("inc/cuda_fp16.h", "#ifndef __clang__\n#error the users own\n#endif")
+    assert "the users own" in node.opkiln(*command, status=1).stderr
+
+
+@pytest.mark.parametrize("compiler", ["NVRTC", "NVCC"])
+def test_an_options_value_takes_no_other_option_with_it(node, compiler):
+    path = node.write("k.cu", "__global__ void k(float* x) { *x = sinf(*x) / FOO; }")
+    chosen = {f"OPKILN_{compiler}": nvcc() if compiler == "NVCC" else nvrtc("13.0")}
+    for last in ("--use_fast_math", "-w"):
+        flags = [f"--flag={flag}" for flag in ("-Xcompiler", "-DFOO=3", last)]
+        node.opkiln("prewarm", path, "--arch", "9.0", *flags, **chosen)
+    assert len({row["artifact"] for row in node.report("ls") if row["kind"] == "device"}) == 2

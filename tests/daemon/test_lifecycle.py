@@ -1,7 +1,9 @@
 """The daemon starts on demand, holds nothing of its clients, and may die at any moment."""
 
 import fcntl
+import json
 import os
+import shutil
 import signal
 import socket
 import stat
@@ -11,6 +13,7 @@ import sys
 import threading
 from pathlib import Path
 
+import opkiln
 import pytest
 from support.compilers import is_running, kill
 from support.node import COMMAND, wait_until
@@ -81,6 +84,7 @@ def test_a_waiter_finishes_after_a_kill(kiln, watched, victim):
     compiling = watched.wait_for(1)
     waiter = kiln.start(op)
     if victim == "client":
+        assert "waiting for another process's build" in waiter.stderr.readline()
         first.kill()
     else:
         kill(kiln.status()["pid"])
@@ -161,7 +165,7 @@ def test_a_daemon_of_another_protocol_is_explained_and_left_alone(kiln):
 def test_stalled_and_garbled_clients_delay_nobody(kiln):
     op = kiln.op("6")
     kiln.load(op)
-    header = b"OPKN" + struct.pack("III", 1, 1, 1)
+    header = b"OPKN" + struct.pack("III", 2, 1, 1)
     messages = [b"", header[:7], header + struct.pack("I", 1 << 29), b"GET / HTTP/1.1\r\n\r\n"]
     messages += [header + struct.pack("I", 3) + b"abc", header + struct.pack("I", 0xFFFFFFFF)]
     peers = [socket.socket(socket.AF_UNIX) for _ in messages]
@@ -214,3 +218,48 @@ def test_a_pinned_client_does_not_pin_the_daemon(kiln):
         f"import opkiln, os; os.sched_setaffinity(0, [{core}]); opkiln.load_op({op!r})"
     )
     assert os.sched_getaffinity(kiln.status()["pid"]) >= os.sched_getaffinity(0)
+
+
+def test_one_jobs_small_stack_does_not_bind_the_compiles_of_others(kiln):
+    load = f"import opkiln; opkiln.load_op({str(kiln.op('1'))!r})"
+    kiln.node.run("prlimit", "--stack=524288:", sys.executable, "-c", load)
+    head = """
+        template <int N> struct Deep { static constexpr int depth = Deep<N - 1>::depth + 1; };
+        template <> struct Deep<0> { static constexpr int depth = 0; };"""
+    assert kiln.value(kiln.op("Deep<600>::depth", "deep", head)) == 600
+
+
+def test_installations_that_share_their_files_have_a_daemon_each(kiln):
+    package = Path(opkiln.__file__).parent
+    sockets = set()
+    for twin in (kiln.node.folder / "a/opkiln", kiln.node.folder / "b/opkiln"):
+        (twin / "share/opkiln/kernels").mkdir(parents=True)
+        (twin / "bin").mkdir()
+        (twin / "libexec").symlink_to(package / "libexec")
+        first = kiln.node.folder / "a/opkiln/bin/opkiln"
+        os.link(first, twin / "bin/opkiln") if sockets else shutil.copy(
+            package / "bin/opkiln", first
+        )
+        status = kiln.node.run(twin / "bin/opkiln", "daemon", "status", "--json", status=1)
+        sockets.add(json.loads(status.stdout)["socket"])
+    assert len(sockets) == 2
+
+
+def test_the_environment_may_grow_while_another_thread_loads(kiln):
+    kiln.node.python(
+        f"""
+        import opkiln, os, threading, time
+
+        def grow():
+            for number in range(3000):
+                os.environ[f"GROWN_{{number}}"] = "x"
+                time.sleep(0)
+
+        opkiln.load_op({str(kiln.op("1"))!r})
+        thread = threading.Thread(target=grow)
+        thread.start()
+        while thread.is_alive():
+            opkiln.load_op({str(kiln.op("1"))!r})
+        """,
+        MALLOC_PERTURB_=85,
+    )

@@ -1,5 +1,6 @@
 """One compile for all who ask, within limits, and never in the way of a hit."""
 
+import signal
 import time
 
 from support.compilers import is_running, kill
@@ -113,11 +114,75 @@ def test_a_hung_compiler_does_not_keep_the_only_core(kiln, watched):
     client.communicate()
 
 
-def test_another_compiler_does_not_wait_for_an_abandoned_one(kiln, watched):
+def test_another_compiler_does_not_wait_for_one_that_hangs(kiln, watched):
     op = kiln.op("1", compiler="system")
     watched.hold()
     client = kiln.start(op)
     watched.wait_for(1)
+    assert kiln.value(op, {"CXX": "g++"}) == 1
     client.kill()
     client.communicate()
-    assert kiln.value(op, {"CXX": "g++"}) == 1
+
+
+def test_a_build_ends_with_the_last_who_waits_for_it(kiln, watched):
+    op = kiln.op("1", compiler="system")
+    watched.does("before", "while :; do :; done")
+    first, second = kiln.crowd(op, 2)
+    compiler = watched.wait_for(1)
+    wait_for_connections(kiln, 2)
+    first.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in first.communicate()[1]
+    time.sleep(0.5)
+    assert is_running(compiler)
+    second.kill()
+    second.communicate()
+    wait_until(lambda: not is_running(compiler))
+    assert watched.started() == [compiler]
+
+
+def test_a_load_that_gives_up_in_the_queue_compiles_nothing(kiln, watched):
+    watched.does("before", 'while [ ! -e "$here/go" ]; do :; done')
+    running = kiln.start(kiln.op("1", compiler="system"), MAX_JOBS=1)
+    watched.wait_for(1)
+    queued = kiln.start(kiln.op("2", "queued", compiler="system"), MAX_JOBS=1)
+    wait_for_connections(kiln, 2)
+    queued.kill()
+    queued.communicate()
+    wait_until(lambda: "nobody waits for queued" in kiln.log())
+    watched.path.with_name("go").touch()
+    assert (running.communicate()[0], len(watched.started())) == ("1\n", 1)
+
+
+def test_one_callers_limit_holds_up_nobody_else(kiln, watched):
+    watched.does("before", "while :; do :; done")
+    limited = [kiln.start(kiln.op(str(n), f"op{n}", compiler="system"), MAX_JOBS=1) for n in (1, 2)]
+    watched.wait_for(1)
+    wait_for_connections(kiln, 2)
+    assert kiln.value(kiln.op("3", "free"), {"MAX_JOBS": 4}) == 3
+    assert len(watched.started()) == 1
+    for client in limited:
+        client.kill()
+        client.communicate()
+
+
+def test_a_header_that_is_mended_during_its_failing_build_gets_a_new_one(kiln, watched):
+    op = kiln.op("N", head='#include "n.h"', compiler="system")
+    (op / "n.h").write_text("#define N oops")
+    # The first compile has failed, and has yet to exit.
+    watched.does("before", 'g++ "$@" || { touch "$here/failed"; sleep 600; }; exit 0')
+    failing = kiln.start(op)
+    wait_until(watched.path.with_name("failed").exists)
+    (op / "n.h").write_text("#define N 2")
+    assert kiln.value(op) == 2
+    failing.kill()
+    failing.communicate()
+
+
+def test_ranks_share_a_build_that_cannot_be_cached(kiln, watched):
+    watched.hold()
+    clients = kiln.crowd(kiln.op("sizeof __DATE__", compiler="system"), 4)
+    watched.wait_for(1)
+    wait_for_connections(kiln, 4)
+    watched.release()
+    assert [client.communicate()[0] for client in clients] == ["12\n"] * 4
+    assert len(watched.started()) == 1

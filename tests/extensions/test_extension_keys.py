@@ -183,8 +183,41 @@ def test_a_team_shares_all_but_precompiled_headers(make_node, tmp_path):
     for project in (builder, reader):
         project.write("main.cpp", source("base()"))
     assert builder.answer("main.cpp") == 40
-    assert builder.built() == ["ext", "ext main.cpp", "torch torch/extension.h"]
-    wait_until(lambda: len(list(tmp_path.glob("team/v1/keys/*"))) == 2)
+    builder.precompile("main.cpp")
+    wait_until(lambda: builder.node.stats()["queued_uploads"] == 0)
+    assert len(list(tmp_path.glob("team/v1/keys/*"))) == 4  # Two objects and two links.
     shutil.rmtree(builder.folder)
     assert reader.answer("main.cpp", env={"PATH": "/nowhere"}) == 40
     assert (reader.built(), reader.node.stats()["remote_hits"]) == ([], 1)
+
+
+def test_reordered_sources_are_only_linked_again_and_serve_where_that_is_not_allowed(built):
+    assert built.answer(*FILES[::-1], cflags=FLAGS, env={"OPKILN_NO_COMPILE": 1}) == 41
+    assert built.built() == []
+    assert built.answer(*FILES[::-1], cflags=FLAGS) == 41
+    assert built.built() == ["ext"]
+
+
+def test_static_constructors_run_in_the_order_of_the_sources(project):
+    project.write("a.cpp", 'int last; int a = last = 1; extern "C" int answer() { return last; }')
+    project.write("b.cpp", "extern int last; int b = last = 2;")
+    assert [project.answer(*order) for order in (["a.cpp", "b.cpp"], ["b.cpp", "a.cpp"])] == [2, 1]
+
+
+def test_explain_knows_an_extension_by_its_latest_load(built):
+    assert built.node.opkiln("explain", "ext").stdout.startswith("hit: ext")
+    built.write("second/deep.h", "#define VALUE 2\n")
+    assert "header deep.h changed" in built.node.opkiln("explain", "ext", status=1).stdout
+    assert built.built() == []
+
+
+def test_ranks_share_a_build_that_cannot_be_cached(project):
+    compiler = WatchedCompiler(project.node)
+    project.write("main.cpp", source("sizeof __TIME__", "<c10/base.h>"))
+    compiler.hold()
+    ranks = [project.node.start(*project.command("main.cpp")) for _ in range(3)]
+    for rank in ranks:
+        assert "main.cpp" in rank.stderr.readline()
+    compiler.release()
+    assert [rank.communicate()[0] for rank in ranks] == ["9\n"] * 3
+    assert len(compiler.started()) == 1

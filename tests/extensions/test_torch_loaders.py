@@ -4,7 +4,6 @@ Python.h, since torch's own headers take a minute."""
 import inspect
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -123,7 +122,8 @@ def test_an_edit_gives_new_code_and_the_old_keeps_working(tmp_path):
     assert (first.answer(), second.answer()) == (1, 2)
     assert load(1) is first
     assert Path(first.__file__).read_bytes().startswith(b"\x7fELF")
-    assert not (tmp_path / "extensions").exists()
+    assert Path(first.__file__).parent == tmp_path / "extensions/edited"
+    assert sys.modules["edited"] is first
 
 
 def test_a_build_directory_gets_the_library(tmp_path):
@@ -131,6 +131,45 @@ def test_a_build_directory_gets_the_library(tmp_path):
     module = opkiln.torch.load("placed", [Path(path)], ["-DVALUE=3"], build_directory=tmp_path)
     assert module.answer() == 3
     assert cpp_extension._import_module_from_library("placed", str(tmp_path), True).answer() == 3
+
+
+@pytest.mark.parametrize("is_python_module", [True, False])
+def test_origin_is_the_build_folder(tmp_path, is_python_module):
+    name = f"near{int(is_python_module)}"
+    write(tmp_path, "near.cpp", f"long {name}_value() {{ return 5; }}")
+    subprocess.run(
+        ["g++", "-shared", "-fPIC", "-o", f"lib{name}.so", "near.cpp"], cwd=tmp_path, check=True
+    )
+    loaded = opkiln.torch.load(
+        name,
+        write(tmp_path, "module.cpp", f"long {name}_value();" + MODULE % f"{name}_value()"),
+        extra_ldflags=["-L.", f"-l{name}", "-Wl,-rpath,'$$ORIGIN'"],
+        build_directory=tmp_path,
+        is_python_module=is_python_module,
+    )
+    assert (
+        loaded.answer() == 5
+        if is_python_module
+        else os.path.samefile(loaded, tmp_path / f"{name}.so")
+    )
+
+
+def test_a_module_loads_whatever_becomes_of_its_build_folder(tmp_path, shared_node):
+    path = write(tmp_path, "module.cpp", MODULE % 7)
+    code = f"import opkiln.torch; assert opkiln.torch.load('homeless', {path!r}).answer() == 7"
+    shared_node.python(code, TORCH_EXTENSIONS_DIR=f"{path}/not a folder")
+    shared_node.python(code, TORCH_EXTENSIONS_DIR=tmp_path)
+    (tmp_path / "homeless/homeless.so").write_bytes(b"written over in place")
+    shared_node.python(code, TORCH_EXTENSIONS_DIR=tmp_path)
+
+
+def test_warnings_are_shown_by_the_compile_and_by_a_verbose_hit(tmp_path, capfd):
+    path = write(tmp_path, "module.cpp", "#warning mind this\n" + MODULE % 1)
+    shown = []
+    for verbose in (False, False, True):
+        opkiln.torch.load("warns", path, verbose=verbose)
+        shown.append(capfd.readouterr().err.count("warning: #warning mind this"))
+    assert shown == [1, 0, 1]
 
 
 def test_a_standalone_program(tmp_path):
@@ -153,7 +192,7 @@ def test_torchs_headers(tmp_path, shared_node):
         return opkiln.torch.load("heavy", [write(tmp_path, "bindings.cpp", BINDINGS), factor_file])
 
     double = load(2)
-    assert "torch torch/extension.h" in built_since(shared_node)
+    built_since(shared_node)
     triple = load(3)
     assert built_since(shared_node) == ["heavy", "heavy factor.cpp"]
     assert [module.scale(torch.ones(2)).tolist() for module in (double, triple)] == [[2, 2], [3, 3]]
@@ -164,7 +203,6 @@ def test_torchs_headers(tmp_path, shared_node):
     assert "Doubles." in inline.twice.__doc__
     with pytest.raises(RuntimeError, match="flat"):
         inline.twice(torch.ones(2, 2))
-    shutil.rmtree(shared_node.store / "pch")  # pytest would keep these 800 MB.
 
 
 def test_ops_under_the_extensions_name_are_renamed_as_in_torch(tmp_path):

@@ -4,6 +4,8 @@ import json
 import sys
 from pathlib import Path
 
+from support.node import wait_until
+
 LOADER = """
 import ctypes, json, os, sys
 from opkiln import _native
@@ -71,6 +73,17 @@ class Project:
 
     def error(self, *sources, env=None, **options):
         return self.node.run(*self.command(*sources, **options), status=1, **env or {}).stderr
+
+    def precompile(self, file, **options):
+        """Edits a source that has been built once, and waits for the header that this begins."""
+        before = self.precompiled()
+        self.write(file, (self.folder / file).read_text() + "\n")
+        self.answer(file, **options)
+        wait_until(lambda: self.precompiled() > before)
+        wait_until(lambda: any(row["kind"] == "pch" for row in self.node.report("ls")))
+
+    def precompiled(self):
+        return (self.node.store / "daemon.log").read_text().count("built torch torch/extension.h")
 
     def built(self):
         """What has been compiled since the last call, sorted."""

@@ -96,15 +96,15 @@ def test_an_artifact(node):
 
 def message(*parts):
     sizes = [len(part) for part in parts]
-    return b"OPKN" + struct.pack(f"{3 + len(parts)}I", 1, 1, len(parts), *sizes) + b"".join(parts)
+    return b"OPKN" + struct.pack(f"{3 + len(parts)}I", 2, 1, len(parts), *sizes) + b"".join(parts)
 
 
 def test_messages(node):
     load(node)
     items = 16 * MIB
     for request, answer in {
-        b"OPKN" + struct.pack("5I", 1, 1, 2, GIB, 1): b"over the limit of 1024 MiB. Split",
-        b"OPKN" + struct.pack("4I", 1, 1, 1, GIB) + b"no more comes": b"",
+        b"OPKN" + struct.pack("5I", 2, 1, 2, GIB, 1): b"over the limit of 1024 MiB. Split",
+        b"OPKN" + struct.pack("4I", 2, 1, 1, GIB) + b"no more comes": b"",
         message(b"\x91" * MIB): b"nested too deep",
         message(b"\xdb\xff\xff\xff\xff"): b"cannot decode",
         message(b"\xdd" + struct.pack(">I", items) + bytes(items)): b"limit of 2000000 items. Use",

@@ -120,7 +120,9 @@ def _deliver(
 ) -> Any:
     name = arguments["name"]
     if arguments.get("is_standalone"):
-        return by_usual_name(place(path, digest, build_directory(arguments), name, ""), digest, name)
+        return by_usual_name(
+            place(path, digest, build_directory(arguments), name, ""), digest, name
+        )
     with _loading:
         versions = _loaded.setdefault(name, {})
         identity = f"{digest} {bool(arguments['is_python_module'])}"

@@ -67,6 +67,9 @@ def _remove_old_builds(directory: str, name: str) -> None:
     """A process that has loaded one keeps it."""
     for entry in os.scandir(directory):
         with contextlib.suppress(OSError):
-            if entry.name.startswith(f"{name}.opkiln-") and entry.stat().st_ctime < time.time() - _SECONDS_KEPT:
+            if (
+                entry.name.startswith(f"{name}.opkiln-")
+                and entry.stat().st_ctime < time.time() - _SECONDS_KEPT
+            ):
                 os.unlink(entry.path)
                 shutil.rmtree(f"{directory}/{entry.name[len(name) + 1 :].partition('.')[0]}")

@@ -89,7 +89,7 @@ class Recipes:
 
 @contextlib.contextmanager
 def temporary_beside(path: str) -> Iterator[str]:
-    """Ends up as `path`. Nobody sees it half written, and whoever has mapped the old one keeps that."""
+    """Ends up as `path`. Nobody sees it half written, and a mapping of the old one stays."""
     temporary = f"{path}.{os.uname().nodename}.{os.getpid()}.{threading.get_ident()}"
     try:
         yield temporary

@@ -1,0 +1,52 @@
+"""What release 69dc3c2 built still serves, unless it may be wrong. Never rewrite a fixture."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from support.extensions import Project
+from support.libraries import build_library
+from support.toolchains import nvrtc
+
+V1 = Path(__file__).parent / "fixtures/v1"
+
+
+@pytest.fixture
+def old(kiln):
+    """The bundle has each source as it is loaded below, and the library's number was 1."""
+    shutil.copytree(V1, kiln.node.folder, dirs_exist_ok=True)
+    kiln.node.env |= {"OPKILN_TRUSTED_KEYS": str(V1 / "old.pub"), "OPKILN_CPU": "x86-64"}
+    kiln.node.opkiln("import", "old.bundle")
+    return kiln
+
+
+def test_ops_serve(old):
+    assert old.value("embedded.cc") == 1
+    assert old.value("system.cc", {"OPKILN_NO_COMPILE": 1}, flags=["-lm"]) == 2
+    assert old.compiles() == 0
+
+
+def test_an_extension_serves_in_the_order_of_its_sources(old):
+    project = Project(old.node, ".")
+    assert project.answer("second.cc", "first.cc", env={"OPKILN_NO_COMPILE": 1}) == 42
+
+
+def test_its_records_keep_their_signatures_in_a_new_bundle(old, make_node):
+    old.node.opkiln("export", "again.bundle")
+    other = make_node(OPKILN_TRUSTED_KEYS=V1 / "old.pub")
+    other.opkiln("import", old.node.folder / "again.bundle")
+    assert other.report("verify")["sound"] == len(old.node.report("ls"))
+
+
+def test_a_link_that_read_more_than_it_listed_is_made_again(old):
+    build_library(old.node.folder / "lib/libpart.a", 2)
+    flags = ["-Llib", "-Wl,-lpart"]
+    assert "kept no note of" in old.error("linked.cc", {"OPKILN_NO_COMPILE": 1}, flags=flags)
+    assert old.value("linked.cc", flags=flags) == 2
+
+
+def test_a_kernel_list_made_with_a_header_missing_is_made_again(old):
+    old.load("tiled.cu", {"OPKILN_NO_COMPILE": 1}, include_dirs=["inlcude"])
+    command = ["prewarm", "tiled.cu", "--include", "include", "--arch", "9.0"]
+    report = old.node.report(*command, OPKILN_NVRTC=nvrtc("13.0"))
+    assert [row["state"] for row in report] == ["built", "built"]
