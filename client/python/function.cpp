@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "client/python/boxed.hpp"
 #include "client/python/invocation.hpp"
 
 namespace opkiln::python {
@@ -24,27 +25,6 @@ struct LaunchState {
   LaunchShape shape;
   std::optional<void*> stream;
   Ref stream_owner;
-};
-
-// A Python object that holds a State.
-template <class State>
-struct Boxed {
-  PyObject header;
-  State state;
-
-  static State& of(PyObject* object) { return reinterpret_cast<Boxed*>(object)->state; }
-
-  static Ref make(PyTypeObject* type, State&& moved) {
-    Ref object = own(PyType_GenericAlloc(type, 0));
-    new (&of(object.get())) State(std::move(moved));
-    return object;
-  }
-
-  static void destroy(PyObject* object) {
-    const Ref type(reinterpret_cast<PyObject*>(Py_TYPE(object)));
-    of(object).~State();
-    reinterpret_cast<freefunc>(PyType_GetSlot(Py_TYPE(object), Py_tp_free))(object);
-  }
 };
 
 PyTypeObject* g_launch_type = nullptr;
@@ -188,11 +168,6 @@ PyObject* describe_function(PyObject* self, PyObject*) {
                              params.get(),
                              function.result ? client::dtype_name(*function.result).c_str() : ""));
   });
-}
-
-template <class Callback>
-PyType_Slot slot(int number, Callback* callback) {
-  return {number, reinterpret_cast<void*>(callback)};
 }
 
 }  // namespace

@@ -66,6 +66,8 @@ void Invocation::convert(PyObject* object, Argument::Value& value, bool in_list)
     value = read_integer(object);
   } else if (PyList_Check(object) || PyTuple_Check(object)) {
     value = in_list ? client::ListArgument{} : convert_list(object);
+  } else if (const Column* column = Column::of(object)) {
+    convert_column(*column, object, value);
   } else if (Exported array = export_numpy(object, m_arena); array.capsule) {
     value = adopt(std::move(array));
   } else if (const Torch* torch = Torch::of(object)) {
@@ -100,12 +102,22 @@ void Invocation::convert_tensor(const Torch& torch, PyObject* tensor, Argument::
     return;
   }
   value = client::TensorArgument{*usable};
-  m_torch = &torch;
   m_torch_tensors.push_back({tensor, &value});
-  if (usable->device.is_cuda()) {
+  note_torch(torch, usable->device);
+}
+
+void Invocation::convert_column(const Column& column, PyObject* object, Argument::Value& value) {
+  value = client::ReadyList{{column.tensors.data(), std::ssize(column.tensors)}};
+  m_columns.push_back({object, &value});
+  note_torch(*Torch::of_known(column.objects.front().get()), column.tensors.front().device);
+}
+
+void Invocation::note_torch(const Torch& torch, Device device) {
+  m_torch = &torch;
+  if (device.is_cuda()) {
     m_torch_is_on_gpu = true;
     if (!m_stream) {
-      m_stream = torch.current_stream(usable->device);
+      m_stream = torch.current_stream(device);
     }
   }
 }
@@ -141,6 +153,13 @@ void Invocation::bump_versions() const {
   for (const Source& source : m_torch_tensors) {
     if (std::get<client::TensorArgument>(*source.value).written) {
       m_torch->bump_version(source.object);
+    }
+  }
+  for (const Source& source : m_columns) {
+    if (std::get<client::ReadyList>(*source.value).written) {
+      for (const Ref& tensor : Column::of(source.object)->objects) {
+        m_torch->bump_version(tensor.get());
+      }
     }
   }
 }

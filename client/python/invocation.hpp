@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "client/python/arrays.hpp"
+#include "client/python/roster.hpp"
 #include "client/python/torch.hpp"
 #include "client/runtime/op.hpp"
 
@@ -40,6 +41,8 @@ class Invocation {
   void convert(PyObject* object, client::Argument::Value& value, bool in_list);
   client::ListArgument convert_list(PyObject* sequence);
   void convert_tensor(const Torch& torch, PyObject* tensor, client::Argument::Value& value);
+  void convert_column(const Column& column, PyObject* object, client::Argument::Value& value);
+  void note_torch(const Torch& torch, Device device);
   client::Argument::Value adopt(Exported exported);
   client::Refusal refusal(client::ErrorKind kind, std::string_view reason);
   PyObject* keep(Ref object);
@@ -53,6 +56,7 @@ class Invocation {
   bool m_torch_is_on_gpu = false;
   std::pmr::vector<Ref> m_kept{m_arena.resource()};
   std::pmr::vector<Source> m_torch_tensors{m_arena.resource()};
+  std::pmr::vector<Source> m_columns{m_arena.resource()};
   std::pmr::vector<Source> m_producers{m_arena.resource()};
   std::vector<std::shared_ptr<void>> m_workspaces;
 };

@@ -2,6 +2,7 @@
 #include "client/caller.hpp"
 #include "client/python/extension.hpp"
 #include "client/python/function.hpp"
+#include "client/python/roster.hpp"
 
 namespace opkiln::python {
 namespace {
@@ -86,6 +87,7 @@ Ref make_module() {
   Ref module = own(PyModule_Create(&g_module));
   if (PyObject_SetAttrString(module.get(), "Error", error_type()) != 0 ||
       PyObject_SetAttrString(module.get(), "Function", make_function_type().get()) != 0 ||
+      PyObject_SetAttrString(module.get(), "Roster", make_roster_type().get()) != 0 ||
       PyModule_AddStringConstant(module.get(), "VERSION", OPKILN_VERSION) != 0) {
     throw PythonError{};
   }

@@ -68,10 +68,36 @@ std::string Torch::explain(PyObject* tensor) const {
   return to_string(call(helper("refusal").get(), tensor).get());
 }
 
-std::variant<Tensor, std::string> Torch::describe(PyObject* tensor, client::Arena& arena) const {
+bool Torch::intercepts_operators(PyObject* tensor) const {
   auto* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
-  if (type != m_tensor_type.get() && type != m_parameter_type.get() &&
-      call(helper("intercepts_operators").get(), type).get() == Py_True) {
+  return type != m_tensor_type.get() && type != m_parameter_type.get() &&
+         call(helper("intercepts_operators").get(), type).get() == Py_True;
+}
+
+bool Torch::is_like(PyObject* tensor, const Tensor& expected, void*& data) const {
+  client::Arena arena;
+  Tensor found{};
+  try {
+    if (m_exchange == nullptr) {
+      found = read_by_methods(tensor, arena);
+    } else if (m_exchange->describe(tensor, &found) != 0) {
+      throw PythonError{};
+    }
+  } catch (const PythonError&) {
+    take_exception_text();
+    return false;
+  }
+  bool is_same = found.dtype == expected.dtype && found.ndim == expected.ndim &&
+                 client::usable_device(found.device) == expected.device;
+  for (i32 axis = 0; is_same && axis < found.ndim; ++axis) {
+    is_same = found.shape[axis] == expected.shape[axis] && found.strides[axis] == expected.strides[axis];
+  }
+  data = static_cast<char*>(found.data) + found.byte_offset;
+  return is_same && holds_its_values(tensor, found);
+}
+
+std::variant<Tensor, std::string> Torch::describe(PyObject* tensor, client::Arena& arena) const {
+  if (intercepts_operators(tensor)) {
     return explain(tensor);
   }
   std::string cause;

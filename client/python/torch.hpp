@@ -20,6 +20,12 @@ class Torch {
   // A tensor, or the reason why it has no memory that an op could use.
   std::variant<Tensor, std::string> describe(PyObject* tensor, client::Arena& arena) const;
 
+  // Whether describe() would give `expected`, at an address that is written to `data`. Quicker.
+  bool is_like(PyObject* tensor, const Tensor& expected, void*& data) const;
+
+  // True for fake tensors and wrappers, whose storage is not their value.
+  bool intercepts_operators(PyObject* tensor) const;
+
   void* current_stream(Device device) const;
 
   // Tells autograd that the tensor was written to.

@@ -41,9 +41,15 @@ struct ListArgument {
   std::size_t size;
 };
 
+// Writable tensors of one device that are already as an op takes them, and so need no checks.
+struct ReadyList {
+  TensorList tensors{};
+  bool written = false;  // As in TensorArgument.
+};
+
 struct Argument {
-  using Value =
-      std::variant<std::monostate, bool, Integer, double, TensorArgument, ListArgument, Refusal>;
+  using Value = std::variant<std::monostate, bool, Integer, double, TensorArgument, ListArgument,
+                             Refusal, ReadyList>;
 
   Value value;
   std::string_view keyword;  // Empty for a positional argument.

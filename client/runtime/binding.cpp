@@ -23,7 +23,7 @@ std::string kind_of(const Argument::Value& value) {
     return fmt::format("a {}-dimensional {} tensor on {}", given->tensor.ndim,
                        dtype_name(given->tensor.dtype), device_name(given->tensor.device));
   }
-  constexpr std::array k_kinds{"None", "a bool", "an integer", "a float", "", "a list", ""};
+  constexpr std::array k_kinds{"None", "a bool", "an integer", "a float", "", "a list", "", "a list"};
   return k_kinds[value.index()];
 }
 
@@ -181,6 +181,13 @@ class Binder {
   }
 
   const TensorList* list(const Param& param, Argument::Value& value) {
+    if (auto* ready = std::get_if<ReadyList>(&value)) {
+      ready->written = param.writable;
+      if (ready->tensors.size > 0) {
+        note_device({param, 0}, ready->tensors[0].device);
+      }
+      return &ready->tensors;
+    }
     const auto* given = std::get_if<ListArgument>(&value);
     if (given == nullptr && !std::holds_alternative<TensorArgument>(value)) {
       refuse_kind({param}, "a tensor or a list of tensors", value);

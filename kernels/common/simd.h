@@ -28,13 +28,15 @@ OPKILN_INLINE To bit_cast(From from) {
   return __builtin_bit_cast(To, from);
 }
 
-// All ones in the first `count` lanes.
-OPKILN_INLINE Masks first_lanes(i64 count) {
+OPKILN_INLINE Masks lane_numbers() {
   static constexpr i32 k_indices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   Masks indices;
   __builtin_memcpy(&indices, k_indices, sizeof indices);
-  return indices < static_cast<i32>(count);
+  return indices;
 }
+
+// All ones in the first `count` lanes.
+OPKILN_INLINE Masks first_lanes(i64 count) { return lane_numbers() < static_cast<i32>(count); }
 
 // Adds the lanes pairwise, in a fixed order.
 OPKILN_INLINE float sum(Floats x) {

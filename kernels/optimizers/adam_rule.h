@@ -5,6 +5,18 @@
 
 namespace opkiln {
 
+// Shrinks gradients whose norm is above a limit.
+struct Clip {
+  Scalar norm;
+  double limit;  // 0 for none.
+
+  // As in torch's clip_grad_norm_, where a norm of NaN spreads to every gradient.
+  OPKILN_RULE double factor() const {
+    const double ratio = limit == 0 ? 1 : limit / (norm.get() + 1e-6);
+    return ratio > 1 ? 1 : ratio;
+  }
+};
+
 // What all optimizers share: how the gradient is scaled, and how the weights decay.
 struct Descent {
   Scalar lr;
@@ -12,6 +24,7 @@ struct Descent {
   double grad_multiplier;
   double weight_decay;
   bool decoupled;
+  Clip clip;
 
   template <class S>
   struct Step {
@@ -35,7 +48,7 @@ struct Descent {
   template <class S>
   OPKILN_RULE Step<S> prepare(double rate) const {
     const double unscale = inv_scale.get();
-    return {S(unscale), S(unscale * grad_multiplier), S(decoupled ? 0 : weight_decay),
+    return {S(unscale), S(unscale * grad_multiplier * clip.factor()), S(decoupled ? 0 : weight_decay),
             S(decoupled ? 1 - rate * weight_decay : 1), !decoupled && weight_decay != 0};
   }
 };
@@ -48,6 +61,12 @@ struct Average {
   template <class V>
   OPKILN_RULE V operator()(V average, V value) const {
     return value * new_share + average * old_share;
+  }
+
+  // The share comes first, since the square alone may overflow.
+  template <class V>
+  OPKILN_RULE V of_square(V average, V value) const {
+    return value * new_share * value + average * old_share;
   }
 };
 
@@ -76,6 +95,7 @@ struct Moments {
 // `extra` is AMSGrad's largest v so far.
 struct Adam : Operand {
   static constexpr u32 k_reads = k_p | k_g | k_m | k_v | k_extra;
+  static constexpr u32 k_modes = k_follows | k_dithers;
   static constexpr u32 k_writes = k_p | k_copy | k_unscaled | k_m | k_v | k_extra;
   static constexpr Reduction k_reduction = Reduction::none;
 
@@ -93,7 +113,7 @@ struct Adam : Operand {
     OPKILN_RULE void operator()(V* x) const {
       const V gradient = descent.gradient(x);
       x[m] = first(x[m], gradient);
-      x[v] = second(x[v], gradient * gradient);
+      x[v] = second.of_square(x[v], gradient);
       x[extra] = amsgrad ? (x[v] < x[extra] ? x[extra] : x[v]) : x[v];
       descent.descend(x, x[m] / (root(x[extra]) + eps), rate);
     }

@@ -10,31 +10,33 @@ namespace opkiln {
 // It does not depend on the number of threads, so neither does any sum.
 constexpr i64 k_chunk_size = 32768;
 
+// `count` is even.
 inline OPKILN_COLD void copy_bytes(void* to, const void* from, i64 count) {
+  using Unit = u16 __attribute__((aligned(1), may_alias));
   // Volatile keeps this from becoming a call to memcpy, which ops do not link.
-  for (i64 byte = 0; byte < count; ++byte) {
-    static_cast<volatile char*>(to)[byte] = static_cast<const char*>(from)[byte];
+  for (i64 unit = 0; unit < count / 2; ++unit) {
+    static_cast<volatile Unit*>(to)[unit] = static_cast<const Unit*>(from)[unit];
   }
 }
 
 // Runs the last, partial stride in padded buffers, so that every element meets the same code.
 inline OPKILN_COLD Totals run_tail(Loop loop, const void* rule, u32 writes, Item& item, i64 begin) {
-  float buffers[k_max_operands][k_stride];
+  Pair buffers[k_max_operands];
   char* tails[k_max_operands];
   i64 bytes[k_max_operands];
   const i64 count = item.size - begin;
   for (int operand = 0; operand < k_max_operands; ++operand) {
-    static constexpr float k_zeros[k_stride] = {};
     const i64 width = item.formats[operand] == Format::none ? 0 : bytes_of(item.formats[operand]);
     tails[operand] = static_cast<char*>(item.data[operand]) + begin * width;
     bytes[operand] = count * width;
-    item.data[operand] = buffers[operand];
-    copy_bytes(buffers[operand], k_zeros, k_stride * width);
-    copy_bytes(buffers[operand], tails[operand], bytes[operand]);
+    // Elements keep their numbers, on which their random rounding depends.
+    item.data[operand] = reinterpret_cast<void*>(reinterpret_cast<u64>(buffers + operand) - begin * width);
+    buffers[operand].a = buffers[operand].b = 0;
+    copy_bytes(buffers + operand, tails[operand], bytes[operand]);
   }
-  const Totals totals = loop(rule, item, 0, count);
+  const Totals totals = loop(rule, item, begin, item.size);
   for (int operand = 0; operand < k_max_operands; ++operand) {
-    copy_bytes(tails[operand], buffers[operand], (writes >> operand & 1) * bytes[operand]);
+    copy_bytes(tails[operand], buffers + operand, (writes >> operand & 1) * bytes[operand]);
   }
   return totals;
 }
@@ -76,18 +78,26 @@ class Chunks {
   // The number of a tensor's first chunk; one past the last tensor, the number of chunks.
   i64 first(i64 index) const { return m_first[index]; }
 
-  // Calls body(chunk, tensor's index, first element) for every chunk.
+  // Calls body(chunk, tensor's index, first element) for every chunk. With `in_order`, a tensor is
+  // finished before the next is begun.
   template <class Body>
-  void for_each(const Body& body) const {
-    // Waking threads costs more than a few small tensors do.
-    const i64 count = first(m_tensors);
-    const i64 tasks = m_elements > k_chunk_size ? count : 1;
-    m_context.parallel_for(tasks, [&](i64 task, i32 /*thread*/) OPKILN_COLD {
-      for (i64 chunk = task; chunk < count; chunk += tasks) {
-        const i64 index = tensor_of(chunk);
-        body(chunk, index, (chunk - first(index)) * k_chunk_size);
-      }
-    });
+  void for_each(bool in_order, const Body& body) const {
+    const i64 together = in_order ? 1 : m_tensors;
+    for (i64 done = 0; done < m_tensors; done += together) {
+      const i64 begin = first(done);
+      const i64 end = first(done + together);
+      // Waking threads costs more than a few small tensors do.
+      const i64 tasks = m_elements > k_chunk_size ? end - begin : 1;
+      m_context.parallel_for(tasks, [&](i64 task, i32 /*thread*/) OPKILN_COLD {
+        i64 index = tensor_of(begin + task);
+        for (i64 chunk = begin + task; chunk < end; chunk += tasks) {
+          while (first(index + 1) <= chunk) {
+            ++index;
+          }
+          body(chunk, index, (chunk - first(index)) * k_chunk_size);
+        }
+      });
+    }
   }
 
  private:

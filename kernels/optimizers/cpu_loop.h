@@ -2,6 +2,7 @@
 #pragma once
 
 #include "adam_rule.h"
+#include "dither.h"
 #include "simd.h"
 
 namespace opkiln {
@@ -27,9 +28,16 @@ OPKILN_INLINE void prefetch(const T* from) {
   }
 }
 
+// The numbers, within a stride, of the elements in the first vector, and how far those of the
+// second are from them.
+struct InOrder {
+  static constexpr u32 k_lane_gap = 1;
+  static constexpr u32 k_vector_gap = simd::k_lanes;
+};
+
 // A codec moves one stride of an operand. This one knows the operand's type.
 template <class T>
-struct Typed {
+struct Typed : InOrder {
   static OPKILN_INLINE Pair load(const void* data, Format /*format*/, i64 at) {
     const T* from = static_cast<const T*>(data) + at;
     prefetch(from);
@@ -43,7 +51,7 @@ struct Typed {
 };
 
 // Its branches go the same way throughout a tensor, so they cost little.
-struct AnyFormat {
+struct AnyFormat : InOrder {
   static OPKILN_INLINE Pair load(const void* data, Format format, i64 at) {
     if (__builtin_expect(format == Format::float32, 1)) {
       return Typed<float>::load(data, format, at);
@@ -70,6 +78,8 @@ struct AnyFormat {
 // vector and the odd ones as the other needs no shuffle, and rounds both at once.
 struct Interleaved {
   using Halves = u16 __attribute__((ext_vector_type(k_stride)));
+  static constexpr u32 k_lane_gap = 2;
+  static constexpr u32 k_vector_gap = 1;
 
   static OPKILN_INLINE Pair load(const void* data, Format /*format*/, i64 at) {
     const bfloat16* from = static_cast<const bfloat16*>(data) + at;
@@ -92,7 +102,7 @@ struct Interleaved {
   }
 };
 
-// Which operands a loop serves. Those in k_others have the second codec, the rest the first.
+// Which operands and modes a loop serves. Those in k_others have the second codec, the rest the first.
 template <u32 k_operands, class First, u32 k_others = 0, class Second = First>
 struct Layout {
   static constexpr u32 k_present = k_operands;
@@ -109,9 +119,14 @@ struct Strides {
   Format formats[k_max_operands];
   simd::Floats a[k_slots];
   simd::Floats b[k_slots];
+  u32 modes;
+  u32 seed;
 
   OPKILN_INLINE explicit Strides(const Item& item)
-      : data{item.data[k_operand]...}, formats{item.formats[k_operand]...} {}
+      : data{item.data[k_operand]...},
+        formats{item.formats[k_operand]...},
+        modes(item.modes & Rule::k_modes & Layout::k_present),
+        seed((modes & k_dithers) != 0 ? seed_of(item) : 0) {}
 
   template <int k>
   OPKILN_INLINE Pair fetch(i64 at) const {
@@ -140,11 +155,48 @@ struct Strides {
     }
   }
 
+  OPKILN_INLINE void follow_copy(i64 at) {
+    using Codec = typename Layout::template Codec<Operand::copy>;
+    const Format format = formats[Operand::copy];
+    const Pair found = Codec::load(data[Operand::copy], format, at);
+    Pair stored;
+    Codec::store(&stored, format, 0, {a[Operand::p], b[Operand::p]});
+    const Pair expected = Codec::load(&stored, format, 0);
+    a[Operand::p] = found.a == expected.a ? a[Operand::p] : found.a;
+    b[Operand::p] = found.b == expected.b ? b[Operand::p] : found.b;
+  }
+
+  template <int k>
+  OPKILN_INLINE void dither(simd::Floats* x, simd::Words noise) const {
+    if ((k_dithered & Layout::k_present) >> k & 1 && formats[k] == Format::bfloat16) {
+      x[k] = simd::bit_cast<simd::Floats>(dithered(k, simd::bit_cast<simd::Words>(x[k]), noise));
+    }
+  }
+
+  OPKILN_INLINE void dither(i64 at) {
+    using Codec = typename Layout::template Codec<Operand::p>;
+    const simd::Words elements =
+        simd::bit_cast<simd::Words>(simd::lane_numbers()) * Codec::k_lane_gap + static_cast<u32>(at);
+    const simd::Words first = noise_at(seed, elements);
+    const simd::Words second = noise_at(seed, elements + Codec::k_vector_gap);
+    ((dither<k_operand>(a, first), dither<k_operand>(b, second)), ...);
+  }
+
   template <class Step>
   OPKILN_INLINE void apply(const Step& step, i64 at) {
     (load<k_operand>(at), ...);
+    if constexpr ((Rule::k_modes & Layout::k_present & k_follows) != 0) {
+      if ((modes & k_follows) != 0) {
+        follow_copy(at);
+      }
+    }
     step(a);
     step(b);
+    if constexpr ((Rule::k_modes & Layout::k_present & k_dithers) != 0) {
+      if ((modes & k_dithers) != 0) {
+        dither(at);
+      }
+    }
     // The parameter comes last, since it waits for the longest chain of arithmetic.
     ((k_operand > Operand::copy ? store<k_operand>(at) : void()), ...);
     store<Operand::p>(at);
@@ -204,7 +256,7 @@ __attribute__((noinline)) Totals run_adam(Adam::Step<float> step, const Item& it
 }
 
 // Adam's usual cases have loops of their own, with fewer instructions between them and the memory.
-// k_operands are those that the other cases may have.
+// k_operands are the operands and modes that the other cases may have.
 template <u32 k_operands>
 Totals adam_loop(const void* rule, const Item& item, i64 begin, i64 end) {
   constexpr u32 basic = k_p | k_g | k_m | k_v;
@@ -223,11 +275,16 @@ Totals adam_loop(const void* rule, const Item& item, i64 begin, i64 end) {
   const bool is_plain =
       !step.descent.has_l2 && gain >= 0x1p-24F && gain <= 0x1p24F && is_finite(step.rate);
   if (is_plain && present == basic && brain == basic) {
+    if constexpr ((k_operands & k_dithers) != 0) {
+      if ((item.modes & k_dithers) != 0) {
+        return run_adam<Layout<basic | k_dithers, Interleaved>, true>(step, item, begin, end);
+      }
+    }
     return run_adam<Layout<basic, Interleaved>, true>(step, item, begin, end);
   }
   // Offloading: float32 weights here, and a bfloat16 model elsewhere.
   if (is_plain && present == (basic | k_copy) && brain == (k_g | k_copy) && wide == (basic ^ k_g)) {
-    using Offload = Layout<basic | k_copy, Typed<float>, k_g | k_copy, Typed<bfloat16>>;
+    using Offload = Layout<basic | k_copy | (k_operands & k_follows), Typed<float>, k_g | k_copy, Typed<bfloat16>>;
     return run_adam<Offload, true>(step, item, begin, end);
   }
   return run_adam<Layout<k_operands, AnyFormat>, false>(step, item, begin, end);

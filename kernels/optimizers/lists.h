@@ -96,6 +96,7 @@ struct List {
 // The first list gives the others their lengths, sizes and layouts.
 struct Lists {
   List operands[k_max_operands] = {};
+  u32 modes = 0;
 
   i64 size() const { return operands[0].tensors->size; }
 
@@ -108,12 +109,17 @@ struct Lists {
   OPKILN_COLD Item item(i64 index, Scalar step) const {
     Item item;
     item.is_double = false;
+    u32 useful_modes = 0;
     for (int operand = 0; operand < k_max_operands; ++operand) {
       const Tensor* tensor = at(operand, index);
       item.data[operand] = tensor != nullptr ? tensor->data : nullptr;
       item.formats[operand] = tensor != nullptr ? format_of(tensor->dtype) : Format::none;
       item.is_double |= item.formats[operand] == Format::float64;
+      const bool is_dithered = item.formats[operand] == Format::bfloat16 && k_dithered >> operand & 1;
+      useful_modes |= is_dithered ? k_dithers : 0;
     }
+    useful_modes |= item.formats[Operand::copy] != Format::none ? k_follows : 0;
+    item.modes = modes & useful_modes;
     item.size = size_of(*at(0, index));
     item.index = static_cast<i32>(index);
     item.step_is_previous = false;
@@ -161,6 +167,10 @@ inline OPKILN_COLD bool check_tensor(const Context& context, const Lists& lists,
     return refuse(Failure::type, demands.takes_double
                                      ? "must have the dtype float32, float16, bfloat16 or float64"
                                      : "must have the dtype float32, float16 or bfloat16");
+  }
+  if (operand == Operand::p && format == Format::float16 && (lists.modes & k_dithers) != 0) {
+    return refuse(Failure::type,
+                  "has the dtype float16, but stochastic rounding is for bfloat16; use master weights");
   }
   if (tensor->device != demands.device) {
     return refuse(Failure::value, demands.device.is_cuda()

@@ -93,6 +93,7 @@ struct Item {
   i64 size;
   i32 index;
   bool step_is_previous;  // `step` counts finished steps, and will be advanced afterwards.
+  u16 modes;              // k_follows and k_dithers, where they have something to do.
   Scalar step;
 
   OPKILN_RULE double step_number() const { return step.get() + (step_is_previous ? 1 : 0); }
@@ -132,6 +133,14 @@ OPKILN_RULE bool is_finite(double x) { return x - x == 0; }
 
 // Sets of operands, as bits.
 constexpr u32 k_p = 1, k_g = 2, k_copy = 4, k_unscaled = 8, k_m = 16, k_v = 32, k_extra = 64;
+
+// Two ways to treat an optimizer's operands. They are numbered like operands, so that one set says
+// all that a loop must serve.
+// p is the master of `copy`: where it does not round to that, something else wrote `copy`, and wins.
+constexpr u32 k_follows = 128;
+// The bfloat16 operands in k_dithered are rounded up or down at random, as dither.h describes.
+constexpr u32 k_dithers = 256;
+constexpr u32 k_dithered = k_p | k_m | k_v | k_extra;
 
 // The operands of every optimizer. `copy` receives p as it was stored, in its own format.
 struct Operand {

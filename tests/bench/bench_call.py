@@ -1,10 +1,9 @@
 """What a call from Python costs before the op does any work."""
 
 import numpy as np
-import opkiln.torch
+import opkiln
 import torch
 from harness import interleave, report, timed
-from support.optim import gpt2_shapes
 
 SOURCE = """
 #include <opkiln/op.h>
@@ -17,14 +16,6 @@ extern "C" long count(opkiln::TensorList& tensors) { return tensors.size; }
 def compare(case, ours, peer, theirs, repeat, target=None):
     times = interleave({"ours": timed(ours, repeat), peer: timed(theirs, repeat)}, rounds=200)
     report(case, times["ours"], peer, times[peer], target)
-
-
-def adamw_step(module, groups, **options):
-    """As many parameters as GPT-2 has, but tiny, so that only the host's part is left."""
-    params = [torch.nn.Parameter(torch.randn(32)) for _ in gpt2_shapes()]
-    for param in params:
-        param.grad = torch.randn(32)
-    return module.AdamW([{"params": params[i::groups]} for i in range(groups)], **options).step
 
 
 def main():
@@ -52,9 +43,6 @@ def main():
         lambda: torch._foreach_zero_(many),
         2,
     )
-    for groups in (1, 2):
-        ours, theirs = adamw_step(opkiln.torch, groups), adamw_step(torch.optim, groups, fused=True)
-        compare(f"AdamW, 148 tiny tensors, groups: {groups}", ours, "torch fused", theirs, 2, 1)
 
 
 main()

@@ -88,7 +88,7 @@ def test_steps_and_state_follow_torch(place, name, options, dtype):
     ours = make(opkiln.torch, name, options, make_params(place, getattr(torch, dtype)))
     theirs = reference(name, options, range(1, 11))
     assert_alike(train(ours, range(1, 11)), theirs, dtype)
-    assert ours.param_groups[0].keys() == {*theirs.param_groups[0], "master_weights"}
+    assert ours.param_groups[0].keys() == theirs.param_groups[0].keys()
 
 
 @pytest.mark.parametrize("name", ["Lion", "LAMB"])

@@ -2,6 +2,7 @@
 #include <opkiln/op.h>
 
 #include "cpu_chunks.h"
+#include "overlap.h"
 
 using opkiln::Context;
 using opkiln::TensorList;
@@ -18,7 +19,7 @@ extern "C" void step(const Context& context, TensorList& p, const TensorList& g,
                      bool bias_correction = true) {
   using namespace opkiln;
   const Adam rule{{},
-                  {known(lr), known(1), grad_multiplier, weight_decay, adamw},
+                  {known(lr), known(1), grad_multiplier, weight_decay, adamw, {known(0), 0}},
                   {beta1, beta2, eps, bias_correction}};
   const Lists lists{{{"p", &p}, {"g", &g}, {"copy_to", copy_to, true}, {}, {"m", &m}, {"v", &v}}};
   if (!check(context, lists, {{Device::k_cpu, 0}, false, Adam::k_reads, Adam::k_writes}) ||
@@ -28,7 +29,7 @@ extern "C" void step(const Context& context, TensorList& p, const TensorList& g,
   }
   const Chunks chunks(context, lists);
   if (chunks.is_valid()) {
-    chunks.for_each([&](i64 /*chunk*/, i64 index, i64 begin) {
+    chunks.for_each(Overlap::exists(lists, Adam::k_writes), [&](i64 /*chunk*/, i64 index, i64 begin) {
       Item item = lists.item(index, known(static_cast<double>(step)));
       run_chunk(adam_loop < k_p | k_g | k_copy | k_m | k_v >, &rule, Adam::k_writes,
                 Reduction::none, item, begin);

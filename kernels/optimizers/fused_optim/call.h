@@ -2,6 +2,7 @@
 #pragma once
 
 #include "jobs.h"
+#include "overlap.h"
 #include "passes.h"
 
 // Macros, because a kernel is launched by its name.
@@ -35,12 +36,19 @@ constexpr Kernel kernel_of(const char* float_name, const char* double_name) {
 // After the first failure, which the context records, nothing more is read or written.
 class Call {
  public:
-  explicit Call(const Context& context) : m_context(context) {}
+  // With `is_checked`, the caller vouches that lists of these layouts have passed before, and that
+  // their memory is still apart.
+  explicit Call(const Context& context, bool is_checked = false)
+      : m_context(context), m_is_checked(is_checked) {}
 
   void require(bool passed) { m_is_sound = m_is_sound && passed; }
 
   OPKILN_COLD void check(const Kernel& kernel, const Lists& lists) {
-    require(opkiln::check(m_context, lists, {m_context.device, true, kernel.reads, kernel.writes}));
+    if (m_is_sound && !m_is_checked) {
+      const Demands demands{m_context.device, true, kernel.reads, kernel.writes};
+      require(opkiln::check(m_context, lists, demands));
+      m_in_order = goes_ahead() && Overlap::exists(lists, kernel.writes);
+    }
   }
 
   // An optional one-element input, on the call's device or on the CPU.
@@ -55,10 +63,26 @@ class Call {
                                                                      : Numbers{};
   }
 
+  // An optional float64 tensor with two numbers for each of `count` tensors.
+  OPKILN_COLD Totals* totals(const char* name, const Tensor* tensor, i64 count) {
+    if (tensor != nullptr && tensor->dtype != k_float64) {
+      refuse(Failure::type, name, "must have the dtype float64");
+    }
+    return static_cast<Totals*>(numbers(name, tensor, 2 * count).data);
+  }
+
+  OPKILN_COLD Clip clip(const Tensor* norm, double limit) {
+    if (norm != nullptr && !(limit > 0)) {
+      refuse(Failure::value, "max_grad_norm", "must be positive");
+    }
+    return {scalar("_grad_norm", norm, 0), norm != nullptr ? limit : 0};
+  }
+
   OPKILN_COLD Descent descent(double lr, const Tensor* lr_tensor, const Tensor* inv_scale,
-                              double grad_multiplier, double weight_decay, bool decoupled) {
+                              double grad_multiplier, double weight_decay, bool decoupled,
+                              Clip clip = {known(0), 0}) {
     const Descent descent{scalar("lr_tensor", lr_tensor, lr), scalar("inv_scale", inv_scale, 1),
-                          grad_multiplier, weight_decay, decoupled};
+                          grad_multiplier, weight_decay, decoupled, clip};
     require(opkiln::check(m_context, descent));
     return descent;
   }
@@ -82,6 +106,9 @@ class Call {
       return;
     }
     require(check_length(m_context, lists, "steps", *steps));
+    if (m_is_checked) {
+      return;
+    }
     // The host cannot know whether to advance its counters if only the GPU knows whether to skip.
     const bool on_host =
         steps->size > 0 && !(*steps)[0].device.is_cuda() && m_flags.skip.format == Format::none;
@@ -89,6 +116,9 @@ class Call {
       if (accepts("steps", counter, 1, on_host) && on_host && counter.device.is_cuda()) {
         refuse(Failure::value, "steps", "must all be on one device");
       }
+    }
+    if (m_is_sound && Overlap::exists({{{"steps", steps}}}, 1)) {
+      refuse(Failure::value, "steps", "holds one counter twice; give each use a call of its own");
     }
   }
 
@@ -103,7 +133,7 @@ class Call {
       require(totals != nullptr);
     }
     if (m_is_sound) {
-      const Pass pass{m_context, kernel, rule, lists, m_steps, m_flags, totals};
+      const Pass pass{m_context, kernel, rule, lists, m_steps, m_flags, totals, m_in_order};
       require(m_context.device.is_cuda() ? pass.run_on_gpu() : pass.run_on_cpu());
     }
     return totals;
@@ -179,7 +209,9 @@ class Call {
   }
 
   const Context& m_context;
+  bool m_is_checked;
   bool m_is_sound = true;
+  bool m_in_order = false;
   Flags m_flags{known(0), {}};
   Steps m_steps;
 };

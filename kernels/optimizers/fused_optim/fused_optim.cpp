@@ -1,6 +1,6 @@
 // Optimizers and gradient utilities over lists of tensors, for the CPU and for CUDA.
 // docs/optimizers.md explains the arguments that they share. Names with a leading underscore serve
-// other frameworks' interfaces and may change.
+// opkiln.torch or other frameworks' interfaces, and may change.
 #include <opkiln/op.h>
 
 #include "call.h"
@@ -22,7 +22,11 @@ constexpr Kernel k_adam_rollback = OPKILN_KERNEL(AdamRollback);
 constexpr Kernel k_novograd = OPKILN_KERNEL(Novograd);
 constexpr Kernel k_trusted_update = OPKILN_KERNEL(TrustedUpdate);
 
-OPKILN_COLD Lists optimizer_lists(TensorList& p, const TensorList& g, TensorList* copy_to,
+u32 modes(bool follows_copy, bool stochastic) {
+  return (follows_copy ? k_follows : 0) | (stochastic ? k_dithers : 0);
+}
+
+OPKILN_COLD Lists optimizer_lists(u32 modes, TensorList& p, const TensorList& g, TensorList* copy_to,
                                   TensorList* unscaled_to, const List& m, const List& v = {},
                                   const List& extra = {}) {
   return {{{"p", &p},
@@ -31,7 +35,8 @@ OPKILN_COLD Lists optimizer_lists(TensorList& p, const TensorList& g, TensorList
            {"unscaled_to", unscaled_to, true},
            m,
            v,
-           extra}};
+           extra},
+          modes};
 }
 
 }  // namespace
@@ -46,12 +51,12 @@ extern "C" OPKILN_COLD void adam(const Context& context, TensorList& p, const Te
                                  TensorList* steps = nullptr, const Tensor* step_tensor = nullptr,
                                  const Tensor* lr_tensor = nullptr,
                                  const Tensor* inv_scale = nullptr,
-                                 TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr) {
-  Call call(context);
+                                 TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr, const Tensor* _grad_norm = nullptr, double _max_grad_norm = 0.0, bool _follows_copy = false, bool _stochastic = false, bool _is_checked = false) {
+  Call call(context, _is_checked);
   const Lists lists =
-      optimizer_lists(p, g, copy_to, unscaled_to, {"m", &m}, {"v", &v}, {"max_v", max_v});
+      optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to, {"m", &m}, {"v", &v}, {"max_v", max_v});
   const Adam rule{{},
-                  call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, adamw),
+                  call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, adamw, call.clip(_grad_norm, _max_grad_norm)),
                   call.moments(beta1, beta2, eps, bias_correction)};
   call.skip_if(skip);
   call.count_steps(lists, bias_correction, step, step_tensor, steps);
@@ -66,11 +71,12 @@ extern "C" OPKILN_COLD void sgd(const Context& context, TensorList& p, const Ten
                                 bool decoupled = false, double grad_multiplier = 1.0,
                                 TensorList* copy_to = nullptr, const Tensor* lr_tensor = nullptr,
                                 const Tensor* inv_scale = nullptr,
-                                TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr) {
-  Call call(context);
+                                TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr, TensorList* _steps = nullptr, const Tensor* _grad_norm = nullptr, double _max_grad_norm = 0.0, bool _follows_copy = false, bool _stochastic = false, bool _is_checked = false) {
+  Call call(context, _is_checked);
   const bool has_momentum = momentum != 0;
+  const Lists lists = optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to, {"m", has_momentum ? m : nullptr});
   const Sgd rule{
-      {},       call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, decoupled),
+      {},       call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, decoupled, call.clip(_grad_norm, _max_grad_norm)),
       momentum, dampening,
       nesterov, first_step || !has_momentum};
   call.require(check_finite(context, "momentum", momentum) &&
@@ -79,8 +85,8 @@ extern "C" OPKILN_COLD void sgd(const Context& context, TensorList& p, const Ten
     call.refuse(Failure::type, "m", "must be given unless momentum is 0");
   }
   call.skip_if(skip);
-  call.optimize(k_sgd, &rule,
-                optimizer_lists(p, g, copy_to, unscaled_to, {"m", has_momentum ? m : nullptr}));
+  call.count_steps(lists, _stochastic, 0, nullptr, _steps);
+  call.optimize(k_sgd, &rule, lists);
 }
 
 /// One Lion step, in place.
@@ -91,16 +97,18 @@ extern "C" OPKILN_COLD void lion(const Context& context, TensorList& p, const Te
                                  const Tensor* lr_tensor = nullptr,
                                  const Tensor* inv_scale = nullptr,
                                  TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr,
-                                 double _sign_of_zero = 0.0) {
-  Call call(context);
+                                 double _sign_of_zero = 0.0, TensorList* _steps = nullptr, const Tensor* _grad_norm = nullptr, double _max_grad_norm = 0.0, bool _follows_copy = false, bool _stochastic = false, bool _is_checked = false) {
+  Call call(context, _is_checked);
+  const Lists lists = optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to, {"m", &m});
   const Lion rule{{},
-                  call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, true),
+                  call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, true, call.clip(_grad_norm, _max_grad_norm)),
                   beta1,
                   beta2,
                   _sign_of_zero};
   call.require(check_fraction(context, "beta1", beta1) && check_fraction(context, "beta2", beta2));
   call.skip_if(skip);
-  call.optimize(k_lion, &rule, optimizer_lists(p, g, copy_to, unscaled_to, {"m", &m}));
+  call.count_steps(lists, _stochastic, 0, nullptr, _steps);
+  call.optimize(k_lion, &rule, lists);
 }
 
 /// One Adagrad step, in place. v is the sum of squared gradients. Only lr_decay needs the step.
@@ -110,12 +118,12 @@ extern "C" OPKILN_COLD void adagrad(
     bool decoupled = false, double grad_multiplier = 1.0, TensorList* copy_to = nullptr,
     TensorList* steps = nullptr, const Tensor* step_tensor = nullptr,
     const Tensor* lr_tensor = nullptr, const Tensor* inv_scale = nullptr,
-    TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr, bool _decay_only_sum = false) {
-  Call call(context);
-  const Lists lists = optimizer_lists(p, g, copy_to, unscaled_to, {}, {"v", &v});
+    TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr, bool _decay_only_sum = false, const Tensor* _grad_norm = nullptr, double _max_grad_norm = 0.0, bool _follows_copy = false, bool _stochastic = false, bool _is_checked = false) {
+  Call call(context, _is_checked);
+  const Lists lists = optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to, {}, {"v", &v});
   const Adagrad rule{
       {},
-      call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, decoupled),
+      call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, decoupled, call.clip(_grad_norm, _max_grad_norm)),
       eps,
       lr_decay,
       _decay_only_sum};
@@ -141,10 +149,11 @@ extern "C" OPKILN_COLD void lamb(
     TensorList* steps = nullptr, const Tensor* step_tensor = nullptr,
     const Tensor* lr_tensor = nullptr, const Tensor* inv_scale = nullptr,
     TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr, Tensor* found_inf = nullptr,
-    TensorList* _update_to = nullptr, bool _eps_inside_sqrt = false) {
-  Call call(context);
+    TensorList* _update_to = nullptr, bool _eps_inside_sqrt = false, Tensor* _squares_to = nullptr, const Tensor* _squares = nullptr, bool _follows_copy = false, bool _stochastic = false, bool _is_checked = false) {
+  // For shards, a call with _squares_to only measures. The next gets the sums over all shards.
+  Call call(context, _is_checked);
   const Lists lists =
-      optimizer_lists(p, g, copy_to, unscaled_to, {"m", &m}, {"v", &v}, {"_update_to", _update_to});
+      optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to, {"m", &m}, {"v", &v}, {"_update_to", _update_to});
   LambNorms rule{{{},
                   call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, adamw),
                   call.moments(beta1, beta2, eps, bias_correction),
@@ -155,15 +164,21 @@ extern "C" OPKILN_COLD void lamb(
                   {},
                   {nullptr, min_ratio, max_ratio}}};
   const Numbers ratios_out = call.numbers("ratios", ratios, p.size);
+  Totals* const squares_out = call.totals("_squares_to", _squares_to, p.size);
+  const Totals* squares = call.totals("_squares", _squares, p.size);
   call.skip_if(skip);
   call.report_to(found_inf);
   call.count_steps(lists, bias_correction, step, step_tensor, steps);
   call.check(k_lamb, lists);
   const bool adapts = always_adapt || weight_decay != 0;
-  if (adapts || found_inf != nullptr) {
-    const Totals* squares = call.run(k_lamb_norms, &rule, lists);
-    rule.trust.squares = adapts ? squares : nullptr;
+  if (_squares == nullptr && (adapts || found_inf != nullptr || _squares_to != nullptr)) {
+    squares = call.run(k_lamb_norms, &rule, lists);
   }
+  if (_squares_to != nullptr) {
+    call.run(OPKILN_JOB(CopyTotals, squares, squares_out), p.size);
+    return;
+  }
+  rule.trust.squares = adapts ? squares : nullptr;
   call.run(k_lamb, static_cast<const Lamb*>(&rule), lists);
   call.run(OPKILN_JOB(WriteRatios, call.skip(), rule.trust, ratios_out),
            ratios_out.exist() ? p.size : 0);
@@ -174,8 +189,8 @@ extern "C" OPKILN_COLD void lamb(
 /// Sets found_inf to 1 if a norm is not finite. The result does not vary from run to run.
 extern "C" OPKILN_COLD void l2norm(const Context& context, const TensorList& x, Tensor& total,
                                    Tensor* each = nullptr, const Tensor* inv_scale = nullptr,
-                                   Tensor* found_inf = nullptr) {
-  Call call(context);
+                                   Tensor* found_inf = nullptr, bool _is_checked = false) {
+  Call call(context, _is_checked);
   const Lists lists{{{"x", &x}}};
   const Squares rule{{call.scalar("inv_scale", inv_scale, 1)}};
   const Numbers total_out = call.numbers("total", &total);
@@ -213,7 +228,7 @@ extern "C" OPKILN_COLD void _adam_rollback(const Context& context, TensorList& p
                                            long step, double lr, double beta1, double beta2,
                                            double eps, double weight_decay) {
   Call call(context);
-  const Lists lists = optimizer_lists(p, g, nullptr, nullptr, {"m", &m}, {"v", &v});
+  const Lists lists = optimizer_lists(0, p, g, nullptr, nullptr, {"m", &m}, {"v", &v});
   const AdamRollback rule{{},
                           {{},
                            call.descent(lr, nullptr, nullptr, 1, weight_decay, true),
@@ -223,14 +238,15 @@ extern "C" OPKILN_COLD void _adam_rollback(const Context& context, TensorList& p
 }
 
 /// One NovoGrad step. norms holds each tensor's running L2 norm, or with use_largest its running
-/// largest magnitude. Unless decoupled, weight decay goes into the moment.
+/// largest magnitude. Unless decoupled, weight decay goes into the moment. For shards, the first
+/// column of measured has each whole gradient's sum of squares, or its largest magnitude.
 extern "C" OPKILN_COLD void _novograd(const Context& context, TensorList& p, const TensorList& g,
                                       TensorList& m, Tensor& norms, long step, double lr,
                                       double beta1, double beta2, double eps, double weight_decay,
                                       bool bias_correction, bool grad_averaging, bool decoupled,
-                                      bool use_largest, Tensor* found_inf = nullptr) {
+                                      bool use_largest, Tensor* found_inf = nullptr, const Tensor* measured = nullptr) {
   Call call(context);
-  const Lists lists = optimizer_lists(p, g, nullptr, nullptr, {"m", &m});
+  const Lists lists = optimizer_lists(0, p, g, nullptr, nullptr, {"m", &m});
   const Novograd rule{{},
                       call.descent(lr, nullptr, nullptr, 1, weight_decay, decoupled),
                       call.moments(beta1, beta2, eps, bias_correction),
@@ -242,8 +258,11 @@ extern "C" OPKILN_COLD void _novograd(const Context& context, TensorList& p, con
   const Squares squares{{known(1)}};
   const Largest largest{{known(1)}};
   const Lists gradients{{{"g", &g}}};
-  const Totals* measures = use_largest ? call.run(k_largest, &largest, gradients)
-                                       : call.run(k_squares, &squares, gradients);
+  const Totals* measures = call.totals("measured", measured, p.size);
+  if (measured == nullptr) {
+    measures = use_largest ? call.run(k_largest, &largest, gradients)
+                           : call.run(k_squares, &squares, gradients);
+  }
   call.run(OPKILN_JOB(BlendNorms, measures, rule.norms, beta2, use_largest), p.size);
   call.run(k_novograd, &rule, lists);
 }
@@ -257,7 +276,7 @@ extern "C" OPKILN_COLD void _lamb_stage1(const Context& context, TensorList& p, 
                                          double max_grad_norm) {
   Call call(context);
   const Lists lists =
-      optimizer_lists(p, g, nullptr, nullptr, {"m", &m}, {"v", &v}, {"update", &update});
+      optimizer_lists(0, p, g, nullptr, nullptr, {"m", &m}, {"v", &v}, {"update", &update});
   const Lamb rule{{},
                   call.descent(0, nullptr, nullptr, 1, 0, true),
                   call.moments(beta1, beta2, eps, true),

@@ -36,6 +36,13 @@ struct WriteNorms {
   }
 };
 
+struct CopyTotals {
+  const Totals* from;
+  Totals* to;
+
+  OPKILN_RULE void operator()(i64 index) const { to[index] = from[index]; }
+};
+
 struct WriteRatios {
   Scalar skip;
   Trust trust;

@@ -1,5 +1,6 @@
 // One kernel applies any rule to a batch of tensors. It chooses dtypes at run time: the choice is
 // the same throughout a block and hides behind the memory traffic, and there is little to compile.
+#include "dither.h"
 #include "jobs.h"
 #include "tile.cuh"
 
@@ -21,6 +22,7 @@ struct Share {
   typename Rule::template Step<S> step;
   i64 begin;
   int size;
+  u32 seed;
   bool is_skipped;
   bool is_aligned;
   bool has_16_bits;
@@ -44,6 +46,7 @@ struct Share {
       has_16_bits |= bytes_of(item.formats[operand]) == 2;
     }
     is_aligned = address_bits % k_pack_bytes == 0;
+    seed = (item.modes & Rule::k_modes & k_dithers) != 0 ? seed_of(item) : 0;
     step = rule.template prepare<S>(item);
   }
 };
@@ -52,13 +55,32 @@ template <class Rule, class S, class Mover>
 OPKILN_DEVICE void update_tile(const Share<Rule, S>& share, const Item& item, const Mover& mover,
                                S (&totals)[2]) {
   Tile<S> tile = {};
-  mover.load(item, Rule::k_reads, tile);
+  const u32 modes = item.modes & Rule::k_modes;
+  mover.load(item, Rule::k_reads | ((modes & k_follows) != 0 ? k_copy : 0), tile);
+  if ((modes & k_follows) != 0) {
+#pragma unroll
+    for (int i = 0; i < Tile<S>::k_width; ++i) {
+      S* const x = tile.x[i];
+      const bool agrees = rounded_to(item.formats[Operand::copy], x[Operand::p]) == x[Operand::copy];
+      x[Operand::p] = agrees ? x[Operand::p] : x[Operand::copy];
+    }
+  }
 #pragma unroll
   for (int i = 0; i < Tile<S>::k_width; ++i) {
     S* const x = tile.x[i];
     share.step(x);
     totals[0] = combine(Rule::k_reduction, totals[0], mover.holds(i) ? x[k_first_term] : S(0));
     totals[1] = combine(Rule::k_reduction, totals[1], mover.holds(i) ? x[k_second_term] : S(0));
+  }
+  if ((modes & k_dithers) != 0) {
+#pragma unroll
+    for (int i = 0; i < Tile<S>::k_width; ++i) {
+      const u32 noise = noise_at(share.seed, mover.element(i));
+#pragma unroll
+      for (int operand = 0; operand < k_max_operands; ++operand) {
+        tile.x[i][operand] = dithered(item, operand, tile.x[i][operand], noise);
+      }
+    }
   }
   mover.store(item, Rule::k_writes & ~k_copy, tile);
   if ((Rule::k_writes & k_copy) != 0 && item.formats[Operand::copy] != Format::none) {

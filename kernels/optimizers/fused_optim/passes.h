@@ -75,6 +75,14 @@ inline OPKILN_COLD void store_double(const Item& item, int operand, i64 at, doub
   }
 }
 
+// The value as an operand of that format holds it.
+inline OPKILN_COLD double as_stored(Item item, int operand, double value) {
+  double room = 0;
+  item.data[operand] = &room;
+  store_double(item, operand, 0, value);
+  return load_double(item, operand, 0);
+}
+
 // For float64, which is for checking results more than for speed.
 template <class Rule>
 OPKILN_COLD Totals double_loop(const void* rule, const Item& item, i64 begin, i64 end) {
@@ -85,8 +93,15 @@ OPKILN_COLD Totals double_loop(const void* rule, const Item& item, i64 begin, i6
     for (int slot = 0; slot < k_slots; ++slot) {
       x[slot] = Rule::k_reads >> slot & 1 ? load_double(item, slot, at) : 0;
     }
+    if ((item.modes & Rule::k_modes & k_follows) != 0) {
+      const double found = load_double(item, Operand::copy, at);
+      x[Operand::p] = found == as_stored(item, Operand::copy, x[Operand::p]) ? x[Operand::p] : found;
+    }
     step(x);
     for (int operand = 0; operand < k_max_operands; ++operand) {
+      if ((item.modes & Rule::k_modes & k_dithers) != 0) {
+        x[operand] = dithered(item, operand, x[operand], noise_at(seed_of(item), u32(at)));
+      }
       if (Rule::k_writes >> operand & 1 && item.formats[operand] != Format::none) {
         store_double(item, operand, at,
                      operand == Operand::copy ? load_double(item, Operand::p, at) : x[operand]);
@@ -106,6 +121,7 @@ struct Pass {
   const Steps& steps;
   const Flags& flags;
   Totals* totals;  // If the rule sums: room for each tensor's, and last for all together.
+  bool in_order;   // Each tensor is finished before the next is begun.
 
   OPKILN_COLD Item item(i64 index) const {
     const bool counts = steps.finished != nullptr;
@@ -125,7 +141,7 @@ struct Pass {
     if (partials == nullptr) {
       return false;
     }
-    chunks.for_each([&](i64 chunk, i64 index, i64 begin) {
+    chunks.for_each(in_order, [&](i64 chunk, i64 index, i64 begin) {
       Item mine = item(index);
       partials[chunk] = mine.is_double ? kernel.loops[1](rule, mine, begin, chunk_end(mine, begin))
                                        : run_chunk(kernel.loops[0], rule, kernel.writes,
@@ -176,7 +192,7 @@ struct Pass {
       if (next.size == 0) {
         continue;
       }
-      const bool fits = batch.count == 0 || (batch.count < Batch::k_capacity &&
+      const bool fits = batch.count == 0 || (!in_order && batch.count < Batch::k_capacity &&
                                              next.is_double == batch.items[0].is_double);
       if (!fits && !flush(batch)) {
         return false;

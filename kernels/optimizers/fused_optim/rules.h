@@ -9,6 +9,7 @@ namespace opkiln {
 template <u32 k_state>
 struct Optimizer : Operand {
   static constexpr u32 k_reads = k_p | k_g | k_state;
+  static constexpr u32 k_modes = k_follows | k_dithers;
   static constexpr u32 k_writes = k_p | k_copy | k_unscaled | k_state;
   static constexpr Reduction k_reduction = Reduction::none;
 };
@@ -139,8 +140,8 @@ struct Lamb : Optimizer<k_m | k_v> {
     OPKILN_RULE void operator()(V* x) const {
       const V gradient = descent.gradient(x);
       x[m] = first(x[m], gradient);
-      x[v] = second(x[v], gradient * gradient);
-      const V spread = root(x[v] * second_gain + inner_eps) + outer_eps;
+      x[v] = second.of_square(x[v], gradient);
+      const V spread = root(x[v] + inner_eps) * second_gain + outer_eps;
       x[extra] = x[m] * first_gain / spread + x[p] * decay;
       x[k_first_term] = x[p] * x[p];
       x[k_second_term] = x[extra] * x[extra];
@@ -153,6 +154,7 @@ struct Lamb : Optimizer<k_m | k_v> {
     const double step = item.step_number();
     const double norm = grad_norm.get();
     const double decay = decays.exist() ? decays.get(item.index) : descent.weight_decay;
+    const double correction = moments.correction(moments.beta2, step);
     Descent::Step<S> clipped = descent.prepare<S>(0);
     clipped.multiplier *= S(norm > max_grad_norm ? max_grad_norm / norm : 1);
     return {clipped,
@@ -160,8 +162,8 @@ struct Lamb : Optimizer<k_m | k_v> {
             average<S>(moments.beta2),
             S(descent.lr.get() * trust.ratio(item.index)),
             S(1 / moments.correction(moments.beta1, step)),
-            S(1 / moments.correction(moments.beta2, step)),
-            S(eps_inside_sqrt ? moments.eps : 0),
+            S(1 / root(correction)),
+            S(eps_inside_sqrt ? moments.eps * correction : 0),
             S(eps_inside_sqrt ? 0 : moments.eps),
             S(descent.decoupled ? decay : 0)};
   }
@@ -170,6 +172,7 @@ struct Lamb : Optimizer<k_m | k_v> {
 // LAMB's first pass. It writes nothing and the second pass computes the update again, which moves
 // about as many bytes as storing it would, needs no buffer and loses no precision.
 struct LambNorms : Lamb {
+  static constexpr u32 k_modes = k_follows;
   static constexpr u32 k_writes = 0;
   static constexpr Reduction k_reduction = Reduction::sum;
 };
@@ -177,6 +180,7 @@ struct LambNorms : Lamb {
 // The second half of LAMB for callers that bring the update, in g's place, and both norms.
 struct TrustedUpdate : Operand {
   static constexpr u32 k_reads = k_p | k_g;
+  static constexpr u32 k_modes = 0;
   static constexpr u32 k_writes = k_p;
   static constexpr Reduction k_reduction = Reduction::none;
 
@@ -206,6 +210,7 @@ struct TrustedUpdate : Operand {
 // Undoes an AdamW step, given its gradient.
 struct AdamRollback : Operand {
   static constexpr u32 k_reads = k_p | k_g | k_m | k_v;
+  static constexpr u32 k_modes = 0;
   static constexpr u32 k_writes = k_p | k_m | k_v;
   static constexpr Reduction k_reduction = Reduction::none;
 
@@ -221,7 +226,7 @@ struct AdamRollback : Operand {
       x[p] = before * S(0) == 0 ? before : V(0);
       x[m] = (x[m] - x[g] * adam.first.new_share) / adam.first.old_share;
       // Rounding may leave a sum of squares just under zero, and its root would be NaN.
-      const V squares = (x[v] - x[g] * x[g] * adam.second.new_share) / adam.second.old_share;
+      const V squares = (x[v] - x[g] * adam.second.new_share * x[g]) / adam.second.old_share;
       x[v] = squares < 0 ? V(0) : squares;
     }
   };
@@ -235,6 +240,7 @@ struct AdamRollback : Operand {
 // The second moment is one running norm for each tensor.
 struct Novograd : Operand {
   static constexpr u32 k_reads = k_p | k_g | k_m;
+  static constexpr u32 k_modes = 0;
   static constexpr u32 k_writes = k_p | k_m;
   static constexpr Reduction k_reduction = Reduction::none;
 
@@ -275,6 +281,7 @@ struct Novograd : Operand {
 struct Axpby {
   enum Index { in_x, in_y, out = Operand::m };
   static constexpr u32 k_reads = 1U << in_x | 1U << in_y;
+  static constexpr u32 k_modes = 0;
   static constexpr u32 k_writes = 1U << out;
   static constexpr Reduction k_reduction = Reduction::check;
 
@@ -305,6 +312,7 @@ struct Axpby {
 template <Reduction k_kind>
 struct Measure {
   static constexpr u32 k_reads = 1;
+  static constexpr u32 k_modes = 0;
   static constexpr u32 k_writes = 0;
   static constexpr Reduction k_reduction = k_kind;
 

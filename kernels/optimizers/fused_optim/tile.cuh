@@ -37,6 +37,7 @@ struct Elements {
   int left;
 
   OPKILN_DEVICE bool holds(int i) const { return i * k_block_threads < left; }
+  OPKILN_DEVICE u32 element(int i) const { return u32(first) + i * k_block_threads; }
 
   static OPKILN_DEVICE S widen(double value) { return S(value); }
   static OPKILN_DEVICE S widen(float value) { return value; }
@@ -95,6 +96,7 @@ struct Packs {
   int gap;    // In packs, to its other four: 1 if some operand is 16-bit, else a warp's width.
 
   OPKILN_DEVICE bool holds(int /*i*/) const { return true; }
+  OPKILN_DEVICE u32 element(int i) const { return u32(first) + i / 4 * 4 * gap + i % 4; }
 
   OPKILN_DEVICE Raw* first_pack(const Item& item, int operand) const {
     const int shift = item.formats[operand] == Format::float32 ? 2 : 3;

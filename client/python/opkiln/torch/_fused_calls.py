@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._support import HAS_CUSTOM_OPS, built_in, is_compiling, is_fx_tracing, is_zero_tensor
+from ._support import HAS_CUSTOM_OPS, built_in, has_dispatch_mode, is_compiling, is_zero_tensor
 
 # A zero gradient changes nothing in these, so a sparse one means the same as its dense form.
 _TAKE_SPARSE = ("sgd", "adagrad", "l2norm")
+# Tensors with a row for each position of the lists.
+_BY_POSITION = ("_squares", "_squares_to")
 
 
 class Call(NamedTuple):
@@ -27,6 +30,27 @@ def _invoke(call: Call, **overrides: Tensor) -> None:
     getattr(built_in("fused_optim"), call.function)(**call.written, **read, **call.options)
 
 
+def _model_of(leader: Tensor) -> Tensor:
+    """A dense layout that is the leader's own, if it has one."""
+    if leader.layout == torch.strided:
+        return torch.empty_like(leader, device="meta")
+    return torch.empty(leader.shape, device="meta")
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    return tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor)
+
+
+def needs_copies(row: list[Tensor]) -> bool:
+    """Whether the op would refuse the tensors of one position for their form."""
+    if any(it.layout != torch.strided or it.is_complex() or _is_lazy(it) for it in row):
+        return True
+    if all(tensor.is_contiguous() for tensor in row):
+        return False
+    strides = _model_of(row[0]).stride()
+    return any(tensor.stride() != strides for tensor in row)
+
+
 def _flat_form(tensor: Tensor, model: Tensor, is_written: bool) -> Tensor:
     """The tensor itself if it is dense and ordered like the model, else a copy that is."""
     if tensor.layout != torch.strided:
@@ -34,8 +58,7 @@ def _flat_form(tensor: Tensor, model: Tensor, is_written: bool) -> Tensor:
     repeats = any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride()))
     if tensor.shape != model.shape or (is_written and repeats):
         return tensor  # The op says what is wrong with it.
-    is_lazy = tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor)
-    if tensor.stride() == model.stride() and not is_lazy:
+    if tensor.stride() == model.stride() and not _is_lazy(tensor):
         return tensor
     return torch.empty_like(model, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
@@ -44,26 +67,42 @@ def _flattened(call: Call) -> tuple[Call, list[tuple[Tensor, Tensor]]]:
     """A call whose tensors the op takes, and the (tensor, stand-in) pairs to copy back after it."""
     if call.function not in _TAKE_SPARSE and any(g.layout != torch.strided for g in call.read["g"]):
         raise RuntimeError(f"{call.function} does not support sparse gradients; SGD and Adagrad do")
-    leaders = call.written["p"] if "p" in call.written else call.read["x"]
-    models = [
-        torch.empty_like(leader, device="meta")
-        if leader.layout == torch.strided
-        else torch.empty(leader.shape, device="meta")
-        for leader in leaders
+    written, read = (
+        {name: list(value) if isinstance(value, list) else value for name, value in part.items()}
+        for part in (call.written, call.read)
+    )
+    lists = [
+        (value, part is written)
+        for part in (written, read)
+        for name, value in part.items()
+        if isinstance(value, list) and not name.endswith("steps")
     ]
-    stand_ins: list[tuple[Tensor, Tensor]] = []
-
-    def convert(name: str, value: Any, is_written: bool) -> Any:
-        if not isinstance(value, list) or name == "steps":
-            return value
-        forms = [_flat_form(tensor, model, is_written) for tensor, model in zip(value, models)]
-        if is_written:
-            stand_ins.extend(pair for pair in zip(value, forms) if pair[0] is not pair[1])
-        return [torch.view_as_real(form) if form.is_complex() else form for form in forms]
-
-    written = {name: convert(name, value, True) for name, value in call.written.items()}
-    read = {name: convert(name, value, False) for name, value in call.read.items()}
+    stand_ins = []
+    for index, row in enumerate(zip(*(tensors for tensors, _ in lists))):
+        if needs_copies(list(row)):
+            model = _model_of(row[0])
+            for tensor, (tensors, is_written) in zip(row, lists):
+                form = _flat_form(tensor, model, is_written)
+                stand_ins += [(tensor, form)] if is_written and form is not tensor else []
+                tensors[index] = torch.view_as_real(form) if form.is_complex() else form
     return call._replace(written=written, read=read), stand_ins
+
+
+def _position(call: Call, index: int) -> Call:
+    written, read = (
+        {
+            name: value[index : index + 1] if isinstance(value, list) or name in _BY_POSITION else value
+            for name, value in part.items()
+        }
+        for part in (call.written, call.read)
+    )
+    return call._replace(written=written, read=read)
+
+
+@functools.lru_cache(maxsize=None)
+def _only_checking() -> Tensor:
+    """A call that is told to skip is checked like any other."""
+    return torch.ones((), dtype=torch.int32, device="cpu")
 
 
 def _run(call: Call, **overrides: Tensor) -> None:
@@ -71,9 +110,16 @@ def _run(call: Call, **overrides: Tensor) -> None:
     try:
         return _invoke(call, **overrides)
     except (TypeError, ValueError):
+        if not isinstance(call.read["g" if "g" in call.read else "x"], list):
+            raise  # A plan's columns are in the op's form, so the fault is elsewhere.
         flat, stand_ins = _flattened(call)
-    _invoke(flat, **overrides)
-    if not overrides:
+    if overrides or not stand_ins:
+        return _invoke(flat, **overrides)
+    _invoke(flat, skip=_only_checking())
+    # Two tensors that share memory would each get a copy, and one update would be lost.
+    for index in range(len(call.read["g"])):
+        flat, stand_ins = _flattened(_position(call, index))
+        _invoke(flat)
         for tensor, stand_in in stand_ins:
             is_dense = tensor.layout == torch.strided
             tensor.copy_(stand_in if is_dense else stand_in.sparse_mask(tensor.coalesce()))
@@ -119,12 +165,13 @@ if HAS_CUSTOM_OPS:
     )
 
 
-def _is_recorded() -> bool:
-    return HAS_CUSTOM_OPS and (is_compiling() or is_fx_tracing())
+def is_recorded() -> bool:
+    """Whether something must see the step as an operator: a compiler, a tracer or fake tensors."""
+    return HAS_CUSTOM_OPS and (is_compiling() or has_dispatch_mode())
 
 
 def run(call: Call) -> None:
-    if _is_recorded():
+    if is_recorded():
         options = " ".join(call.options.keys()), list(call.options.values())
         torch.ops.opkiln.fused_optim(
             call.function, *_pack(call.written), *_pack(call.read), *options
@@ -135,11 +182,8 @@ def run(call: Call) -> None:
 
 def run_all(calls: list[Call]) -> None:
     """Runs optimizer steps. If one of them would be refused, none has written anything."""
-    if len(calls) > 1 and not _is_recorded():
-        # A skipped call is checked like any other. The longest goes first, and so is checked once.
-        calls = sorted(calls, key=lambda call: -len(call.read["g"]))
-        skip = torch.ones((), dtype=torch.int32, device="cpu")
+    if len(calls) > 1 and not is_recorded():
         for call in calls[1:]:
-            _run(call, skip=skip)
+            _run(call, skip=_only_checking())
     for call in calls:
         run(call)

@@ -1,60 +1,25 @@
-"""What the optimizers share: grouping, state, master weights, loss scaling and checkpoints."""
+"""What the optimizers share: state, master weights, clipping, loss scaling and checkpoints."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Dict, Iterable, NamedTuple, Tuple, Union
+from typing import Any, Callable, Iterable, Tuple, Union
 
 import torch
 from torch import Tensor
 
-from ._fused_calls import Call, run_all
+from ._buckets import MASTER, NARROW, Bucket, Group, Kind, Needs, sort_into_kinds
+from ._fused_calls import Call, is_recorded, run, run_all
+from ._plan import Plan
+from ._shards import local, local_grad, total_norm
 from ._support import is_capturing, is_compiling
 
-Group = Dict[str, Any]
 Params = Union[Iterable[Tensor], Iterable[Group], Iterable[Tuple[str, Tensor]]]
 Rate = Union[float, Tensor]
 
-_MASTER = "master_param"
-_NARROW = (torch.float16, torch.bfloat16)
-
-
-class Bucket(NamedTuple):
-    """Parameters of one group and device that have gradients, and all have masters or none."""
-
-    group: Group
-    device: torch.device
-    has_masters: bool
-    params: list[Tensor]
-    grads: list[Tensor]
-
-    def only(self, indices: list[int]) -> Bucket:
-        params, grads = [self.params[i] for i in indices], [self.grads[i] for i in indices]
-        return Bucket(self.group, self.device, self.has_masters, params, grads)
-
 
 def _has_master(group: Group, param: Tensor) -> bool:
-    return bool(group["master_weights"]) and param.dtype in _NARROW
-
-
-def _buckets_of(group: Group) -> list[Bucket]:
-    """A step on a GPU is bound by the host, so the usual group passes in a few tight loops."""
-    params = group["params"]
-    grads = [param.grad for param in params]
-    if [grad for grad in grads if grad is None]:
-        params = [param for param, grad in zip(params, grads) if grad is not None]
-        grads = [grad for grad in grads if grad is not None]
-    if not params:
-        return []
-    whole = Bucket(group, params[0].device, _has_master(group, params[0]), params, grads)
-    if len({param.device for param in params}) == 1 and (
-        not group["master_weights"] or len({param.dtype in _NARROW for param in params}) == 1
-    ):
-        return [whole]
-    kinds: dict[tuple[torch.device, bool], list[int]] = {}
-    for index, param in enumerate(params):
-        kinds.setdefault((param.device, _has_master(group, param)), []).append(index)
-    return [Bucket(group, *kind, params, grads).only(indices) for kind, indices in kinds.items()]
+    return bool(group.get("master_weights")) and param.dtype in NARROW
 
 
 def _dense(state: Tensor) -> Tensor:
@@ -64,19 +29,6 @@ def _dense(state: Tensor) -> Tensor:
 
 def _new_step(count: float, device: torch.device | str) -> Tensor:
     return torch.full((), count, dtype=torch.float32, device=device)
-
-
-def _counts_on_gpu(bucket: Bucket, may_skip: bool) -> bool:
-    """As in torch, counters stay on the host unless only the GPU can know when they advance."""
-    if bucket.device.type != "cuda":
-        return False
-    if may_skip or bucket.group.get("capturable") or bucket.group.get("fused"):
-        return True
-    if not is_compiling() and is_capturing():
-        # A replay would repeat the number of the step that was captured.
-        option = "capturable" if "capturable" in bucket.group else "fused"
-        raise RuntimeError(f"pass {option}=True to capture this optimizer in a CUDA graph")
-    return False
 
 
 def _check_options(options: Group) -> None:
@@ -91,6 +43,11 @@ def _check_options(options: Group) -> None:
         raise ValueError(f"betas is {betas}, but must be two numbers, at least 0 and less than 1")
     if options.get("differentiable"):
         raise ValueError("a fused step is not differentiable; use the class in torch.optim")
+    if options.get("dampening", 0) != options.get("dampening", 0):
+        raise ValueError("dampening is nan, but must be a number")
+    limit = options["max_grad_norm"]
+    if limit is not None and not limit > 0:
+        raise ValueError(f"max_grad_norm is {limit}, but must be positive or None")
 
 
 def quiet_state_cast(is_undone: bool) -> Any:
@@ -100,42 +57,186 @@ def quiet_state_cast(is_undone: bool) -> Any:
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """A subclass turns each bucket of parameters into a call of fused_optim."""
+    """A subclass turns each bucket of parameters into a call of fused_optim.
 
-    # GradScaler then leaves unscaling and skipping to step(), which needs no synchronisation.
-    # Before torch 2 it did so through another protocol.
-    _step_supports_amp_scaling = not torch.__version__.startswith("1.")
+    Those that stand in for a class of torch's also derive from it, but skip its constructor.
+    """
+
+    grad_norm: Tensor | None = None
+    """The norm of all gradients at the last step that had a `max_grad_norm`, before clipping."""
+
     _counts_steps = False
-    _masters_may_be_stale = False
+    _starts_apart = False
+    _step_supports_amp_scaling = False
+    _plan: Plan | None = None
+    # Our options, for groups that do not name their own. They stay out of `defaults`, and so out of
+    # checkpoints: torch.distributed.checkpoint refuses one that lacks any key of the groups.
+    _own_defaults: Group = {"max_grad_norm": None, "stochastic_rounding": False}  # noqa: RUF012
 
-    def __init__(self, params: Params, **defaults: Any) -> None:
-        _check_options(defaults)
-        super().__init__(params, defaults)
+    def __init__(
+        self,
+        params: Params,
+        defaults: Group,
+        fused: bool | None,
+        master_weights: bool,
+        max_grad_norm: float | None,
+        stochastic_rounding: bool,
+    ) -> None:
+        own = {"max_grad_norm": max_grad_norm, "stochastic_rounding": stochastic_rounding}
+        own["fused"] = fused
+        _check_options({**own, **defaults})
+        masters = {"master_weights": True} if master_weights else {}
+        torch.optim.Optimizer.__init__(self, params, {**defaults, **masters})
+        self._own_defaults = own
+        # GradScaler then leaves unscaling and skipping to step(), which needs no synchronisation.
+        # Before torch 2 it did so through another protocol.
+        self._step_supports_amp_scaling = bool(fused) and not torch.__version__.startswith("1.")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        groups = [{**self._own_defaults, **self.defaults, **group} for group in self.param_groups]
+        needs = [self._needs(options) for options in groups]
         with torch.no_grad():
-            if self._masters_may_be_stale:
-                self._follow_params()
-            self._step([each for group in self.param_groups for each in _buckets_of(group)])
+            if is_recorded() or is_compiling():
+                self._step(groups, needs, None)
+            else:
+                # A step that fails leaves no plan.
+                plan, self._plan = self._plan, None
+                if plan is None or not self._step(groups, needs, plan):
+                    self._step(groups, needs, None)
+                    plan = Plan(self.param_groups, self.state, needs)
+                self._plan = plan
         return loss
 
-    def _step(self, buckets: list[Bucket]) -> None:
-        run_all([self._call(bucket) for bucket in buckets])
+    def _state_arguments(self, options: Group) -> dict[str, str]:
+        """Maps the arguments of the op's function to the keys of the state that they take."""
+        raise NotImplementedError
 
     def _call(self, bucket: Bucket) -> Call:
         raise NotImplementedError
 
+    def _needs(self, options: Group) -> Needs:
+        keys = tuple(self._state_arguments(options).values())
+        at_random = bool(options["stochastic_rounding"])
+        # As in torch, counters stay on the host unless only the GPU can know when they advance.
+        may_skip = getattr(self, "found_inf", None) is not None
+        return Needs(
+            keys,
+            self._starts_apart and len(keys) > 0,
+            bool(options.get("master_weights")),
+            at_random,
+            self._counts_steps or at_random,
+            bool(may_skip or options.get("capturable") or options.get("fused")),
+        )
+
+    def _step(self, groups: list[Group], needs: list[Needs], plan: Plan | None) -> bool:
+        """False, with nothing done, if the plan is stale."""
+        buckets: list[Bucket] = []
+        started: list[tuple[Tensor, str]] = []
+        try:
+            if plan is None:
+                for options, need in zip(groups, needs):
+                    buckets += self._gather(options["params"], options, need, started)
+            elif not self._follow(plan, groups, needs, buckets, started):
+                return False
+            found_inf = getattr(self, "found_inf", None)
+            if not (started and found_inf is not None and found_inf.item()):
+                self._run(buckets, [self._call(bucket) for bucket in buckets])
+                started = []
+                if plan is not None:
+                    plan.is_checked = True
+        finally:
+            # The state of a first step that was refused or skipped would hide that it is the first.
+            for param, key in started:
+                self.state[param].pop(key, None)
+        return True
+
+    def _follow(
+        self,
+        plan: Plan,
+        groups: list[Group],
+        needs: list[Needs],
+        buckets: list[Bucket],
+        started: list[tuple[Tensor, str]],
+    ) -> bool:
+        writes_grads = getattr(self, "grad_scale", None) is not None
+        found = plan.follow(self.param_groups, self.state, needs, writes_grads)
+        if found is None:
+            return False
+        columns = iter(found[1])
+        for number, places, kind in found[0]:
+            options = groups[number]
+            if kind is None:
+                params = [options["params"][place] for place in places]
+                buckets += self._gather(params, options, needs[number], started)
+            else:
+                buckets.append(Bucket(options, kind, next(columns), plan.is_checked))
+        return True
+
+    def _gather(
+        self, params: list[Tensor], options: Group, needs: Needs, started: list[tuple[Tensor, str]]
+    ) -> list[Bucket]:
+        buckets = []
+        for kind, places in sort_into_kinds(params, needs, self.state):
+            members = [params[place] for place in places]
+            started += [(param, needs.keys[0]) for param in members] if kind.is_starting else []
+            buckets.append(Bucket(options, kind, self._lists(members, options, needs, kind), False))
+        return buckets
+
+    def _lists(
+        self, params: list[Tensor], options: Group, needs: Needs, kind: Kind
+    ) -> dict[str, Any]:
+        """The local tensors of a bucket. State that is missing is made."""
+        keys = needs.state_keys(kind.has_masters)
+        states = [self.state[param] for param in params] if keys else []
+        lists: dict[str, Any] = {"param": params}
+        for key in keys:
+            for param, state in zip(params, states):
+                if state.get(key) is None:
+                    state[key] = self._new_state(options, param, key)
+            lists[key] = [state[key] for state in states]
+        on_gpu = needs.counts_on_gpu and kind.device.type == "cuda"
+        for index, step in enumerate(lists.get("step", [])):
+            if step.is_cuda != on_gpu:
+                moved = step.to(kind.device if on_gpu else "cpu")
+                states[index]["step"] = lists["step"][index] = moved
+        if kind.is_distributed:
+            for key in [key for key in lists if key != "step"]:
+                lists[key] = [local(it, param, key) for it, param in zip(lists[key], params)]
+        grads = [local_grad(it) if kind.is_distributed else it.grad for it in params]
+        return {**lists, "grad": grads}
+
     def _new_state(self, group: Group, param: Tensor, key: str) -> Tensor:
-        if key == _MASTER:
+        if key == MASTER:
             return param.detach().float()
         if key == "step":
             return _new_step(0, "cpu")
         dtype = torch.float32 if _has_master(group, param) else param.dtype
         return torch.zeros_like(param, dtype=dtype)
+
+    def _run(self, buckets: list[Bucket], calls: list[Call]) -> None:
+        self._clip(buckets, calls, "_")
+        run_all(calls)
+
+    def _clip(self, buckets: list[Bucket], calls: list[Call], prefix: str) -> None:
+        """Gives the calls the norm of all groups' gradients, so that they scale them as they read."""
+        if all(bucket.options["max_grad_norm"] is None for bucket in buckets):
+            return
+        norms = []
+        for bucket, call in zip(buckets, calls):
+            norm = torch.empty((), dtype=torch.float64, device=bucket.kind.device)
+            scaling = {"inv_scale": call.read["inv_scale"]} if "inv_scale" in call.read else {}
+            read = {"x": call.read["g"], **scaling}
+            run(Call("l2norm", {"total": norm}, read, {"_is_checked": bucket.is_checked}))
+            norms.append((norm, bucket.kind.spread))
+        self.grad_norm = total = total_norm(norms)
+        for bucket, call in zip(buckets, calls):
+            if bucket.options["max_grad_norm"] is not None:
+                call.read[f"{prefix}grad_norm"] = total.to(bucket.kind.device)
+                call.options[f"{prefix}max_grad_norm"] = bucket.options["max_grad_norm"]
 
     def _scaling(self, device: torch.device) -> dict[str, Tensor]:
         """What GradScaler has left on the optimizer for this step."""
@@ -145,73 +246,61 @@ class FusedOptimizer(torch.optim.Optimizer):
             scaling["inv_scale"] = scale.to(device).double().reciprocal()
         return scaling
 
-    def _new_call(
-        self, function: str, bucket: Bucket, state_keys: dict[str, str], **options: float
-    ) -> Call:
-        """`state_keys` maps the function's arguments to the state that they take."""
-        group, device, has_masters, params, grads = bucket
-        state_of = self.state
-        states = [state_of[param] for param in params] if state_keys or has_masters else []
-
-        def column(key: str) -> list[Tensor]:
-            tensors = [state[key] for state in states if key in state]
-            if len(tensors) == len(states):
-                return tensors
-            for param, state in zip(params, states):
-                if key not in state:
-                    state[key] = self._new_state(group, param, key)
-            return [state[key] for state in states]
-
-        read: dict[str, Any] = {"g": grads, **self._scaling(device)}
-        written = {"p": column(_MASTER), "copy_to": params} if has_masters else {"p": params}
-        if self._counts_steps:
-            written["steps"] = steps = column("step")
-            on_gpu = _counts_on_gpu(bucket, may_skip="skip" in read)
-            for index in [index for index, step in enumerate(steps) if step.is_cuda != on_gpu]:
-                states[index]["step"] = steps[index] = steps[index].to(device if on_gpu else "cpu")
-        written.update({argument: column(key) for argument, key in state_keys.items()})
+    def _new_call(self, function: str, bucket: Bucket, **numbers: float) -> Call:
+        options, kind, tensors, is_checked = bucket
+        read = {"g": tensors["grad"], **self._scaling(kind.device)}
+        written = {"p": tensors[MASTER if kind.has_masters else "param"]}
+        if kind.has_masters:
+            written["copy_to"], numbers["_follows_copy"] = tensors["param"], True
+        if "step" in tensors:
+            written["steps" if self._counts_steps else "_steps"] = tensors["step"]
+            if kind.device.type == "cuda":
+                self._check_capture(options)
+        for argument, key in self._state_arguments(options).items():
+            written[argument] = tensors[key]
         if "inv_scale" in read:
             written["unscaled_to"] = read["g"]
-        if isinstance(group["lr"], Tensor):
-            read["lr_tensor"] = group["lr"].to(device) if group["lr"].is_cuda else group["lr"]
+        lr = options["lr"]
+        if isinstance(lr, Tensor):
+            read["lr_tensor"] = lr.to(kind.device) if lr.is_cuda else lr
         else:
-            options["lr"] = group["lr"]
-        options["weight_decay"] = float(group["weight_decay"])
-        options["grad_multiplier"] = -1.0 if group["maximize"] else 1.0
-        return Call(function, written, read, options)
+            numbers["lr"] = lr
+        numbers["weight_decay"] = float(options["weight_decay"])
+        numbers["grad_multiplier"] = -1.0 if options["maximize"] else 1.0
+        numbers["_stochastic"] = bool(options["stochastic_rounding"])
+        numbers["_is_checked"] = is_checked
+        return Call(function, written, read, numbers)
 
-    def _follow_params(self) -> None:
-        """Replaces loaded masters where they do not round to their parameters.
-
-        An optimizer without masters carries them through its checkpoints unchanged.
-        """
-        for group in self.param_groups:
-            for param in group["params"]:
-                if param in self.state and _MASTER in self.state[param]:
-                    master = self.state[param][_MASTER]
-                    agrees = master.to(param.dtype) == param
-                    master.copy_(torch.where(agrees, master, param.to(master.dtype)))
-        self._masters_may_be_stale = False
+    def _check_capture(self, options: Group) -> None:
+        if not is_compiling() and is_capturing() and not self._needs(options).counts_on_gpu:
+            # A replay would repeat the number of the step that was captured.
+            option = "capturable" if "capturable" in options else "fused"
+            raise RuntimeError(f"pass {option}=True to capture this optimizer in a CUDA graph")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the checkpoints of torch's class of the same name, and of apex's."""
-        keeps_float32 = self.defaults["master_weights"] or any(
-            group.get("master_weights") for group in state_dict["param_groups"]
-        )
-        with quiet_state_cast(keeps_float32):
+        own_groups = [group.get("master_weights") for group in self.param_groups]
+        saved_groups = [group.get("master_weights") for group in state_dict["param_groups"]]
+        with quiet_state_cast(any(own_groups + saved_groups)):
             super().load_state_dict(state_dict)
-        for group, saved_group in zip(self.param_groups, state_dict["param_groups"]):
-            group["master_weights"] = group["master_weights"] or self.defaults["master_weights"]
+        for group, saved_group, had_masters in zip(
+            self.param_groups, state_dict["param_groups"], own_groups
+        ):
+            if had_masters:
+                group["master_weights"] = True
             for param, number in zip(group["params"], saved_group["params"]):
                 if _has_master(group, param):
                     for key, saved in state_dict["state"].get(number, {}).items():
                         if key != "step" and isinstance(saved, Tensor):
                             wide = saved.to(param.device, torch.float32)
                             self.state[param][key] = _dense(wide)
-        self._masters_may_be_stale = keeps_float32
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("_own_defaults", "_step_supports_amp_scaling")}
+        return {**super().__getstate__(), **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        torch.optim.Optimizer.__setstate__(self, state)
         for group in self.param_groups:
             for name, default in self.defaults.items():
                 group.setdefault(name, default)
@@ -224,7 +313,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                         del own[key]
                     elif isinstance(value, Tensor):
                         own[key] = _dense(value)
-                if own and self._counts_steps:
+                if own and (self._counts_steps or "step" in own):
                     on_device = group.get("capturable") or group.get("fused")
                     count = float(own.get("step", group_step))
                     own["step"] = _new_step(count, param.device if on_device else "cpu")

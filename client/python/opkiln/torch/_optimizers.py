@@ -1,6 +1,7 @@
 """Optimizers with torch.optim's arguments and state. docs/optimizers.md has the formulas.
 
-`foreach` and `fused` choose among torch's implementations. Here they only keep checkpoints alike.
+`foreach` and `fused` choose among torch's implementations. Here there is only one, but as in torch
+`fused` moves loss scaling into the step.
 """
 
 from __future__ import annotations
@@ -10,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._buckets import Bucket, Group
 from ._fused_calls import Call, run, run_all
-from ._fused_optimizer import Bucket, FusedOptimizer, Group, Params, Rate
+from ._fused_optimizer import FusedOptimizer, Params, Rate
+from ._shards import combine
 
 _MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
 
@@ -20,7 +23,7 @@ def _betas(group: Group) -> dict[str, float]:
     return {"beta1": float(group["betas"][0]), "beta2": float(group["betas"][1])}
 
 
-class Adam(FusedOptimizer):
+class Adam(FusedOptimizer, torch.optim.Adam):
     """torch.optim.Adam. With `master_weights`, 16-bit parameters are updated through float32."""
 
     _counts_steps = True
@@ -41,9 +44,10 @@ class Adam(FusedOptimizer):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         master_weights: bool = False,
+        max_grad_norm: float | None = None,
+        stochastic_rounding: bool = False,
     ) -> None:
-        super().__init__(
-            params,
+        defaults = dict(
             lr=lr,
             betas=betas,
             eps=eps,
@@ -55,15 +59,17 @@ class Adam(FusedOptimizer):
             differentiable=differentiable,
             fused=fused,
             decoupled_weight_decay=decoupled_weight_decay,
-            master_weights=master_weights,
         )
+        super().__init__(params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding)
+
+    def _state_arguments(self, options: Group) -> dict[str, str]:
+        return {**_MOMENTS, "max_v": "max_exp_avg_sq"} if options["amsgrad"] else _MOMENTS
 
     def _call(self, bucket: Bucket) -> Call:
-        group = bucket.group
+        group = bucket.options
         return self._new_call(
             "adam",
             bucket,
-            {**_MOMENTS, "max_v": "max_exp_avg_sq"} if group["amsgrad"] else _MOMENTS,
             **_betas(group),
             eps=group["eps"],
             adamw=group["decoupled_weight_decay"],
@@ -71,7 +77,7 @@ class Adam(FusedOptimizer):
         )
 
 
-class AdamW(Adam):
+class AdamW(Adam, torch.optim.AdamW):
     """torch.optim.AdamW. It takes Adam's keyword arguments."""
 
     def __init__(
@@ -94,8 +100,10 @@ class AdamW(Adam):
             group["decoupled_weight_decay"] = True
 
 
-class SGD(FusedOptimizer):
+class SGD(FusedOptimizer, torch.optim.SGD):
     """torch.optim.SGD."""
+
+    _starts_apart = True  # A momentum buffer starts as the gradient.
 
     def __init__(
         self,
@@ -111,11 +119,12 @@ class SGD(FusedOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         master_weights: bool = False,
+        max_grad_norm: float | None = None,
+        stochastic_rounding: bool = False,
     ) -> None:
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError("nesterov needs a momentum and no dampening")
-        super().__init__(
-            params,
+        defaults = dict(
             lr=lr,
             momentum=momentum,
             dampening=dampening,
@@ -125,48 +134,25 @@ class SGD(FusedOptimizer):
             foreach=foreach,
             differentiable=differentiable,
             fused=fused,
-            master_weights=master_weights,
         )
+        super().__init__(params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding)
 
-    def _step(self, buckets: list[Bucket]) -> None:
-        # A buffer starts as the gradient, so a parameter's first step is a call of its own.
-        parts, starters = [], []
-        for bucket in buckets:
-            has_buffers = bucket.group["momentum"] != 0
-            states = [self.state[param] for param in bucket.params] if has_buffers else []
-            started = ["momentum_buffer" in state for state in states]
-            if all(started):
-                parts.append(bucket)
-                continue
-            new = bucket.only([index for index, it in enumerate(started) if not it])
-            old = bucket.only([index for index, it in enumerate(started) if it])
-            parts += [new, old] if old.params else [new]
-            starters += new.params
-        found_inf = getattr(self, "found_inf", None)
-        if starters and found_inf is not None and found_inf.item():
-            return
-        try:
-            super()._step(parts)
-        except Exception:
-            for param in starters:
-                self.state[param].pop("momentum_buffer", None)
-            raise
+    def _state_arguments(self, options: Group) -> dict[str, str]:
+        return {"m": "momentum_buffer"} if options["momentum"] != 0 else {}
 
     def _call(self, bucket: Bucket) -> Call:
-        group = bucket.group
-        has_buffers = bool(group["momentum"] != 0)
+        group = bucket.options
         return self._new_call(
             "sgd",
             bucket,
-            {"m": "momentum_buffer"} if has_buffers else {},
             momentum=group["momentum"],
             dampening=group["dampening"],
             nesterov=group["nesterov"],
-            first_step=has_buffers and "momentum_buffer" not in self.state[bucket.params[0]],
+            first_step=bucket.kind.is_starting,
         )
 
 
-class Adagrad(FusedOptimizer):
+class Adagrad(FusedOptimizer, torch.optim.Adagrad):
     """torch.optim.Adagrad."""
 
     _counts_steps = True
@@ -185,9 +171,10 @@ class Adagrad(FusedOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         master_weights: bool = False,
+        max_grad_norm: float | None = None,
+        stochastic_rounding: bool = False,
     ) -> None:
-        super().__init__(
-            params,
+        defaults = dict(
             lr=lr,
             lr_decay=lr_decay,
             weight_decay=weight_decay,
@@ -197,17 +184,13 @@ class Adagrad(FusedOptimizer):
             maximize=maximize,
             differentiable=differentiable,
             fused=fused,
-            master_weights=master_weights,
         )
+        super().__init__(params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding)
         # torch's class expects state for every parameter in a checkpoint.
         for group in self.param_groups:
             for param in group["params"]:
                 for key in ("step", "sum"):
                     self.state[param][key] = self._new_state(group, param, key)
-
-    def share_memory(self) -> None:
-        for state in self.state.values():
-            state["sum"].share_memory_()
 
     def _new_state(self, group: Group, param: Tensor, key: str) -> Tensor:
         state = super()._new_state(group, param, key)
@@ -216,11 +199,12 @@ class Adagrad(FusedOptimizer):
         start = group["initial_accumulator_value"]
         return state.fill_(complex(start, start) if state.is_complex() else start)
 
+    def _state_arguments(self, options: Group) -> dict[str, str]:
+        return {"v": "sum"}
+
     def _call(self, bucket: Bucket) -> Call:
-        group = bucket.group
-        return self._new_call(
-            "adagrad", bucket, {"v": "sum"}, eps=group["eps"], lr_decay=group["lr_decay"]
-        )
+        group = bucket.options
+        return self._new_call("adagrad", bucket, eps=group["eps"], lr_decay=group["lr_decay"])
 
 
 class Lion(FusedOptimizer):
@@ -235,18 +219,23 @@ class Lion(FusedOptimizer):
         *,
         maximize: bool = False,
         master_weights: bool = False,
+        max_grad_norm: float | None = None,
+        stochastic_rounding: bool = False,
+        fused: bool | None = None,
     ) -> None:
-        super().__init__(
-            params,
+        defaults = dict(
             lr=lr,
             betas=betas,
             weight_decay=weight_decay,
             maximize=maximize,
-            master_weights=master_weights,
         )
+        super().__init__(params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding)
+
+    def _state_arguments(self, options: Group) -> dict[str, str]:
+        return {"m": "exp_avg"}
 
     def _call(self, bucket: Bucket) -> Call:
-        return self._new_call("lion", bucket, {"m": "exp_avg"}, **_betas(bucket.group))
+        return self._new_call("lion", bucket, **_betas(bucket.options))
 
 
 class LAMB(FusedOptimizer):
@@ -273,11 +262,10 @@ class LAMB(FusedOptimizer):
         maximize: bool = False,
         capturable: bool = False,
         master_weights: bool = False,
+        stochastic_rounding: bool = False,
+        fused: bool | None = None,
     ) -> None:
-        if max_grad_norm is not None and not max_grad_norm > 0:
-            raise ValueError(f"max_grad_norm is {max_grad_norm}, but must be positive or None")
-        super().__init__(
-            params,
+        defaults = dict(
             lr=lr,
             betas=betas,
             eps=eps,
@@ -288,26 +276,17 @@ class LAMB(FusedOptimizer):
             always_adapt=always_adapt,
             maximize=maximize,
             capturable=capturable,
-            master_weights=master_weights,
         )
+        super().__init__(params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding)
 
-    def _step(self, buckets: list[Bucket]) -> None:
-        calls = [self._call(bucket) for bucket in buckets]
-        if any(bucket.group["max_grad_norm"] is not None for bucket in buckets):
-            norms = [_grad_norm(call, bucket.device) for call, bucket in zip(calls, buckets)]
-            total = torch.stack([norm.to(norms[0].device) for norm in norms]).norm()
-            for call, bucket in zip(calls, buckets):
-                if bucket.group["max_grad_norm"] is not None:
-                    call.read["grad_norm"] = total.to(bucket.device)
-                    call.options["max_grad_norm"] = bucket.group["max_grad_norm"]
-        run_all(calls)
+    def _state_arguments(self, options: Group) -> dict[str, str]:
+        return _MOMENTS
 
     def _call(self, bucket: Bucket) -> Call:
-        group = bucket.group
+        group = bucket.options
         return self._new_call(
             "lamb",
             bucket,
-            _MOMENTS,
             **_betas(group),
             eps=group["eps"],
             bias_correction=group["bias_correction"],
@@ -315,9 +294,13 @@ class LAMB(FusedOptimizer):
             always_adapt=group["always_adapt"],
         )
 
-
-def _grad_norm(call: Call, device: torch.device) -> Tensor:
-    norm = torch.empty((), dtype=torch.float64, device=device)
-    scaling = {"inv_scale": call.read["inv_scale"]} if "inv_scale" in call.read else {}
-    run(Call("l2norm", {"total": norm}, {"x": call.read["g"], **scaling}, {}))
-    return norm
+    def _run(self, buckets: list[Bucket], calls: list[Call]) -> None:
+        self._clip(buckets, calls, "")
+        for (options, kind, tensors, _), call in zip(buckets, calls):
+            if kind.spread is not None and (options["weight_decay"] or options["always_adapt"]):
+                # A trust ratio is that of the whole tensor, so a first call only measures the shards.
+                shape = len(tensors["param"]), 2
+                squares = torch.zeros(shape, dtype=torch.float64, device=kind.device)
+                run(call._replace(written={**call.written, "_squares_to": squares}))
+                call.read["_squares"] = combine(squares, kind.spread)
+        run_all(calls)

@@ -21,6 +21,7 @@ is_jit_tracing = getattr(torch._C, "_get_tracing_state", _never)
 is_capturing = getattr(torch.cuda, "is_current_stream_capturing", _never)
 # Some derivatives, such as sgn's, are zeros with no storage.
 is_zero_tensor = getattr(torch.Tensor, "_is_zerotensor", _never)
+has_dispatch_mode = getattr(torch._C, "_len_torch_dispatch_stack", _never)
 HAS_CUSTOM_OPS = hasattr(getattr(torch, "library", None), "custom_op")
 _has_storage = getattr(torch._C, "_has_storage", lambda _: True)
 _PROXY_MODE = getattr(getattr(torch._C, "_TorchDispatchModeKey", None), "PROXY", None)

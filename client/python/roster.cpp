@@ -1,0 +1,352 @@
+#include "client/python/roster.hpp"
+
+#include <cstring>
+#include <unordered_map>
+
+#include "client/python/boxed.hpp"
+#include "client/python/spans.hpp"
+#include "client/python/torch.hpp"
+
+namespace opkiln::python {
+namespace {
+
+PyTypeObject* g_column_type = nullptr;
+
+// A table has a row for each parameter, with these columns and then one for each key of its state.
+// The row of a parameter without a gradient is empty.
+enum ColumnNumber : std::size_t { k_param, k_grad, k_first_key };
+
+// The objects that an optimizer holds now. Null stands for what is missing or None.
+class Table {
+ public:
+  // `places` says where in `state` each row was last time, which saves hashing a tensor in Python.
+  Table(PyObject* groups, PyObject* state, PyObject* keys, const std::vector<std::size_t>& places)
+      : m_width(k_first_key + PyTuple_Size(keys)) {
+    m_is_readable = read_params(groups) && PyDict_Check(state) && read_rows(state, keys, places);
+  }
+
+  // False for containers of other types, which may behave in any way.
+  bool is_readable() const { return m_is_readable; }
+
+  const std::vector<Py_ssize_t>& group_sizes() const { return m_group_sizes; }
+  std::size_t width() const { return m_width; }
+  std::size_t size() const { return m_objects.size(); }
+  PyObject* operator[](std::size_t cell) const { return m_objects[cell].get(); }
+
+  std::vector<std::size_t> places() const {
+    std::unordered_map<PyObject*, std::size_t> by_param;
+    for (const auto& [param, own_state] : m_entries) {
+      by_param.emplace(param.get(), by_param.size());
+    }
+    std::vector<std::size_t> places;
+    for (std::size_t cell = 0; cell < size(); cell += m_width) {
+      places.push_back(by_param[(*this)[cell]]);
+    }
+    return places;
+  }
+
+ private:
+  bool read_params(PyObject* groups) {
+    static PyObject* const name = interned("params");
+    for (Py_ssize_t index = 0; PyList_CheckExact(groups) && index < PyList_Size(groups); ++index) {
+      PyObject* group = PyList_GetItem(groups, index);
+      PyObject* params = PyDict_CheckExact(group) ? PyDict_GetItem(group, name) : nullptr;
+      if (params == nullptr || !PyList_CheckExact(params)) {
+        return false;
+      }
+      const Py_ssize_t count = m_group_sizes.emplace_back(PyList_Size(params));
+      const std::size_t first = size();
+      m_objects.resize(first + count * m_width);
+      for (Py_ssize_t row = 0; row < count; ++row) {
+        m_objects[first + row * m_width] = share(PyList_GetItem(params, row));
+      }
+    }
+    return PyList_CheckExact(groups);
+  }
+
+  bool read_rows(PyObject* state, PyObject* keys, const std::vector<std::size_t>& places) {
+    static PyObject* const name = interned("grad");
+    std::vector<PyObject*> names(m_width);
+    for (std::size_t column = k_first_key; column < m_width; ++column) {
+      names[column] = PyTuple_GetItem(keys, static_cast<Py_ssize_t>(column - k_first_key));
+    }
+    m_entries.reserve(PyDict_Size(state));
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t position = 0; PyDict_Next(state, &position, &key, &value) != 0;) {
+      m_entries.emplace_back(share(key), share(value));
+    }
+    for (std::size_t row = 0; row * m_width < size(); ++row) {
+      Ref* const objects = &m_objects[row * m_width];
+      objects[k_grad] = own(PyObject_GetAttr(objects[k_param].get(), name));
+      if (objects[k_grad].get() == Py_None) {
+        objects[k_param] = nullptr;
+        objects[k_grad] = nullptr;
+        continue;
+      }
+      const std::size_t place = row < places.size() ? places[row] : row;
+      const bool is_there = place < m_entries.size() && m_entries[place].first == objects[k_param];
+      PyObject* own_state = is_there ? m_entries[place].second.get()
+                            : m_width > k_first_key ? PyDict_GetItem(state, objects[k_param].get()) : nullptr;
+      if (own_state != nullptr && !PyDict_CheckExact(own_state)) {
+        return false;
+      }
+      for (std::size_t column = k_first_key; own_state != nullptr && column < m_width; ++column) {
+        PyObject* found = PyDict_GetItem(own_state, names[column]);
+        objects[column] = found != nullptr && found != Py_None ? share(found) : nullptr;
+      }
+    }
+    return true;
+  }
+
+  std::size_t m_width;
+  bool m_is_readable;
+  std::vector<Py_ssize_t> m_group_sizes;
+  std::vector<Ref> m_objects;
+  std::vector<std::pair<Ref, Ref>> m_entries;
+};
+
+// A DTensor's two parts.
+PyObject* local_name() {
+  static PyObject* const name = interned("_local_tensor");
+  return name;
+}
+
+PyObject* spec_name() {
+  static PyObject* const name = interned("_spec");
+  return name;
+}
+
+// What is remembered of one object of a table.
+class Cell {
+ public:
+  Cell() = default;
+
+  Cell(PyObject* object, client::Arena& arena) : m_type(share(type_of(object))) {
+    const Torch* torch = Torch::of(object);
+    Ref local;
+    if (torch != nullptr && torch->intercepts_operators(object)) {
+      m_spec = optional_attribute(object, spec_name());
+      local = m_spec ? optional_attribute(object, local_name()) : nullptr;
+      torch = local ? Torch::of(local.get()) : nullptr;
+    }
+    if (torch == nullptr) {
+      return;
+    }
+    const auto described = torch->describe(local ? local.get() : object, arena);
+    if (const Tensor* tensor = std::get_if<Tensor>(&described)) {
+      m_torch = torch;
+      m_local_type = local ? share(type_of(local.get())) : nullptr;
+      m_tensor = *tensor;
+      m_tensor.data = static_cast<char*>(tensor->data) + std::exchange(m_tensor.byte_offset, 0);
+      m_tensor.device = client::usable_device(tensor->device);
+      m_bytes = reach_in_bytes(m_tensor);
+    }
+  }
+
+  // False for what is missing, and for what no op takes as it is, such as a sparse tensor.
+  bool is_described() const { return m_torch != nullptr; }
+
+  const Tensor& tensor() const { return m_tensor; }
+  u64 bytes() const { return m_bytes; }
+
+  // Whether `object` is laid out as remembered, at an address that is written to `data`.
+  bool matches(PyObject* object, void*& data) const {
+    if (object == nullptr || type_of(object) != m_type.get()) {
+      return object == nullptr && !m_type;
+    }
+    if (!m_local_type) {
+      return !is_described() || m_torch->is_like(object, m_tensor, data);
+    }
+    const Ref spec = own(PyObject_GetAttr(object, spec_name()));
+    const int is_equal = PyObject_RichCompareBool(spec.get(), m_spec.get(), Py_EQ);
+    if (is_equal < 0) {
+      throw PythonError{};
+    }
+    const Ref local = own(PyObject_GetAttr(object, local_name()));
+    return is_equal != 0 && type_of(local.get()) == m_local_type.get() &&
+           m_torch->is_like(local.get(), m_tensor, data);
+  }
+
+ private:
+  static PyObject* type_of(PyObject* object) { return reinterpret_cast<PyObject*>(Py_TYPE(object)); }
+
+  Ref m_type;
+  Ref m_local_type;
+  Ref m_spec;
+  const Torch* m_torch = nullptr;
+  Tensor m_tensor{};
+  u64 m_bytes = 0;
+};
+
+// It never changes, so steps in several threads cannot disturb each other.
+class Roster {
+ public:
+  Roster(PyObject* groups, PyObject* state, PyObject* keys) : m_keys(share(keys)) {
+    const Table table(groups, state, keys, {});
+    if (!table.is_readable()) {
+      return;
+    }
+    m_group_sizes = table.group_sizes();
+    m_places = table.places();
+    m_cells.resize(table.size());
+    for (std::size_t cell = 0; cell < table.size(); ++cell) {
+      if (table[cell] != nullptr) {
+        m_cells[cell] = Cell(table[cell], *m_arena);
+      }
+      if (cell % table.width() != k_grad) {
+        m_written.add(m_cells[cell].tensor().data, m_cells[cell].bytes());
+      }
+    }
+    m_is_usable = m_written.sort();
+  }
+
+  // None if anything but the gradients' addresses has changed, or if any written memory is shared.
+  // Otherwise, for each (rows, keys) that is wanted, a dict of columns. Rows are packed as int64.
+  Ref confirm(PyObject* self, PyObject* groups, PyObject* state, bool writes_grads,
+              PyObject* wanted) const {
+    const Table table(groups, state, m_keys.get(), m_places);
+    std::vector<void*> addresses(m_cells.size());
+    if (!m_is_usable || !table.is_readable() || table.group_sizes() != m_group_sizes ||
+        !matches(table, writes_grads, addresses)) {
+      return share(Py_None);
+    }
+    Ref parts = own(PyList_New(PyList_Size(wanted)));
+    for (Py_ssize_t part = 0; part < PyList_Size(wanted); ++part) {
+      PyObject* rows = nullptr;
+      PyObject* names = nullptr;
+      if (PyArg_ParseTuple(PyList_GetItem(wanted, part), "SO!", &rows, &PyTuple_Type, &names) == 0) {
+        throw PythonError{};
+      }
+      Ref columns = own(PyDict_New());
+      for (Py_ssize_t index = 0; index < PyTuple_Size(names); ++index) {
+        PyObject* name = PyTuple_GetItem(names, index);
+        const Ref column = select(self, table, addresses, view_bytes(rows), column_of(name));
+        if (PyDict_SetItem(columns.get(), name, column.get()) != 0) {
+          throw PythonError{};
+        }
+      }
+      PyList_SetItem(parts.get(), part, columns.release());
+    }
+    return parts;
+  }
+
+ private:
+  bool matches(const Table& table, bool writes_grads, std::vector<void*>& addresses) const {
+    Spans grads;
+    for (std::size_t first = 0; first < m_cells.size(); first += table.width()) {
+      for (std::size_t column = 0; column < table.width(); ++column) {
+        const Cell& cell = m_cells[first + column];
+        void*& data = addresses[first + column];
+        if (!cell.matches(table[first + column], data) ||
+            (column == k_grad ? m_written.meet(data, cell.bytes()) : data != cell.tensor().data)) {
+          return false;
+        }
+      }
+      if (writes_grads) {
+        grads.add(addresses[first + k_grad], m_cells[first + k_grad].bytes());
+      }
+    }
+    return grads.sort();
+  }
+
+  std::size_t column_of(PyObject* name) const {
+    for (const auto& [column, text] : {std::pair{k_param, "param"}, std::pair{k_grad, "grad"}}) {
+      if (PyUnicode_Check(name) && PyUnicode_CompareWithASCIIString(name, text) == 0) {
+        return column;
+      }
+    }
+    const Py_ssize_t index = PySequence_Index(m_keys.get(), name);
+    if (index < 0) {
+      throw PythonError{};
+    }
+    return k_first_key + index;
+  }
+
+  Ref select(PyObject* self, const Table& table, const std::vector<void*>& addresses,
+             std::string_view rows, std::size_t number) const {
+    Column column{share(self)};
+    const std::size_t count = rows.size() / sizeof(u64);
+    column.tensors.reserve(count);
+    column.objects.reserve(count);
+    for (std::size_t index = 0; index < count; ++index) {
+      u64 row = 0;
+      std::memcpy(&row, rows.data() + index * sizeof row, sizeof row);
+      const std::size_t cell = row * table.width() + number;
+      if (cell >= m_cells.size() || !m_cells[cell].is_described() ||
+          (index > 0 && m_cells[cell].tensor().device != column.tensors[0].device)) {
+        break;
+      }
+      column.tensors.emplace_back(m_cells[cell].tensor()).data = addresses[cell];
+      column.objects.push_back(share(table[cell]));
+    }
+    if (count == 0 || column.tensors.size() != count) {
+      client::fail("a column needs plain tensors on one device");
+    }
+    return Boxed<Column>::make(g_column_type, std::move(column));
+  }
+
+  Ref m_keys;
+  std::unique_ptr<client::Arena> m_arena = std::make_unique<client::Arena>();
+  std::vector<Py_ssize_t> m_group_sizes;
+  std::vector<std::size_t> m_places;
+  std::vector<Cell> m_cells;
+  Spans m_written;
+  bool m_is_usable = false;
+};
+
+PyObject* new_roster(PyTypeObject* type, PyObject* arguments, PyObject*) {
+  return guarded([&] {
+    PyObject* groups = nullptr;
+    PyObject* state = nullptr;
+    PyObject* keys = nullptr;
+    if (PyArg_ParseTuple(arguments, "OOO!", &groups, &state, &PyTuple_Type, &keys) == 0) {
+      throw PythonError{};
+    }
+    return Boxed<Roster>::make(type, {groups, state, keys});
+  });
+}
+
+PyObject* confirm_roster(PyObject* self, PyObject* arguments) {
+  return guarded([&] {
+    PyObject* groups = nullptr;
+    PyObject* state = nullptr;
+    int writes_grads = 0;
+    PyObject* wanted = nullptr;
+    if (PyArg_ParseTuple(arguments, "OOpO!", &groups, &state, &writes_grads, &PyList_Type,
+                         &wanted) == 0) {
+      throw PythonError{};
+    }
+    return Boxed<Roster>::of(self).confirm(self, groups, state, writes_grads != 0, wanted);
+  });
+}
+
+Py_ssize_t column_length(PyObject* self) { return std::ssize(Boxed<Column>::of(self).tensors); }
+
+PyObject* refuse_new_column(PyTypeObject*, PyObject*, PyObject*) {
+  return PyErr_Format(PyExc_TypeError, "a column is made by Roster.confirm");
+}
+
+}  // namespace
+
+const Column* Column::of(PyObject* object) {
+  return Py_TYPE(object) == g_column_type ? &Boxed<Column>::of(object) : nullptr;
+}
+
+Ref make_roster_type() {
+  PyType_Slot column_slots[] = {
+      slot(Py_tp_new, refuse_new_column), slot(Py_sq_length, column_length), slot(Py_tp_dealloc, Boxed<Column>::destroy), {}};
+  PyType_Spec column{"opkiln._native.Column", sizeof(Boxed<Column>), 0, Py_TPFLAGS_DEFAULT,
+                     column_slots};
+  g_column_type = reinterpret_cast<PyTypeObject*>(own(PyType_FromSpec(&column)).release());
+
+  static PyMethodDef methods[] = {{"confirm", confirm_roster, METH_VARARGS}, {}};
+  PyType_Slot slots[] = {slot(Py_tp_new, new_roster),
+                         slot(Py_tp_methods, methods),
+                         slot(Py_tp_dealloc, Boxed<Roster>::destroy),
+                         {}};
+  PyType_Spec roster{"opkiln._native.Roster", sizeof(Boxed<Roster>), 0, Py_TPFLAGS_DEFAULT, slots};
+  return own(PyType_FromSpec(&roster));
+}
+
+}  // namespace opkiln::python

@@ -1,0 +1,52 @@
+// The stretches of memory that tensors reach over.
+#pragma once
+
+#include <opkiln/op.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+namespace opkiln::python {
+
+// From a torch tensor's first element to past its last, with any gaps. Its strides are not negative.
+inline u64 reach_in_bytes(const Tensor& tensor) {
+  i64 last = 0;
+  for (i32 axis = 0; axis < tensor.ndim; ++axis) {
+    last += (tensor.shape[axis] - 1) * tensor.strides[axis];
+  }
+  return tensor.numel() == 0 ? 0 : (last + 1) * tensor.dtype.bytes();
+}
+
+class Spans {
+ public:
+  void add(const void* data, u64 bytes) {
+    if (const auto begin = reinterpret_cast<std::uintptr_t>(data); bytes != 0) {
+      m_spans.push_back({begin, begin + bytes});
+    }
+  }
+
+  // False if two overlap.
+  bool sort() {
+    std::ranges::sort(m_spans, {}, &Span::begin);
+    const auto overlap = [](Span first, Span second) { return first.end > second.begin; };
+    return std::ranges::adjacent_find(m_spans, overlap) == m_spans.end();
+  }
+
+  // Once sort() has returned true.
+  bool meet(const void* data, u64 bytes) const {
+    const auto begin = reinterpret_cast<std::uintptr_t>(data);
+    const auto after = std::ranges::lower_bound(m_spans, begin + bytes, {}, &Span::begin);
+    return bytes != 0 && after != m_spans.begin() && after[-1].end > begin;
+  }
+
+ private:
+  struct Span {
+    std::uintptr_t begin;
+    std::uintptr_t end;
+  };
+
+  std::vector<Span> m_spans;
+};
+
+}  // namespace opkiln::python

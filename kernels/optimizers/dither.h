@@ -1,0 +1,50 @@
+// Stochastic rounding to bfloat16. The random bits are a hash of the step's number and the element's
+// place, so every replica and every resumed run draws the same ones, with no generator to save.
+// W is u32 or a vector of them.
+#pragma once
+
+#include "rule.h"
+
+namespace opkiln {
+
+// MurmurHash3's finalizer.
+template <class W>
+OPKILN_RULE W scrambled(W x) {
+  x = (x ^ x >> 16) * 0x85ebca6bU;
+  x = (x ^ x >> 13) * 0xc2b2ae35U;
+  return x ^ x >> 16;
+}
+
+OPKILN_RULE u32 seed_of(const Item& item) {
+  return scrambled(scrambled(u32(item.size)) + u32(i64(item.step_number())));
+}
+
+template <class W>
+OPKILN_RULE W noise_at(u32 seed, W element) {
+  return scrambled(element + seed);
+}
+
+// Takes a float's bits to those of a neighbouring bfloat16, each as likely as it is near.
+// Any two of p, m and v get independent bits. AMSGrad's largest v gets v's, and so stays no smaller.
+template <class W>
+OPKILN_RULE W dithered(int operand, W bits, W noise) {
+  const W mine = operand == Operand::p ? noise : (operand == Operand::m ? noise ^ noise >> 16 : noise >> 16);
+  // The sum could carry a NaN's payload into its sign.
+  return (bits & 0x7fffffffU) > 0x7f800000U ? bits : (bits + (mine & 0xffffU)) & 0xffff0000U;
+}
+
+// The same for a number, if its operand is one that is dithered.
+template <class S>
+OPKILN_RULE S dithered(const Item& item, int operand, S value, u32 noise) {
+  if ((k_dithered >> operand & 1) == 0 || item.formats[operand] != Format::bfloat16) {
+    return value;
+  }
+  union {
+    float number;
+    u32 bits;
+  } both = {float(value)};
+  both.bits = dithered(operand, both.bits, noise);
+  return both.number;
+}
+
+}  // namespace opkiln
