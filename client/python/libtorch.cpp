@@ -25,9 +25,21 @@ std::optional<Libtorch> Libtorch::find(PyObject* sample, const void* implementat
       find_symbol(library, "_ZN2at6native12is_inferenceERKNS_6TensorE", found.m_is_inference) &&
       find_symbol(library, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
                   found.m_bump_version)) {
+    find_symbol(library, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensorb", found.m_describe);
     return found;
   }
   return std::nullopt;
+}
+
+bool Libtorch::describe(PyObject* tensor, Tensor& described) const {
+  try {
+    if (m_describe != nullptr) {
+      m_describe(unwrap(tensor), &described, false);
+    }
+    return m_describe != nullptr;
+  } catch (...) {
+    return false;
+  }
 }
 
 }  // namespace opkiln::python

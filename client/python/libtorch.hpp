@@ -1,6 +1,8 @@
-// Functions that libtorch has exported since 1.10. Each takes a few nanoseconds, where the method
-// of the same name takes a hundred and gives up the GIL.
+// Functions that libtorch exports. Each takes a few nanoseconds, where the method of the same name
+// takes a hundred and gives up the GIL. Without them a step over 740 tensors takes twice as long.
 #pragma once
+
+#include <opkiln/op.h>
 
 #include <cstddef>
 #include <optional>
@@ -16,6 +18,10 @@ class Libtorch {
   static std::optional<Libtorch> find(PyObject* sample, const void* implementation);
 
   bool is_neg(PyObject* tensor) const { return m_is_neg(unwrap(tensor)); }
+
+  // False if this torch has no such function, or the tensor no plain storage. The result's shape
+  // and strides point into the tensor.
+  bool describe(PyObject* tensor, Tensor& described) const;
 
   void bump_version(PyObject* tensor) const {
     // An inference tensor has no version counter.
@@ -34,6 +40,7 @@ class Libtorch {
   bool (*m_is_neg)(const Handle&) = nullptr;
   bool (*m_is_inference)(const Handle&) = nullptr;
   void (*m_bump_version)(const Handle&) = nullptr;
+  void (*m_describe)(const Handle&, Tensor*, bool) = nullptr;  // The others are in every torch.
 };
 
 }  // namespace opkiln::python

@@ -75,25 +75,22 @@ bool Torch::intercepts_operators(PyObject* tensor) const {
 }
 
 bool Torch::is_like(PyObject* tensor, const Tensor& expected, void*& data) const {
-  client::Arena arena;
-  Tensor found{};
-  try {
-    if (m_exchange == nullptr) {
-      found = read_by_methods(tensor, arena);
-    } else if (m_exchange->describe(tensor, &found) != 0) {
-      throw PythonError{};
+  const auto agrees = [&](const Tensor& found) {
+    bool is_same = found.dtype == expected.dtype && found.ndim == expected.ndim &&
+                   client::usable_device(found.device) == expected.device;
+    for (i32 axis = 0; is_same && axis < found.ndim; ++axis) {
+      is_same = found.shape[axis] == expected.shape[axis] &&
+                found.strides[axis] == expected.strides[axis];
     }
-  } catch (const PythonError&) {
-    take_exception_text();
-    return false;
+    data = static_cast<char*>(found.data) + found.byte_offset;
+    return is_same && holds_its_values(tensor, found);
+  };
+  if (Tensor found{}; m_libtorch && m_libtorch->describe(tensor, found)) {
+    return agrees(found);
   }
-  bool is_same = found.dtype == expected.dtype && found.ndim == expected.ndim &&
-                 client::usable_device(found.device) == expected.device;
-  for (i32 axis = 0; is_same && axis < found.ndim; ++axis) {
-    is_same = found.shape[axis] == expected.shape[axis] && found.strides[axis] == expected.strides[axis];
-  }
-  data = static_cast<char*>(found.data) + found.byte_offset;
-  return is_same && holds_its_values(tensor, found);
+  client::Arena arena;
+  const std::variant<Tensor, std::string> described = describe(tensor, arena);
+  return std::holds_alternative<Tensor>(described) && agrees(std::get<Tensor>(described));
 }
 
 std::variant<Tensor, std::string> Torch::describe(PyObject* tensor, client::Arena& arena) const {

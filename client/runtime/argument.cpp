@@ -34,13 +34,4 @@ std::string device_name(Device device) {
                           : fmt::format("DLPack device type {}", device.type);
 }
 
-Device usable_device(Device device) {
-  constexpr i32 k_pinned = 3;
-  constexpr i32 k_managed = 13;
-  if (device.type == Device::k_cpu || device.type == k_pinned) {
-    return {Device::k_cpu, 0};
-  }
-  return device.type == k_managed ? Device{Device::k_cuda, device.index} : device;
-}
-
 }  // namespace opkiln::client

@@ -87,6 +87,13 @@ std::string dtype_name(DType dtype);
 std::string device_name(Device device);
 
 // Pinned memory is the CPU's and managed memory is the GPU's. Other devices stay as they are.
-Device usable_device(Device device);
+inline Device usable_device(Device device) {
+  constexpr i32 k_pinned = 3;
+  constexpr i32 k_managed = 13;
+  if (device.type == Device::k_cpu || device.type == k_pinned) {
+    return {Device::k_cpu, 0};
+  }
+  return device.type == k_managed ? Device{Device::k_cuda, device.index} : device;
+}
 
 }  // namespace opkiln::client

@@ -13,8 +13,8 @@ inline OPKILN_COLD Format format_of(DType dtype) {
   static constexpr DType k_dtypes[] = {k_float32, k_bfloat16, k_float16,
                                        k_float64, k_int32,    k_int64};
   u8 format = 1;
-  for (const DType known : k_dtypes) {
-    if (dtype == known) {
+  for (const DType& known : k_dtypes) {
+    if (__builtin_bit_cast(u32, dtype) == __builtin_bit_cast(u32, known)) {
       return static_cast<Format>(format);
     }
     ++format;
@@ -101,7 +101,7 @@ struct Lists {
   i64 size() const { return operands[0].tensors->size; }
 
   // Null for an operand that is absent at this position.
-  OPKILN_COLD const Tensor* at(int operand, i64 index) const {
+  const Tensor* at(int operand, i64 index) const {
     const TensorList* tensors = operands[operand].tensors;
     return tensors == nullptr || (*tensors)[index].is_none() ? nullptr : tensors->items + index;
   }

@@ -1,6 +1,7 @@
 """apex's amp_C. ColossalAI and DeepSpeed took their multi-tensor functions from it.
 
 Each of those starts with a chunk size, which is only a hint, a flag, and lists of tensors.
+Arguments that only go by keyword are ours.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from opkiln._frameworks.calls import TensorLists, adam_options, fused, unpack
+from opkiln.torch._shards import Spread, combine
 
 
 def _norms(x: list[Tensor], flag: Tensor, per_tensor: Any, **options: Any) -> tuple[Tensor, Tensor]:
@@ -94,10 +96,13 @@ def multi_tensor_adam_capturable(
     bias_correction: int,
     weight_decay: float,
     inv_scale: Tensor,
+    *,
+    follows_copy: bool = False,
 ) -> None:
     g, p, m, v, master = unpack(lists, 4, optional=1)
     options = adam_options(0, 0, beta1, beta2, eps, weight_decay, bias_correction)
     options.update(lr_tensor=lr, step_tensor=step, inv_scale=inv_scale, unscaled_to=g, skip=flag)
+    options.update(_follows_copy=follows_copy)
     updated, copy = (p, None) if master is None else (master, p)
     fused("adam", updated, g, m, v, adamw=bool(mode), copy_to=copy, **options)
 
@@ -153,11 +158,21 @@ def multi_tensor_novograd(
     grad_averaging: int,
     mode: int,
     norm_type: int,
+    *,
+    measured: Tensor | None = None,
 ) -> None:
     g, p, m = unpack(lists, 3)
     options = adam_options(step, lr, beta1, beta2, eps, weight_decay, bias_correction)
     options.update(grad_averaging=bool(grad_averaging), decoupled=bool(mode), found_inf=flag)
-    fused("_novograd", p, g, m, grad_norms, use_largest=norm_type == 0, **options)
+    fused("_novograd", p, g, m, grad_norms, use_largest=norm_type == 0, measured=measured, **options)
+
+
+def _lamb(spread: Spread | None, p: list[Tensor], *lists: list[Tensor], **options: Any) -> None:
+    if spread is not None:
+        squares = torch.zeros(len(p), 2, dtype=torch.float64, device=p[0].device)
+        fused("lamb", p, *lists, _squares_to=squares, **options)
+        options.update(_squares=combine(squares, spread))
+    fused("lamb", p, *lists, **options)
 
 
 def multi_tensor_lamb(
@@ -176,12 +191,14 @@ def multi_tensor_lamb(
     grad_norm: Tensor,
     max_grad_norm: float,
     use_nvlamb: bool | None = None,
+    *,
+    spread: Spread | None = None,
 ) -> None:
     g, p, m, v = unpack(lists, 4)
     options = adam_options(step, lr, beta1, beta2, eps, weight_decay, bias_correction)
     options.update(grad_averaging=bool(grad_averaging), always_adapt=bool(use_nvlamb))
     options.update(grad_norm=grad_norm, max_grad_norm=float(max_grad_norm), found_inf=flag)
-    fused("lamb", p, g, m, v, adamw=bool(mode), _update_to=g, **options)
+    _lamb(spread, p, g, m, v, adamw=bool(mode), _update_to=g, **options)
 
 
 def multi_tensor_lamb_mp(
@@ -202,14 +219,17 @@ def multi_tensor_lamb_mp(
     use_nvlamb: bool | None,
     _found_inf: Tensor,
     inv_scale: Tensor,
+    *,
+    spread: Spread | None = None,
+    follows_copy: bool = False,
 ) -> None:
     g, p, m, v, copy = unpack(lists, 4, optional=1)
     options = adam_options(0, 0, beta1, beta2, eps, weight_decay, bias_correction)
     options.update(grad_averaging=bool(grad_averaging), always_adapt=bool(use_nvlamb))
     options.update(lr_tensor=lr, step_tensor=step, inv_scale=inv_scale, skip=flag)
     # The op's limit is a number, and reading the tensor would wait for the GPU.
-    options.update(grad_norm=grad_norm / max_grad_norm, max_grad_norm=1.0)
-    fused("lamb", p, g, m, v, adamw=bool(mode), copy_to=copy, _update_to=g, **options)
+    options.update(grad_norm=grad_norm / max_grad_norm, max_grad_norm=1.0, _follows_copy=follows_copy)
+    _lamb(spread, p, g, m, v, adamw=bool(mode), copy_to=copy, _update_to=g, **options)
 
 
 def multi_tensor_lamb_stage1_cuda(

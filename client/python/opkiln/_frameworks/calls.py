@@ -80,20 +80,23 @@ def _call(function: Any, tensors: Sequence[Any], options: dict[str, Any]) -> Non
 def _call_on_contiguous_copies(
     function: Any, tensors: Sequence[Any], options: dict[str, Any]
 ) -> None:
-    copies = []
+    copies: dict[Any, tuple[Tensor, Tensor, int]] = {}
 
     def convert(value: Any) -> Any:
         if isinstance(value, (list, tuple)):
             return [convert(item) for item in value]
         if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_contiguous():
             return value
-        # An inference tensor has no version, by which to see that the op wrote to it.
-        with torch.inference_mode(False):
-            copy = value.detach().contiguous()
-        copies.append((value, copy, copy._version))
-        return copy
+        # Tied tensors share their copy, or else one update would be lost.
+        memory = value.data_ptr(), value.dtype, value.shape, value.stride()
+        if memory not in copies:
+            # An inference tensor has no version, by which to see that the op wrote to it.
+            with torch.inference_mode(False):
+                copy = value.detach().contiguous()
+            copies[memory] = value, copy, copy._version
+        return copies[memory][1]
 
     function(*convert(tensors), **{name: convert(value) for name, value in options.items()})
-    for tensor, copy, version in copies:
+    for tensor, copy, version in copies.values():
         if copy._version != version:
             tensor.detach().copy_(copy)

@@ -19,7 +19,7 @@ class Spread(NamedTuple):
 
 
 def is_distributed(tensor: Tensor) -> bool:
-    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
+    return type(tensor) not in (Tensor, torch.nn.Parameter) and hasattr(tensor, "device_mesh")
 
 
 def spread_of(param: Any) -> Spread | None:
@@ -49,12 +49,14 @@ def _placement(tensor: Any) -> str:
 
 def local(tensor: Any, param: Tensor, name: str) -> Any:
     """The part of a parameter, or of its state `name`, that this rank holds."""
+    if not is_distributed(tensor) and not is_distributed(param):
+        return tensor
     if not is_placed_like(tensor, param):
         raise ValueError(
             f"a parameter is {_placement(param)}, but its {name} is {_placement(tensor)}. Load"
             " sharded state with torch.distributed.checkpoint.state_dict.set_optimizer_state_dict"
         )
-    return tensor.to_local() if is_distributed(tensor) else tensor
+    return tensor.to_local()
 
 
 def local_grad(param: Any) -> Any:

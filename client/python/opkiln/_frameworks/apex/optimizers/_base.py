@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Dict, Iterable, Iterator
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from opkiln._frameworks import amp_c
 from opkiln.torch._fused_optimizer import quiet_state_cast
+from opkiln.torch._shards import is_distributed, local, local_grad, spread_of, total_norm
 
 from ..multi_tensor_apply import multi_tensor_applier
 
@@ -16,13 +18,13 @@ Group = Dict[str, Any]
 
 
 def by_device(params: Iterable[Tensor]) -> Iterable[list[Tensor]]:
-    """Those with gradients. One call takes any mix of dtypes, but only one device."""
-    batches: dict[torch.device, list[Tensor]] = {}
+    """Those with gradients. One call takes any mix of dtypes, but one device and one sharding."""
+    batches: dict[Any, list[Tensor]] = {}
     for param in params:
         if param.grad is not None:
             if param.grad.is_sparse:
                 raise RuntimeError("apex's fused optimizers do not support sparse gradients")
-            batches.setdefault(param.device, []).append(param)
+            batches.setdefault((param.device, spread_of(param)), []).append(param)
     return batches.values()
 
 
@@ -52,7 +54,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         return {name: value for name, value in vars(self).items() if not name.startswith(dropped)}
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
-        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+        if set_to_none is None and not self.set_grad_none:
+            super().zero_grad()  # As in apex. Since torch 2 this sets None too.
+        else:
+            super().zero_grad(set_to_none is None or set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         return self._run(closure, self._step)
@@ -71,29 +76,37 @@ class FusedOptimizer(torch.optim.Optimizer):
         return (param for group in self.param_groups for param in group["params"])
 
     def _lists(self, params: list[Tensor]) -> list[list[Any]]:
-        """Gradients, parameters and each kind of state, which starts as zeros."""
+        """This rank's gradients, parameters and each kind of state, which starts as zeros."""
         states = [self.state[param] for param in params]
         dtype = torch.float32 if self._keeps_float32_state else None
         for key in self._state_keys:
             for param, state in zip(params, states):
                 if state.get(key) is None:
                     state[key] = torch.zeros_like(param, dtype=dtype)
-        columns = ([state[key] for state in states] for key in self._state_keys)
-        return [[param.grad for param in params], params, *columns]
+        columns = [params, *([state[key] for state in states] for key in self._state_keys)]
+        if not any(map(is_distributed, params)):
+            return [[param.grad for param in params], *map(list, columns)]
+        return [
+            [local_grad(param) for param in params],
+            *([local(it, param, "state") for it, param in zip(each, params)] for each in columns),
+        ]
 
-    def _apply(self, function: Any, lists: list[list[Any]], *arguments: Any) -> Any:
+    def _apply(self, function: Any, lists: list[list[Any]], *arguments: Any, **ours: Any) -> Any:
+        """Users replace the functions with their own, so `ours` are passed only where they are set."""
         flag = self._dummy_overflow_buf.to(lists[0][0].device)
-        return multi_tensor_applier(function, flag, lists, *arguments)
+        ours = {name: value for name, value in ours.items() if value is not None}
+        return multi_tensor_applier(functools.partial(function, **ours), flag, lists, *arguments)
 
     def _grad_norm(self) -> Tensor:
-        """Of all groups together."""
-        norms = [
-            self._apply(amp_c.multi_tensor_l2norm, [[param.grad for param in params]])[0]
-            for params in by_device(self._all_params())
-        ] or [torch.zeros(1)]
-        if len(norms) > 1:
-            norms = [torch.cat([norm.to(norms[0].device) for norm in norms]).norm()]
-        total: Tensor = norms[0]
+        """Of all groups and all ranks together. Sets the flag if it is not finite."""
+        norms = []
+        for params in by_device(self._all_params()):
+            grads = [local_grad(param) for param in params]
+            norms.append((self._apply(amp_c.multi_tensor_l2norm, [grads])[0], spread_of(params[0])))
+        total = total_norm(norms) if norms else torch.zeros(1)
+        if any(spread is not None for _, spread in norms):
+            flag = self._dummy_overflow_buf
+            flag.masked_fill_(~total.isfinite().to(flag.device), 1)
         return total
 
     def _loss_scale(self, scaler: Any) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any, Callable
 import torch
 
 from opkiln._frameworks import amp_c
+from opkiln.torch._shards import local
 
 from ._base import FusedOptimizer, Group, by_device, next_step
 
@@ -90,6 +91,6 @@ class FusedAdam(FusedOptimizer):
             for params in batches:
                 lists = self._lists(params)
                 if self.master_weights:
-                    lists.append([masters[param] for param in params])
+                    lists.append([local(masters[param], param, "master") for param in params])
                 function = amp_c.multi_tensor_adam_capturable
-                self._apply(function, lists, *self._options(group), inv_scale)
+                self._apply(function, lists, *self._options(group), inv_scale, follows_copy=True)

@@ -3,6 +3,7 @@ from __future__ import annotations
 from typing import Any
 
 from opkiln._frameworks import amp_c
+from opkiln.torch._shards import spread_of
 
 from ._base import FusedOptimizer, by_device, layerwise_options, next_step
 
@@ -38,4 +39,5 @@ class FusedLAMB(FusedOptimizer):
             for params in by_device(group["params"]):
                 clipping = norm.to(params[0].device), self.defaults["max_grad_norm"]
                 options = *layerwise_options(group), self.adam_w_mode, *clipping, self.use_nvlamb
-                self._apply(self.multi_tensor_lamb, self._lists(params), *options)
+                lists, spread = self._lists(params), spread_of(params[0])
+                self._apply(self.multi_tensor_lamb, lists, *options, spread=spread)

@@ -5,6 +5,7 @@ from typing import Any, Callable
 import torch
 
 from opkiln._frameworks import amp_c
+from opkiln.torch._shards import local, spread_of
 
 from ._base import FusedOptimizer, Group, by_device, layerwise_options
 
@@ -68,7 +69,10 @@ class FusedMixedPrecisionLamb(FusedOptimizer):
             masters = dict(zip(group["params"], master_group["params"]))
             options = *layerwise_options(group), self.adam_w_mode, *clipping, *scaling
             for params in by_device(group["params"]):
-                g, _, m, v = self._lists(params)
-                updated = [param if masters[param] is None else masters[param] for param in params]
-                copies = [None if masters[param] is None else param for param in params]
-                self._apply(amp_c.multi_tensor_lamb_mp, [g, updated, m, v, copies], *options)
+                g, p, m, v = self._lists(params)
+                copies: list[Any] = [None] * len(p)
+                for index, param in enumerate(params):
+                    if masters[param] is not None:
+                        copies[index], p[index] = p[index], local(masters[param], param, "master")
+                ours = dict(spread=spread_of(params[0]), follows_copy=True)
+                self._apply(amp_c.multi_tensor_lamb_mp, [g, p, m, v, copies], *options, **ours)

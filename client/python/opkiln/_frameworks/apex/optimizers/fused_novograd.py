@@ -6,15 +6,31 @@ import torch
 from torch import Tensor
 
 from opkiln._frameworks import amp_c
+from opkiln.torch._shards import combine, local_grad, spread_of
 
 from ._base import FusedOptimizer, Group, by_device, layerwise_options, next_step
 
 
-def _first_norms(group: Group, params: list[Any]) -> Tensor:
+def _measures(group: Group, params: list[Tensor]) -> Tensor:
+    """Each whole gradient's sum of squares, or its largest magnitude."""
+    largest = group["norm_type"] == 0
+    grads = [local_grad(param).flatten() for param in params]
+    # The largest of no numbers is an error, and a shard may be empty.
+    filled = [grad.float() if grad.numel() else grad.new_zeros(1).float() for grad in grads]
+    own = [grad.abs().max() if largest else grad.norm().double().square() for grad in filled]
+    for spread in dict.fromkeys(map(spread_of, params)):
+        places = [place for place, param in enumerate(params) if spread_of(param) == spread]
+        whole = combine(torch.stack([own[place] for place in places]), spread, largest)
+        for place, measure in zip(places, whole):
+            own[place] = measure
+    return torch.stack(own).double()
+
+
+def _first_norms(group: Group, params: list[Tensor]) -> Tensor:
     if group["init_zero"] or not params:
         return torch.zeros(len(params))
-    order = 2 if group["norm_type"] == 2 else float("inf")
-    return torch.stack([param.grad.float().flatten().norm(order) for param in params])
+    measures = _measures(group, params)
+    return (measures if group["norm_type"] == 0 else measures.sqrt()).float()
 
 
 class FusedNovoGrad(FusedOptimizer):
@@ -47,7 +63,8 @@ class FusedNovoGrad(FusedOptimizer):
     def _step(self) -> None:
         for group in self.param_groups:
             next_step(group)
-            active = [param for params in by_device(group["params"]) for param in params]
+            with_grads = {param for params in by_device(group["params"]) for param in params}
+            active = [param for param in group["params"] if param in with_grads]
             # The group keeps one tensor of norms for its 16-bit parameters, and one for the rest.
             kinds = [
                 [p for p in active if (p.element_size() > 2) == wide] for wide in (False, True)
@@ -59,5 +76,8 @@ class FusedNovoGrad(FusedOptimizer):
             for kind, params in enumerate(kinds):
                 if params:
                     norms[kind] = norms[kind].to(params[0].device)
-                    lists = self._lists(params)
-                    self._apply(self.multi_tensor_novograd, lists, norms[kind], *options)
+                    measured = None
+                    if any(spread_of(param) is not None for param in params):
+                        measured = _measures(group, params)[:, None].repeat(1, 2)
+                    arguments = self._lists(params), norms[kind], *options
+                    self._apply(self.multi_tensor_novograd, *arguments, measured=measured)
