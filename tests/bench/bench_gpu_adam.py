@@ -26,10 +26,14 @@ def make_step(module, dtype, shapes, **options):
     params = [torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes]
     for param in params:
         param.grad = torch.randn_like(param)
-    return module.AdamW(params, **options).step
+    optimizer = module.AdamW(params, **options)
+    # The first step makes the state, and the second binds the plan.
+    for _ in range(2):
+        optimizer.step()
+    return optimizer.step
 
 
-def compare(case, dtype, bytes_per_parameter, target=None, **options):
+def compare(case, dtype, bytes_per_parameter, target=None, over_torch=1, **options):
     source = torch.randn(PARAMETERS * bytes_per_parameter // 8, device="cuda")
     destination = torch.empty_like(source)
     actions = {
@@ -41,7 +45,7 @@ def compare(case, dtype, bytes_per_parameter, target=None, **options):
     seconds = interleave({name: on_gpu(action) for name, action in actions.items()}, rounds=7)
     ours = seconds.pop("ours")
     for peer, theirs in seconds.items():
-        report(case, ours, peer, theirs, 1 if peer == "torch fused" else target)
+        report(case, ours, peer, theirs, over_torch if peer == "torch fused" else target)
 
 
 def compare_overhead():
@@ -58,9 +62,11 @@ def main():
         return
     print(torch.cuda.get_device_name())
     compare("AdamW fp32", torch.float32, 28, target=0.9)
-    compare("AdamW bf16", torch.bfloat16, 14, target=0.9)
+    compare("AdamW bf16", torch.bfloat16, 14, target=0.9, over_torch=2)
     compare("AdamW fp32, capturable", torch.float32, 28, capturable=True)
-    compare("AdamW bf16, master weights", torch.bfloat16, 28, master_weights=True)
+    compare("AdamW bf16, master weights", torch.bfloat16, 30, master_weights=True)
+    compare("AdamW fp32, clipping", torch.float32, 32, max_grad_norm=1.0)
+    compare("AdamW bf16, stochastic rounding", torch.bfloat16, 14, stochastic_rounding=True)
     compare_overhead()
 
 

@@ -173,6 +173,29 @@ def test_master_weights(place, name, options, attribute):
     masters = getattr(optimizer, f"param_groups_{attribute}")[0]["params"]
     assert_close(masters, expected)
     assert torch.equal(params[0], masters[0].bfloat16())
+    params[0].data.fill_(5)
+    assert (train(optimizer, [3])[0] == 5).all()
+
+
+@pytest.mark.parametrize("name", optimizers.__all__)
+def test_zero_grad_leaves_none_as_apex_does_with_this_torch(name):
+    optimizer = getattr(optimizers, name)(make_params("cpu"), lr=0.1)
+    for optimizer.set_grad_none in (False, True):
+        params = train(optimizer, [0])
+        optimizer.zero_grad(set_to_none=False)
+        assert not params[0].grad.any()
+        optimizer.zero_grad()
+        assert params[0].grad is None
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_tied_parameters_take_turns(place, stride):
+    memory = torch.zeros(stride << 18, device=place)
+    params = [memory[::stride] for _ in range(4)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizers.FusedSGD(params, lr=1).step()
+    assert (params[0] == -4).all()
 
 
 def test_what_apex_refuses():

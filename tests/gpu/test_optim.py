@@ -16,6 +16,8 @@ CAPTURABLE = [
     ("Adagrad", dict(fused=True, lr_decay=0.1)),
     ("SGD", dict(momentum=0.9)),
     ("Lion", {}),
+    ("AdamW", dict(capturable=True, max_grad_norm=1.0)),
+    ("SGD", dict(fused=True, master_weights=True, stochastic_rounding=True, max_grad_norm=1.0)),
 ]
 each_optimizer = pytest.mark.parametrize(("name", "options"), CAPTURABLE, ids=str)
 
@@ -70,7 +72,7 @@ def test_capturing_counters_on_the_host_is_refused():
 
 @each_optimizer
 def test_a_scaled_step_queues_behind_its_stream_without_waiting(name, options):
-    ours, params, _ = make(name, options)
+    ours, params, _ = make(name, {**options, "fused": True})
     plain, expected, _ = make(name, options)
     plain.step()
     scaler = torch.amp.GradScaler("cuda", init_scale=4)
@@ -84,6 +86,18 @@ def test_a_scaled_step_queues_behind_its_stream_without_waiting(name, options):
         scaler.step(ours)
     stream.synchronize()
     assert_equal(params, expected)
+
+
+def test_a_planned_step_that_clips_and_rounds_at_random_never_waits():
+    params = [torch.ones(size, device="cuda", dtype=torch.bfloat16) for size in (1 << 20, 3)]
+    optimizer = opkiln.torch.SGD(params, lr=0.125, max_grad_norm=1.0, stochastic_rounding=True)
+    with synchronisation_forbidden():
+        for _ in range(8):
+            for param in params:
+                param.grad = torch.ones_like(param)
+            optimizer.step()
+    assert optimizer.grad_norm.item() == pytest.approx(1024, rel=1e-5)
+    assert params[0].double().mean().item() == pytest.approx(1 - 2**-10, abs=2e-5)
 
 
 def test_one_group_may_hold_cpu_and_gpu_parameters():

@@ -212,6 +212,15 @@ def test_state_must_not_share_memory(step):
     assert not state.any()
 
 
+def test_a_parameter_that_is_listed_twice_takes_two_steps(step):
+    p, g, m, v, other_m, other_v = np.zeros((6, 1 << 16), "f4")
+    g[:] = 1
+    # The second chunk of one position is the first of the next, so threads would meet there.
+    parts = [[p, p[1 << 15 :]], [g, g[1 << 15 :]], [m, other_m[1 << 15 :]], [v, other_v[1 << 15 :]]]
+    step(*parts, step=1, lr=1, eps=0, weight_decay=0.5)
+    assert_close(p, np.repeat([-1, -1.5], 1 << 15), "float32")
+
+
 def test_gpu_tensors_are_refused(step, cuda_device):
     operands = Operands(cuda_device, FLOAT32, [5])
     with pytest.raises(ValueError, match="'p' must be on the CPU"):

@@ -170,6 +170,69 @@ def test_loss_scaling_on_the_device(op, device, name, overflow):
     assert all(device.read(step) == 3 - overflow for step in tensors.get("steps", []))
 
 
+@pytest.mark.parametrize("name", ["adam", "lamb"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_gradient_whose_square_overflows_leaves_the_moment_finite(op, device, name, dtype):
+    operands = make(device, name, dtype, shapes=[1030])
+    operands.replace("g", 0, np.full(1030, 2e19))
+    check(op, name, operands, step=1, beta2=0.999)
+
+
+@pytest.mark.parametrize("name", ["adam", "sgd", "lion", "adagrad"])
+@pytest.mark.parametrize(("norm", "factor"), [(8, 2 / (8 + 1e-6)), (1, 1)])
+def test_clipping_by_a_norm_on_the_device(op, device, name, norm, factor):
+    operands, options = make(device, name, shapes=[9, 2100]), OPTIMIZERS[name][1]
+    op[name](**operands.tensors, **options, _grad_norm=device.tensor(norm), _max_grad_norm=2)
+    operands.expect(getattr(optim, name), **options, grad_multiplier=factor)
+
+
+@each_optimizer
+@pytest.mark.parametrize("master", ["float32", "float64"])
+def test_a_copy_that_was_written_wins_over_its_master(op, device, name, master):
+    others = {"g": "bfloat16", "copy_to": ("bfloat16", "float16")}
+    operands, options = make(device, name, master, [1030, 1030], others), OPTIMIZERS[name][1]
+    for index in range(2):
+        operands.replace("copy_to", index, operands.values["p"][index])
+        written = np.where(np.arange(1030) % 3 == 0, 7, operands.values["copy_to"][index])
+        operands.replace("copy_to", index, written)
+        operands.values["p"][index][::3] = 7
+    op[name](**operands.tensors, **options, _follows_copy=True)
+    operands.expect(getattr(optim, name), **options)
+
+
+def test_lamb_takes_its_ratios_from_sums_over_all_shards(op, device):
+    operands, squares = make(device, "lamb", shapes=[1030, 0, 7]), device.empty((3, 2), "float64")
+    op.lamb(**operands.tensors, **MOMENTS, _squares_to=squares)
+    operands.expect_unchanged()
+    results = [optim.lamb(**operands.inputs(index), **MOMENTS) for index in range(3)]
+    pairs = zip(operands.values["p"], results)
+    assert_close(device.read(squares), [[p @ p, it["update"] @ it["update"]] for p, it in pairs], "float32")
+    op.lamb(**operands.tensors, **MOMENTS, _squares=device.tensor([[9, 4]] * 3, "float64"))
+    operands.expect(optim.lamb, **MOMENTS, min_ratio=1.5, max_ratio=1.5)
+
+
+def test_positions_that_share_memory_take_turns(op, device):
+    size = 5000 if device.name == "driver" else 1 << 20
+    a, b, ones = device.zeros(size), device.zeros(size), device.tensor(np.ones(size))
+    op.sgd([a, a, b, a], [ones, ones, a, b], lr=1)
+    assert (device.read(a) == -4).all() and (device.read(b) == 2).all()
+
+
+def test_overlap_is_found_among_thousands_of_tensors(op):
+    size = 1 << 20
+    shared, small = np.zeros(size + 1, "f4"), list(np.zeros((5000, 1), "f4"))
+    p = [*small[:2047], shared[1:], shared[:size], *small[2047:]]
+    op.axpby(p, [np.ones_like(each) for each in p], p, 2, 1)
+    assert (shared[1:-1] == 3).all() and shared[0] == shared[-1] == 1
+
+
+def test_one_counter_for_two_positions_is_refused(op, device):
+    operands, step = make(device, "adam", shapes=[5, 5]), device.tensor(0)
+    with pytest.raises(ValueError, match="'steps' holds one counter twice"):
+        op.adam(**operands.tensors, steps=[step, step])
+    operands.expect_unchanged()
+
+
 def test_one_step_number_may_be_on_the_device(op, device):
     operands, step = make(device, "adam", shapes=[9]), device.tensor([3], "int32")
     op.adam(**operands.tensors, **{**MOMENTS, "step": 0}, step_tensor=step)

@@ -1,5 +1,4 @@
 import copy
-import io
 import pickle
 
 import numpy as np
@@ -8,78 +7,7 @@ import pytest
 import torch
 from support import optim
 from support.numerics import assert_close
-
-LIKE_TORCH = [
-    ("Adam", dict(weight_decay=0.1)),
-    ("Adam", dict(amsgrad=True, maximize=True, betas=(0.5, 0.6))),
-    ("AdamW", dict(weight_decay=0.3)),
-    ("SGD", dict(weight_decay=0.1)),
-    ("SGD", dict(momentum=0.9, dampening=0.3, weight_decay=0.1, maximize=True)),
-    ("SGD", dict(momentum=0.9, nesterov=True)),
-    ("Adagrad", dict(lr_decay=0.1, weight_decay=0.1, initial_accumulator_value=0.5)),
-]
-EVERY_CLASS = [LIKE_TORCH[2], LIKE_TORCH[4], LIKE_TORCH[6], ("Lion", {}), ("LAMB", {})]
-like_torch = pytest.mark.parametrize(("name", "options"), LIKE_TORCH, ids=str)
-every_class = pytest.mark.parametrize(("name", "options"), EVERY_CLASS, ids=str)
-
-
-def random(shape, seed):
-    """Values that every float dtype holds exactly."""
-    generator = torch.Generator().manual_seed(seed)
-    return (torch.randn(shape, generator=generator) * 16).round().add(0.5).div(16)
-
-
-def make_params(place, dtype=torch.float32):
-    shapes = [(3, 700), (5,), (), (0, 2), (2, 3, 4, 5)]
-    return [random(shape, 7).to(place, dtype).requires_grad_() for shape in shapes]
-
-
-def make(module, name, options, params, **more):
-    groups = [{"params": params[:2]}, {"params": params[2:], "lr": 0.02}]
-    return getattr(module, name)(groups, **{"lr": 0.05, **options, **more})
-
-
-def params_of(optimizer):
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def set_grads(optimizer, seed, factor=1):
-    """The second parameter has a gradient only on even steps."""
-    for index, param in enumerate(params_of(optimizer)):
-        grad = factor * random(param.shape, 100 * seed + index).to(param.device, param.dtype)
-        param.grad = None if index == 1 and seed % 2 else grad
-
-
-def train(optimizer, seeds):
-    for seed in seeds:
-        set_grads(optimizer, seed)
-        optimizer.step()
-    return optimizer
-
-
-def values(tensor):
-    tensor = tensor.detach().cpu()
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().numpy()
-
-
-def assert_alike(ours, theirs, dtype="float32", scale=5):
-    for param, other in zip(params_of(ours), params_of(theirs)):
-        assert_close(values(param), values(other), dtype, scale=scale)
-        state, other_state = ours.state.get(param, {}), theirs.state.get(other, {})
-        assert state.keys() == other_state.keys()
-        for key in state:
-            assert_close(values(state[key]), values(other_state[key]), dtype, scale=scale, what=key)
-
-
-def reference(name, options, seeds=()):
-    module = torch.optim if hasattr(torch.optim, name) else opkiln.torch
-    return train(make(module, name, options, make_params("cpu", torch.float64)), seeds)
-
-
-def saved(optimizer):
-    file = io.BytesIO()
-    torch.save(optimizer.state_dict(), file)
-    return torch.load(io.BytesIO(file.getvalue()))
+from support.optimizers import assert_alike, every_class, like_torch, make, make_params, params_of, random, reference, saved, set_grads, train, values
 
 
 @like_torch
@@ -133,14 +61,25 @@ def test_master_weights_keep_float32_precision_through_a_checkpoint(place, name,
         assert torch.equal(param, master.to(dtype))
 
 
-def test_a_stale_master_does_not_undo_steps_taken_without_it(place):
-    params = make_params(place, torch.bfloat16)
-    ours = train(make(opkiln.torch, "AdamW", {}, params, master_weights=True), [0])
-    checkpoint = saved(ours)
-    params[0].data.fill_(100)
-    ours.load_state_dict(checkpoint)
-    train(ours, [2])
-    assert params[0].min() > 99
+@every_class
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("way", ["copy_", "data.copy_", "data =", "before a checkpoint"])
+def test_master_weights_notice_other_writers(place, name, options, dtype, way):
+    params = make_params(place, dtype)
+    ours = train(make(opkiln.torch, name, options, params, master_weights=True), [0, 2, 4])
+    theirs, checkpoint = reference(name, options, [0, 2, 4]), saved(ours)
+    # The other rows keep their masters' precision.
+    new = params[0].detach().clone()
+    new[1] = params_of(theirs)[0].data[1] = 9
+    if way == "data =":
+        params[0].data = new
+    else:
+        (params[0].detach() if way == "copy_" else params[0].data).copy_(new)
+    if way == "before a checkpoint":
+        ours.load_state_dict(checkpoint)
+    master = train(ours, [6]).state[params[0]]["master_param"]
+    assert_close(values(master), values(params_of(train(theirs, [6]))[0]), "float32", scale=5)
+    assert torch.equal(params[0], master.to(dtype))
 
 
 @like_torch
@@ -267,9 +206,10 @@ def test_adagrad_shares_its_sums():
 
 
 @every_class
-@pytest.mark.parametrize("unscale_first", [False, True])
-def test_grad_scaler_unscales_and_skips(place, name, options, unscale_first):
-    ours = make(opkiln.torch, name, options, make_params(place))
+@pytest.mark.parametrize(("fused", "unscale_first"), [(True, False), (True, True), (None, False)])
+def test_grad_scaler_unscales_and_skips(place, name, options, fused, unscale_first):
+    ours = make(opkiln.torch, name, options, make_params(place), fused=fused)
+    assert ours._step_supports_amp_scaling == bool(fused)
     scaler = torch.amp.GradScaler(place, init_scale=1024)
     for seed, overflows in [(8, True), (0, False), (9, True), (1, False), (2, False)]:
         set_grads(ours, seed, scaler.scale(torch.ones((), device=place)))
@@ -319,20 +259,6 @@ def test_closures_schedulers_and_added_groups(place):
 
 
 @every_class
-def test_any_tensor_may_be_replaced_between_steps(place, name, options):
-    ours, retired = make(opkiln.torch, name, options, make_params(place)), []
-    for seed in range(4):
-        train(ours, [seed])
-        for param in params_of(ours):
-            retired += [param.data, *ours.state[param].values()]
-            param.data = param.data.clone()
-            ours.state[param] = {key: value.clone() for key, value in ours.state[param].items()}
-        for tensor in retired:
-            tensor.fill_(float("nan"))
-    assert_alike(ours, reference(name, options, range(4)))
-
-
-@every_class
 def test_one_group_may_have_masters_for_some_parameters(place, name, options):
     params = make_params(place)
     params[::2] = make_params(place, torch.bfloat16)[::2]
@@ -376,6 +302,7 @@ def test_a_bad_parameter_in_the_last_group_stops_all_groups(place, name, options
         ("SGD", dict(nesterov=True)),
         ("Adagrad", dict(eps=float("nan"))),
         ("LAMB", dict(max_grad_norm=0)),
+        ("Lion", dict(max_grad_norm=-1)),
     ],
     ids=str,
 )

@@ -18,7 +18,7 @@ Params = Union[Iterable[Tensor], Iterable[Group], Iterable[Tuple[str, Tensor]]]
 Rate = Union[float, Tensor]
 
 
-def _has_master(group: Group, param: Tensor) -> bool:
+def has_master(group: Group, param: Tensor) -> bool:
     return bool(group.get("master_weights")) and param.dtype in NARROW
 
 
@@ -62,9 +62,6 @@ class FusedOptimizer(torch.optim.Optimizer):
     Those that stand in for a class of torch's also derive from it, but skip its constructor.
     """
 
-    grad_norm: Tensor | None = None
-    """The norm of all gradients at the last step that had a `max_grad_norm`, before clipping."""
-
     _counts_steps = False
     _starts_apart = False
     _step_supports_amp_scaling = False
@@ -88,9 +85,21 @@ class FusedOptimizer(torch.optim.Optimizer):
         masters = {"master_weights": True} if master_weights else {}
         torch.optim.Optimizer.__init__(self, params, {**defaults, **masters})
         self._own_defaults = own
+        # torch.compile replays writes to a dict, but drops those to an optimizer's attributes.
+        self._measured: dict[str, Tensor] = {}
         # GradScaler then leaves unscaling and skipping to step(), which needs no synchronisation.
         # Before torch 2 it did so through another protocol.
         self._step_supports_amp_scaling = bool(fused) and not torch.__version__.startswith("1.")
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The norm of all gradients before clipping, at the last step that had a `max_grad_norm`."""
+        return self._measured.get("grad_norm")
+
+    @grad_norm.setter
+    def grad_norm(self, norm: Any) -> None:
+        """Trainers keep their own norm under this name."""
+        self._measured["grad_norm"] = norm
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -214,7 +223,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             return param.detach().float()
         if key == "step":
             return _new_step(0, "cpu")
-        dtype = torch.float32 if _has_master(group, param) else param.dtype
+        dtype = torch.float32 if has_master(group, param) else param.dtype
         return torch.zeros_like(param, dtype=dtype)
 
     def _run(self, buckets: list[Bucket], calls: list[Call]) -> None:
@@ -232,7 +241,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             read = {"x": call.read["g"], **scaling}
             run(Call("l2norm", {"total": norm}, read, {"_is_checked": bucket.is_checked}))
             norms.append((norm, bucket.kind.spread))
-        self.grad_norm = total = total_norm(norms)
+        self._measured["grad_norm"] = total = total_norm(norms)
         for bucket, call in zip(buckets, calls):
             if bucket.options["max_grad_norm"] is not None:
                 call.read[f"{prefix}grad_norm"] = total.to(bucket.kind.device)
@@ -289,7 +298,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             if had_masters:
                 group["master_weights"] = True
             for param, number in zip(group["params"], saved_group["params"]):
-                if _has_master(group, param):
+                if has_master(group, param):
                     for key, saved in state_dict["state"].get(number, {}).items():
                         if key != "step" and isinstance(saved, Tensor):
                             wide = saved.to(param.device, torch.float32)
@@ -301,6 +310,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         torch.optim.Optimizer.__setstate__(self, state)
+        self._measured = {}
         for group in self.param_groups:
             for name, default in self.defaults.items():
                 group.setdefault(name, default)

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._buckets import Bucket, Group
+from ._buckets import MASTER, Bucket, Group
 from ._fused_calls import Call, run, run_all
-from ._fused_optimizer import FusedOptimizer, Params, Rate
+from ._fused_optimizer import FusedOptimizer, Params, Rate, has_master
 from ._shards import combine
 
 _MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
@@ -189,7 +189,9 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
         # torch's class expects state for every parameter in a checkpoint.
         for group in self.param_groups:
             for param in group["params"]:
-                for key in ("step", "sum"):
+                # A distributed checkpoint is loaded only into the state that exists.
+                masters = [MASTER] if has_master(group, param) else []
+                for key in ("step", "sum", *masters):
                     self.state[param][key] = self._new_state(group, param, key)
 
     def _new_state(self, group: Group, param: Tensor, key: str) -> Tensor:
