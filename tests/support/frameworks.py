@@ -39,3 +39,9 @@ def colossalai_path(version):
     if version == COLOSSALAI:
         folders.append(packages("colossalai-options", "--no-deps", *_COLOSSALAI_OPTIONS))
     return search_path(*folders)
+
+
+def trainers_path():
+    """Lightning, and accelerate, which transformers' Trainer needs too."""
+    names = ["pytorch-lightning==2.6.6", "lightning-utilities", "torchmetrics", "accelerate==1.16.0"]
+    return search_path(packages("trainers", "--no-deps", *names, "psutil"))
