@@ -36,8 +36,13 @@ class Spans {
   // Once sort() has returned true.
   bool meet(const void* data, u64 bytes) const {
     const auto begin = reinterpret_cast<std::uintptr_t>(data);
-    const auto after = std::ranges::lower_bound(m_spans, begin + bytes, {}, &Span::begin);
-    return bytes != 0 && after != m_spans.begin() && after[-1].end > begin;
+    // Gradients lie anywhere, so the branches of std::lower_bound would be guessed wrong.
+    std::size_t last = 0;
+    for (std::size_t left = m_spans.size(); left > 1; left -= left / 2) {
+      last += (m_spans[last + left / 2].begin < begin + bytes ? 1 : 0) * (left / 2);
+    }
+    return bytes != 0 && !m_spans.empty() && m_spans[last].begin < begin + bytes &&
+           m_spans[last].end > begin;
   }
 
  private:

@@ -109,13 +109,19 @@ struct Adam : Operand {
     S rate, eps;
     bool amsgrad;
 
+    // Also advances the moments.
     template <class V>
-    OPKILN_RULE void operator()(V* x) const {
+    OPKILN_RULE V direction(V* x) const {
       const V gradient = descent.gradient(x);
       x[m] = first(x[m], gradient);
       x[v] = second.of_square(x[v], gradient);
       x[extra] = amsgrad ? (x[v] < x[extra] ? x[extra] : x[v]) : x[v];
-      descent.descend(x, x[m] / (root(x[extra]) + eps), rate);
+      return x[m] / (root(x[extra]) + eps);
+    }
+
+    template <class V>
+    OPKILN_RULE void operator()(V* x) const {
+      descent.descend(x, direction(x), rate);
     }
   };
 

@@ -1,7 +1,6 @@
 // Applies a rule to a range of one item, in float vectors.
 #pragma once
 
-#include "adam_rule.h"
 #include "dither.h"
 #include "simd.h"
 
@@ -10,8 +9,8 @@ namespace opkiln {
 // Loops advance by two vectors, which halves the cost of choosing a conversion at run time.
 constexpr i64 k_stride = 2 * simd::k_lanes;
 
-// The hardware's prefetcher starts afresh at every page. Asking this far ahead hides that.
-constexpr i64 k_prefetch_bytes = 1024;
+// The hardware's prefetcher starts afresh at every page. Asking this many elements ahead hides that.
+constexpr i64 k_prefetch_distance = 256;
 
 // Works on [begin, end), and may touch memory up to the next multiple of k_stride.
 using Loop = Totals (*)(const void* rule, const Item& item, i64 begin, i64 end);
@@ -22,22 +21,17 @@ struct Pair {
 
 template <class T>
 OPKILN_INLINE void prefetch(const T* from) {
-  __builtin_prefetch(from + k_prefetch_bytes / sizeof(T));
+  // Four streams of floats crowd each other out of the first cache, so they stop at the second.
+  constexpr int locality = sizeof(T) == sizeof(float) ? 2 : 3;
+  __builtin_prefetch(from + k_prefetch_distance, 0, locality);
   if constexpr (k_stride * sizeof(T) > 64) {
-    __builtin_prefetch(from + k_prefetch_bytes / sizeof(T) + simd::k_lanes);
+    __builtin_prefetch(from + k_prefetch_distance + simd::k_lanes, 0, locality);
   }
 }
 
-// The numbers, within a stride, of the elements in the first vector, and how far those of the
-// second are from them.
-struct InOrder {
-  static constexpr u32 k_lane_gap = 1;
-  static constexpr u32 k_vector_gap = simd::k_lanes;
-};
-
 // A codec moves one stride of an operand. This one knows the operand's type.
 template <class T>
-struct Typed : InOrder {
+struct Typed {
   static OPKILN_INLINE Pair load(const void* data, Format /*format*/, i64 at) {
     const T* from = static_cast<const T*>(data) + at;
     prefetch(from);
@@ -51,7 +45,7 @@ struct Typed : InOrder {
 };
 
 // Its branches go the same way throughout a tensor, so they cost little.
-struct AnyFormat : InOrder {
+struct AnyFormat {
   static OPKILN_INLINE Pair load(const void* data, Format format, i64 at) {
     if (__builtin_expect(format == Format::float32, 1)) {
       return Typed<float>::load(data, format, at);
@@ -71,34 +65,6 @@ struct AnyFormat : InOrder {
     } else if (format == Format::float16) {
       Typed<half>::store(data, format, at, x);
     }
-  }
-};
-
-// When all operands are bfloat16, the order of lanes is free. Taking the even elements as one
-// vector and the odd ones as the other needs no shuffle, and rounds both at once.
-struct Interleaved {
-  using Halves = u16 __attribute__((ext_vector_type(k_stride)));
-  static constexpr u32 k_lane_gap = 2;
-  static constexpr u32 k_vector_gap = 1;
-
-  static OPKILN_INLINE Pair load(const void* data, Format /*format*/, i64 at) {
-    const bfloat16* from = static_cast<const bfloat16*>(data) + at;
-    prefetch(from);
-    simd::Words both;
-    __builtin_memcpy(&both, static_cast<const void*>(from), sizeof both);
-    return {simd::bit_cast<simd::Floats>(both << 16),
-            simd::bit_cast<simd::Floats>(both & 0xffff0000U)};
-  }
-
-  // A NaN made from bfloat16 inputs and finite coefficients has no low bits to round up.
-  static OPKILN_INLINE void store(void* data, Format /*format*/, i64 at, Pair x) {
-    const auto even = simd::bit_cast<simd::Words>(x.a);
-    const auto odd = simd::bit_cast<simd::Words>(x.b);
-    const auto high = simd::bit_cast<Halves>(even >> 16 | (odd & 0xffff0000U));
-    const auto low = simd::bit_cast<Halves>((even & 0xffffU) | odd << 16);
-    // Taking one from `low` where `high` is even turns a tie into a round down.
-    const Halves rounded = high + (__builtin_elementwise_sub_sat(low, ~high & 1) >> 15);
-    __builtin_memcpy(static_cast<char*>(data) + 2 * at, &rounded, sizeof rounded);
   }
 };
 
@@ -174,11 +140,9 @@ struct Strides {
   }
 
   OPKILN_INLINE void dither(i64 at) {
-    using Codec = typename Layout::template Codec<Operand::p>;
-    const simd::Words elements =
-        simd::bit_cast<simd::Words>(simd::lane_numbers()) * Codec::k_lane_gap + static_cast<u32>(at);
+    const simd::Words elements = simd::bit_cast<simd::Words>(simd::lane_numbers()) + static_cast<u32>(at);
     const simd::Words first = noise_at(seed, elements);
-    const simd::Words second = noise_at(seed, elements + Codec::k_vector_gap);
+    const simd::Words second = noise_at(seed, elements + simd::k_lanes);
     ((dither<k_operand>(a, first), dither<k_operand>(b, second)), ...);
   }
 
@@ -205,6 +169,9 @@ struct Strides {
 
   // Lanes from `count` on hold padding.
   OPKILN_INLINE simd::Floats term(Term which, i64 count) const {
+    if (__builtin_expect(count >= k_stride, 1)) {
+      return combine(Rule::k_reduction, a[which], b[which]);
+    }
     const simd::Floats zero = 0;
     return combine(Rule::k_reduction, simd::first_lanes(count) ? a[which] : zero,
                    simd::first_lanes(count - simd::k_lanes) ? b[which] : zero);
@@ -239,55 +206,6 @@ template <class Rule>
 Totals vector_loop(const void* rule, const Item& item, i64 begin, i64 end) {
   const auto step = static_cast<const Rule*>(rule)->template prepare<float>(item);
   return run_vectors<Rule, Layout<~0U, AnyFormat>>(step, item, begin, end);
-}
-
-template <class Layout, bool k_is_plain>
-__attribute__((noinline)) Totals run_adam(Adam::Step<float> step, const Item& item, i64 begin,
-                                          i64 end) {
-  step.amsgrad = step.amsgrad && (Layout::k_present & k_extra) != 0;
-  if constexpr (k_is_plain) {
-    const float multiplier = step.descent.multiplier;
-    step.first.new_share *= multiplier;
-    step.second.new_share *= multiplier * multiplier;
-    step.descent.multiplier = 1;
-    step.descent.has_l2 = false;
-  }
-  return run_vectors<Adam, Layout>(step, item, begin, end);
-}
-
-// Adam's usual cases have loops of their own, with fewer instructions between them and the memory.
-// k_operands are the operands and modes that the other cases may have.
-template <u32 k_operands>
-Totals adam_loop(const void* rule, const Item& item, i64 begin, i64 end) {
-  constexpr u32 basic = k_p | k_g | k_m | k_v;
-  const Adam& adam = *static_cast<const Adam*>(rule);
-  const auto step = adam.prepare<float>(item);
-  u32 present = 0;
-  u32 wide = 0;
-  u32 brain = 0;
-  for (int operand = 0; operand < k_max_operands; ++operand) {
-    present |= static_cast<u32>(item.formats[operand] != Format::none) << operand;
-    wide |= static_cast<u32>(item.formats[operand] == Format::float32) << operand;
-    brain |= static_cast<u32>(item.formats[operand] == Format::bfloat16) << operand;
-  }
-  // Within this range, the multiplier can move into the averages without overflow or underflow.
-  const float gain = __builtin_fabsf(step.descent.multiplier);
-  const bool is_plain =
-      !step.descent.has_l2 && gain >= 0x1p-24F && gain <= 0x1p24F && is_finite(step.rate);
-  if (is_plain && present == basic && brain == basic) {
-    if constexpr ((k_operands & k_dithers) != 0) {
-      if ((item.modes & k_dithers) != 0) {
-        return run_adam<Layout<basic | k_dithers, Interleaved>, true>(step, item, begin, end);
-      }
-    }
-    return run_adam<Layout<basic, Interleaved>, true>(step, item, begin, end);
-  }
-  // Offloading: float32 weights here, and a bfloat16 model elsewhere.
-  if (is_plain && present == (basic | k_copy) && brain == (k_g | k_copy) && wide == (basic ^ k_g)) {
-    using Offload = Layout<basic | k_copy | (k_operands & k_follows), Typed<float>, k_g | k_copy, Typed<bfloat16>>;
-    return run_adam<Offload, true>(step, item, begin, end);
-  }
-  return run_adam<Layout<k_operands, AnyFormat>, false>(step, item, begin, end);
 }
 
 }  // namespace opkiln

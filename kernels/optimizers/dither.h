@@ -24,13 +24,21 @@ OPKILN_RULE W noise_at(u32 seed, W element) {
   return scrambled(element + seed);
 }
 
+// An operand's 16 bits of an element's noise. Any two of p, m and v get independent ones.
+// AMSGrad's largest v gets those of v, and so stays no smaller.
+template <class W>
+OPKILN_RULE W share_of(int operand, W noise) {
+  if (operand == Operand::p) {
+    return noise & 0xffffU;
+  }
+  return operand == Operand::m ? (noise & 0xffffU) ^ noise >> 16 : noise >> 16;
+}
+
 // Takes a float's bits to those of a neighbouring bfloat16, each as likely as it is near.
-// Any two of p, m and v get independent bits. AMSGrad's largest v gets v's, and so stays no smaller.
 template <class W>
 OPKILN_RULE W dithered(int operand, W bits, W noise) {
-  const W mine = operand == Operand::p ? noise : (operand == Operand::m ? noise ^ noise >> 16 : noise >> 16);
   // The sum could carry a NaN's payload into its sign.
-  return (bits & 0x7fffffffU) > 0x7f800000U ? bits : (bits + (mine & 0xffffU)) & 0xffff0000U;
+  return (bits & 0x7fffffffU) > 0x7f800000U ? bits : (bits + share_of(operand, noise)) & 0xffff0000U;
 }
 
 // The same for a number, if its operand is one that is dithered.

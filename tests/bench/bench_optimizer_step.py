@@ -1,6 +1,7 @@
 """opkiln.torch.AdamW.step on the CPU: the host's part of it, and a step that clips."""
 
 import itertools
+import statistics
 
 import opkiln.torch
 import torch
@@ -14,14 +15,14 @@ def tiny_step(module, groups=1, disturb=None, **options):
     optimizer = module.AdamW([{"params": params[i::groups]} for i in range(groups)], **options)
     numbers = itertools.count()
 
-    def measure():
+    def one_step():
         for param in params:
             param.grad = torch.ones_like(param)
         if disturb:
             disturb(params, next(numbers))
         return timed(optimizer.step)()
 
-    return measure
+    return lambda: statistics.mean(one_step() for _ in range(10))
 
 
 def stride_one_gradient(params, _):
@@ -45,7 +46,7 @@ def compare_host_time():
             "ours": tiny_step(opkiln.torch, **setting),
             "torch": tiny_step(torch.optim, **plain, fused=True),
         }
-        seconds = interleave(steps, rounds=300, warmup=3)
+        seconds = interleave(steps, rounds=40)
         report(f"AdamW, 148 tiny tensors, {case}", seconds["ours"], "torch fused", seconds["torch"], target)
 
 

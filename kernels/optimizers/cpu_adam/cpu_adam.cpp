@@ -1,6 +1,7 @@
 // Adam for the CPU alone. It is the smallest op that can do the job, so that it builds in a blink.
 #include <opkiln/op.h>
 
+#include "cpu_adam_loops.h"
 #include "cpu_chunks.h"
 #include "overlap.h"
 

@@ -1,6 +1,7 @@
 // One call of a fused_optim function: first its checks, then its passes and jobs.
 #pragma once
 
+#include "cpu_adam_loops.h"
 #include "jobs.h"
 #include "overlap.h"
 #include "passes.h"

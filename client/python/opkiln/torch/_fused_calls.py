@@ -32,9 +32,9 @@ def _invoke(call: Call, **overrides: Tensor) -> None:
 
 def _model_of(leader: Tensor) -> Tensor:
     """A dense layout that is the leader's own, if it has one."""
-    if leader.layout == torch.strided:
-        return torch.empty_like(leader, device="meta")
-    return torch.empty(leader.shape, device="meta")
+    if leader.layout != torch.strided:
+        return torch.empty(leader.shape, device="meta")
+    return leader if leader.is_contiguous() else torch.empty_like(leader, device="meta")
 
 
 def _is_lazy(tensor: Tensor) -> bool:
@@ -58,7 +58,8 @@ def _flat_form(tensor: Tensor, model: Tensor, is_written: bool) -> Tensor:
     repeats = any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride()))
     if tensor.shape != model.shape or (is_written and repeats):
         return tensor  # The op says what is wrong with it.
-    if tensor.stride() == model.stride() and not _is_lazy(tensor):
+    is_alike = tensor.stride() == model.stride() or (tensor.is_contiguous() and model.is_contiguous())
+    if is_alike and not _is_lazy(tensor):
         return tensor
     return torch.empty_like(model, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
@@ -105,16 +106,19 @@ def _only_checking() -> Tensor:
     return torch.ones((), dtype=torch.int32, device="cpu")
 
 
-def _run(call: Call, **overrides: Tensor) -> None:
+def _run(call: Call, **overrides: Tensor) -> Call:
+    """Returns the call in the form that is quickest to run again."""
     # The op checks everything before it writes, so ordinary tensors need no checks in Python.
     try:
-        return _invoke(call, **overrides)
+        _invoke(call, **overrides)
+        return call
     except (TypeError, ValueError):
         if not isinstance(call.read["g" if "g" in call.read else "x"], list):
             raise  # A plan's columns are in the op's form, so the fault is elsewhere.
         flat, stand_ins = _flattened(call)
     if overrides or not stand_ins:
-        return _invoke(flat, **overrides)
+        _invoke(flat, **overrides)
+        return call if stand_ins else flat
     _invoke(flat, skip=_only_checking())
     # Two tensors that share memory would each get a copy, and one update would be lost.
     for index in range(len(call.read["g"])):
@@ -123,6 +127,7 @@ def _run(call: Call, **overrides: Tensor) -> None:
         for tensor, stand_in in stand_ins:
             is_dense = tensor.layout == torch.strided
             tensor.copy_(stand_in if is_dense else stand_in.sparse_mask(tensor.coalesce()))
+    return call
 
 
 def _pack(arguments: dict[str, Any]) -> tuple[str, list[Tensor]]:
@@ -183,7 +188,6 @@ def run(call: Call) -> None:
 def run_all(calls: list[Call]) -> None:
     """Runs optimizer steps. If one of them would be refused, none has written anything."""
     if len(calls) > 1 and not is_recorded():
-        for call in calls[1:]:
-            _run(call, skip=_only_checking())
+        calls = [calls[0], *(_run(call, skip=_only_checking()) for call in calls[1:])]
     for call in calls:
         run(call)

@@ -109,7 +109,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         groups = [{**self._own_defaults, **self.defaults, **group} for group in self.param_groups]
         needs = [self._needs(options) for options in groups]
         with torch.no_grad():
-            if is_recorded() or is_compiling():
+            if is_recorded():
                 self._step(groups, needs, None)
             else:
                 # A step that fails leaves no plan.
