@@ -13,13 +13,13 @@ namespace {
 PyTypeObject* g_column_type = nullptr;
 
 // A table has a row for each parameter, with these columns and then one for each key of its state.
-// The row of a parameter without a gradient is empty.
 enum ColumnNumber : std::size_t { k_param, k_grad, k_first_key };
 
 // The objects that an optimizer holds now. Null stands for what is missing or None.
 class Table {
  public:
   // `places` says where in `state` each row was last time, which saves hashing a tensor in Python.
+  // With it, the state of a parameter without a gradient is not read.
   Table(PyObject* groups, PyObject* state, PyObject* keys, const std::vector<std::size_t>& places)
       : m_width(k_first_key + PyTuple_Size(keys)) {
     m_is_readable = read_params(groups) && PyDict_Check(state) && read_rows(state, keys, places);
@@ -80,14 +80,16 @@ class Table {
       Ref* const objects = &m_objects[row * m_width];
       objects[k_grad] = own(PyObject_GetAttr(objects[k_param].get(), name));
       if (objects[k_grad].get() == Py_None) {
-        objects[k_param] = nullptr;
         objects[k_grad] = nullptr;
-        continue;
+        if (!places.empty()) {
+          continue;
+        }
       }
       const std::size_t place = row < places.size() ? places[row] : row;
       const bool is_there = place < m_entries.size() && m_entries[place].first == objects[k_param];
-      PyObject* own_state = is_there ? m_entries[place].second.get()
-                            : m_width > k_first_key ? PyDict_GetItem(state, objects[k_param].get()) : nullptr;
+      PyObject* own_state = is_there                ? m_entries[place].second.get()
+                            : m_width > k_first_key ? PyDict_GetItem(state, objects[k_param].get())
+                                                    : nullptr;
       if (own_state != nullptr && !PyDict_CheckExact(own_state)) {
         return false;
       }
@@ -144,6 +146,18 @@ class Cell {
     }
   }
 
+  // What the gradient of a plain parameter will most likely be.
+  static Cell for_gradient_of(const Cell& param) {
+    Cell cell;
+    if (param.is_described() && !param.m_local_type) {
+      cell.m_type = share(param.m_torch->tensor_type());
+      cell.m_torch = param.m_torch;
+      cell.m_tensor = param.m_tensor;
+      cell.m_bytes = param.m_bytes;
+    }
+    return cell;
+  }
+
   // False for what is missing, and for what no op takes as it is, such as a sparse tensor.
   bool is_described() const { return m_torch != nullptr; }
 
@@ -169,7 +183,9 @@ class Cell {
   }
 
  private:
-  static PyObject* type_of(PyObject* object) { return reinterpret_cast<PyObject*>(Py_TYPE(object)); }
+  static PyObject* type_of(PyObject* object) {
+    return reinterpret_cast<PyObject*>(Py_TYPE(object));
+  }
 
   Ref m_type;
   Ref m_local_type;
@@ -193,6 +209,8 @@ class Roster {
     for (std::size_t cell = 0; cell < table.size(); ++cell) {
       if (table[cell] != nullptr) {
         m_cells[cell] = Cell(table[cell], *m_arena);
+      } else if (cell % table.width() == k_grad) {
+        m_cells[cell] = Cell::for_gradient_of(m_cells[cell - k_grad]);
       }
       if (cell % table.width() != k_grad) {
         m_written.add(m_cells[cell].tensor().data, m_cells[cell].bytes());
@@ -201,8 +219,9 @@ class Roster {
     m_is_usable = m_written.sort();
   }
 
-  // None if anything but the gradients' addresses has changed, or if any written memory is shared.
-  // Otherwise, for each (rows, keys) that is wanted, a dict of columns. Rows are packed as int64.
+  // None if a parameter with a gradient has changed in anything but its gradient's address, or if
+  // any written memory is shared. Otherwise a byte for each row, 1 if it has a gradient, and for
+  // each (rows, keys) that is wanted a dict of columns with those rows. Rows are packed as int64.
   Ref confirm(PyObject* self, PyObject* groups, PyObject* state, bool writes_grads,
               PyObject* wanted) const {
     const Table table(groups, state, m_keys.get(), m_places);
@@ -215,26 +234,39 @@ class Roster {
     for (Py_ssize_t part = 0; part < PyList_Size(wanted); ++part) {
       PyObject* rows = nullptr;
       PyObject* names = nullptr;
-      if (PyArg_ParseTuple(PyList_GetItem(wanted, part), "SO!", &rows, &PyTuple_Type, &names) == 0) {
+      if (PyArg_ParseTuple(PyList_GetItem(wanted, part), "SO!", &rows, &PyTuple_Type, &names) ==
+          0) {
         throw PythonError{};
       }
+      const std::vector<std::size_t> firsts = present_rows(table, view_bytes(rows));
       Ref columns = own(PyDict_New());
-      for (Py_ssize_t index = 0; index < PyTuple_Size(names); ++index) {
+      for (Py_ssize_t index = 0; !firsts.empty() && index < PyTuple_Size(names); ++index) {
         PyObject* name = PyTuple_GetItem(names, index);
-        const Ref column = select(self, table, addresses, view_bytes(rows), column_of(name));
+        const Ref column = select(self, table, addresses, firsts, column_of(name));
+        if (!column) {
+          return share(Py_None);
+        }
         if (PyDict_SetItem(columns.get(), name, column.get()) != 0) {
           throw PythonError{};
         }
       }
       PyList_SetItem(parts.get(), part, columns.release());
     }
-    return parts;
+    std::string present;
+    for (std::size_t first = 0; first < table.size(); first += table.width()) {
+      present += table[first + k_grad] != nullptr ? '\1' : '\0';
+    }
+    const Ref mask = own(PyBytes_FromStringAndSize(present.data(), std::ssize(present)));
+    return own(PyTuple_Pack(2, mask.get(), parts.get()));
   }
 
  private:
   bool matches(const Table& table, bool writes_grads, std::vector<void*>& addresses) const {
     Spans grads;
     for (std::size_t first = 0; first < m_cells.size(); first += table.width()) {
+      if (table[first + k_grad] == nullptr) {
+        continue;
+      }
       for (std::size_t column = 0; column < table.width(); ++column) {
         const Cell& cell = m_cells[first + column];
         void*& data = addresses[first + column];
@@ -263,25 +295,33 @@ class Roster {
     return k_first_key + index;
   }
 
-  Ref select(PyObject* self, const Table& table, const std::vector<void*>& addresses,
-             std::string_view rows, std::size_t number) const {
-    Column column{share(self)};
-    const std::size_t count = rows.size() / sizeof(u64);
-    column.tensors.reserve(count);
-    column.objects.reserve(count);
-    for (std::size_t index = 0; index < count; ++index) {
-      u64 row = 0;
-      std::memcpy(&row, rows.data() + index * sizeof row, sizeof row);
-      const std::size_t cell = row * table.width() + number;
-      if (cell >= m_cells.size() || !m_cells[cell].is_described() ||
-          (index > 0 && m_cells[cell].tensor().device != column.tensors[0].device)) {
-        break;
+  // The first cell of each of these rows that has a gradient.
+  static std::vector<std::size_t> present_rows(const Table& table, std::string_view rows) {
+    std::vector<std::size_t> firsts;
+    firsts.reserve(rows.size() / sizeof(u64));
+    for (u64 row = 0; rows.size() >= sizeof row; rows.remove_prefix(sizeof row)) {
+      std::memcpy(&row, rows.data(), sizeof row);
+      if (row < table.size() / table.width() && table[row * table.width() + k_grad] != nullptr) {
+        firsts.push_back(row * table.width());
       }
-      column.tensors.emplace_back(m_cells[cell].tensor()).data = addresses[cell];
-      column.objects.push_back(share(table[cell]));
     }
-    if (count == 0 || column.tensors.size() != count) {
-      client::fail("a column needs plain tensors on one device");
+    return firsts;
+  }
+
+  // Null unless these are plain tensors on one device.
+  Ref select(PyObject* self, const Table& table, const std::vector<void*>& addresses,
+             const std::vector<std::size_t>& firsts, std::size_t number) const {
+    Column column{share(self)};
+    column.tensors.reserve(firsts.size());
+    column.objects.reserve(firsts.size());
+    const Device device = m_cells[firsts.front() + number].tensor().device;
+    for (const std::size_t first : firsts) {
+      const Cell& cell = m_cells[first + number];
+      if (!cell.is_described() || cell.tensor().device != device) {
+        return nullptr;
+      }
+      column.tensors.emplace_back(cell.tensor()).data = addresses[first + number];
+      column.objects.push_back(share(table[first + number]));
     }
     return Boxed<Column>::make(g_column_type, std::move(column));
   }
@@ -334,8 +374,10 @@ const Column* Column::of(PyObject* object) {
 }
 
 Ref make_roster_type() {
-  PyType_Slot column_slots[] = {
-      slot(Py_tp_new, refuse_new_column), slot(Py_sq_length, column_length), slot(Py_tp_dealloc, Boxed<Column>::destroy), {}};
+  PyType_Slot column_slots[] = {slot(Py_tp_new, refuse_new_column),
+                                slot(Py_sq_length, column_length),
+                                slot(Py_tp_dealloc, Boxed<Column>::destroy),
+                                {}};
   PyType_Spec column{"opkiln._native.Column", sizeof(Boxed<Column>), 0, Py_TPFLAGS_DEFAULT,
                      column_slots};
   g_column_type = reinterpret_cast<PyTypeObject*>(own(PyType_FromSpec(&column)).release());

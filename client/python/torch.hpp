@@ -23,6 +23,8 @@ class Torch {
   // Whether describe() would give `expected`, at an address that is written to `data`. Quicker.
   bool is_like(PyObject* tensor, const Tensor& expected, void*& data) const;
 
+  PyObject* tensor_type() const { return m_tensor_type.get(); }
+
   // True for fake tensors and wrappers, whose storage is not their value.
   bool intercepts_operators(PyObject* tensor) const;
 

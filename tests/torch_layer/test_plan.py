@@ -8,7 +8,7 @@ import opkiln.torch
 import pytest
 import torch
 from support.numerics import assert_close
-from support.optimizers import every_class, make, make_params, params_of, set_grads, train, values
+from support.optimizers import assert_alike, reference, every_class, make, make_params, params_of, set_grads, train, values
 
 SHAPE = (4, 4)
 
@@ -32,7 +32,7 @@ class Run:
         self.dice, self.place, self.retired = random.Random(seed), place, []
         groups = [{"params": [self.new_param() for _ in range(3)]} for _ in range(2)]
         self.optimizer = kind(groups, lr=0.01, foreach=False, **options)
-        self.grad_forms = {}
+        self.grad_forms, self.absence = {}, seed % 2 / 4
 
     def new_param(self):
         return numbers(self.dice, torch.empty(SHAPE, dtype=torch.float64, device=self.place))
@@ -131,6 +131,8 @@ class Run:
             if param.grad is not None and param.grad.is_contiguous():
                 self.retire(param.grad)
             param.grad = self.grad_forms.get(param, torch.clone)(numbers(self.dice, param))
+            if self.dice.random() < self.absence:
+                param.grad = None
         self.optimizer.step()
 
 
@@ -155,7 +157,8 @@ def test_a_plan_is_never_stale(place, name, options, seed):
                 found = ours.state[param][key]
                 assert_close(values(found), values(wanted), "float32", scale=5, what=str(changes))
     assert all((tensor == 1e6).all() for tensor in runs[0].retired), changes
-    assert planned >= (changes + ["change_to_tied"]).index("change_to_tied")
+    # Tied parameters are never planned, and a first gradient may come at any step.
+    assert planned >= [*changes, "change_to_tied"].index("change_to_tied") * (1 - seed % 2)
 
 
 @every_class
@@ -170,6 +173,18 @@ def test_a_planned_step_gathers_only_the_tensors_that_need_copies(name, options,
             spy = lambda params, *rest: gathered.extend(params) or gather(params, *rest)  # noqa: E731
             monkeypatch.setattr(optimizer, "_gather", spy)
     assert [param is odd for param in gathered] == [True] * 3
+
+
+def test_a_plan_outlasts_gradients_that_come_and_go_and_checks_each_newcomer(place):
+    optimizer = train(make(opkiln.torch, "AdamW", {}, make_params(place)), [0, 1])
+    plan = optimizer._plan
+    assert_alike(train(optimizer, range(2, 6)), reference("AdamW", {}, range(6)))
+    assert optimizer._plan is plan and plan.is_checked
+    optimizer.state[params_of(optimizer)[1]]["exp_avg"] = torch.zeros(4, device=place)
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    train(optimizer, [1, 3, 5])
+    with pytest.raises(ValueError, match="must have as many elements"):
+        train(optimizer, [6])
 
 
 def test_a_plan_keeps_no_tensor_alive():

@@ -84,6 +84,7 @@ def follow(kind, options, params, backward, step=None):
         assert_close(params, twins, f"{kind.__name__} {options}, step {number}")
         if getattr(optimizer, "grad_norm", None) is not None:
             assert_close([optimizer.grad_norm], [norm], f"the norm in {kind.__name__}")
+    return optimizer
 
 
 def network():
@@ -101,7 +102,9 @@ def train_each(shard, replica):
     for kind, options in OURS + APEX:
         model = shard(network())
         params = list(model.parameters())
-        follow(kind, options, params, lambda n, model=model: loss(model, n, replica).backward())
+        trained = follow(kind, options, params, lambda n, it=model: loss(it, n, replica).backward())
+        if (kind, options) in OURS:
+            assert all(part.kind for part in trained._plan._parts), "some shards are not bound"
 
 
 def line():

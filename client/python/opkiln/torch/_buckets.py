@@ -72,14 +72,12 @@ def _are_alike(params: list[Tensor], needs: Needs, state: State) -> bool:
 
 
 def sort_into_kinds(params: list[Tensor], needs: Needs, state: State) -> list[tuple[Kind, list[int]]]:
-    """The places of the parameters that have gradients. The order is the same on every rank."""
-    places = [place for place, param in enumerate(params) if param.grad is not None]
-    if _are_alike([params[place] for place in places], needs, state):
-        return [(_kind_of(params[places[0]], needs, state, 0), places)]
+    """The places of each kind's parameters. The order is the same on every rank."""
+    if _are_alike(params, needs, state):
+        return [(_kind_of(params[0], needs, state, 0), list(range(len(params))))]
     kinds: list[tuple[Kind, list[int]]] = []
     turns: dict[int, int] = {}
-    for place in places:
-        param = params[place]
+    for place, param in enumerate(params):
         turns[id(param)] = turns.get(id(param), -1) + 1
         kind = _kind_of(param, needs, state, turns[id(param)])
         known = [members for other, members in kinds if other == kind]

@@ -156,7 +156,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self._run(buckets, [self._call(bucket) for bucket in buckets])
                 started = []
                 if plan is not None:
-                    plan.is_checked = True
+                    plan.note_success()
         finally:
             # The state of a first step that was refused or skipped would hide that it is the first.
             for param, key in started:
@@ -181,14 +181,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             if kind is None:
                 params = [options["params"][place] for place in places]
                 buckets += self._gather(params, options, needs[number], started)
-            else:
-                buckets.append(Bucket(options, kind, next(columns), plan.is_checked))
+            elif tensors := next(columns):
+                buckets.append(Bucket(options, kind, tensors, plan.is_checked))
         return True
 
     def _gather(
         self, params: list[Tensor], options: Group, needs: Needs, started: list[tuple[Tensor, str]]
     ) -> list[Bucket]:
         buckets = []
+        params = [param for param in params if param.grad is not None]
         for kind, places in sort_into_kinds(params, needs, self.state):
             members = [params[place] for place in places]
             started += [(param, needs.keys[0]) for param in members] if kind.is_starting else []
