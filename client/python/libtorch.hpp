@@ -1,5 +1,5 @@
 // Functions that libtorch exports. Each takes a few nanoseconds, where the method of the same name
-// takes a hundred and gives up the GIL. Without them a step over 740 tensors takes almost four times as long.
+// takes a hundred and gives up the GIL. Without them a planned step is almost four times slower.
 #pragma once
 
 #include <opkiln/op.h>

@@ -9,8 +9,7 @@
 
 namespace opkiln::python {
 
-// From a torch tensor's first element to past its last, with any gaps. Its strides are not
-// negative.
+// From a tensor's first element to past its last, with any gaps. torch has no negative strides.
 inline u64 reach_in_bytes(const Tensor& tensor) {
   i64 last = 0;
   for (i32 axis = 0; axis < tensor.ndim; ++axis) {

@@ -23,7 +23,8 @@ std::string kind_of(const Argument::Value& value) {
     return fmt::format("a {}-dimensional {} tensor on {}", given->tensor.ndim,
                        dtype_name(given->tensor.dtype), device_name(given->tensor.device));
   }
-  constexpr std::array k_kinds{"None", "a bool", "an integer", "a float", "", "a list", "", "a list"};
+  constexpr std::array k_kinds{"None", "a bool", "an integer", "a float",
+                               "",     "a list", "",           "a list"};
   return k_kinds[value.index()];
 }
 

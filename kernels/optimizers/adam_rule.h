@@ -48,8 +48,9 @@ struct Descent {
   template <class S>
   OPKILN_RULE Step<S> prepare(double rate) const {
     const double unscale = inv_scale.get();
-    return {S(unscale), S(unscale * grad_multiplier * clip.factor()), S(decoupled ? 0 : weight_decay),
-            S(decoupled ? 1 - rate * weight_decay : 1), !decoupled && weight_decay != 0};
+    return {S(unscale), S(unscale * grad_multiplier * clip.factor()),
+            S(decoupled ? 0 : weight_decay), S(decoupled ? 1 - rate * weight_decay : 1),
+            !decoupled && weight_decay != 0};
   }
 };
 

@@ -18,7 +18,8 @@ struct Interleaved {
 
   static OPKILN_INLINE Noise noise(u32 seed, i64 at) {
     if constexpr (k_at_random) {
-      const simd::Words even = simd::bit_cast<simd::Words>(simd::lane_numbers()) * 2 + static_cast<u32>(at);
+      const simd::Words even =
+          simd::bit_cast<simd::Words>(simd::lane_numbers()) * 2 + static_cast<u32>(at);
       return {noise_at(seed, even), noise_at(seed, even + 1)};
     }
     return {0, 0};
@@ -143,7 +144,8 @@ Totals adam_loop(const void* rule, const Item& item, i64 begin, i64 end) {
   }
   // Offloading: float32 weights here, and a bfloat16 model elsewhere.
   if (is_plain && present == (basic | k_copy) && brain == (k_g | k_copy) && wide == (basic ^ k_g)) {
-    using Offload = Layout<basic | k_copy | (k_operands & k_follows), Typed<float>, k_g | k_copy, Typed<bfloat16>>;
+    using Offload = Layout<basic | k_copy | (k_operands & k_follows), Typed<float>, k_g | k_copy,
+                           Typed<bfloat16>>;
     return run_adam<Offload, true>(step, item, begin, end);
   }
   return run_adam<Layout<k_operands, AnyFormat>, false>(step, item, begin, end);

@@ -30,7 +30,8 @@ inline OPKILN_COLD Totals run_tail(Loop loop, const void* rule, u32 writes, Item
     tails[operand] = static_cast<char*>(item.data[operand]) + begin * width;
     bytes[operand] = count * width;
     // Elements keep their numbers, on which their random rounding depends.
-    item.data[operand] = reinterpret_cast<void*>(reinterpret_cast<u64>(buffers + operand) - begin * width);
+    item.data[operand] =
+        reinterpret_cast<void*>(reinterpret_cast<u64>(buffers + operand) - begin * width);
     buffers[operand].a = buffers[operand].b = 0;
     copy_bytes(buffers + operand, tails[operand], bytes[operand]);
   }

@@ -9,7 +9,7 @@ namespace opkiln {
 // Loops advance by two vectors, which halves the cost of choosing a conversion at run time.
 constexpr i64 k_stride = 2 * simd::k_lanes;
 
-// The hardware's prefetcher starts afresh at every page. Asking this many elements ahead hides that.
+// The hardware's prefetcher starts afresh at every page. Asking so many elements ahead hides it.
 constexpr i64 k_prefetch_distance = 256;
 
 // Works on [begin, end), and may touch memory up to the next multiple of k_stride.
@@ -68,7 +68,7 @@ struct AnyFormat {
   }
 };
 
-// Which operands and modes a loop serves. Those in k_others have the second codec, the rest the first.
+// The operands and modes that a loop serves. k_others have the second codec, the rest the first.
 template <u32 k_operands, class First, u32 k_others = 0, class Second = First>
 struct Layout {
   static constexpr u32 k_present = k_operands;
@@ -140,7 +140,8 @@ struct Strides {
   }
 
   OPKILN_INLINE void dither(i64 at) {
-    const simd::Words elements = simd::bit_cast<simd::Words>(simd::lane_numbers()) + static_cast<u32>(at);
+    const simd::Words elements =
+        simd::bit_cast<simd::Words>(simd::lane_numbers()) + static_cast<u32>(at);
     const simd::Words first = noise_at(seed, elements);
     const simd::Words second = noise_at(seed, elements + simd::k_lanes);
     ((dither<k_operand>(a, first), dither<k_operand>(b, second)), ...);

@@ -1,6 +1,6 @@
-// Stochastic rounding to bfloat16. The random bits are a hash of the step's number and the element's
-// place, so every replica and every resumed run draws the same ones, with no generator to save.
-// W is u32 or a vector of them.
+// Stochastic rounding to bfloat16. The random bits are a hash of the step's number and the
+// element's place, so every replica and every resumed run draws the same ones, with no generator to
+// save. W is u32 or a vector of them.
 #pragma once
 
 #include "rule.h"
@@ -38,7 +38,8 @@ OPKILN_RULE W share_of(int operand, W noise) {
 template <class W>
 OPKILN_RULE W dithered(int operand, W bits, W noise) {
   // The sum could carry a NaN's payload into its sign.
-  return (bits & 0x7fffffffU) > 0x7f800000U ? bits : (bits + share_of(operand, noise)) & 0xffff0000U;
+  return (bits & 0x7fffffffU) > 0x7f800000U ? bits
+                                            : (bits + share_of(operand, noise)) & 0xffff0000U;
 }
 
 // The same for a number, if its operand is one that is dithered.

@@ -115,7 +115,8 @@ struct Lists {
       item.data[operand] = tensor != nullptr ? tensor->data : nullptr;
       item.formats[operand] = tensor != nullptr ? format_of(tensor->dtype) : Format::none;
       item.is_double |= item.formats[operand] == Format::float64;
-      const bool is_dithered = item.formats[operand] == Format::bfloat16 && k_dithered >> operand & 1;
+      const bool is_dithered =
+          item.formats[operand] == Format::bfloat16 && k_dithered >> operand & 1;
       useful_modes |= is_dithered ? k_dithers : 0;
     }
     useful_modes |= item.formats[Operand::copy] != Format::none ? k_follows : 0;
@@ -169,8 +170,9 @@ inline OPKILN_COLD bool check_tensor(const Context& context, const Lists& lists,
                                      : "must have the dtype float32, float16 or bfloat16");
   }
   if (operand == Operand::p && format == Format::float16 && (lists.modes & k_dithers) != 0) {
-    return refuse(Failure::type,
-                  "has the dtype float16, but stochastic rounding is for bfloat16; use master weights");
+    return refuse(
+        Failure::type,
+        "has the dtype float16, but stochastic rounding is for bfloat16; use master weights");
   }
   if (tensor->device != demands.device) {
     return refuse(Failure::value, demands.device.is_cuda()

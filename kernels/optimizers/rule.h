@@ -136,7 +136,7 @@ constexpr u32 k_p = 1, k_g = 2, k_copy = 4, k_unscaled = 8, k_m = 16, k_v = 32, 
 
 // Two ways to treat an optimizer's operands. They are numbered like operands, so that one set says
 // all that a loop must serve.
-// p is the master of `copy`: where it does not round to that, something else wrote `copy`, and wins.
+// p is the master of `copy`. Where it does not round to that, `copy` was written since, and wins.
 constexpr u32 k_follows = 128;
 // The bfloat16 operands in k_dithered are rounded up or down at random, as dither.h describes.
 constexpr u32 k_dithers = 256;

@@ -47,7 +47,13 @@ def compare_host_time():
             "torch": tiny_step(torch.optim, **plain, fused=True),
         }
         seconds = interleave(steps, rounds=40)
-        report(f"AdamW, 148 tiny tensors, {case}", seconds["ours"], "torch fused", seconds["torch"], target)
+        report(
+            f"AdamW, 148 tiny tensors, {case}",
+            seconds["ours"],
+            "torch fused",
+            seconds["torch"],
+            target,
+        )
 
 
 def compare_clipping():
@@ -69,7 +75,9 @@ def compare_clipping():
 
 
 def compare_rounding():
-    params = [torch.empty(shape, dtype=torch.bfloat16).uniform_(0.01, 0.02) for shape in gpt2_shapes()]
+    params = [
+        torch.empty(shape, dtype=torch.bfloat16).uniform_(0.01, 0.02) for shape in gpt2_shapes()
+    ]
     for param in params:
         param.grad = param.clone()
     steps = {
@@ -77,7 +85,9 @@ def compare_rounding():
         for at_random in (False, True)
     }
     seconds = interleave(steps, rounds=9)
-    report("Stochastic rounding, GPT-2 in bf16, 1 thread", seconds[True], "to nearest", seconds[False])
+    report(
+        "Stochastic rounding, GPT-2 in bf16, 1 thread", seconds[True], "to nearest", seconds[False]
+    )
 
 
 def main():

@@ -206,7 +206,9 @@ def test_lamb_takes_its_ratios_from_sums_over_all_shards(op, device):
     operands.expect_unchanged()
     results = [optim.lamb(**operands.inputs(index), **MOMENTS) for index in range(3)]
     pairs = zip(operands.values["p"], results)
-    assert_close(device.read(squares), [[p @ p, it["update"] @ it["update"]] for p, it in pairs], "float32")
+    assert_close(
+        device.read(squares), [[p @ p, it["update"] @ it["update"]] for p, it in pairs], "float32"
+    )
     op.lamb(**operands.tensors, **MOMENTS, _squares=device.tensor([[9, 4]] * 3, "float64"))
     operands.expect(optim.lamb, **MOMENTS, min_ratio=1.5, max_ratio=1.5)
 

@@ -43,5 +43,10 @@ def colossalai_path(version):
 
 def trainers_path():
     """Lightning, and accelerate, which transformers' Trainer needs too."""
-    names = ["pytorch-lightning==2.6.6", "lightning-utilities", "torchmetrics", "accelerate==1.16.0"]
+    names = [
+        "pytorch-lightning==2.6.6",
+        "lightning-utilities",
+        "torchmetrics",
+        "accelerate==1.16.0",
+    ]
     return search_path(packages("trainers", "--no-deps", *names, "psutil"))

@@ -22,7 +22,12 @@ from support.optimizers import (
 # Without a large eps, Adam's steps hardly depend on the size of the gradients.
 clipping_classes = pytest.mark.parametrize(
     ("name", "options"),
-    [("AdamW", dict(eps=0.1)), ("SGD", dict(momentum=0.9, weight_decay=0.1)), ("Adagrad", dict(eps=0.1)), ("Lion", {})],
+    [
+        ("AdamW", dict(eps=0.1)),
+        ("SGD", dict(momentum=0.9, weight_decay=0.1)),
+        ("Adagrad", dict(eps=0.1)),
+        ("Lion", {}),
+    ],
     ids=str,
 )
 
@@ -109,13 +114,17 @@ def test_replicas_and_a_resumed_run_round_alike(place, name, options):
     for param, other in zip(params_of(after), params_of(before)):
         param.data.copy_(other)
     for optimizer in (after, copied):
-        assert all(map(torch.equal, params_of(train(optimizer, range(6, 16, 2))), params_of(unbroken)))
+        assert all(
+            map(torch.equal, params_of(train(optimizer, range(6, 16, 2))), params_of(unbroken))
+        )
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
 def test_only_bfloat16_is_rounded_at_random(place):
     optimizer = make(opkiln.torch, "AdamW", {}, make_params(place), stochastic_rounding=True)
     assert_alike(train(optimizer, range(3)), reference("AdamW", {}, range(3)))
-    halves = make(opkiln.torch, "AdamW", {}, make_params(place, torch.float16), stochastic_rounding=True)
+    halves = make(
+        opkiln.torch, "AdamW", {}, make_params(place, torch.float16), stochastic_rounding=True
+    )
     with pytest.raises(TypeError, match="stochastic rounding is for bfloat16; use master weights"):
         train(halves, [0])

@@ -26,7 +26,9 @@ def test_an_optimizer_is_an_instance_of_torchs_and_has_its_groups(name, options)
     own = dict(max_grad_norm=1.0, stochastic_rounding=True)
     ours = make(opkiln.torch, name, options, make_params("cpu"), **own)
     assert isinstance(ours, getattr(torch.optim, name))
-    assert ours.state_dict()["param_groups"] == reference(name, options).state_dict()["param_groups"]
+    assert (
+        ours.state_dict()["param_groups"] == reference(name, options).state_dict()["param_groups"]
+    )
 
 
 @like_torch
@@ -49,7 +51,9 @@ def test_a_momentum_buffer_of_none_starts_afresh(place):
 
 
 @like_torch
-@pytest.mark.parametrize("tie", ["listed twice", "same memory", "shifted", "with gaps", "two groups"])
+@pytest.mark.parametrize(
+    "tie", ["listed twice", "same memory", "shifted", "with gaps", "two groups"]
+)
 def test_parameters_that_share_memory_take_turns_as_in_torch(place, name, options, tie):
     def run(module, place, dtype):
         memory = random((3 << 15,), 0).to(place, dtype)

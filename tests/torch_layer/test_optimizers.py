@@ -7,7 +7,20 @@ import pytest
 import torch
 from support import optim
 from support.numerics import assert_close
-from support.optimizers import assert_alike, every_class, like_torch, make, make_params, params_of, random, reference, saved, set_grads, train, values
+from support.optimizers import (
+    assert_alike,
+    every_class,
+    like_torch,
+    make,
+    make_params,
+    params_of,
+    random,
+    reference,
+    saved,
+    set_grads,
+    train,
+    values,
+)
 
 
 @like_torch

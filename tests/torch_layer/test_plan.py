@@ -8,13 +8,25 @@ import opkiln.torch
 import pytest
 import torch
 from support.numerics import assert_close
-from support.optimizers import assert_alike, reference, every_class, make, make_params, params_of, set_grads, train, values
+from support.optimizers import (
+    assert_alike,
+    every_class,
+    make,
+    make_params,
+    params_of,
+    reference,
+    set_grads,
+    train,
+    values,
+)
 
 SHAPE = (4, 4)
 
 
 def numbers(dice, like):
-    return torch.tensor([dice.uniform(0.5, 1) for _ in range(like.numel())]).view(like.shape).to(like)
+    return (
+        torch.tensor([dice.uniform(0.5, 1) for _ in range(like.numel())]).view(like.shape).to(like)
+    )
 
 
 def with_gaps(tensor):
@@ -26,7 +38,7 @@ def transposed(tensor):
 
 
 class Run:
-    """One optimizer. Two with the same seed get the same changes, which are the `change_` methods."""
+    """One optimizer. Two with one seed get the same changes, which are the `change_` methods."""
 
     def __init__(self, kind, options, place, seed):
         self.dice, self.place, self.retired = random.Random(seed), place, []
@@ -44,7 +56,9 @@ class Run:
 
     def change_data(self, group, param, state):
         old = param.data
-        param.data = self.dice.choice([torch.clone, with_gaps, lambda it: transposed(it).clone()])(old)
+        param.data = self.dice.choice([torch.clone, with_gaps, lambda it: transposed(it).clone()])(
+            old
+        )
         self.retire(old)
 
     def change_strides_in_place(self, group, param, state):
@@ -116,7 +130,13 @@ class Run:
             param.data = other.data
 
     def change_gradient(self, group, param, state):
-        forms = [lambda _: None, transposed, with_gaps, lambda it: it[:1].expand(SHAPE), torch._neg_view]
+        forms = [
+            lambda _: None,
+            transposed,
+            with_gaps,
+            lambda it: it[:1].expand(SHAPE),
+            torch._neg_view,
+        ]
         self.grad_forms[param] = self.dice.choice([*forms, *[torch.clone] * 3])
 
     def change(self):
@@ -138,14 +158,18 @@ class Run:
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize(
-    ("name", "options"), [("AdamW", dict(amsgrad=True, weight_decay=0)), ("SGD", dict(momentum=0.5))]
+    ("name", "options"),
+    [("AdamW", dict(amsgrad=True, weight_decay=0)), ("SGD", dict(momentum=0.5))],
 )
 def test_a_plan_is_never_stale(place, name, options, seed):
-    runs = [Run(getattr(module, name), options, place, seed) for module in (opkiln.torch, torch.optim)]
+    runs = [
+        Run(getattr(module, name), options, place, seed) for module in (opkiln.torch, torch.optim)
+    ]
     ours, theirs = (run.optimizer for run in runs)
     changes, planned = [], 0
     for _ in range(20):
-        changes.append([run.change() for run in runs][0])
+        (change,) = {run.change() for run in runs}
+        changes.append(change)
         # The third step after a change is the first that trusts its plan fully.
         for _ in range(3):
             for run in runs:

@@ -16,7 +16,12 @@ class Function:
 class Roster:
     def __new__(cls, groups: object, state: object, keys: tuple[str, ...]) -> Roster: ...
     def confirm(
-        self, groups: object, state: object, writes_grads: bool, wanted: list[tuple[bytes, tuple[str, ...]]], /
+        self,
+        groups: object,
+        state: object,
+        writes_grads: bool,
+        wanted: list[tuple[bytes, tuple[str, ...]]],
+        /,
     ) -> tuple[bytes, list[dict[str, Any]]] | None: ...
 
 def load(

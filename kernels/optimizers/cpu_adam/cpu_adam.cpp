@@ -30,10 +30,11 @@ extern "C" void step(const Context& context, TensorList& p, const TensorList& g,
   }
   const Chunks chunks(context, lists);
   if (chunks.is_valid()) {
-    chunks.for_each(Overlap::exists(lists, Adam::k_writes), [&](i64 /*chunk*/, i64 index, i64 begin) {
-      Item item = lists.item(index, known(static_cast<double>(step)));
-      run_chunk(adam_loop < k_p | k_g | k_copy | k_m | k_v >, &rule, Adam::k_writes,
-                Reduction::none, item, begin);
-    });
+    chunks.for_each(Overlap::exists(lists, Adam::k_writes),
+                    [&](i64 /*chunk*/, i64 index, i64 begin) {
+                      Item item = lists.item(index, known(static_cast<double>(step)));
+                      run_chunk(adam_loop < k_p | k_g | k_copy | k_m | k_v >, &rule, Adam::k_writes,
+                                Reduction::none, item, begin);
+                    });
   }
 }

@@ -82,8 +82,12 @@ class Call {
   OPKILN_COLD Descent descent(double lr, const Tensor* lr_tensor, const Tensor* inv_scale,
                               double grad_multiplier, double weight_decay, bool decoupled,
                               Clip clip = {known(0), 0}) {
-    const Descent descent{scalar("lr_tensor", lr_tensor, lr), scalar("inv_scale", inv_scale, 1),
-                          grad_multiplier, weight_decay, decoupled, clip};
+    const Descent descent{scalar("lr_tensor", lr_tensor, lr),
+                          scalar("inv_scale", inv_scale, 1),
+                          grad_multiplier,
+                          weight_decay,
+                          decoupled,
+                          clip};
     require(opkiln::check(m_context, descent));
     return descent;
   }

@@ -26,9 +26,9 @@ u32 modes(bool follows_copy, bool stochastic) {
   return (follows_copy ? k_follows : 0) | (stochastic ? k_dithers : 0);
 }
 
-OPKILN_COLD Lists optimizer_lists(u32 modes, TensorList& p, const TensorList& g, TensorList* copy_to,
-                                  TensorList* unscaled_to, const List& m, const List& v = {},
-                                  const List& extra = {}) {
+OPKILN_COLD Lists optimizer_lists(u32 modes, TensorList& p, const TensorList& g,
+                                  TensorList* copy_to, TensorList* unscaled_to, const List& m,
+                                  const List& v = {}, const List& extra = {}) {
   return {{{"p", &p},
            {"g", &g},
            {"copy_to", copy_to, true},
@@ -42,21 +42,22 @@ OPKILN_COLD Lists optimizer_lists(u32 modes, TensorList& p, const TensorList& g,
 }  // namespace
 
 /// One Adam or AdamW step, in place. With max_v it is AMSGrad.
-extern "C" OPKILN_COLD void adam(const Context& context, TensorList& p, const TensorList& g,
-                                 TensorList& m, TensorList& v, long step = 0, double lr = 1e-3,
-                                 double beta1 = 0.9, double beta2 = 0.999, double eps = 1e-8,
-                                 double weight_decay = 0.0, bool adamw = true,
-                                 double grad_multiplier = 1.0, TensorList* copy_to = nullptr,
-                                 bool bias_correction = true, TensorList* max_v = nullptr,
-                                 TensorList* steps = nullptr, const Tensor* step_tensor = nullptr,
-                                 const Tensor* lr_tensor = nullptr,
-                                 const Tensor* inv_scale = nullptr,
-                                 TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr, const Tensor* _grad_norm = nullptr, double _max_grad_norm = 0.0, bool _follows_copy = false, bool _stochastic = false, bool _is_checked = false) {
+extern "C" OPKILN_COLD void adam(
+    const Context& context, TensorList& p, const TensorList& g, TensorList& m, TensorList& v,
+    long step = 0, double lr = 1e-3, double beta1 = 0.9, double beta2 = 0.999, double eps = 1e-8,
+    double weight_decay = 0.0, bool adamw = true, double grad_multiplier = 1.0,
+    TensorList* copy_to = nullptr, bool bias_correction = true, TensorList* max_v = nullptr,
+    TensorList* steps = nullptr, const Tensor* step_tensor = nullptr,
+    const Tensor* lr_tensor = nullptr, const Tensor* inv_scale = nullptr,
+    TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr,
+    const Tensor* _grad_norm = nullptr, double _max_grad_norm = 0.0, bool _follows_copy = false,
+    bool _stochastic = false, bool _is_checked = false) {
   Call call(context, _is_checked);
-  const Lists lists =
-      optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to, {"m", &m}, {"v", &v}, {"max_v", max_v});
+  const Lists lists = optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to,
+                                      {"m", &m}, {"v", &v}, {"max_v", max_v});
   const Adam rule{{},
-                  call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, adamw, call.clip(_grad_norm, _max_grad_norm)),
+                  call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, adamw,
+                               call.clip(_grad_norm, _max_grad_norm)),
                   call.moments(beta1, beta2, eps, bias_correction)};
   call.skip_if(skip);
   call.count_steps(lists, bias_correction, step, step_tensor, steps);
@@ -71,14 +72,21 @@ extern "C" OPKILN_COLD void sgd(const Context& context, TensorList& p, const Ten
                                 bool decoupled = false, double grad_multiplier = 1.0,
                                 TensorList* copy_to = nullptr, const Tensor* lr_tensor = nullptr,
                                 const Tensor* inv_scale = nullptr,
-                                TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr, TensorList* _steps = nullptr, const Tensor* _grad_norm = nullptr, double _max_grad_norm = 0.0, bool _follows_copy = false, bool _stochastic = false, bool _is_checked = false) {
+                                TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr,
+                                TensorList* _steps = nullptr, const Tensor* _grad_norm = nullptr,
+                                double _max_grad_norm = 0.0, bool _follows_copy = false,
+                                bool _stochastic = false, bool _is_checked = false) {
   Call call(context, _is_checked);
   const bool has_momentum = momentum != 0;
-  const Lists lists = optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to, {"m", has_momentum ? m : nullptr});
-  const Sgd rule{
-      {},       call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, decoupled, call.clip(_grad_norm, _max_grad_norm)),
-      momentum, dampening,
-      nesterov, first_step || !has_momentum};
+  const Lists lists = optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to,
+                                      {"m", has_momentum ? m : nullptr});
+  const Sgd rule{{},
+                 call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, decoupled,
+                              call.clip(_grad_norm, _max_grad_norm)),
+                 momentum,
+                 dampening,
+                 nesterov,
+                 first_step || !has_momentum};
   call.require(check_finite(context, "momentum", momentum) &&
                check_finite(context, "dampening", dampening));
   if (has_momentum && m == nullptr) {
@@ -90,18 +98,20 @@ extern "C" OPKILN_COLD void sgd(const Context& context, TensorList& p, const Ten
 }
 
 /// One Lion step, in place.
-extern "C" OPKILN_COLD void lion(const Context& context, TensorList& p, const TensorList& g,
-                                 TensorList& m, double lr = 1e-4, double beta1 = 0.9,
-                                 double beta2 = 0.99, double weight_decay = 0.0,
-                                 double grad_multiplier = 1.0, TensorList* copy_to = nullptr,
-                                 const Tensor* lr_tensor = nullptr,
-                                 const Tensor* inv_scale = nullptr,
-                                 TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr,
-                                 double _sign_of_zero = 0.0, TensorList* _steps = nullptr, const Tensor* _grad_norm = nullptr, double _max_grad_norm = 0.0, bool _follows_copy = false, bool _stochastic = false, bool _is_checked = false) {
+extern "C" OPKILN_COLD void lion(
+    const Context& context, TensorList& p, const TensorList& g, TensorList& m, double lr = 1e-4,
+    double beta1 = 0.9, double beta2 = 0.99, double weight_decay = 0.0,
+    double grad_multiplier = 1.0, TensorList* copy_to = nullptr, const Tensor* lr_tensor = nullptr,
+    const Tensor* inv_scale = nullptr, TensorList* unscaled_to = nullptr,
+    const Tensor* skip = nullptr, double _sign_of_zero = 0.0, TensorList* _steps = nullptr,
+    const Tensor* _grad_norm = nullptr, double _max_grad_norm = 0.0, bool _follows_copy = false,
+    bool _stochastic = false, bool _is_checked = false) {
   Call call(context, _is_checked);
-  const Lists lists = optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to, {"m", &m});
+  const Lists lists =
+      optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to, {"m", &m});
   const Lion rule{{},
-                  call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, true, call.clip(_grad_norm, _max_grad_norm)),
+                  call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, true,
+                               call.clip(_grad_norm, _max_grad_norm)),
                   beta1,
                   beta2,
                   _sign_of_zero};
@@ -118,15 +128,18 @@ extern "C" OPKILN_COLD void adagrad(
     bool decoupled = false, double grad_multiplier = 1.0, TensorList* copy_to = nullptr,
     TensorList* steps = nullptr, const Tensor* step_tensor = nullptr,
     const Tensor* lr_tensor = nullptr, const Tensor* inv_scale = nullptr,
-    TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr, bool _decay_only_sum = false, const Tensor* _grad_norm = nullptr, double _max_grad_norm = 0.0, bool _follows_copy = false, bool _stochastic = false, bool _is_checked = false) {
+    TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr, bool _decay_only_sum = false,
+    const Tensor* _grad_norm = nullptr, double _max_grad_norm = 0.0, bool _follows_copy = false,
+    bool _stochastic = false, bool _is_checked = false) {
   Call call(context, _is_checked);
-  const Lists lists = optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to, {}, {"v", &v});
-  const Adagrad rule{
-      {},
-      call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, decoupled, call.clip(_grad_norm, _max_grad_norm)),
-      eps,
-      lr_decay,
-      _decay_only_sum};
+  const Lists lists =
+      optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to, {}, {"v", &v});
+  const Adagrad rule{{},
+                     call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay,
+                                  decoupled, call.clip(_grad_norm, _max_grad_norm)),
+                     eps,
+                     lr_decay,
+                     _decay_only_sum};
   call.require(check_not_negative(context, "eps", eps) &&
                check_not_negative(context, "lr_decay", lr_decay));
   call.skip_if(skip);
@@ -149,11 +162,13 @@ extern "C" OPKILN_COLD void lamb(
     TensorList* steps = nullptr, const Tensor* step_tensor = nullptr,
     const Tensor* lr_tensor = nullptr, const Tensor* inv_scale = nullptr,
     TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr, Tensor* found_inf = nullptr,
-    TensorList* _update_to = nullptr, bool _eps_inside_sqrt = false, Tensor* _squares_to = nullptr, const Tensor* _squares = nullptr, bool _follows_copy = false, bool _stochastic = false, bool _is_checked = false) {
+    TensorList* _update_to = nullptr, bool _eps_inside_sqrt = false, Tensor* _squares_to = nullptr,
+    const Tensor* _squares = nullptr, bool _follows_copy = false, bool _stochastic = false,
+    bool _is_checked = false) {
   // For shards, a call with _squares_to only measures. The next gets the sums over all shards.
   Call call(context, _is_checked);
-  const Lists lists =
-      optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to, {"m", &m}, {"v", &v}, {"_update_to", _update_to});
+  const Lists lists = optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to,
+                                      {"m", &m}, {"v", &v}, {"_update_to", _update_to});
   LambNorms rule{{{},
                   call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, adamw),
                   call.moments(beta1, beta2, eps, bias_correction),
@@ -244,7 +259,8 @@ extern "C" OPKILN_COLD void _novograd(const Context& context, TensorList& p, con
                                       TensorList& m, Tensor& norms, long step, double lr,
                                       double beta1, double beta2, double eps, double weight_decay,
                                       bool bias_correction, bool grad_averaging, bool decoupled,
-                                      bool use_largest, Tensor* found_inf = nullptr, const Tensor* measured = nullptr) {
+                                      bool use_largest, Tensor* found_inf = nullptr,
+                                      const Tensor* measured = nullptr) {
   Call call(context);
   const Lists lists = optimizer_lists(0, p, g, nullptr, nullptr, {"m", &m});
   const Novograd rule{{},

@@ -61,7 +61,8 @@ OPKILN_DEVICE void update_tile(const Share<Rule, S>& share, const Item& item, co
 #pragma unroll
     for (int i = 0; i < Tile<S>::k_width; ++i) {
       S* const x = tile.x[i];
-      const bool agrees = rounded_to(item.formats[Operand::copy], x[Operand::p]) == x[Operand::copy];
+      const bool agrees =
+          rounded_to(item.formats[Operand::copy], x[Operand::p]) == x[Operand::copy];
       x[Operand::p] = agrees ? x[Operand::p] : x[Operand::copy];
     }
   }

@@ -95,7 +95,8 @@ OPKILN_COLD Totals double_loop(const void* rule, const Item& item, i64 begin, i6
     }
     if ((item.modes & Rule::k_modes & k_follows) != 0) {
       const double found = load_double(item, Operand::copy, at);
-      x[Operand::p] = found == as_stored(item, Operand::copy, x[Operand::p]) ? x[Operand::p] : found;
+      x[Operand::p] =
+          found == as_stored(item, Operand::copy, x[Operand::p]) ? x[Operand::p] : found;
     }
     step(x);
     for (int operand = 0; operand < k_max_operands; ++operand) {

@@ -1,6 +1,6 @@
 """Trains DTensors on gloo ranks, and judges each rank by float64 steps on the whole tensors.
 
-    sharded_optimizers.py RANKS FOLDER CASE...
+sharded_optimizers.py RANKS FOLDER CASE...
 """
 
 import sys
@@ -50,7 +50,9 @@ def whole(tensor):
 def assert_close(tensors, expected, what, tolerance=1e-5):
     for tensor, wanted in zip(tensors, expected, strict=True):
         pair = whole(tensor).double(), whole(wanted).double()
-        torch.testing.assert_close(*pair, rtol=tolerance, atol=tolerance, msg=lambda it: f"{what}: {it}")
+        torch.testing.assert_close(
+            *pair, rtol=tolerance, atol=tolerance, msg=lambda it: f"{what}: {it}"
+        )
 
 
 def judge(kind, options, params):
@@ -155,8 +157,13 @@ def odd_gradients(_):
             params[3].grad._local_tensor = params[3].grad._local_tensor.t().contiguous().t()
 
     for kind, options in OURS + APEX:
-        for places in ([Replicate(), Shard(0), *[Shard(1)] * 3], [Replicate()] * 2 + [Shard(1)] * 3):
-            params = [nn.Parameter(distribute_tensor(torch.randn(3, 4), mesh, [it])) for it in places]
+        for places in (
+            [Replicate(), Shard(0), *[Shard(1)] * 3],
+            [Replicate()] * 2 + [Shard(1)] * 3,
+        ):
+            params = [
+                nn.Parameter(distribute_tensor(torch.randn(3, 4), mesh, [it])) for it in places
+            ]
             follow(kind, options, params, lambda n, params=params: backward(params, n))
 
 
@@ -167,7 +174,9 @@ def compiled(_):
         model = fully_shard(network(), mesh=mesh)
         step = torch.compile(lambda optimizer: optimizer.step(), backend="aot_eager")
         params = list(model.parameters())
-        follow(kind, options, params, lambda n, it=model: loss(it, n, dist.get_rank()).backward(), step)
+        follow(
+            kind, options, params, lambda n, it=model: loss(it, n, dist.get_rank()).backward(), step
+        )
 
 
 def sixteen_bits(_):
@@ -194,8 +203,16 @@ def overflow(_):
     mesh, rank = line(), dist.get_rank()
     for scaler, fused, make in [
         (ShardedGradScaler("cpu", 4.0), None, lambda it: it),
-        (torch.amp.GradScaler("cpu", 4.0), None, lambda it: DTensor.from_local(it, mesh, [Shard(0)])),
-        (torch.amp.GradScaler("cpu", 4.0), True, lambda it: DTensor.from_local(it, mesh, [Shard(0)])),
+        (
+            torch.amp.GradScaler("cpu", 4.0),
+            None,
+            lambda it: DTensor.from_local(it, mesh, [Shard(0)]),
+        ),
+        (
+            torch.amp.GradScaler("cpu", 4.0),
+            True,
+            lambda it: DTensor.from_local(it, mesh, [Shard(0)]),
+        ),
     ]:
         param = nn.Parameter(make(torch.ones(2)))
         optimizer = opkiln.torch.SGD([param], lr=0.25, fused=fused)
@@ -218,7 +235,7 @@ def refusals(_):
     for _ in range(3):
         optimizer.step()
     before, optimizer.state[param]["exp_avg"] = whole(param), torch.zeros(4)
-    with pytest.raises(ValueError, match="its exp_avg is a plain tensor.*set_optimizer_state_dict"):
+    with pytest.raises(ValueError, match=r"exp_avg is a plain tensor.*set_optimizer_state_dict"):
         optimizer.step()
     assert torch.equal(whole(param), before)
 
@@ -229,7 +246,11 @@ RESUMES = [
     (lambda it: torch.optim.AdamW(it), lambda it: opkiln.torch.AdamW(it, **OWN_OPTIONS), False),
     (lambda it: torch.optim.Adagrad(it), lambda it: opkiln.torch.Adagrad(it), True),
     (lambda it: opkiln.torch.AdamW(it, **OWN_OPTIONS), lambda it: torch.optim.AdamW(it), True),
-    (lambda it: opkiln.torch.SGD(it, momentum=0.9), lambda it: torch.optim.SGD(it, momentum=0.5), False),
+    (
+        lambda it: opkiln.torch.SGD(it, momentum=0.9),
+        lambda it: torch.optim.SGD(it, momentum=0.5),
+        False,
+    ),
     (*[lambda it: opkiln.torch.LAMB(it, master_weights=True)] * 2, False),
     (*[lambda it: apex.FusedLAMB(it)] * 2, False),
 ]

@@ -1,4 +1,4 @@
-"""Runs our optimizers on the inputs of torch's own tests. Importing those changes torch's settings."""
+"""Runs our optimizers on the inputs of torch's tests, whose import changes torch's settings."""
 
 import copy
 import itertools
@@ -9,8 +9,17 @@ import torch
 from torch.testing._internal.common_optimizers import optim_db
 
 # torch refuses these, but they have a meaning, and programs that pass them to our classes work.
-TAKEN = ("foreach", "betas must be either", "Invalid dampening value: -0.5", "Invalid dampening value: 1.5")
-WIDER = {torch.float32: torch.float64, torch.float64: torch.float64, torch.complex64: torch.complex128}
+TAKEN = (
+    "foreach",
+    "betas must be either",
+    "Invalid dampening value: -0.5",
+    "Invalid dampening value: 1.5",
+)
+WIDER = {
+    torch.float32: torch.float64,
+    torch.float64: torch.float64,
+    torch.complex64: torch.complex128,
+}
 
 
 def train(kind, dtype, options, schedulers=(), sparse=False):
@@ -38,9 +47,14 @@ def train(kind, dtype, options, schedulers=(), sparse=False):
 def compare(ours, theirs, dtype, options, **more):
     # On the CPU torch takes neither `capturable` nor, with every dtype, `fused`.
     plain = {name: value for name, value in options.items() if name not in ("capturable", "fused")}
-    found, expected = train(ours, dtype, options, **more), train(theirs, WIDER[dtype], plain, **more)
+    found, expected = (
+        train(ours, dtype, options, **more),
+        train(theirs, WIDER[dtype], plain, **more),
+    )
     # A tensor among the options is float32, and torch computes with it as such.
-    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5, msg=lambda it: f"{options}: {it}")
+    torch.testing.assert_close(
+        found, expected, rtol=1e-5, atol=1e-5, msg=lambda it: f"{options}: {it}"
+    )
 
 
 def error_of(kind, case):

@@ -2,7 +2,7 @@
 
     trainers.py FOLDER TRAINER...
 
-The judge is an unbroken run with torch's AdamW. Ours resumes from torch's checkpoint and from its own.
+The judge is an unbroken run with torch's AdamW. Ours resumes from torch's checkpoint and our own.
 """
 
 import copy
@@ -118,10 +118,15 @@ def check(train, encoder, data, folder):
     assert expected.losses[-1] < 0.5 * expected.losses[0], expected.losses
     moved = (weights(expected) - weights(Classifier(encoder))).norm()
     # First the trainer clips, and then the optimizer does.
-    for writer, options in [(torch.optim, {}), (opkiln.torch, dict(limit=None, max_grad_norm=LIMIT))]:
+    for writer, options in [
+        (torch.optim, {}),
+        (opkiln.torch, dict(limit=None, max_grad_norm=LIMIT)),
+    ]:
         first, second = run(writer, BREAK, **options), run(opkiln.torch, STEPS, True, **options)
         # bfloat16 turns a last bit of a weight into a larger difference now and then.
-        torch.testing.assert_close(first.losses + second.losses, expected.losses, rtol=0.02, atol=1e-3)
+        torch.testing.assert_close(
+            first.losses + second.losses, expected.losses, rtol=0.02, atol=1e-3
+        )
         error = (weights(second) - weights(expected)).norm() / moved
         assert error < 0.02, error
 

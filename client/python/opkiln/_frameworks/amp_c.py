@@ -164,7 +164,9 @@ def multi_tensor_novograd(
     g, p, m = unpack(lists, 3)
     options = adam_options(step, lr, beta1, beta2, eps, weight_decay, bias_correction)
     options.update(grad_averaging=bool(grad_averaging), decoupled=bool(mode), found_inf=flag)
-    fused("_novograd", p, g, m, grad_norms, use_largest=norm_type == 0, measured=measured, **options)
+    fused(
+        "_novograd", p, g, m, grad_norms, use_largest=norm_type == 0, measured=measured, **options
+    )
 
 
 def _lamb(spread: Spread | None, p: list[Tensor], *lists: list[Tensor], **options: Any) -> None:
@@ -228,7 +230,9 @@ def multi_tensor_lamb_mp(
     options.update(grad_averaging=bool(grad_averaging), always_adapt=bool(use_nvlamb))
     options.update(lr_tensor=lr, step_tensor=step, inv_scale=inv_scale, skip=flag)
     # The op's limit is a number, and reading the tensor would wait for the GPU.
-    options.update(grad_norm=grad_norm / max_grad_norm, max_grad_norm=1.0, _follows_copy=follows_copy)
+    options.update(
+        grad_norm=grad_norm / max_grad_norm, max_grad_norm=1.0, _follows_copy=follows_copy
+    )
     _lamb(spread, p, g, m, v, adamw=bool(mode), copy_to=copy, _update_to=g, **options)
 
 

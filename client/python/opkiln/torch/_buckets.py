@@ -71,7 +71,9 @@ def _are_alike(params: list[Tensor], needs: Needs, state: State) -> bool:
     )
 
 
-def sort_into_kinds(params: list[Tensor], needs: Needs, state: State) -> list[tuple[Kind, list[int]]]:
+def sort_into_kinds(
+    params: list[Tensor], needs: Needs, state: State
+) -> list[tuple[Kind, list[int]]]:
     """The places of each kind's parameters. The order is the same on every rank."""
     if _are_alike(params, needs, state):
         return [(_kind_of(params[0], needs, state, 0), list(range(len(params))))]

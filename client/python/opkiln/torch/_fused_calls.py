@@ -58,7 +58,9 @@ def _flat_form(tensor: Tensor, model: Tensor, is_written: bool) -> Tensor:
     repeats = any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride()))
     if tensor.shape != model.shape or (is_written and repeats):
         return tensor  # The op says what is wrong with it.
-    is_alike = tensor.stride() == model.stride() or (tensor.is_contiguous() and model.is_contiguous())
+    is_alike = tensor.stride() == model.stride() or (
+        tensor.is_contiguous() and model.is_contiguous()
+    )
     if is_alike and not _is_lazy(tensor):
         return tensor
     return torch.empty_like(model, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
@@ -92,7 +94,9 @@ def _flattened(call: Call) -> tuple[Call, list[tuple[Tensor, Tensor]]]:
 def _position(call: Call, index: int) -> Call:
     written, read = (
         {
-            name: value[index : index + 1] if isinstance(value, list) or name in _BY_POSITION else value
+            name: value[index : index + 1]
+            if isinstance(value, list) or name in _BY_POSITION
+            else value
             for name, value in part.items()
         }
         for part in (call.written, call.read)

@@ -64,6 +64,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     _counts_steps = False
     _starts_apart = False
+    _norm_argument, _limit_argument = "_grad_norm", "_max_grad_norm"
     _step_supports_amp_scaling = False
     _plan: Plan | None = None
     # Our options, for groups that do not name their own. They stay out of `defaults`, and so out of
@@ -93,7 +94,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """The norm of all gradients before clipping, at the last step that had a `max_grad_norm`."""
+        """The norm of all gradients before clipping, at the last step with a `max_grad_norm`."""
         return self._measured.get("grad_norm")
 
     @grad_norm.setter
@@ -228,11 +229,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         return torch.zeros_like(param, dtype=dtype)
 
     def _run(self, buckets: list[Bucket], calls: list[Call]) -> None:
-        self._clip(buckets, calls, "_")
+        self._clip(buckets, calls)
         run_all(calls)
 
-    def _clip(self, buckets: list[Bucket], calls: list[Call], prefix: str) -> None:
-        """Gives the calls the norm of all groups' gradients, so that they scale them as they read."""
+    def _clip(self, buckets: list[Bucket], calls: list[Call]) -> None:
+        """Gives the calls the norm of all groups' gradients, by which they scale what they read."""
         if all(bucket.options["max_grad_norm"] is None for bucket in buckets):
             return
         norms = []
@@ -245,8 +246,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._measured["grad_norm"] = total = total_norm(norms)
         for bucket, call in zip(buckets, calls):
             if bucket.options["max_grad_norm"] is not None:
-                call.read[f"{prefix}grad_norm"] = total.to(bucket.kind.device)
-                call.options[f"{prefix}max_grad_norm"] = bucket.options["max_grad_norm"]
+                call.read[self._norm_argument] = total.to(bucket.kind.device)
+                call.options[self._limit_argument] = bucket.options["max_grad_norm"]
 
     def _scaling(self, device: torch.device) -> dict[str, Tensor]:
         """What GradScaler has left on the optimizer for this step."""
@@ -306,7 +307,9 @@ class FusedOptimizer(torch.optim.Optimizer):
                             self.state[param][key] = _dense(wide)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("_own_defaults", "_step_supports_amp_scaling")}
+        own = {
+            name: getattr(self, name) for name in ("_own_defaults", "_step_supports_amp_scaling")
+        }
         return {**super().__getstate__(), **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

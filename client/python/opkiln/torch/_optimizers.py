@@ -60,7 +60,9 @@ class Adam(FusedOptimizer, torch.optim.Adam):
             fused=fused,
             decoupled_weight_decay=decoupled_weight_decay,
         )
-        super().__init__(params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding)
+        super().__init__(
+            params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding
+        )
 
     def _state_arguments(self, options: Group) -> dict[str, str]:
         return {**_MOMENTS, "max_v": "max_exp_avg_sq"} if options["amsgrad"] else _MOMENTS
@@ -135,7 +137,9 @@ class SGD(FusedOptimizer, torch.optim.SGD):
             differentiable=differentiable,
             fused=fused,
         )
-        super().__init__(params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding)
+        super().__init__(
+            params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding
+        )
 
     def _state_arguments(self, options: Group) -> dict[str, str]:
         return {"m": "momentum_buffer"} if options["momentum"] != 0 else {}
@@ -185,7 +189,9 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
             differentiable=differentiable,
             fused=fused,
         )
-        super().__init__(params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding)
+        super().__init__(
+            params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding
+        )
         # torch's class expects state for every parameter in a checkpoint.
         for group in self.param_groups:
             for param in group["params"]:
@@ -231,7 +237,9 @@ class Lion(FusedOptimizer):
             weight_decay=weight_decay,
             maximize=maximize,
         )
-        super().__init__(params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding)
+        super().__init__(
+            params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding
+        )
 
     def _state_arguments(self, options: Group) -> dict[str, str]:
         return {"m": "exp_avg"}
@@ -248,6 +256,7 @@ class LAMB(FusedOptimizer):
     """
 
     _counts_steps = True
+    _norm_argument, _limit_argument = "grad_norm", "max_grad_norm"
 
     def __init__(
         self,
@@ -279,7 +288,9 @@ class LAMB(FusedOptimizer):
             maximize=maximize,
             capturable=capturable,
         )
-        super().__init__(params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding)
+        super().__init__(
+            params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding
+        )
 
     def _state_arguments(self, options: Group) -> dict[str, str]:
         return _MOMENTS
@@ -297,10 +308,10 @@ class LAMB(FusedOptimizer):
         )
 
     def _run(self, buckets: list[Bucket], calls: list[Call]) -> None:
-        self._clip(buckets, calls, "")
+        self._clip(buckets, calls)
         for (options, kind, tensors, _), call in zip(buckets, calls):
             if kind.spread is not None and (options["weight_decay"] or options["always_adapt"]):
-                # A trust ratio is that of the whole tensor, so a first call only measures the shards.
+                # A trust ratio is the whole tensor's, so a first call only measures the shards.
                 shape = len(tensors["param"]), 2
                 squares = torch.zeros(shape, dtype=torch.float64, device=kind.device)
                 run(call._replace(written={**call.written, "_squares_to": squares}))

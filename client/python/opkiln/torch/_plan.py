@@ -30,7 +30,11 @@ def _can_bind(param: Any, kind: Kind, needs: Needs, state: State) -> bool:
         return False
     if needs.counts and own["step"].is_cuda != (needs.counts_on_gpu and kind.device.type == "cuda"):
         return False
-    tensors = [param, param if param.grad is None else param.grad, *(own[key] for key in keys if key != "step")]
+    tensors = [
+        param,
+        param if param.grad is None else param.grad,
+        *(own[key] for key in keys if key != "step"),
+    ]
     return all(is_placed_like(tensor, param) for tensor in tensors) and not needs_copies(
         [local(tensor, param, "state") for tensor in tensors]
     )
@@ -62,7 +66,7 @@ class Plan:
     def follow(
         self, groups: list[Group], state: State, needs: list[Needs], writes_grads: bool
     ) -> tuple[list[Part], list[dict[str, Any]]] | None:
-        """The parts of this step and the columns of the bound ones, or None if the plan is stale."""
+        """This step's parts and the columns of the bound ones, or None if the plan is stale."""
         if needs != self._needs:
             return None
         found = self._roster.confirm(groups, state, writes_grads, self._wanted)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 class Spread(NamedTuple):
-    """The dimensions of a device mesh along which a tensor is cut. Along the others it is copied."""
+    """The dimensions of a mesh along which a tensor is cut. Along the others it is copied."""
 
     mesh: Any
     dims: tuple[int, ...]

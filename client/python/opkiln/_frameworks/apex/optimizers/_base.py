@@ -92,7 +92,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         ]
 
     def _apply(self, function: Any, lists: list[list[Any]], *arguments: Any, **ours: Any) -> Any:
-        """Users replace the functions with their own, so `ours` are passed only where they are set."""
+        """Users replace the functions with their own, so `ours` are passed only if not None."""
         flag = self._dummy_overflow_buf.to(lists[0][0].device)
         ours = {name: value for name, value in ours.items() if value is not None}
         return multi_tensor_applier(functools.partial(function, **ours), flag, lists, *arguments)

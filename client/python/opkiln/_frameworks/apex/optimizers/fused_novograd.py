@@ -79,5 +79,5 @@ class FusedNovoGrad(FusedOptimizer):
                     measured = None
                     if any(spread_of(param) is not None for param in params):
                         measured = _measures(group, params)[:, None].repeat(1, 2)
-                    arguments = self._lists(params), norms[kind], *options
-                    self._apply(self.multi_tensor_novograd, *arguments, measured=measured)
+                    lists, arguments = self._lists(params), (norms[kind], *options)
+                    self._apply(self.multi_tensor_novograd, lists, *arguments, measured=measured)
