@@ -68,10 +68,33 @@ std::string Torch::explain(PyObject* tensor) const {
   return to_string(call(helper("refusal").get(), tensor).get());
 }
 
-std::variant<Tensor, std::string> Torch::describe(PyObject* tensor, client::Arena& arena) const {
+bool Torch::intercepts_operators(PyObject* tensor) const {
   auto* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
-  if (type != m_tensor_type.get() && type != m_parameter_type.get() &&
-      call(helper("intercepts_operators").get(), type).get() == Py_True) {
+  return type != m_tensor_type.get() && type != m_parameter_type.get() &&
+         call(helper("intercepts_operators").get(), type).get() == Py_True;
+}
+
+bool Torch::is_like(PyObject* tensor, const Tensor& expected, void*& data) const {
+  const auto agrees = [&](const Tensor& found) {
+    bool is_same = found.dtype == expected.dtype && found.ndim == expected.ndim &&
+                   client::usable_device(found.device) == expected.device;
+    for (i32 axis = 0; is_same && axis < found.ndim; ++axis) {
+      is_same = found.shape[axis] == expected.shape[axis] &&
+                found.strides[axis] == expected.strides[axis];
+    }
+    data = static_cast<char*>(found.data) + found.byte_offset;
+    return is_same && holds_its_values(tensor, found);
+  };
+  if (Tensor found{}; m_libtorch && m_libtorch->describe(tensor, found)) {
+    return agrees(found);
+  }
+  client::Arena arena;
+  const std::variant<Tensor, std::string> described = describe(tensor, arena);
+  return std::holds_alternative<Tensor>(described) && agrees(std::get<Tensor>(described));
+}
+
+std::variant<Tensor, std::string> Torch::describe(PyObject* tensor, client::Arena& arena) const {
+  if (intercepts_operators(tensor)) {
     return explain(tensor);
   }
   std::string cause;

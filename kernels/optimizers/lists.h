@@ -13,8 +13,8 @@ inline OPKILN_COLD Format format_of(DType dtype) {
   static constexpr DType k_dtypes[] = {k_float32, k_bfloat16, k_float16,
                                        k_float64, k_int32,    k_int64};
   u8 format = 1;
-  for (const DType known : k_dtypes) {
-    if (dtype == known) {
+  for (const DType& known : k_dtypes) {
+    if (__builtin_bit_cast(u32, dtype) == __builtin_bit_cast(u32, known)) {
       return static_cast<Format>(format);
     }
     ++format;
@@ -96,11 +96,12 @@ struct List {
 // The first list gives the others their lengths, sizes and layouts.
 struct Lists {
   List operands[k_max_operands] = {};
+  u32 modes = 0;
 
   i64 size() const { return operands[0].tensors->size; }
 
   // Null for an operand that is absent at this position.
-  OPKILN_COLD const Tensor* at(int operand, i64 index) const {
+  const Tensor* at(int operand, i64 index) const {
     const TensorList* tensors = operands[operand].tensors;
     return tensors == nullptr || (*tensors)[index].is_none() ? nullptr : tensors->items + index;
   }
@@ -108,12 +109,18 @@ struct Lists {
   OPKILN_COLD Item item(i64 index, Scalar step) const {
     Item item;
     item.is_double = false;
+    u32 useful_modes = 0;
     for (int operand = 0; operand < k_max_operands; ++operand) {
       const Tensor* tensor = at(operand, index);
       item.data[operand] = tensor != nullptr ? tensor->data : nullptr;
       item.formats[operand] = tensor != nullptr ? format_of(tensor->dtype) : Format::none;
       item.is_double |= item.formats[operand] == Format::float64;
+      const bool is_dithered =
+          item.formats[operand] == Format::bfloat16 && k_dithered >> operand & 1;
+      useful_modes |= is_dithered ? k_dithers : 0;
     }
+    useful_modes |= item.formats[Operand::copy] != Format::none ? k_follows : 0;
+    item.modes = modes & useful_modes;
     item.size = size_of(*at(0, index));
     item.index = static_cast<i32>(index);
     item.step_is_previous = false;
@@ -161,6 +168,11 @@ inline OPKILN_COLD bool check_tensor(const Context& context, const Lists& lists,
     return refuse(Failure::type, demands.takes_double
                                      ? "must have the dtype float32, float16, bfloat16 or float64"
                                      : "must have the dtype float32, float16 or bfloat16");
+  }
+  if (operand == Operand::p && format == Format::float16 && (lists.modes & k_dithers) != 0) {
+    return refuse(
+        Failure::type,
+        "has the dtype float16, but stochastic rounding is for bfloat16; use master weights");
   }
   if (tensor->device != demands.device) {
     return refuse(Failure::value, demands.device.is_cuda()

@@ -13,6 +13,17 @@ class Function:
     def __getitem__(self, configuration: tuple[Any, ...]) -> Callable[..., None]: ...
     def _describe(self) -> tuple[str, bool, list[tuple[Any, ...]] | None, str]: ...
 
+class Roster:
+    def __new__(cls, groups: object, state: object, keys: tuple[str, ...]) -> Roster: ...
+    def confirm(
+        self,
+        groups: object,
+        state: object,
+        writes_grads: bool,
+        wanted: list[tuple[bytes, tuple[str, ...]]],
+        /,
+    ) -> tuple[bytes, list[dict[str, Any]]] | None: ...
+
 def load(
     op: bytes,
     source: bytes | None,
