@@ -100,7 +100,9 @@ class Builder:
     @functools.cached_property
     def _built_ins(self):
         """Their sources. Those that differ only in line markers count as one."""
-        sources = (self._preprocess(op.parent, {}, []) for op in sorted(_KERNELS.glob("*/*/op.toml")))
+        sources = (
+            self._preprocess(op.parent, {}, []) for op in sorted(_KERNELS.glob("*/*/op.toml"))
+        )
         return list({re.sub(r"(?m)^# .*\n", "", source): source for source in sources}.values())
 
     def _find_source(self, name):
