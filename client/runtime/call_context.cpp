@@ -2,6 +2,7 @@
 
 #include <cstdarg>
 #include <cstdio>
+#include <utility>
 
 #include "client/runtime/kernels.hpp"
 #include "client/runtime/threads.hpp"
@@ -9,7 +10,6 @@
 namespace opkiln::client {
 namespace {
 
-constexpr u64 k_workspace_alignment = 256;
 constexpr u64 k_largest_workspace = u64{1} << 47;
 
 ErrorKind error_kind(Failure failure) {
@@ -151,6 +151,9 @@ void* CallContext::allocate(u64 bytes) {
     if (m_gpu != nullptr) {
       return m_framework.allocate ? m_framework.allocate(device, rounded)
                                   : m_gpu_memory.emplace_front(*m_gpu, stream, rounded).data();
+    }
+    if (rounded <= m_small_workspace.size() && !std::exchange(m_small_workspace_taken, true)) {
+      return m_small_workspace.data();
     }
     if (void* memory =
             m_cpu_memory.emplace_front(std::aligned_alloc(k_workspace_alignment, rounded)).get()) {

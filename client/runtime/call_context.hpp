@@ -1,6 +1,7 @@
 // The Context of one call to a host function.
 #pragma once
 
+#include <array>
 #include <forward_list>
 #include <memory>
 #include <optional>
@@ -22,6 +23,8 @@ class CallContext : public Context {
   void close();
 
  private:
+  static constexpr u64 k_workspace_alignment = 256;
+
   struct Free {
     void operator()(void* memory) const { std::free(memory); }
   };
@@ -46,6 +49,9 @@ class CallContext : public Context {
   std::optional<ContextScope> m_scope;
   std::forward_list<StreamMemory> m_gpu_memory;  // Freed inside m_scope.
   std::forward_list<std::unique_ptr<void, Free>> m_cpu_memory;
+  // The first CPU workspace, if it fits. Aligned memory from the heap costs as much as a small op.
+  alignas(k_workspace_alignment) std::array<std::byte, 8192> m_small_workspace;
+  bool m_small_workspace_taken = false;
   std::atomic<bool> m_failed{false};  // Tasks on several threads may fail at once.
   std::optional<Error> m_failure;
 };
