@@ -29,16 +29,15 @@ class Launcher {
     if (tile.packs == 0) {
       KernelName name("stream_forward");
       name << m_centered << m_real;
-      m_context.launch(name.finish(), row_grid(call.rows, streaming_block(call.width)), call,
-                       aligned && call.width % k_chunk == 0);
+      launch(name, row_grid(call.rows, streaming_block(call.width)), call,
+             aligned && call.width % k_chunk == 0);
       return;
     }
     const i64 lookahead = has_large_cache(m_context.gpu) * k_lookahead_bytes *
                           m_context.gpu.multiprocessors / (call.width * size_of(call.x.type));
     KernelName name = fast_name("forward", layout);
     name << tile.packs << tile.threads;
-    m_context.launch(name.finish(), row_grid(call.rows, tile.block(layout)), call,
-                     static_cast<i32>(lookahead));
+    launch(name, row_grid(call.rows, tile.block(layout)), call, static_cast<i32>(lookahead));
   }
 
   void backward(const Backward& call) const {
@@ -46,6 +45,14 @@ class Launcher {
       add_partials(call, nullptr, 0);
       return;
     }
+    launch_backward(call);
+    if (call.from_output) {
+      load_kernels_from_input(call);
+    }
+  }
+
+ private:
+  void launch_backward(const Backward& call) const {
     const Array bias = call.from_output ? call.bias : Array{};
     const bool aligned = start_at_packs(call.dy, call.saved, call.dx, call.weight, bias);
     const Layout layout = layout_of(call.dy.type, call.weight, bias, call.width, aligned);
@@ -59,7 +66,28 @@ class Launcher {
     }
   }
 
- private:
+  // A CUDA graph has to work from the input where its warm-up worked from the output, and nothing
+  // can be loaded during a capture.
+  void load_kernels_from_input(Backward call) const {
+    Launcher loader = *this;
+    loader.m_only_loads = true;
+    call.saved = call.dx;
+    call.from_output = false;
+    loader.launch_backward(call);
+  }
+
+  // A launch with an empty grid loads the kernel and runs nothing.
+  template <class... Values>
+  bool launch(KernelName& name, LaunchShape shape, const Values&... values) const {
+    shape.grid.x = m_only_loads ? 0 : shape.grid.x;
+    return m_context.launch(name.finish(), shape, values...);
+  }
+
+  // Null after a failure. What only loads needs no memory, so any address serves it.
+  void* partials_for(const Backward& call, i64 bytes) const {
+    return m_only_loads ? call.dx.data : m_context.workspace(bytes);
+  }
+
   static Layout layout_of(Type type, const Array& weight, const Array& bias, i64 width,
                           bool aligned) {
     const Type of_bias = bias.data != nullptr ? bias.type : type;
@@ -113,7 +141,7 @@ class Launcher {
     const i64 teams = smaller(ceil_div(call.rows, block.y), larger(room / tile.team_size, 1));
     void* partials = nullptr;
     if (has_column_sums(call)) {
-      partials = m_context.workspace(partial_bytes(call, teams));
+      partials = partials_for(call, partial_bytes(call, teams));
       if (partials == nullptr) {
         return;
       }
@@ -124,7 +152,7 @@ class Launcher {
         {static_cast<u32>(teams * tile.team_size)}, block, column_sum_bytes(layout, tile)};
 
     const bool prefetches = has_large_cache(m_context.gpu) && (m_centered || !tile.crowds_cache());
-    if (m_context.launch(name.finish(), shape, call, partials, prefetches)) {
+    if (launch(name, shape, call, partials, prefetches)) {
       add_partials(call, partials, teams);
     }
   }
@@ -140,7 +168,7 @@ class Launcher {
     if (has_column_sums(call)) {
       const i64 residual_bytes = m_centered ? call.rows * size_of(m_real) : 0;
       partials =
-          static_cast<char*>(m_context.workspace(partial_bytes(call, parts) + residual_bytes));
+          static_cast<char*>(partials_for(call, partial_bytes(call, parts) + residual_bytes));
       if (partials == nullptr) {
         return;
       }
@@ -150,8 +178,7 @@ class Launcher {
     KernelName rows_name("stream_backward");
     rows_name << m_centered << m_real;
     const LaunchShape rows_shape = row_grid(call.rows, streaming_block(call.width));
-    if (!m_context.launch(rows_name.finish(), rows_shape, call, aligned, residuals) ||
-        partials == nullptr) {
+    if (!launch(rows_name, rows_shape, call, aligned, residuals) || partials == nullptr) {
       return;
     }
     KernelName columns_name("stream_columns");
@@ -159,8 +186,7 @@ class Launcher {
     const LaunchShape columns_shape{{static_cast<u32>(column_blocks), static_cast<u32>(parts)},
                                     block,
                                     bytes_to_add(block, m_kinds * k_chunk)};
-    if (m_context.launch(columns_name.finish(), columns_shape, call, aligned, residuals,
-                         partials)) {
+    if (launch(columns_name, columns_shape, call, aligned, residuals, partials)) {
       add_partials(call, partials, parts);
     }
   }
@@ -178,14 +204,15 @@ class Launcher {
     const Dim3 grid{static_cast<u32>(ceil_div(call.width, k_warp)), static_cast<u32>(m_kinds)};
     KernelName name("add_partials");
     name << m_real;
-    m_context.launch(name.finish(), {grid, block, bytes_to_add(block, 1)}, partials,
-                     static_cast<i32>(parts), call.width, call.dweight, call.dbias);
+    launch(name, {grid, block, bytes_to_add(block, 1)}, partials, static_cast<i32>(parts),
+           call.width, call.dweight, call.dbias);
   }
 
   const Context& m_context;
   bool m_centered;
   i64 m_kinds;  // Of sums for each column: the weight's gradient, and the bias's.
   Type m_real;
+  bool m_only_loads = false;
 };
 
 }  // namespace opkiln::norm::gpu

@@ -46,7 +46,7 @@ def test_a_captured_graph_follows_its_inputs(ours, theirs, memory_efficient):
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        gradients(ours, *tensors)
+        gradients(ours, *tensors, memory_efficient=memory_efficient)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         results = gradients(ours, *tensors, memory_efficient=memory_efficient)
