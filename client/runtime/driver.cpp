@@ -40,7 +40,7 @@ Driver open_driver() {
                    api.context_get_device, api.context_push, api.context_pop, api.module_load,
                    api.module_get_function, api.kernel_get_attribute, api.kernel_set_attribute,
                    api.launch, api.allocate);
-  resolve_optional(library, api.allocate_async, api.free_async);
+  resolve_optional(library, api.allocate_async, api.free_async, api.stream_get_green_context);
   return api;
 }
 

@@ -64,6 +64,8 @@ struct Driver {
   // These two are null before CUDA 11.2.
   Entry<Address*, std::size_t, Handle> allocate_async{"cuMemAllocAsync"};
   Entry<Address, Handle> free_async{"cuMemFreeAsync"};
+  // Null before CUDA 12.4, which brought green contexts.
+  Entry<Handle, Handle*> stream_get_green_context{"cuStreamGetGreenCtx"};
 
   int version() const;
   int attribute(Attribute attribute, Ordinal device) const;

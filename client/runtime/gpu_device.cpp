@@ -36,13 +36,32 @@ GpuDevice open_gpu(int index) {
                              driver.attribute(memory_pools_supported, device) != 0};
 }
 
-// One handle stands for a different stream in each thread.
+// A green context shares the primary one's memory and modules, but has its own default stream.
+bool is_in_green_context_of(const GpuDevice& gpu) {
+  const cuda::Driver& driver = cuda::driver();
+  if (driver.stream_get_green_context.unchecked == nullptr) {
+    return false;
+  }
+  cuda::Ordinal device = 0;
+  driver.context_get_device(&device);
+  cuda::Handle green = nullptr;
+  if (device == gpu.index) {
+    driver.stream_get_green_context(nullptr, &green);
+  }
+  return green != nullptr;
+}
+
+// Handles 0 and 1 stand for a different stream in each context, and 2 for one in each thread.
 const void* stream_identity(cuda::Handle stream) {
   constexpr std::uintptr_t k_per_thread = 2;
   thread_local const char this_thread = 0;
-  return reinterpret_cast<std::uintptr_t>(stream) == k_per_thread
-             ? &this_thread
-             : static_cast<const void*>(stream);
+  const auto number = reinterpret_cast<std::uintptr_t>(stream);
+  if (number < k_per_thread) {
+    cuda::Handle context = nullptr;
+    cuda::driver().context_get_current(&context);
+    return context;
+  }
+  return number == k_per_thread ? &this_thread : static_cast<const void*>(stream);
 }
 
 StreamBlock* take_block(const GpuDevice& gpu, cuda::Handle stream, u64 bytes) {
@@ -87,7 +106,7 @@ ContextScope::ContextScope(const GpuDevice& gpu) {
   const cuda::Driver& driver = cuda::driver();
   cuda::Handle current = nullptr;
   driver.context_get_current(&current);
-  if (current != gpu.context) {
+  if (current != gpu.context && (current == nullptr || !is_in_green_context_of(gpu))) {
     driver.context_push(gpu.context);
     m_pushed = true;
   }

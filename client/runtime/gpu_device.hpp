@@ -37,7 +37,8 @@ const GpuDevice& gpu_device(int index);
 // The GPU of this thread's context, else the first.
 const GpuDevice& current_gpu_device();
 
-// Makes a GPU's context current, and then restores the thread's own.
+// Makes a GPU's context current, and then restores the thread's own. A green context of that GPU
+// stays current, since the caller's other work is on its streams and within its multiprocessors.
 class ContextScope {
  public:
   explicit ContextScope(const GpuDevice& gpu);

@@ -163,6 +163,50 @@ def test_norms_can_be_captured_once_warm(driver, norm):
     second.verify()
 
 
+@pytest.mark.parametrize(("norm", "y"), [("layer_norm", "float32"), ("rms_norm", "float16")])
+def test_a_warm_up_from_the_output_serves_a_capture_from_the_input(run, norm, y):
+    """In a new process, where no other test has loaded the kernels."""
+    code = f"""
+        from support.norms import Case
+
+        first, second = (Case(gpus[0], {norm!r}, 5, 256, y={y!r}) for _ in range(2))
+        first.check(from_output=True)
+        with driver.current(0):
+            with driver.capturing(0) as replay:
+                second.forward()
+                second.backward()
+            replay()
+        second.verify()
+    """
+    run(PRELUDE + code)
+
+
+def test_work_stays_on_the_default_stream_of_a_current_green_context(driver, op):
+    y = SimulatedGpu(driver).zeros(4)
+    op.add_twelve(y, 4)
+    with driver.current(0, green=True):
+        green = driver.get("cuCtxGetCurrent")
+        # The capture gets only what goes to this context's stream.
+        with driver.capturing(0) as replay, driver.recording() as calls:
+            op.add_twelve(y, 4)
+            op["inner::negate"][1, 1](y)
+        assert driver.get("cuCtxGetCurrent") == green
+    assert {call["green"] for call in calls.named("cuLaunchKernel")} == {True}
+    assert SimulatedGpu(driver).read(y).tolist() == [12] * 4
+    replay()
+    assert SimulatedGpu(driver).read(y).tolist() == [-24, 24, 24, 24]
+
+
+def test_a_green_context_of_another_gpu_is_left(driver, op):
+    gpu = SimulatedGpu(driver, 1)
+    y = gpu.zeros(4)
+    with driver.current(0, green=True), driver.recording() as calls:
+        op.add_twelve(y, 4)
+    launches = calls.named("cuLaunchKernel")
+    assert {(call["context"], call["green"]) for call in launches} == {(1, False)}
+    assert gpu.read(y).tolist() == [12] * 4
+
+
 @pytest.mark.parametrize("norm", NORMS)
 def test_norms_run_on_their_tensors_gpu_from_any_thread(driver, norm):
     here, in_thread = (Case(SimulatedGpu(driver, 1), norm, 40, 256) for _ in range(2))

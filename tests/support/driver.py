@@ -34,8 +34,9 @@ def environment(gpus="9.0", version="13.0", *, log=None, sources=(), fail=None):
 class Calls(list):
     """Driver calls in order.
 
-    Each is a dict with its `name`, `pid`, `thread`, the GPU whose `context` was current, and an
-    `error` if it failed. A launch adds `kernel`, `grid`, `block` and `stream`; a load, `target`.
+    Each is a dict with its `name`, `pid`, `thread`, the GPU whose `context` was current, whether
+    that was a `green` one, and an `error` if it failed. A launch adds `kernel`, `grid`, `block` and
+    `stream`; a load, `target`.
     """
 
     def named(self, name):
@@ -90,8 +91,13 @@ class Driver:
         self._control("add_source", os.fspath(op), defines or {}, list(map(str, include_dirs)))
 
     @contextlib.contextmanager
-    def current(self, index):
-        self.call("cuCtxPushCurrent_v2", self.get("cuDevicePrimaryCtxRetain", index))
+    def current(self, index, green=False):
+        """Makes a GPU's primary context current, or a new green one."""
+        if green:
+            context = self.get("cuCtxFromGreenCtx", self.get("cuGreenCtxCreate", 0, index, 1))
+        else:
+            context = self.get("cuDevicePrimaryCtxRetain", index)
+        self.call("cuCtxPushCurrent_v2", context)
         try:
             yield
         finally:

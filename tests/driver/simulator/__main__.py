@@ -64,8 +64,9 @@ class Simulator:
 
     def _answer(self, name, thread, words):
         self._api.thread = thread
-        gpu, method = self._api.current_gpu(), getattr(self._api, name)
-        entry = {"name": name, "pid": os.getppid(), "thread": thread, "context": gpu and gpu.index}
+        context, method = self._api.current_context(), getattr(self._api, name)
+        entry = {"name": name, "pid": os.getppid(), "thread": thread}
+        entry.update(context=context and context.gpu.index, green=bool(context and context.green))
         result = 0
         try:
             if name in self._failures:

@@ -17,6 +17,8 @@ _FIRST_HANDLE = 0x1000
 
 Module = namedtuple("Module", "gpu image")
 Graph = namedtuple("Graph", "steps")
+# A green context is `green`. It shares all but its default stream with its GPU's primary one.
+Context = namedtuple("Context", "handle gpu default_stream green")
 
 
 class Stream:
@@ -31,10 +33,11 @@ class Api:
         self._caller, self._version, self._gpus = caller, version, gpus
         self._memory, self._builder, self._executor = memory, builder, executor
         self._forked = forked
-        self._objects = list(gpus)  # By handle. A GPU stands for its primary context.
+        self._objects = []  # By handle. The primary contexts come first.
+        for gpu in gpus:
+            self._add_context(gpu, green=False)
         self._retained = set()
         self._context_stacks = defaultdict(list)
-        self._default_streams = [Stream(gpu, _NON_BLOCKING) for gpu in gpus]
         self._capturing = []
         self.initialised = False
         self.thread = None
@@ -73,8 +76,8 @@ class Api:
         return {"retained": index}
 
     def cuCtxGetCurrent(self, out):
-        gpu = self.current_gpu()
-        self._caller.write_word(out, _FIRST_HANDLE + gpu.index if gpu else 0)
+        context = self.current_context()
+        self._caller.write_word(out, context.handle if context else 0)
 
     def cuCtxGetDevice(self, out):
         self._caller.write_int(out, self._context().index)
@@ -92,6 +95,21 @@ class Api:
     def cuCtxSynchronize(self):
         self._context()
         self._forbid_capture()
+
+    def cuGreenCtxCreate(self, out, resources, index: int, flags: int):
+        """Ignores the resources: it may use the whole GPU."""
+        self._caller.write_word(out, self._add_context(self._gpu(index), green=True).handle)
+
+    def cuCtxFromGreenCtx(self, out, handle):
+        require(self._find(handle, Context).green, Result.INVALID_CONTEXT, "not a green context")
+        self._retained.add(handle)
+        self._caller.write_word(out, handle)
+
+    def cuStreamGetGreenCtx(self, stream, out):
+        require(stream in _DEFAULT_STREAMS, Result.INVALID_VALUE, "only for the default streams")
+        self._context()
+        context = self.current_context()
+        self._caller.write_word(out, context.handle if context.green else 0)
 
     def cuModuleLoadData(self, out, address):
         gpu = self._context()
@@ -191,7 +209,7 @@ class Api:
         for step in self._find(graph, Graph).steps:
             self._queue(stream, step)
 
-    def current_gpu(self):
+    def current_context(self):
         stack = self._context_stacks[self.thread]
         return stack[-1] if stack else None
 
@@ -200,9 +218,14 @@ class Api:
         return self._gpus[index]
 
     def _context(self):
-        gpu = self.current_gpu()
-        require(gpu, Result.INVALID_CONTEXT, "this thread has no current context")
-        return gpu
+        context = self.current_context()
+        require(context, Result.INVALID_CONTEXT, "this thread has no current context")
+        return context.gpu
+
+    def _add_context(self, gpu, green):
+        handle = _FIRST_HANDLE + len(self._objects)
+        self._objects.append(Context(handle, gpu, Stream(gpu, _NON_BLOCKING), green))
+        return self._objects[-1]
 
     def _give(self, out, thing):
         self._caller.write_word(out, _FIRST_HANDLE + len(self._objects))
@@ -225,7 +248,8 @@ class Api:
             return self._find_here(handle, Stream)
         if any(stream.blocking and stream.gpu is self._context() for stream in self._capturing):
             self._forbid_capture(Result.STREAM_CAPTURE_IMPLICIT)
-        return self._default_streams[self._context().index]
+        self._context()
+        return self.current_context().default_stream
 
     def _queue(self, handle, step):
         captured = self._stream(handle).captured
