@@ -236,12 +236,36 @@ def test_enable_and_disable(node, bare_python):
             "no attribute 'CPUAdamLoader'",
         ),
         (
+            {
+                "colossalai/__init__.py": "",
+                "colossalai/kernel/kernel_loader.py": """
+                class CPUAdamLoader:
+                    REGISTRY = [str]
+
+                    def load(self):
+                        return self.REGISTRY[0]().join("ab")
+                """,
+            },
+            """
+            from colossalai.kernel.kernel_loader import CPUAdamLoader
+            assert CPUAdamLoader().load() == "ab"
+            """,
+            "no attribute 'join'",
+        ),
+        (
             {"colossalai/__init__.py": "__version__ = '1.0.0'"},
             "import colossalai, importlib.util as util; assert not util.find_spec('colossalai._C')",
             "1.0.0 has no kernel_loader",
         ),
     ],
-    ids=["no builders", "no OpBuilder", "new functions", "new loaders", "no loaders"],
+    ids=[
+        "no builders",
+        "no OpBuilder",
+        "new functions",
+        "new loaders",
+        "new methods",
+        "no loaders",
+    ],
 )
 def test_an_unknown_interface_gets_one_warning(node, light_torch, files, code, reason):
     for name, text in files.items():

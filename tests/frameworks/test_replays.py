@@ -148,8 +148,18 @@ def test_metaseq_with_apex_half_installed_or_missing(user, apex_without_binaries
     user.succeeds("metaseq.py", apex=True)
 
 
-def test_current_colossalai_trains_as_torch_does(user):
-    user.succeeds("colossalai_loaders.py", PYTHONPATH=colossalai_path(COLOSSALAI))
+# The first two name their extensions' methods differently from the later ones.
+@pytest.mark.parametrize(
+    "version",
+    [
+        pytest.param("0.3.5", marks=pytest.mark.slow),
+        "0.3.6",
+        pytest.param("0.3.7", marks=pytest.mark.slow),
+        COLOSSALAI,
+    ],
+)
+def test_colossalai_with_loaders_trains_as_torch_does(user, version):
+    user.succeeds("colossalai_loaders.py", PYTHONPATH=colossalai_path(version))
 
 
 def test_current_deepspeed_trains_as_torch_does(user, tmp_path):

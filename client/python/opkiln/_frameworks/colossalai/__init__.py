@@ -45,6 +45,9 @@ class _Extension:
     def assert_compatible(self) -> None:
         pass
 
+    # Their names in 0.3.5 and 0.3.6.
+    is_hardware_available, assert_hardware_compatible = is_available, assert_compatible
+
     def load(self) -> ModuleType:
         return self._shim
 
@@ -63,7 +66,11 @@ def patch_loaders(loaders: Any) -> None:
             sources = extension().sources_files() if hasattr(extension, "sources_files") else ()
             if missing := missing_from(shim, bound_names(sources)):
                 raise LookupError(f"its {name} also has {', '.join(missing)}")
-        replacements.append((registry, functools.partial(_Extension, name, shim)))
+        ours = functools.partial(_Extension, name, shim)
+        # A trial on a subclass, as a release may ask its extensions for what ours does not have.
+        if type(loader, (getattr(loaders, loader),), {"REGISTRY": [ours]})().load() is not shim:
+            raise LookupError(f"its {loader} does not load from its registry")
+        replacements.append((registry, ours))
     for registry, extension in replacements:
         registry[:] = [extension]
 
