@@ -2,6 +2,7 @@
 #include "client/caller.hpp"
 #include "client/python/extension.hpp"
 #include "client/python/function.hpp"
+#include "client/python/row_calls.hpp"
 
 namespace opkiln::python {
 namespace {
@@ -78,6 +79,8 @@ PyObject* private_folder(PyObject*, PyObject*) { return guarded(make_private_fol
 
 PyMethodDef g_module_functions[] = {{"load", load, METH_VARARGS},
                                     {"extension", extension, METH_O},
+                                    {"are_plain_floats", are_plain_floats, METH_O},
+                                    {"try_row_call", try_row_call, METH_VARARGS},
                                     {"private_folder", private_folder, METH_NOARGS},
                                     {}};
 PyModuleDef g_module{PyModuleDef_HEAD_INIT, "opkiln._native", nullptr, -1, g_module_functions};

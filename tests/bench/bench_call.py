@@ -1,5 +1,7 @@
 """What a call from Python costs before the op does any work."""
 
+import functools
+
 import numpy as np
 import opkiln.torch
 import torch
@@ -27,6 +29,17 @@ def adamw_step(module, groups, **options):
     return module.AdamW([{"params": params[i::groups]} for i in range(groups)], **options).step
 
 
+def norm_calls():
+    """Ours and torch's, as modules and as functions, on one short row."""
+    x = torch.randn(1, 64)
+    for name, function in (("LayerNorm", "layer_norm"), ("RMSNorm", "rms_norm")):
+        modules = [getattr(home, name)(64) for home in (opkiln.torch, torch.nn)]
+        yield name, [functools.partial(module, x) for module in modules]
+        arguments = x, (64,), *modules[0].parameters()
+        homes = opkiln.torch, torch.nn.functional
+        yield function, [functools.partial(getattr(home, function), *arguments) for home in homes]
+
+
 def main():
     # torch would start its threads for every tiny tensor.
     torch.set_num_threads(1)
@@ -52,6 +65,9 @@ def main():
         lambda: torch._foreach_zero_(many),
         2,
     )
+    with torch.no_grad():
+        for name, (ours, theirs) in norm_calls():
+            compare(f"a tiny {name}, no gradient", ours, "torch", theirs, 200, target=1)
     for groups in (1, 2):
         ours, theirs = adamw_step(opkiln.torch, groups), adamw_step(torch.optim, groups, fused=True)
         compare(f"AdamW, 148 tiny tensors, groups: {groups}", ours, "torch fused", theirs, 2, 1)

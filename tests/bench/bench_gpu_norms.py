@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from harness import duration, interleave
 
 WIDTHS = {
-    torch.bfloat16: [768, 1024, 2048, 4096, 5120, 8192, 16384, 32768],
-    torch.float32: [768, 4096, 16384, 32768],
+    torch.bfloat16: [64, 128, 768, 1024, 2048, 4096, 5120, 8192, 16384, 32768],
+    torch.float32: [64, 128, 768, 4096, 16384, 32768],
 }
 CASES = [
     (name, dtype, width)
@@ -29,7 +29,8 @@ BYTES_FOR_A_CASE = 10 << 30
 
 
 def problem(name, dtype, width):
-    rows = min(32768, 2**29 // width)
+    # Narrow rows, as in the norms of attention heads, must be many to outgrow the GPU's cache.
+    rows = 2**26 // width if width <= 128 else min(32768, 2**29 // width)
     shapes = [(rows, width), (width,), (width,)][: 3 if name == "layer_norm" else 2]
     inputs = [torch.randn(shape, device="cuda", dtype=dtype).requires_grad_() for shape in shapes]
     return inputs, torch.randn_like(inputs[0])

@@ -3,6 +3,8 @@
 import copy
 import importlib
 import inspect
+import itertools
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from opkiln._frameworks import apex
 from opkiln._frameworks.apex import amp, optimizers
 from opkiln._frameworks.apex.normalization import fused_layer_norm as norms
 from support import optim
+from support.norm_situations import RefusingEmpty
+from torch._subclasses import FakeTensorMode
 
 ADAM_KEYS = {"params", "lr", "bias_correction", "betas", "eps", "weight_decay", "step"}
 LAMB_KEYS = ADAM_KEYS | {"grad_averaging", "max_grad_norm"}
@@ -239,6 +243,46 @@ def test_modules_with_half_weights(place, name, affine, dtype, keys, memory_effi
     assert_is_norm(y, "Layer" in name, [x, *module.parameters()], 4e-3 if keys else 1e-5)
 
 
+@pytest.mark.parametrize("name", ["FusedLayerNorm", "FusedRMSNorm", "MixedFusedLayerNorm"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_norms_round_their_operands_under_cuda_autocast(place, name, dtype, monkeypatch):
+    if place == "cpu":
+        # Stands in for the question of whether CUDA autocast applies.
+        monkeypatch.setattr(norms, "is_autocast", lambda it: it.dtype is not torch.float64)
+        monkeypatch.setattr(norms, "_autocast_dtype", lambda: dtype)
+    torch.manual_seed(0)
+    module = getattr(norms, name)(64).to(place)
+    for param in module.parameters():
+        torch.nn.init.uniform_(param, 1, 2)
+    # So far from zero that rounding the input changes LayerNorm's output by many steps.
+    x = (torch.randn(9, 64, device=place) + 30).requires_grad_()
+    rounded, rounded_x = copy.deepcopy(module).to(dtype), x.detach().to(dtype).requires_grad_()
+    with torch.autocast(place, dtype):
+        y = module(x)
+    expected, dy = rounded(rounded_x), torch.randn_like(y)
+    assert y.dtype == dtype and torch.equal(y, expected)
+    gradients = torch.autograd.grad(y, [x, *module.parameters()], dy)
+    assert {it.dtype for it in gradients} == {torch.float32}
+    assert_close(
+        gradients, torch.autograd.grad(expected, [rounded_x, *rounded.parameters()], dy), 0
+    )
+
+
+def test_only_cuda_tensors_below_float64_follow_autocast():
+    module = norms.FusedLayerNorm(8, elementwise_affine=False)
+    # torch.autocast would turn itself off where there is no GPU.
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        with FakeTensorMode():
+            inputs = [
+                torch.empty(2, 8, device="cuda", dtype=it) for it in (torch.float, torch.double)
+            ]
+            dtypes = [module(x).dtype for x in (*inputs, torch.empty(2, 8))]
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert dtypes == [torch.float16, torch.float64, torch.float32]
+
+
 @pytest.mark.parametrize(
     ("function", "autograd_function", "count"),
     [
@@ -257,7 +301,10 @@ def test_functions(place, function, autograd_function, count):
     autograd_function = getattr(norms, autograd_function)
     assert "memory_efficient" in inspect.getfullargspec(autograd_function.forward).args
     for call in (getattr(norms, function), autograd_function.apply):
-        for memory_efficient in ((), (True,)):
-            y = call(x, *affine, (3, 8), 1e-3, *memory_efficient)
+        for memory_efficient, mode in itertools.product(
+            [(), (True,)], [nullcontext, RefusingEmpty]
+        ):
+            with mode():
+                y = call(x, *affine, (3, 8), 1e-3, *memory_efficient)
             assert y.dtype == (torch.float16 if "mixed" in function else torch.float32)
             assert_is_norm(y, "layer" in function, [x, *affine], 4e-3 if count else 1e-5)

@@ -1,5 +1,7 @@
 """The functions that stand in for native ones, called by position and checked against float64."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from opkiln._frameworks.colossalai import fused_optim as colossalai_fused
 from opkiln._frameworks.colossalai import layer_norm as colossalai_norm
 from opkiln._frameworks.deepspeed import cpu_adam, cpu_lion, fused_lamb, fused_lion
 from support import optim
+from support.norm_situations import RefusingEmpty
 from support.norms import reference
 from support.numerics import assert_close
 
@@ -288,19 +291,20 @@ def test_deepspeed_lamb_clamps_and_returns_its_ratio(place):
 @pytest.mark.parametrize("from_output", [(), (True,)], ids=["old signature", "memory efficient"])
 @pytest.mark.parametrize("variant", ["", "_affine", "_affine_mixed_dtypes"])
 @pytest.mark.parametrize("prefix", ["", "rms_"])
-def test_norm_functions(place, prefix, variant, from_output):
+@pytest.mark.parametrize("mode", [nullcontext, RefusingEmpty], ids=["kernels", "dispatch mode"])
+def test_norm_functions(place, prefix, variant, from_output, mode):
     torch.manual_seed(0)
     shape, narrow = torch.Size([3, 8]), HALF if "mixed" in variant else FLOAT
     x, dy = torch.randn(2, 2, 5, 3, 8, device=place)
     affine = [*(torch.rand(2, 3, 8, device=place) + 1).to(narrow)][
         : len(variant) and 2 - bool(prefix)
     ]
-    y, *statistics = getattr(fused_layer_norm_cuda, f"{prefix}forward{variant}")(
-        x, shape, *affine, 1e-5
-    )
-    dy, saved = dy.to(narrow), y if from_output else x
+    forward = getattr(fused_layer_norm_cuda, f"{prefix}forward{variant}")
     backward = getattr(fused_layer_norm_cuda, f"{prefix}backward{variant[:7]}")
-    gradients = backward(dy, *statistics, saved, shape, *affine, 1e-5, *from_output)
+    with mode():
+        y, *statistics = forward(x, shape, *affine, 1e-5)
+        dy, saved = dy.to(narrow), y if from_output else x
+        gradients = backward(dy, *statistics, saved, shape, *affine, 1e-5, *from_output)
     gradients = gradients if affine else [gradients]
     assert y.dtype == narrow
     assert [it.dtype for it in gradients] == [it.dtype for it in (saved, *affine)]

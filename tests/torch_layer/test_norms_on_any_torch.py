@@ -18,3 +18,19 @@ def test_a_module_trains(norm, name, memory_efficient):
     for result, actual in {"y": y.detach(), "dx": x.grad, "dweight": module.weight.grad}.items():
         values, size = expected[result]
         assert_close(actual.numpy(), values, "float32", scale=size, what=result)
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(("norm", "name"), [("layer_norm", "LayerNorm"), ("rms_norm", "RMSNorm")])
+def test_the_other_routes(norm, name):
+    module = getattr(opkiln.torch, name)(6, eps=EPS, dtype=torch.float64)
+    x = torch.randn(3, 6, dtype=torch.float64)
+    values, size = reference(norm, x.numpy(), 1.0, 0.0, x.numpy())["y"]
+    with torch.no_grad():
+        traced = torch.fx.symbolic_trace(module)
+        for y in (module(x), module(x.as_subclass(Subclass)), traced(x)):
+            assert_close(y.numpy(), values, "float64", rtol=1e-13, scale=size)
+    assert torch.autograd.gradgradcheck(module, x.requires_grad_())

@@ -51,13 +51,6 @@ def unpack(lists: TensorLists, count: int, optional: int = 0) -> list[Any]:
     return [*lists, *[None] * (count + optional - len(lists))]
 
 
-def check_shape(x: Tensor, shape: Sequence[int]) -> None:
-    if not shape or x.shape[-len(shape) :] != tuple(shape):
-        raise RuntimeError(
-            f"normalized_shape {tuple(shape)} is not how the input's shape {tuple(x.shape)} ends"
-        )
-
-
 def upload(p: Tensor, copy: Tensor | None) -> None:
     """Gives a parameter that was updated on the CPU to its copy, which may be on a GPU."""
     if copy is not None:

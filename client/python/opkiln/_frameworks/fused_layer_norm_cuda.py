@@ -5,31 +5,28 @@ With `memory_efficient`, which callers older than September 2023 leave out, `sav
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
+import torch
 from torch import Tensor
 
-from opkiln._frameworks.calls import check_shape
-from opkiln.torch import _norm_kernels as kernels
+from opkiln.torch._norm_op import NORM
+from opkiln.torch._row_op import check_shape
 
 Shape = Sequence[int]
 
 
-def _run(kernel: Callable[..., Any], centered: bool, x: Tensor, shape: Shape, *rest: Any) -> Any:
-    check_shape(x, shape)
-    try:
-        return [result for result in kernel(centered, x, *rest) if result is not None]
-    except (TypeError, ValueError) as error:
-        raise RuntimeError(str(error)) from None
-
-
+# Like the binary that they replace, these functions are not differentiable themselves.
+@torch.no_grad()
 def _forward(
     centered: bool, x: Tensor, shape: Shape, gamma: Any, beta: Any, eps: float, like: Tensor
 ) -> list[Tensor]:
-    arguments = gamma, beta, len(shape), float(eps), like.dtype
-    return list(_run(kernels.forward, centered, x, shape, *arguments))
+    arguments = centered, x, gamma, beta, check_shape(x, shape), float(eps), like.dtype
+    y, invvar, *mean = NORM.passes_for(x, gamma, beta).forward(*arguments)
+    return [y, *mean, invvar]
 
 
+@torch.no_grad()
 def _backward(
     centered: bool,
     dy: Tensor,
@@ -39,10 +36,15 @@ def _backward(
     shape: Shape,
     gamma: Any,
     beta: Any,
+    eps: float,
     memory_efficient: bool,
 ) -> list[Tensor]:
-    arguments = saved, mean, invvar, gamma, beta, len(shape), saved.dtype, bool(memory_efficient)
-    return list(_run(kernels.backward, centered, dy, shape, *arguments))
+    tensors = saved, gamma, beta, invvar, mean
+    options = centered, check_shape(dy, shape), float(eps), dy.dtype
+    input_dtype = saved.dtype if memory_efficient else None
+    passes = NORM.passes_for(dy, *tensors)
+    gradients = passes.backward(dy, tensors, [True] * 3, *options, input_dtype)
+    return [gradient for gradient in gradients if gradient is not None]
 
 
 def forward(x: Tensor, shape: Shape, eps: float) -> list[Tensor]:
@@ -67,10 +69,10 @@ def backward(
     invvar: Tensor,
     saved: Tensor,
     shape: Shape,
-    _eps: float,
+    eps: float,
     memory_efficient: bool = False,
 ) -> Tensor:
-    return _backward(True, dy, mean, invvar, saved, shape, None, None, memory_efficient)[0]
+    return _backward(True, dy, mean, invvar, saved, shape, None, None, eps, memory_efficient)[0]
 
 
 def backward_affine(
@@ -81,10 +83,10 @@ def backward_affine(
     shape: Shape,
     gamma: Tensor,
     beta: Tensor,
-    _eps: float,
+    eps: float,
     memory_efficient: bool = False,
 ) -> list[Tensor]:
-    return _backward(True, dy, mean, invvar, saved, shape, gamma, beta, memory_efficient)
+    return _backward(True, dy, mean, invvar, saved, shape, gamma, beta, eps, memory_efficient)
 
 
 def rms_forward(x: Tensor, shape: Shape, eps: float) -> list[Tensor]:
@@ -106,10 +108,10 @@ def rms_backward(
     invvar: Tensor,
     saved: Tensor,
     shape: Shape,
-    _eps: float,
+    eps: float,
     memory_efficient: bool = False,
 ) -> Tensor:
-    return _backward(False, dy, None, invvar, saved, shape, None, None, memory_efficient)[0]
+    return _backward(False, dy, None, invvar, saved, shape, None, None, eps, memory_efficient)[0]
 
 
 def rms_backward_affine(
@@ -118,7 +120,7 @@ def rms_backward_affine(
     saved: Tensor,
     shape: Shape,
     gamma: Tensor,
-    _eps: float,
+    eps: float,
     memory_efficient: bool = False,
 ) -> list[Tensor]:
-    return _backward(False, dy, None, invvar, saved, shape, gamma, None, memory_efficient)
+    return _backward(False, dy, None, invvar, saved, shape, gamma, None, eps, memory_efficient)

@@ -5,23 +5,29 @@ from typing import Any, Optional, Sequence, Tuple, Union
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
-from ._norm_autograd import normalize
+from ._norm_op import normalize
+from ._row_routes import shortcut_to
+from ._support import is_compiling
 
 Shape = Union[int, Sequence[int]]
 
+_SIZES = numbers.Integral, getattr(torch, "SymInt", int)
+_try_layer_norm, _try_rms_norm = shortcut_to("layer_norm"), shortcut_to("rms_norm")
+
 
 def as_tuple(shape: Any) -> Tuple[int, ...]:
-    if isinstance(shape, tuple):
-        return shape
-    return (int(shape),) if isinstance(shape, numbers.Integral) else tuple(shape)
+    """A shape that torch.fx is tracing stays as it is."""
+    if isinstance(shape, (tuple, Proxy)):
+        return shape  # type: ignore[return-value]
+    return (shape,) if isinstance(shape, _SIZES) else tuple(shape)  # type: ignore[return-value]
 
 
-def _output_dtype(x: Tensor) -> torch.dtype:
-    # Like torch's norms, ours give float32 under CUDA autocast and ignore the CPU's.
-    if x.is_cuda and torch.is_autocast_enabled() and x.dtype is not torch.float64:
-        return torch.float32
-    return x.dtype
+def is_autocast(x: Tensor) -> bool:
+    """Whether CUDA autocast applies. Like torch's norms, ours ignore the CPU's."""
+    # For a tensor that torch.fx is tracing, is_cuda is no bool.
+    return x.is_cuda is True and torch.is_autocast_enabled() and x.dtype is not torch.float64
 
 
 def layer_norm(
@@ -37,7 +43,12 @@ def layer_norm(
 
     With `memory_efficient`, the backward pass works from the output, so the input can be freed.
     """
-    shape, dtype = as_tuple(normalized_shape), _output_dtype(input)
+    dtype = torch.float32 if is_autocast(input) else None
+    if dtype is None and not is_compiling():
+        y = _try_layer_norm(normalized_shape, input, weight, bias, None, None, eps)
+        if y is not None:
+            return y
+    shape = as_tuple(normalized_shape)
     return normalize(True, input, shape, weight, bias, eps, dtype, memory_efficient)
 
 
@@ -54,9 +65,15 @@ def rms_norm(
     `eps` defaults to the machine epsilon of float32, or of float64 for such an input. With
     `memory_efficient`, the backward pass works from the output, so the input can be freed.
     """
-    if eps is None:
-        eps = 2.0**-52 if input.dtype is torch.float64 else 2.0**-23
-    shape, dtype = as_tuple(normalized_shape), _output_dtype(input)
+    # A graph of torch.fx leaves the default to torch, which knows the dtype when it runs.
+    if eps is None and not isinstance(input, Proxy):
+        eps = 2.0**-52 if input.dtype in (torch.float64, torch.complex128) else 2.0**-23
+    dtype = torch.float32 if is_autocast(input) else None
+    if dtype is None and not is_compiling():
+        y = _try_rms_norm(normalized_shape, input, weight, None, eps)
+        if y is not None:
+            return y
+    shape = as_tuple(normalized_shape)
     return normalize(False, input, shape, weight, None, eps, dtype, memory_efficient)
 
 

@@ -1,30 +1,43 @@
-"""The layer_norm and rms_norm ops on torch tensors, without autograd.
+"""The norms' passes as calls of the layer_norm and rms_norm ops.
 
-Throughout, `centered` means LayerNorm, and a row is the last `dims` dimensions.
+Throughout, `centered` means LayerNorm, a row is the last `dims` dimensions, and `dtype` is y's.
 """
 
-from typing import Any, Optional, Sequence, Tuple
+from typing import List, Optional, Sequence
 
 import torch
 from torch import Tensor
 
+from ._row_op import Tensors, as_torch_raises, contiguous
 from ._support import built_in
-
-
-def _contiguous(tensor: Optional[Tensor]) -> Optional[Tensor]:
-    return None if tensor is None else tensor.contiguous()
 
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
-def empty_statistics(x: Tensor, dims: int) -> Tensor:
-    """One element for each row of x, in one dimension."""
-    rows = 1
-    for size in x.shape[:-dims]:
-        rows *= size
-    return x.new_empty(rows, dtype=statistics_dtype(x.dtype))
+def output(
+    centered: bool,
+    x: Tensor,
+    weight: Optional[Tensor],
+    bias: Optional[Tensor],
+    dims: int,
+    eps: float,
+    dtype: Optional[torch.dtype],
+    rstd: Optional[Tensor] = None,
+    mean: Optional[Tensor] = None,
+) -> Tensor:
+    """Returns y, by default in x's dtype, and fills in the statistics that are given."""
+    x, weight, bias = contiguous(x, weight, bias)
+    y = torch.empty_like(x, dtype=dtype)
+    try:
+        if centered:
+            built_in("layer_norm").forward(x, y, weight, bias, mean, rstd, eps, dims)
+        else:
+            built_in("rms_norm").forward(x, y, weight, rstd, eps, dims)
+    except (TypeError, ValueError) as error:
+        raise as_torch_raises(error) from None
+    return y
 
 
 def forward(
@@ -35,48 +48,36 @@ def forward(
     dims: int,
     eps: float,
     dtype: torch.dtype,
-    statistics: bool = True,
-) -> Tuple[Tensor, Any, Any]:
-    """Returns y in `dtype`, mean and rstd. What is not computed is None."""
-    x = x.contiguous()
-    y = torch.empty_like(x, dtype=dtype)
-    mean = rstd = None
-    if statistics:
-        rstd = empty_statistics(x, dims)
-        mean = torch.empty_like(rstd) if centered else None
-    weight, bias = _contiguous(weight), _contiguous(bias)
-    if centered:
-        built_in("layer_norm").forward(x, y, weight, bias, mean, rstd, eps, dims)
-    else:
-        built_in("rms_norm").forward(x, y, weight, rstd, eps, dims)
-    return y, mean, rstd
+) -> List[Tensor]:
+    """Returns y, rstd and, if `centered`, the mean. The last two have one dimension."""
+    rstd = x.new_empty(x.shape[:-dims].numel(), dtype=statistics_dtype(x.dtype))
+    statistics = [rstd, torch.empty_like(rstd)] if centered else [rstd]
+    return [output(centered, x, weight, bias, dims, eps, dtype, *statistics), *statistics]
 
 
 def backward(
-    centered: bool,
     dy: Tensor,
-    saved: Tensor,
-    mean: Optional[Tensor],
-    rstd: Tensor,
-    weight: Optional[Tensor],
-    bias: Optional[Tensor],
+    saved: Tensors,
+    wanted: Sequence[bool],
+    centered: bool,
     dims: int,
+    eps: float,
     dtype: torch.dtype,
-    from_output: bool = False,
-    wanted: Sequence[bool] = (True, True),
-) -> Tuple[Tensor, Optional[Tensor], Optional[Tensor]]:
-    """Returns dx in `dtype`, and the gradients of weight and bias if they exist and are wanted.
-
-    `saved` is forward's x, or with `from_output` its y.
-    """
-    dy, saved = dy.contiguous(), saved.contiguous()
-    weight, bias = _contiguous(weight), _contiguous(bias)
-    dx = torch.empty_like(saved, dtype=dtype)
-    dweight = torch.empty_like(weight) if weight is not None and wanted[0] else None
-    dbias = torch.empty_like(bias) if bias is not None and wanted[1] else None
-    if centered:
-        op = built_in("layer_norm")
-        op.backward(dy, saved, mean, rstd, dx, weight, bias, dweight, dbias, dims, from_output)
-    else:
-        built_in("rms_norm").backward(dy, saved, rstd, dx, weight, dweight, dims, from_output)
-    return dx, dweight, dbias
+    input_dtype: Optional[torch.dtype] = None,
+) -> Tensors:
+    """`saved` is x, weight, bias and the statistics. With `input_dtype`, y is in place of x."""
+    dy, rows, weight, bias, rstd, *mean = contiguous(dy, *saved)
+    from_output = input_dtype is not None
+    dx = torch.empty_like(rows, dtype=input_dtype)
+    dweight = torch.empty_like(weight) if weight is not None and wanted[1] else None
+    dbias = torch.empty_like(bias) if bias is not None and wanted[2] else None
+    try:
+        if centered:
+            built_in("layer_norm").backward(
+                dy, rows, *mean, rstd, dx, weight, bias, dweight, dbias, dims, from_output
+            )
+        else:
+            built_in("rms_norm").backward(dy, rows, rstd, dx, weight, dweight, dims, from_output)
+    except (TypeError, ValueError) as error:
+        raise as_torch_raises(error) from None
+    return dx if wanted[0] else None, dweight, dbias

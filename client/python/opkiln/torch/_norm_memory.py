@@ -5,10 +5,13 @@ beside the bias. No buffer of a fixed size can make up for that, as all weights 
 such parameters the input is kept after all.
 """
 
-from typing import ClassVar, Optional
+from typing import Any, ClassVar, Optional, Sequence, Tuple, cast
 
 import torch
 from torch import Tensor
+
+from ._row_op import RowOp, Tensors
+from ._support import is_capturing
 
 # How many times the output's rounding error may grow in the division.
 _MAX_ERROR_GROWTH = 8
@@ -23,7 +26,7 @@ def is_invertible(weight: Optional[Tensor], bias: Optional[Tensor], dtype: torch
     floor = max(torch.finfo(dtype).tiny / _MAX_ERROR_GROWTH, _MIN_WEIGHT)
     needed = floor if bias is None else bias.detach().float().abs() / _MAX_ERROR_GROWTH + floor
     available = 1.0 if weight is None else weight.detach().float().abs()
-    return torch.as_tensor(available >= needed).all()
+    return cast(Tensor, available >= needed).all()
 
 
 class HeldInput:
@@ -60,3 +63,32 @@ class HeldInput:
                 " needs it because a weight is nearly zero; use an operation that is not in place"
             )
         return self._x
+
+
+class NormFromOutput(RowOp):
+    """The memory-efficient norm."""
+
+    def save(self, ctx: Any, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
+        centered, x, weight, bias, dims, eps, dtype = arguments
+        from_output, ctx.held = True, None
+        if weight is not None or bias is not None:
+            if not x.is_cuda:
+                from_output = bool(is_invertible(weight, bias, dtype))
+            # A graph cannot wait for the answer, so it works from the input. A call from the output
+            # has loaded the kernel for that, but only the one for an aligned input.
+            elif is_capturing() or x.data_ptr() % 16:
+                from_output = False
+            else:
+                ctx.held = HeldInput(x, is_invertible(weight, bias, dtype))
+        ctx.save_for_backward(results[0] if from_output else x, weight, bias, *results[1:])
+        ctx.options = centered, dims, eps, dtype
+        ctx.input_dtype = x.dtype if from_output else None
+
+    def restore(self, ctx: Any) -> Tuple[Tensors, Sequence[Any]]:
+        saved = ctx.saved_tensors
+        if ctx.input_dtype is not None and torch.is_grad_enabled():
+            raise RuntimeError("second derivatives need memory_efficient=False")
+        x = None if ctx.held is None else ctx.held.get()
+        if x is not None:
+            return (x, *saved[1:]), ctx.options
+        return saved, (*ctx.options, ctx.input_dtype)

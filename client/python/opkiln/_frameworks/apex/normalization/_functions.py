@@ -5,24 +5,33 @@ from typing import Any, Optional, Sequence, Tuple
 import torch
 from torch import Tensor
 
-from opkiln._frameworks.calls import check_shape
-from opkiln.torch._norm_autograd import _Norm
+from opkiln.torch._norm_op import NORM, NORM_FROM_OUTPUT
+from opkiln.torch._row_op import check_shape
+from opkiln.torch._row_routes import CUSTOM_OP, TORCH, route_for
 
 Shape = Sequence[int]
 
 
-def _options(
-    centered: bool, x: Tensor, shape: Shape, eps: float, like: Tensor, memory_efficient: bool
-) -> Any:
-    check_shape(x, shape)
-    return centered, len(shape), float(eps), like.dtype, bool(memory_efficient)
+def _forward(
+    ctx: Any,
+    centered: bool,
+    tensors: Tuple[Tensor, Optional[Tensor], Optional[Tensor]],
+    shape: Shape,
+    eps: float,
+    like: Tensor,
+    memory_efficient: bool,
+) -> Tensor:
+    from_output = memory_efficient and route_for(*tensors) not in (CUSTOM_OP, TORCH)
+    ctx.op = op = NORM_FROM_OUTPUT if from_output else NORM
+    dims = check_shape(tensors[0], shape)
+    return op.forward(ctx, centered, *tensors, dims, float(eps), like.dtype)
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Tuple[Optional[Tensor], ...]:
         # In every signature the tensors come first, and autograd ignores surplus Nones.
-        return (*_Norm.backward(ctx, dy), None, None)
+        return (*ctx.op.backward(ctx, dy, ctx.needs_input_grad), None, None, None)
 
 
 class FusedLayerNormAffineFunction(_Function):
@@ -36,8 +45,8 @@ class FusedLayerNormAffineFunction(_Function):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        options = _options(True, input, normalized_shape, eps, input, memory_efficient)
-        return _Norm.forward(ctx, input, weight, bias, options)
+        tensors = input, weight, bias
+        return _forward(ctx, True, tensors, normalized_shape, eps, input, memory_efficient)
 
 
 class FusedLayerNormAffineMixedDtypesFunction(_Function):
@@ -51,8 +60,8 @@ class FusedLayerNormAffineMixedDtypesFunction(_Function):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        options = _options(True, input, normalized_shape, eps, weight, memory_efficient)
-        return _Norm.forward(ctx, input, weight, bias, options)
+        tensors = input, weight, bias
+        return _forward(ctx, True, tensors, normalized_shape, eps, weight, memory_efficient)
 
 
 class FusedLayerNormFunction(_Function):
@@ -60,8 +69,8 @@ class FusedLayerNormFunction(_Function):
     def forward(
         ctx: Any, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
     ) -> Tensor:
-        options = _options(True, input, normalized_shape, eps, input, memory_efficient)
-        return _Norm.forward(ctx, input, None, None, options)
+        tensors = input, None, None
+        return _forward(ctx, True, tensors, normalized_shape, eps, input, memory_efficient)
 
 
 class FusedRMSNormAffineFunction(_Function):
@@ -74,8 +83,8 @@ class FusedRMSNormAffineFunction(_Function):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        options = _options(False, input, normalized_shape, eps, input, memory_efficient)
-        return _Norm.forward(ctx, input, weight, None, options)
+        tensors = input, weight, None
+        return _forward(ctx, False, tensors, normalized_shape, eps, input, memory_efficient)
 
 
 class FusedRMSNormAffineMixedDtypesFunction(_Function):
@@ -88,8 +97,8 @@ class FusedRMSNormAffineMixedDtypesFunction(_Function):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        options = _options(False, input, normalized_shape, eps, weight, memory_efficient)
-        return _Norm.forward(ctx, input, weight, None, options)
+        tensors = input, weight, None
+        return _forward(ctx, False, tensors, normalized_shape, eps, weight, memory_efficient)
 
 
 class FusedRMSNormFunction(_Function):
@@ -97,5 +106,5 @@ class FusedRMSNormFunction(_Function):
     def forward(
         ctx: Any, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
     ) -> Tensor:
-        options = _options(False, input, normalized_shape, eps, input, memory_efficient)
-        return _Norm.forward(ctx, input, None, None, options)
+        tensors = input, None, None
+        return _forward(ctx, False, tensors, normalized_shape, eps, input, memory_efficient)

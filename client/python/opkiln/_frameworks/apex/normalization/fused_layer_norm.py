@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, List, Optional
 import torch
 from torch import Tensor
 
-from opkiln.torch._norm import Shape, _NormModule, as_tuple
-from opkiln.torch._norm_autograd import normalize
+from opkiln.torch._norm import Shape, _NormModule, as_tuple, is_autocast
+from opkiln.torch._norm_op import normalize
 
 from ._functions import (  # noqa: F401
     FusedLayerNormAffineFunction,
@@ -29,15 +29,19 @@ def _normalize(
     like: Tensor,
     memory_efficient: bool,
 ) -> Tensor:
-    dtype = like.dtype
-    # apex casts the operands. Casting only the result saves three copies, and their rounding.
-    if x.is_cuda and torch.is_autocast_enabled() and dtype is not torch.float64:
-        modern = hasattr(torch, "get_autocast_dtype")
-        dtype = torch.get_autocast_dtype("cuda") if modern else torch.get_autocast_gpu_dtype()
-    try:
-        return normalize(centered, x, as_tuple(shape), weight, bias, eps, dtype, memory_efficient)
-    except (TypeError, ValueError) as error:
-        raise RuntimeError(str(error)) from None
+    # Unlike torch's norms, apex's round their operands to the dtype of autocast.
+    dtype = _autocast_dtype() if is_autocast(like) else like.dtype
+    operands: List[Any] = [
+        it.to(_autocast_dtype()) if it is not None and is_autocast(it) else it
+        for it in (x, weight, bias)
+    ]
+    x, weight, bias = operands
+    return normalize(centered, x, as_tuple(shape), weight, bias, eps, dtype, memory_efficient)
+
+
+def _autocast_dtype() -> torch.dtype:
+    modern = hasattr(torch, "get_autocast_dtype")
+    return torch.get_autocast_dtype("cuda") if modern else torch.get_autocast_gpu_dtype()
 
 
 def fused_layer_norm_affine(
