@@ -14,6 +14,8 @@ from ._support import is_compiling
 
 # The kernels' own limit for a divisor.
 _MIN_DIVISOR = 1e-30
+# torch's first rms_norm took no jagged tensors and no symbolic sizes.
+_HAS_FULL_RMS_NORM = hasattr(F, "rms_norm") and not torch.__version__.startswith(("2.4.", "2.5."))
 
 
 def output(
@@ -127,11 +129,15 @@ def _in_one_dtype(
     # torch.compile cannot trace the forward-mode derivative of torch's layer_norm.
     if centered and not (forward_ad._current_level >= 0 and is_compiling()):
         return F.layer_norm(x, shape, weight, bias, eps)
-    # torch has this one from 2.4, and on the CPU it fails for rows that are split among ranks.
-    if not centered and hasattr(F, "rms_norm") and not _has_split_rows(x, shape):
+    # On the CPU, torch's rms_norm fails for rows that are split among ranks.
+    if not centered and _HAS_FULL_RMS_NORM and not _has_split_rows(x, shape):
         return F.rms_norm(x, shape, weight, eps)
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    y = _normalized(centered, wide, check_shape(x, shape), eps)[0]
+    if isinstance(x, Proxy):
+        # The product is at least float32, whatever the dtype turns out to be.
+        dims, wide = len(shape), x * x.new_ones(1, dtype=torch.float32)
+    else:
+        dims, wide = check_shape(x, shape), x.to(torch.promote_types(x.dtype, torch.float32))
+    y = _normalized(centered, wide, dims, 2.0**-23 if eps is None else eps)[0]
     y = y if weight is None else y * weight
     return (y if bias is None else y + bias).to(x.dtype)
 

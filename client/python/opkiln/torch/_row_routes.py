@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from opkiln._native import are_plain_floats, try_row_call
 
-from ._support import HAS_CUSTOM_OPS, built_in, is_compiling, is_jit_tracing, is_transforming
+from ._support import built_in, is_compiling, is_jit_tracing, is_transforming
 
 
 class Route(enum.Enum):
@@ -36,22 +36,24 @@ _IS_ROCM = torch.version.hip is not None
 # A version of torch that lacks one of these also lacks what it asks about.
 _count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", int)
 _count_function_modes = getattr(torch._C, "_len_torch_function_stack", int)
-# Without this one, any graph that is being compiled may be one that is being exported.
-_is_exporting = getattr(getattr(torch, "compiler", None), "is_exporting", lambda: True)
 _saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+_compiler: Any = getattr(torch, "compiler", None)
 
 
 def route_for(*tensors: Any) -> Route:
     """How an op is to run on these tensors. Its input comes first, and the others may be None."""
+    compiling = is_compiling()
+    if compiling and _may_be_exporting():
+        return TORCH
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES:
             return TORCH
     if forward_ad._current_level >= 0 or is_transforming() or (_IS_ROCM and tensors[0].is_cuda):
         return TORCH
     has_function_mode = _count_function_modes() and _has_function_mode()
-    if is_compiling():
-        for_ourselves = HAS_CUSTOM_OPS and not _is_exporting() and not has_function_mode
-        return CUSTOM_OP if for_ourselves and all(map(_suits_custom_op, tensors)) else TORCH
+    if compiling:
+        suits = not has_function_mode and all(map(_suits_custom_op, tensors))
+        return CUSTOM_OP if suits else TORCH
     has_mode = has_function_mode or _count_dispatch_modes()
     if has_mode and not _may_rerun_outside_modes():
         return TORCH
@@ -97,6 +99,13 @@ def is_traced_by_compiler(tensor: Tensor) -> bool:
     from torch._subclasses.functional_tensor import FunctionalTensor
 
     return type(tensor) in (FakeTensor, FunctionalTensor) and not is_grad_enabled()
+
+
+def _may_be_exporting() -> bool:
+    # In the releases that have this flag, torch.compile takes is_exporting() to be always true.
+    if hasattr(_compiler, "_is_exporting_flag"):
+        return bool(_compiler._is_exporting_flag)
+    return not hasattr(_compiler, "is_exporting") or _compiler.is_exporting()
 
 
 def _suits_custom_op(tensor: Optional[Tensor]) -> bool:
