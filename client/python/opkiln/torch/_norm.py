@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from ._norm_op import normalize
-from ._row_routes import shortcut_to
-from ._support import is_compiling
+from ._row_routes import is_in_dynamo, shortcut_to
 
 Shape = Union[int, Sequence[int]]
 
@@ -44,7 +43,7 @@ def layer_norm(
     With `memory_efficient`, the backward pass works from the output, so the input can be freed.
     """
     dtype = torch.float32 if is_autocast(input) else None
-    if dtype is None and not is_compiling():
+    if dtype is None and not is_in_dynamo():
         y = _try_layer_norm(normalized_shape, input, weight, bias, None, None, eps)
         if y is not None:
             return y
@@ -69,7 +68,7 @@ def rms_norm(
     if eps is None and not isinstance(input, Proxy):
         eps = 2.0**-52 if input.dtype in (torch.float64, torch.complex128) else 2.0**-23
     dtype = torch.float32 if is_autocast(input) else None
-    if dtype is None and not is_compiling():
+    if dtype is None and not is_in_dynamo():
         y = _try_rms_norm(normalized_shape, input, weight, None, eps)
         if y is not None:
             return y

@@ -16,6 +16,13 @@ def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
+def _like(tensor: Tensor, dtype: Optional[torch.dtype]) -> Tensor:
+    """torch takes half as long again to read a call that has the keyword."""
+    if dtype is None or dtype is tensor.dtype:
+        return torch.empty_like(tensor)
+    return torch.empty_like(tensor, dtype=dtype)
+
+
 def output(
     centered: bool,
     x: Tensor,
@@ -29,7 +36,7 @@ def output(
 ) -> Tensor:
     """Returns y, by default in x's dtype, and fills in the statistics that are given."""
     x, weight, bias = contiguous(x, weight, bias)
-    y = torch.empty_like(x, dtype=dtype)
+    y = _like(x, dtype)
     try:
         if centered:
             built_in("layer_norm").forward(x, y, weight, bias, mean, rstd, eps, dims)
@@ -68,7 +75,7 @@ def backward(
     """`saved` is x, weight, bias and the statistics. With `input_dtype`, y is in place of x."""
     dy, rows, weight, bias, rstd, *mean = contiguous(dy, *saved)
     from_output = input_dtype is not None
-    dx = torch.empty_like(rows, dtype=input_dtype)
+    dx = _like(rows, input_dtype)
     dweight = torch.empty_like(weight) if weight is not None and wanted[1] else None
     dbias = torch.empty_like(bias) if bias is not None and wanted[2] else None
     try:

@@ -9,7 +9,7 @@ from . import _norm_formulas as formulas
 from . import _norm_kernels as kernels
 from ._norm_memory import NormFromOutput
 from ._row_op import RowOp, WrongTypeError, check_shape
-from ._row_routes import CUSTOM_OP, KERNEL, TORCH, route_for
+from ._row_routes import CUSTOM_OP, FUNCTION, KERNEL, TORCH, route_for
 
 _PARAMETERS = (
     "bool centered",
@@ -56,7 +56,8 @@ def normalize(
     if route is CUSTOM_OP:
         y: Tensor = _custom_op(*arguments)[0]
         return y
-    return (NORM_FROM_OUTPUT if memory_efficient else NORM).apply(*arguments)
+    op = NORM_FROM_OUTPUT if memory_efficient else NORM
+    return op.apply(route is FUNCTION, *arguments)
 
 
 def _explain_failure(x: Any, shape: Sequence[int]) -> None:

@@ -1,5 +1,6 @@
 """Joins the arithmetic of an op on rows to autograd and to torch.compile."""
 
+import operator
 from typing import Any, Callable, Iterable, List, Optional, Protocol, Sequence, Tuple
 
 import torch
@@ -62,15 +63,16 @@ class RowOp:
         self._parameters, self._kernels, self._formulas = parameters, kernels, formulas
         is_tensor = [parameter.startswith("Tensor") for parameter in parameters]
         self._tensor_places = [place for place, flag in enumerate(is_tensor) if flag]
-        self._option_places = [place for place, flag in enumerate(is_tensor) if not flag]
+        self._tensors_of = _picker(self._tensor_places)
+        self._options_of = _picker([place for place, flag in enumerate(is_tensor) if not flag])
 
         class RowOpFunction(torch.autograd.Function):
             forward = staticmethod(self.forward)
 
             @staticmethod
             def backward(ctx: Any, dy: Tensor) -> Tuple[Optional[Tensor], ...]:
-                wanted = self._tensors_of(ctx.needs_input_grad)
-                return self._in_places(self.backward(ctx, dy, wanted))
+                wanted = self._tensors_of(ctx.needs_input_grad[1:])
+                return (None, *self._in_places(self.backward(ctx, dy, wanted)))
 
         # Function.apply is a wrapper for torch.func, which costs as much as the rest of a call.
         self.apply: Callable[..., Tensor] = super(torch.autograd.Function, RowOpFunction).apply
@@ -78,9 +80,9 @@ class RowOp:
     def passes_for(self, *tensors: Optional[Tensor]) -> Passes:
         return self._kernels if may_run_kernel(*tensors) else self._formulas
 
-    def forward(self, ctx: Any, *arguments: Any) -> Tensor:
-        """The forward pass of an autograd.Function."""
-        results = self.passes_for(*self._tensors_of(arguments)).forward(*arguments)
+    def forward(self, ctx: Any, with_kernel: bool, *arguments: Any) -> Tensor:
+        """The forward pass of an autograd.Function. `apply` takes what follows `ctx`."""
+        results = (self._kernels if with_kernel else self._formulas).forward(*arguments)
         self.save(ctx, arguments, results)
         return results[0]
 
@@ -118,7 +120,7 @@ class RowOp:
             if not is_traced_by_compiler(dy):
                 return self._in_places(self.backward(ctx, dy, wanted))
             saved, options = self.restore(ctx)
-            gradients = iter(gradients_op(dy, list(saved), wanted, *options))
+            gradients = iter(gradients_op(dy, list(saved), list(wanted), *options))
             return self._in_places([next(gradients) if flag else None for flag in wanted])
 
         parameters = ["Tensor dy", "Tensor?[] saved", "bool[] wanted"]
@@ -131,18 +133,19 @@ class RowOp:
         )
         return getattr(torch.ops.opkiln, name).default
 
-    def _tensors_of(self, arguments: Sequence[Any]) -> List[Any]:
-        return [arguments[place] for place in self._tensor_places]
-
-    def _options_of(self, arguments: Sequence[Any]) -> List[Any]:
-        return [arguments[place] for place in self._option_places]
-
     def _in_places(self, gradients: Tensors) -> Tuple[Optional[Tensor], ...]:
         """autograd wants one for each argument."""
         spread: List[Optional[Tensor]] = [None] * len(self._parameters)
         for place, gradient in zip(self._tensor_places, gradients):
             spread[place] = gradient
         return tuple(spread)
+
+
+def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Tuple[Any, ...]]:
+    """itemgetter is quick, but gives a tuple only for two places or more."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return lambda values: tuple(values[place] for place in places)
 
 
 def _present(tensors: Iterable[Optional[Tensor]]) -> List[Tensor]:

@@ -19,13 +19,14 @@ from ._support import built_in, is_compiling, is_jit_tracing, is_transforming
 
 class Route(enum.Enum):
     KERNEL = "the kernel alone, as no gradient is wanted"
-    FUNCTION = "an autograd.Function, each of whose passes asks may_run_kernel()"
+    FUNCTION = "the kernel in an autograd.Function, whose backward pass asks again"
+    FUNCTION_IN_TORCH = "the same, but with torch's operations in the forward pass"
     CUSTOM_OP = "a custom op in the graph of torch.compile"
     TORCH = "torch's own operations"
 
 
 # Reading a member from its class would slow a small call measurably.
-KERNEL, FUNCTION, CUSTOM_OP, TORCH = Route
+KERNEL, FUNCTION, FUNCTION_IN_TORCH, CUSTOM_OP, TORCH = Route
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -38,6 +39,9 @@ _count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", int)
 _count_function_modes = getattr(torch._C, "_len_torch_function_stack", int)
 _saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 _compiler: Any = getattr(torch, "compiler", None)
+
+# True only while torch.compile reads the caller's bytecode, in which it cannot follow a shortcut.
+is_in_dynamo: Callable[[], bool] = getattr(_compiler, "is_dynamo_compiling", bool)
 
 
 def route_for(*tensors: Any) -> Route:
@@ -60,8 +64,8 @@ def route_for(*tensors: Any) -> Route:
     if is_jit_tracing() or not are_plain_floats(tensors):
         return TORCH
     if has_mode:
-        # Both runs must save the same tensors, which FUNCTION does with or without the kernel.
-        return FUNCTION
+        # Both runs must save the same tensors, so TORCH will not do.
+        return FUNCTION_IN_TORCH
     if is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad and not is_inference_mode_enabled():
@@ -73,7 +77,6 @@ def shortcut_to(op: str) -> Callable[..., Optional[Tensor]]:
     """Gives f(shape, x, *rest), which runs the op's forward(x, y, *rest, dims) and returns y.
 
     It serves only the plainest calls of the route KERNEL, and returns None for all others.
-    torch.compile cannot trace it.
     """
     # Each thing that route_for asks about, with the answer that leaves no doubt.
     quiet_answers = (
@@ -89,7 +92,7 @@ def shortcut_to(op: str) -> Callable[..., Optional[Tensor]]:
 
 
 def may_run_kernel(*tensors: Any) -> bool:
-    """For code that cannot choose its route, such as a pass of an autograd.Function."""
+    """For code that cannot choose its route, such as a backward pass."""
     return route_for(*tensors) is KERNEL
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opkiln.torch._norm_op import NORM, NORM_FROM_OUTPUT
 from opkiln.torch._row_op import check_shape
-from opkiln.torch._row_routes import CUSTOM_OP, TORCH, route_for
+from opkiln.torch._row_routes import FUNCTION_IN_TORCH, KERNEL, route_for
 
 Shape = Sequence[int]
 
@@ -21,10 +21,11 @@ def _forward(
     like: Tensor,
     memory_efficient: bool,
 ) -> Tensor:
-    from_output = memory_efficient and route_for(*tensors) not in (CUSTOM_OP, TORCH)
+    route = route_for(*tensors)
+    from_output = memory_efficient and route in (KERNEL, FUNCTION_IN_TORCH)
     ctx.op = op = NORM_FROM_OUTPUT if from_output else NORM
     dims = check_shape(tensors[0], shape)
-    return op.forward(ctx, centered, *tensors, dims, float(eps), like.dtype)
+    return op.forward(ctx, route is KERNEL, centered, *tensors, dims, float(eps), like.dtype)
 
 
 class _Function(torch.autograd.Function):
