@@ -100,6 +100,16 @@ def test_plain_tensors_keep_the_kernels_in_both_passes(classes):
     }
 
 
+def test_apexs_autograd_functions_compile_to_one_graph():
+    def call(x):
+        function = apex.fused_layer_norm.FusedLayerNormAffineFunction
+        return function.apply(x, norm.weight, norm.bias, (8,), norm.eps, True)
+
+    _, norm, x = make_pair(*LAYER_NORM)
+    compiled = torch.compile(call, backend="aot_eager", fullgraph=True)
+    assert_same(trained(norm, x, compiled), trained(norm, x))
+
+
 @pytest.mark.slow
 @over(LAYER_NORM, RMS_NORM)
 def test_inductor_with_changing_shapes_and_compiled_autograd(classes):

@@ -9,7 +9,10 @@ from support import norm_situations
 from support.norm_situations import SITUATIONS, make_pair, trained
 from torch._subclasses import FakeTensor, FakeTensorMode
 
-pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors"),
+    pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated"),
+]
 
 LAYER_NORMS = [
     (opkiln.torch.LayerNorm, torch.nn.LayerNorm),

@@ -228,6 +228,7 @@ def test_state_moves_to_torch_and_back(classes, make, place):
     assert_same(ours(x), theirs(x))
 
 
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
 def test_wrong_tensors(make, place):
     module, x = make(), torch.randn(7, 64, device=place)
     with pytest.raises(ValueError, match=r"normalized_shape \(64,\) .* \(64, 7\)"):
@@ -238,3 +239,5 @@ def test_wrong_tensors(make, place):
         module(x.to_sparse())
     with pytest.raises(ValueError, match="dimension 0 of weight must be 64"):
         opkiln.torch.rms_norm(x, 64, x[0, :5])
+    with pytest.raises(TypeError, match=r"'weight' .* must be Tensor"):
+        opkiln.torch.layer_norm(x, 64, [1.0] * 64)

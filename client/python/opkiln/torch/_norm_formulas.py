@@ -31,7 +31,7 @@ def output(
 
     That takes only one dtype, so a mix is widened. A graph of torch.fx does not know its dtypes.
     """
-    tensors = [tensor for tensor in (x, weight, bias) if tensor is not None]
+    tensors = [tensor for tensor in (x, weight, bias) if isinstance(tensor, (Tensor, Proxy))]
     is_symbolic = any(isinstance(tensor, Proxy) for tensor in tensors)
     if not is_symbolic and x.is_floating_point():
         dtypes = [dtype or x.dtype, *(tensor.dtype for tensor in tensors)]
@@ -98,9 +98,8 @@ def _arithmetic_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
 
 def _cast(tensor: Any, dtype: torch.dtype) -> Any:
     """Some stand-ins for a parameter have no `to`. A complex one must not lose its other half."""
-    if tensor is None or tensor.dtype is dtype or not tensor.dtype.is_floating_point:
-        return tensor
-    return tensor.to(dtype)
+    differs = isinstance(tensor, Tensor) and tensor.dtype is not dtype
+    return tensor.to(dtype) if differs and tensor.dtype.is_floating_point else tensor
 
 
 def _normalized(centered: bool, x: Tensor, dims: int, eps: float) -> Tuple[Tensor, ...]:

@@ -1,6 +1,5 @@
 """Joins the arithmetic of an op on rows to autograd and to torch.compile."""
 
-import operator
 from typing import Any, Callable, Iterable, List, Optional, Protocol, Sequence, Tuple
 
 import torch
@@ -63,8 +62,7 @@ class RowOp:
         self._parameters, self._kernels, self._formulas = parameters, kernels, formulas
         is_tensor = [parameter.startswith("Tensor") for parameter in parameters]
         self._tensor_places = [place for place, flag in enumerate(is_tensor) if flag]
-        self._tensors_of = _picker(self._tensor_places)
-        self._options_of = _picker([place for place, flag in enumerate(is_tensor) if not flag])
+        self._option_places = [place for place, flag in enumerate(is_tensor) if not flag]
 
         class RowOpFunction(torch.autograd.Function):
             forward = staticmethod(self.forward)
@@ -120,7 +118,7 @@ class RowOp:
             if not is_traced_by_compiler(dy):
                 return self._in_places(self.backward(ctx, dy, wanted))
             saved, options = self.restore(ctx)
-            gradients = iter(gradients_op(dy, list(saved), list(wanted), *options))
+            gradients = iter(gradients_op(dy, list(saved), wanted, *options))
             return self._in_places([next(gradients) if flag else None for flag in wanted])
 
         parameters = ["Tensor dy", "Tensor?[] saved", "bool[] wanted"]
@@ -133,19 +131,18 @@ class RowOp:
         )
         return getattr(torch.ops.opkiln, name).default
 
+    def _tensors_of(self, arguments: Sequence[Any]) -> List[Any]:
+        return [arguments[place] for place in self._tensor_places]
+
+    def _options_of(self, arguments: Sequence[Any]) -> List[Any]:
+        return [arguments[place] for place in self._option_places]
+
     def _in_places(self, gradients: Tensors) -> Tuple[Optional[Tensor], ...]:
         """autograd wants one for each argument."""
         spread: List[Optional[Tensor]] = [None] * len(self._parameters)
         for place, gradient in zip(self._tensor_places, gradients):
             spread[place] = gradient
         return tuple(spread)
-
-
-def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Tuple[Any, ...]]:
-    """itemgetter is quick, but gives a tuple only for two places or more."""
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return lambda values: tuple(values[place] for place in places)
 
 
 def _present(tensors: Iterable[Optional[Tensor]]) -> List[Tensor]:

@@ -93,7 +93,8 @@ def shortcut_to(op: str) -> Callable[..., Optional[Tensor]]:
 
 def may_run_kernel(*tensors: Any) -> bool:
     """For code that cannot choose its route, such as a backward pass."""
-    return route_for(*tensors) is KERNEL
+    # In a backward pass, torch.compile forbids some of route_for's questions.
+    return not is_in_dynamo() and route_for(*tensors) is KERNEL
 
 
 def is_traced_by_compiler(tensor: Tensor) -> bool:
