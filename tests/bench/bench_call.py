@@ -1,7 +1,9 @@
 """What a call from Python costs before the op does any work."""
 
+import functools
+
 import numpy as np
-import opkiln
+import opkiln.torch
 import torch
 from harness import interleave, report, timed
 
@@ -16,6 +18,17 @@ extern "C" long count(opkiln::TensorList& tensors) { return tensors.size; }
 def compare(case, ours, peer, theirs, repeat, target=None):
     times = interleave({"ours": timed(ours, repeat), peer: timed(theirs, repeat)}, rounds=200)
     report(case, times["ours"], peer, times[peer], target)
+
+
+def norm_calls():
+    """Ours and torch's, as modules and as functions, on one short row."""
+    x = torch.randn(1, 64)
+    for name, function in (("LayerNorm", "layer_norm"), ("RMSNorm", "rms_norm")):
+        modules = [getattr(home, name)(64) for home in (opkiln.torch, torch.nn)]
+        yield name, [functools.partial(module, x) for module in modules]
+        arguments = x, (64,), *modules[0].parameters()
+        homes = opkiln.torch, torch.nn.functional
+        yield function, [functools.partial(getattr(home, function), *arguments) for home in homes]
 
 
 def main():
@@ -43,6 +56,9 @@ def main():
         lambda: torch._foreach_zero_(many),
         2,
     )
+    with torch.no_grad():
+        for name, (ours, theirs) in norm_calls():
+            compare(f"a tiny {name}, no gradient", ours, "torch", theirs, 200, target=1)
 
 
 main()
