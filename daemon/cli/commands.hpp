@@ -51,5 +51,10 @@ std::vector<Subcommand> framework_commands();
 std::vector<Subcommand> prewarm_commands();
 std::vector<Subcommand> store_commands();
 std::vector<Subcommand> team_commands();
+std::vector<Subcommand> toolkit_commands();
+
+// Becomes `script`, one of the Python package's tools, in the Python that ran `opkiln command`.
+int become_python_tool(const Invocation& invocation, const std::string& command,
+                       const std::string& script, const Words& arguments);
 
 }  // namespace opkiln::daemon

@@ -17,8 +17,8 @@ std::string framework_part(const std::string& name) {
   const std::string path = client::installation().prefix + "/_frameworks/" + name;
   if (access(path.c_str(), R_OK) != 0) {
     fail(
-        "this opkiln has no Python package, which the frameworks need. Install opkiln with pip in "
-        "their environment, and use its `opkiln` command.");
+        "this opkiln has no Python package, which this command needs. Install opkiln with pip in "
+        "PyTorch's environment, and use its `opkiln` command.");
   }
   return path;
 }
@@ -59,19 +59,21 @@ int run_with_hooks(const Invocation& invocation) {
 }
 
 int switch_hooks(const Invocation& invocation, const std::string& action) {
-  const std::string script = framework_part("tools/switch.py");
-  const auto python = variable(invocation.caller.environment, "_OPKILN_PYTHON");
-  if (!python) {
-    fail("which Python environment is meant? Run `python -m opkiln {}` in it.", action);
-  }
-  Words words{*python, script, action};
-  if (invocation.has("--apex")) {
-    words.emplace_back("--apex");
-  }
-  return become(words);
+  return become_python_tool(invocation, action, "switch.py",
+                            invocation.has("--apex") ? Words{action, "--apex"} : Words{action});
 }
 
 }  // namespace
+
+int become_python_tool(const Invocation& invocation, const std::string& command,
+                       const std::string& script, const Words& arguments) {
+  const std::string path = framework_part("tools/" + script);
+  const auto python = variable(invocation.caller.environment, "_OPKILN_PYTHON");
+  if (!python) {
+    fail("which Python environment is meant? Run `python -m opkiln {}` in it.", command);
+  }
+  return become(Words{*python, path} + arguments);
+}
 
 std::vector<Subcommand> framework_commands() {
   const Option apex{"--apex", Option::flag, "Also provide the apex package if none is installed"};

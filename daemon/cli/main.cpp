@@ -13,8 +13,8 @@ constexpr int k_usage_status = 2;
 
 std::vector<Subcommand> all_commands() {
   std::vector<Subcommand> commands;
-  for (const auto group : {prewarm_commands, framework_commands, doctor_commands, store_commands,
-                           team_commands, daemon_commands}) {
+  for (const auto group : {prewarm_commands, framework_commands, toolkit_commands, doctor_commands,
+                           store_commands, team_commands, daemon_commands}) {
     std::ranges::move(group(), std::back_inserter(commands));
   }
   return commands;
@@ -42,8 +42,9 @@ CLI::App& add_command(CLI::App& root, const Subcommand& command) {
     const auto known =
         parser->get_subcommands([&](CLI::App* sub) { return sub->get_name() == word; });
     parser->require_subcommand(1);
-    parser =
-        known.empty() ? parser->add_subcommand(word, "Run, find or stop the " + word) : known[0];
+    const char* group_summary =
+        word == "toolkit" ? "Install or find a CUDA toolkit" : "Run, find or stop the daemon";
+    parser = known.empty() ? parser->add_subcommand(word, group_summary) : known[0];
   }
   parser->description(command.summary);
   for (const Option& option : command.options) {

@@ -34,11 +34,11 @@ int last_major_for(int capability) {
   return capability < 35 ? 10 : capability < 50 ? 11 : capability < 75 ? 12 : 13;
 }
 
-std::string install_command(int major, CudaCompiler compiler) {
+std::string install_command(int major, int first, CudaCompiler compiler) {
   if (compiler == CudaCompiler::nvcc) {
-    return major >= 13   ? "pip install \"cuda-toolkit[nvcc,cccl]==13.*\""
-           : major == 12 ? "conda install -c conda-forge cuda-nvcc=12"
-                         : fmt::format("install NVIDIA's CUDA Toolkit {}", major);
+    const int version = major >= 13 ? std::max(first, 13000) : major == 12 ? 12090 : 11080;
+    return major >= 11 ? "opkiln toolkit install --cuda " + cuda_version_name(version)
+                       : fmt::format("install NVIDIA's CUDA Toolkit {}", major);
   }
   return major >= 13   ? "pip install \"nvidia-cuda-nvrtc==13.*\""
          : major == 10 ? "conda install -c conda-forge cudatoolkit=10.2"
@@ -87,7 +87,7 @@ std::string cuda_remedy(const GpuWish& wish, CudaCompiler compiler) {
   }
   return fmt::format("{}{}. To mend this: {}", needs,
                      last_major < 13 ? fmt::format(", up to {}.x", last_major) : "",
-                     install_command(major, compiler));
+                     install_command(major, first, compiler));
 }
 
 std::optional<int> rank_device_code(const cache::Requirements& requirements, const GpuWish& wish) {

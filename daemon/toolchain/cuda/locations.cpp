@@ -133,8 +133,27 @@ CudaLocations cuda_locations(const client::Caller& caller) {
     }
   }
   add_search_paths(places, caller);
+  for (const std::string& root : installed_tools(caller, "cuda-")) {
+    add_toolkit(places, root, "opkiln toolkit");
+  }
   add_system(places, caller);
   return places;
+}
+
+std::string toolkits_dir(const client::Caller& caller) {
+  const std::string data = variable(caller.environment, "XDG_DATA_HOME").value_or("");
+  const std::string home = variable(caller.environment, "HOME").value_or("");
+  if (!data.starts_with('/') && !home.starts_with('/')) {
+    return "";
+  }
+  return absolute("opkiln/toolkits/v1", data.starts_with('/') ? data : home + "/.local/share");
+}
+
+Words installed_tools(const client::Caller& caller, const std::string& kind) {
+  const std::string folder = toolkits_dir(caller);
+  Words paths = folder.empty() ? Words{} : cuda_entries(folder);
+  std::erase_if(paths, [&](const std::string& path) { return !name_of(path).starts_with(kind); });
+  return paths;
 }
 
 Words cuda_entries(const std::string& folder) {
@@ -145,7 +164,7 @@ Words cuda_entries(const std::string& folder) {
     for (fs::directory_iterator entry(folder, unreadable), end; entry != end;
          entry.increment(unreadable)) {
       const std::string name = entry->path().filename();
-      if (name.starts_with("libnvrtc") || name.starts_with("cuda")) {
+      if (name.starts_with("libnvrtc") || name.starts_with("cuda") || name.starts_with("gxx-")) {
         paths.push_back(entry->path());
       }
     }

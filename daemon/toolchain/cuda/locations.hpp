@@ -22,8 +22,14 @@ struct CudaLocations {
 
 CudaLocations cuda_locations(const client::Caller& caller);
 
-// The paths of the entries of `folder` whose names start with "libnvrtc" or "cuda", last name
-// first.
+// Where `opkiln toolkit install` puts "cuda-13.2" and "gxx-11". Empty for a caller with no home.
+std::string toolkits_dir(const client::Caller& caller);
+
+// The entries of that folder whose names start with `kind`, last name first.
+Words installed_tools(const client::Caller& caller, const std::string& kind);
+
+// The paths of the entries of `folder` whose names start with "libnvrtc", "cuda" or "gxx-", last
+// name first.
 Words cuda_entries(const std::string& folder);
 
 // The include folders of that version of CUDA: those beside `compiler`, else any in `roots`.

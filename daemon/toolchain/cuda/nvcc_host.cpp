@@ -8,6 +8,8 @@
 #include "base/file_stamps.hpp"
 #include "base/process.hpp"
 #include "base/text.hpp"
+#include "daemon/toolchain/cuda/arch.hpp"
+#include "daemon/toolchain/cuda/locations.hpp"
 #include "daemon/toolchain/flags.hpp"
 
 namespace opkiln::daemon {
@@ -29,9 +31,9 @@ std::string named_host_compiler(const Environment& environment, const Words& fla
       .value_or(variable(environment, "CUDAHOSTCXX").value_or(""));
 }
 
-Words host_compiler_names(const Environment& environment) {
+Words host_compiler_names(const client::Caller& caller) {
   Words names;
-  if (const auto preferred = variable(environment, "CXX")) {
+  if (const auto preferred = variable(caller.environment, "CXX")) {
     names.push_back(*preferred);
   }
   for (const std::string family : {"g++", "clang++"}) {
@@ -41,6 +43,9 @@ Words host_compiler_names(const Environment& environment) {
     }
   }
   names.emplace_back("c++");
+  for (const std::string& root : installed_tools(caller, "gxx-")) {
+    names.push_back(root + "/bin/g++");
+  }
   return names;
 }
 
@@ -86,7 +91,7 @@ std::string choose_host_compiler(const CudaInstall& nvcc, const client::Caller& 
     return flag.ends_with("-allow-unsupported-compiler");
   });
   std::string first_objection;
-  for (const std::string& name : host_compiler_names(caller.environment)) {
+  for (const std::string& name : host_compiler_names(caller)) {
     std::string path = caller.program(name);
     if (path.empty()) {
       continue;
@@ -104,8 +109,11 @@ std::string choose_host_compiler(const CudaInstall& nvcc, const client::Caller& 
       first_objection = fmt::format("it refuses {} ({})", path, objection);
     }
   }
-  fail("{}. Install a g++ that it accepts, or name one with NVCC_CCBIN",
-       first_objection.empty() ? "it needs a C++ compiler, and PATH has none" : first_objection);
+  fail(
+      "{}. Install a g++ that it accepts with `opkiln toolkit install --cuda {}`, or name one with "
+      "NVCC_CCBIN",
+      first_objection.empty() ? "it needs a C++ compiler, and PATH has none" : first_objection,
+      cuda_version_name(nvcc.version));
 }
 
 Words nvcc_companions(const CudaPlan& plan, const Environment& environment) {

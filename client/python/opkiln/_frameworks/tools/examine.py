@@ -1,4 +1,4 @@
-"""The frameworks' part of `opkiln doctor`. Its last line of output is the report, in JSON."""
+"""Python's part of `opkiln doctor`. Its last line of output is the report, in JSON."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Iterator
 
 from opkiln._frameworks import deepspeed, finder
+from opkiln._packages.fit import examine_packages
 
 _SECONDS_PER_MODULE = 60
 _APEX_NEEDS = ("amp_C", "fused_layer_norm_cuda")
@@ -127,7 +128,19 @@ def _report() -> dict[str, Any]:
         if spec and spec.origin and (name != "apex" or finder.has_folder(spec, "normalization")):
             frameworks.append(_describe(name, Path(spec.origin).parent))
     serves_apex = hook is not None and hook.serves_apex
-    return {"enabled": hook is not None, "apex": serves_apex, "found": frameworks}
+    # These have their own verdict and remedy above.
+    settled = {
+        extension["file"]
+        for framework in frameworks
+        for extension in framework["extensions"]
+        if extension["covered"] or extension["fault"]
+    }
+    return {
+        "enabled": hook is not None,
+        "apex": serves_apex,
+        "found": frameworks,
+        "packages": examine_packages(settled, with_targets="--targets" in sys.argv),
+    }
 
 
 if __name__ == "__main__":

@@ -1,0 +1,5 @@
+"""Gets a CUDA toolkit without root. docs/toolkit.md describes the result."""
+
+
+class ToolkitError(Exception):
+    """Its message names the cause and the remedy."""

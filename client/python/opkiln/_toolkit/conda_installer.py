@@ -1,0 +1,18 @@
+"""A script for machines with no conda or micromamba: installs SPEC... from conda-forge in PREFIX."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+
+import rattler
+
+
+async def install(specs: list[str], prefix: str) -> None:
+    machine = rattler.VirtualPackage.detect()
+    packages = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
+    await rattler.install(packages, prefix, show_progress=sys.stderr.isatty())
+
+
+if __name__ == "__main__":
+    asyncio.run(install(sys.argv[1:-1], sys.argv[-1]))

@@ -1,0 +1,101 @@
+"""The folder of toolkits. A tool is unpacked under `packages`, and then gets a link beside that.
+
+Only links are looked at, so a tool that was cut off half way is never used.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Callable, Iterator, Mapping, Sequence
+
+from opkiln._toolkit import ToolkitError
+
+_LOCK_SECONDS = 3600
+
+
+def say(text: str) -> None:
+    print(f"opkiln: {text}", file=sys.stderr, flush=True)
+
+
+def set_link(link: Path, target: str | Path) -> None:
+    link.unlink(missing_ok=True)
+    link.symlink_to(target)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+class Folder:
+    """The folder, while this process alone may change it."""
+
+    def __init__(self, path: Path, lock: int) -> None:
+        self.path = path
+        self.scratch = path / "scratch"
+        self._lock = lock
+
+    def install(self, name: str, fill: Callable[[Path], Path]) -> Path:
+        """`fill` unpacks into the path that it is given, and returns the folder to link to."""
+        link, place = self.path / name, self.path / "packages" / name
+        link.unlink(missing_ok=True)
+        shutil.rmtree(place, ignore_errors=True)
+        place.parent.mkdir(exist_ok=True)
+        try:
+            root = fill(place)
+        except BaseException:
+            shutil.rmtree(place, ignore_errors=True)
+            raise
+        link.symlink_to(root.relative_to(self.path))
+        return link
+
+    def ensure(self, name: str, fill: Callable[[Path], Path]) -> Path:
+        return self.path / name if (self.path / name).exists() else self.install(name, fill)
+
+    def run(self, command: Sequence[str], variables: Mapping[str, str], remedy: str) -> None:
+        """Runs an installer, which shows its own progress.
+
+        It shares the lock, since it goes on writing if only this process is killed.
+        """
+        status = subprocess.run(
+            command,
+            env={**os.environ, "TMPDIR": str(self.scratch), **variables},
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stderr,
+            pass_fds=[self._lock],
+        ).returncode
+        if status != 0:
+            raise ToolkitError(f"this failed, as shown above: {shlex.join(command)}\n{remedy}")
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[Folder]:
+    path.mkdir(parents=True, exist_ok=True)
+    with (path / "lock").open("a") as lock:
+        deadline = time.monotonic() + _LOCK_SECONDS
+        if not _try_lock(lock.fileno()):
+            say(f"waiting for another process that is installing into {path}")
+        while not _try_lock(lock.fileno()):
+            if time.monotonic() > deadline:
+                raise ToolkitError(
+                    f"another process has held {lock.name} for an hour. End it, and try again."
+                )
+            time.sleep(0.1)
+        folder = Folder(path, lock.fileno())
+        shutil.rmtree(folder.scratch, ignore_errors=True)
+        folder.scratch.mkdir(exist_ok=True)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder.scratch, ignore_errors=True)

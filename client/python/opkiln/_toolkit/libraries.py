@@ -1,0 +1,89 @@
+"""Gives a toolkit cuBLAS and the other libraries whose headers torch's own headers include.
+
+They come to gigabytes, and torch's wheels bring most of them, so only the rest is downloaded.
+"""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Iterator
+
+from opkiln._toolkit import archives, wheels
+from opkiln._toolkit.compilers import major_of
+from opkiln._toolkit.folder import Folder, say, set_link
+
+_HEADERS = {
+    "cublas": "cublas_v2.h",
+    "cusparse": "cusparse.h",
+    "cusolver": "cusolverDn.h",
+    "curand": "curand_kernel.h",
+    "nvrtc": "nvrtc.h",
+    "nvtx": "nvtx3",
+}
+_IN_EVERY_EXTENSION = ("cublas", "cusparse", "cusolver")
+
+
+def serves_torch(home: Path) -> bool:
+    return all((home / "include" / _HEADERS[name]).exists() for name in _IN_EVERY_EXTENSION)
+
+
+def _wheel_roots(packages: Path | None, cuda: str) -> list[Path]:
+    """From CUDA 13 on, NVIDIA's wheels share one folder."""
+    apart = ["cublas", "cusparse", "cusolver", "curand", "cufft", "cuda_nvrtc", "nvtx"]
+    names = [f"cu{major_of(cuda)}"] if major_of(cuda) >= 13 else apart
+    return [packages / "nvidia" / name for name in names] if packages else []
+
+
+def _absent(roots: list[Path]) -> list[str]:
+    return [
+        name
+        for name, header in _HEADERS.items()
+        if not any((root / "include" / header).exists() for root in roots)
+    ]
+
+
+def _additions(home: Path, roots: list[Path]) -> Iterator[tuple[Path, Path]]:
+    """Each file that `home` lacks, and its source. A link into a removed venv counts as lacking."""
+    for root in roots:
+        pairs = [(home / "include" / each.name, each) for each in root.glob("include/[!_]*")]
+        for library in sorted(root.glob("lib/lib*.so.*")):
+            pairs.append((home / "lib64" / f"{library.name.partition('.so.')[0]}.so", library))
+        yield from ((ours, theirs) for ours, theirs in pairs if not ours.exists())
+
+
+def _download(folder: Folder, cuda: str, names: list[str]) -> list[Path]:
+    def fill(place: Path) -> Path:
+        say(f"installing {', '.join(names)}, which torch's packages do not bring")
+        if major_of(cuda) > 11:
+            return wheels.install_parts(folder, place, cuda, names)
+        parts = [f"lib{name}" if name.startswith("cu") else f"cuda_{name}" for name in names]
+        return archives.install_parts(folder, place, cuda, parts)
+
+    root = folder.ensure(f"libraries-{cuda}-{'-'.join(names)}", fill)
+    return _wheel_roots(root, cuda) if major_of(cuda) > 11 else [root]
+
+
+def is_complete(home: Path, cuda: str, packages: Path | None) -> bool:
+    lacking = _additions(home, _wheel_roots(packages, cuda))
+    return not _absent([home]) and not any(lacking) and not (home / "unfinished").exists()
+
+
+def complete(folder: Folder, home: Path, cuda: str, packages: Path | None) -> None:
+    """`packages` is the folder that holds torch, if that torch is of this CUDA version."""
+    roots = _wheel_roots(packages, cuda)
+    if names := _absent(roots):
+        roots += _download(folder, cuda, names)
+    (home / "unfinished").touch()
+    for ours, theirs in _additions(home, roots):
+        if ours.parent.name == "lib64":
+            set_link(ours, theirs.absolute())
+            continue
+        # Copies outlive the environment, and each appears whole.
+        draft = folder.scratch / "header"
+        if theirs.is_dir():
+            shutil.copytree(theirs, draft)
+        else:
+            shutil.copy(theirs, draft)
+        draft.rename(ours)
+    (home / "unfinished").unlink()

@@ -1,0 +1,47 @@
+"""Wheels, through the environment's own pip or uv, so that its index and proxy settings hold."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Iterable
+
+from opkiln._toolkit import ToolkitError
+from opkiln._toolkit.folder import Folder
+
+# These guard the environment, which stays as it is.
+_NO_GUARDS = {"PIP_REQUIRE_VIRTUALENV": "0", "PIP_CONSTRAINT": "", "UV_CONSTRAINT": os.devnull}
+
+
+def _installer() -> list[str]:
+    if importlib.util.find_spec("pip"):
+        pip = [sys.executable, "-m", "pip", "install"]
+        return [*pip, "--no-user", "--no-compile", "--no-warn-conflicts"]
+    # `uv run` sets UV. nvcc finds its parts from its real path, so it must not be a link.
+    places = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    if uv := os.environ.get("UV") or shutil.which("uv", path=places):
+        return [uv, "pip", "install", "--python", sys.executable, "--link-mode=copy"]
+    raise ToolkitError(
+        f"{sys.executable} has no pip, and uv is not on PATH. Install either, as with"
+        " `python -m ensurepip`."
+    )
+
+
+def install(folder: Folder, place: Path, requirement: str) -> Path:
+    folder.run(
+        [*_installer(), "--only-binary=:all:", "--target", str(place), requirement],
+        _NO_GUARDS,
+        "Check that your package index can be reached, and that it has this version.",
+    )
+    return place
+
+
+def install_parts(folder: Folder, place: Path, cuda: str, parts: Iterable[str]) -> Path:
+    """NVIDIA's wheels do not pin each other, but the extras of `cuda-toolkit` pin them all."""
+    installed = [each.version for each in metadata.distributions(name="cuda-toolkit")]
+    release = next((each for each in installed if each.startswith(f"{cuda}.")), f"{cuda}.*")
+    return install(folder, place, f"cuda-toolkit[{','.join(parts)}]=={release}")
