@@ -47,6 +47,14 @@ std::vector<char*> null_terminated(const Words& words) {
   return pointers;
 }
 
+Words assignments(const Environment& environment) {
+  Words words;
+  for (const auto& [name, value] : environment) {
+    words.push_back(name + "=" + value);
+  }
+  return words;
+}
+
 // Has the kernel SIGKILL this process group when the pipe's last writer closes. Unlike
 // PR_SET_PDEATHSIG, that also reaches the cc1plus under a g++ when we are killed outright.
 void die_with_pipe(int reader) {
@@ -60,10 +68,7 @@ void die_with_pipe(int reader) {
 class Child {
  public:
   Child(const std::string& program, const Command& command) {
-    Words variables;
-    for (const auto& [name, value] : command.environment) {
-      variables.push_back(name + "=" + value);
-    }
+    const Words variables = assignments(command.environment);
     const auto arguments = null_terminated(command.arguments);
     const auto environment = null_terminated(variables);
     Pipe start_error;
@@ -114,8 +119,10 @@ class Child {
     sigprocmask(SIG_SETMASK, &none, nullptr);
     signal(SIGPIPE, SIG_DFL);
     const int input = open(command.input.c_str(), O_RDONLY | O_CLOEXEC);
-    return input >= 0 && dup2(input, STDIN_FILENO) >= 0 &&
-           dup2(m_output.writer.get(), STDOUT_FILENO) >= 0 &&
+    const int printed = command.printed.empty()
+                            ? m_output.writer.get()
+                            : open(command.printed.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+    return input >= 0 && dup2(input, STDIN_FILENO) >= 0 && dup2(printed, STDOUT_FILENO) >= 0 &&
            dup2(m_output.writer.get(), STDERR_FILENO) >= 0 &&
            (command.directory.empty() || chdir(command.directory.c_str()) == 0);
   }
@@ -198,6 +205,21 @@ Outcome run(const Command& command) {
   }
   outcome.status = WEXITSTATUS(status);
   return outcome;
+}
+
+int become(const Words& arguments, const Environment& environment) {
+  constexpr int k_not_executable = 126;
+  constexpr int k_not_found = 127;
+  const Words variables = assignments(environment);
+  const std::string found = find_program(arguments.at(0), environment, "");
+  execvpe((found.empty()          ? arguments[0]
+           : contains(found, "/") ? found
+                                  : "./" + found)
+              .c_str(),
+          null_terminated(arguments).data(), null_terminated(variables).data());
+  const int reason = errno;
+  fmt::print(stderr, "opkiln: cannot run '{}': {}\n", arguments[0], std::strerror(reason));
+  return reason == ENOENT ? k_not_found : k_not_executable;
 }
 
 void check_outcome(const Outcome& outcome, const std::string& action) {

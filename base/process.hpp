@@ -16,6 +16,7 @@ struct Command {
   std::string directory;
   Seconds timeout{60};
   std::string input = "/dev/null";   // The file that is its stdin.
+  std::string printed;               // If set, the file that gets its stdout.
   std::function<void()> checkpoint;  // Called many times a second. If it throws, the program ends.
 };
 
@@ -26,6 +27,10 @@ struct Outcome {
 
 // Throws Error if the program cannot start, times out, prints without end or is killed.
 Outcome run(const Command& command);
+
+// Takes this process's place, so signals and the exit status need no relay. Returns, with the
+// status that a shell would give, only if the program cannot start.
+int become(const Words& arguments, const Environment& environment);
 
 // If it failed, throws Error: "cannot `action`", with its output.
 void check_outcome(const Outcome& outcome, const std::string& action);

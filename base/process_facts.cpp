@@ -1,6 +1,7 @@
 #include "base/process_facts.hpp"
 
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -60,21 +61,21 @@ int cores_in_quota(const std::string& quota_and_period) {
   return static_cast<int>(std::min<long>((quota + period - 1) / period, INT_MAX));
 }
 
-std::uint64_t ticks_under_task(const std::string& task) {
+void add_usage_under(const std::string& task, Usage& usage) {
   constexpr std::array<std::size_t, 4> k_own_and_reaped_times{14, 15, 16, 17};
-  std::uint64_t ticks = 0;
+  constexpr std::size_t k_resident_pages = 24;
   for (const std::string& child : split(kernel_file(task + "/children"), " ")) {
     const std::string status = kernel_file("/proc/" + child + "/stat");
     for (const std::size_t field : k_own_and_reaped_times) {
-      ticks += stat_field(status, field);
+      usage.ticks += stat_field(status, field);
     }
+    usage.bytes += stat_field(status, k_resident_pages) * getpagesize();
     std::error_code gone;
     for (std::filesystem::directory_iterator thread("/proc/" + child + "/task", gone), end;
          thread != end; thread.increment(gone)) {
-      ticks += ticks_under_task(thread->path());
+      add_usage_under(thread->path(), usage);
     }
   }
-  return ticks;
 }
 
 }  // namespace
@@ -115,10 +116,10 @@ std::uint64_t available_memory() {
                   cgroup_free_memory(k_cgroup_root, kernel_file("/proc/self/cgroup")));
 }
 
-std::optional<std::uint64_t> descendant_ticks(int thread) {
-  const std::string task = "/proc/self/task/" + std::to_string(thread);
-  return kernel_file(task + "/children").empty() ? std::nullopt
-                                                 : std::optional(ticks_under_task(task));
+std::optional<Usage> descendant_usage(int thread) {
+  Usage usage;
+  add_usage_under("/proc/self/task/" + std::to_string(thread), usage);
+  return usage.bytes == 0 ? std::nullopt : std::optional(usage);
 }
 
 bool forked_without_exec() {

@@ -18,9 +18,14 @@ std::uint64_t available_memory();
 int cgroup_cores(const std::string& root, const std::string& membership);
 std::uint64_t cgroup_free_memory(const std::string& root, const std::string& membership);
 
-// The CPU time, in clock ticks, of all the processes under one of our threads. Nothing if there is
-// none, or the kernel does not list them.
-std::optional<std::uint64_t> descendant_ticks(int thread);
+struct Usage {
+  std::uint64_t ticks = 0;  // Of CPU time.
+  std::uint64_t bytes = 0;  // Resident now.
+};
+
+// Of all the processes under one of our threads. Nothing if there is none, or the kernel does not
+// list them.
+std::optional<Usage> descendant_usage(int thread);
 
 // Sees even a fork that came before this library was loaded.
 bool forked_without_exec();

@@ -81,9 +81,12 @@ std::string quote_words(const Words& words) {
 }
 
 void replace_all(std::string& text, std::string_view old, std::string_view fresh) {
-  for (size_t at = text.find(old); at != text.npos; at = text.find(old, at + fresh.size())) {
-    text.replace(at, old.size(), fresh);
+  std::string replaced;
+  size_t done = 0;
+  for (size_t at = 0; (at = text.find(old, done)) != text.npos; done = at + old.size()) {
+    replaced.append(text, done, at - done).append(fresh);
   }
+  text.replace(0, done, replaced);
 }
 
 std::string_view without_byte_order_mark(std::string_view text) {

@@ -4,6 +4,13 @@ add_library(opkiln_protocol STATIC ${sources})
 opkiln_unite_folders(opkiln_protocol)
 target_link_libraries(opkiln_protocol PUBLIC opkiln_base)
 
+# It starts once for every source file, so it maps no library that it can do without.
+add_executable(opkiln-cc launcher/main.cpp)
+target_link_libraries(opkiln-cc PRIVATE opkiln_protocol)
+target_link_options(opkiln-cc PRIVATE -static-libstdc++ -static-libgcc)
+set_target_properties(opkiln-cc PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${OPKILN_STAGE}/libexec/opkiln)
+install(TARGETS opkiln-cc DESTINATION libexec/opkiln)
+
 # Mapping, calling and launching ops.
 file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp)
 add_library(opkiln_runtime STATIC ${sources})

@@ -3,7 +3,8 @@
 set -euo pipefail
 
 tracked() {
-  git ls-files --cached --others --exclude-standard -- "${files[@]}" | grep -E "\.($1)$" || true
+  git ls-files --cached --others --exclude-standard -- "${files[@]}" | grep -v /fixtures/ |
+    grep -E "\.($1)$" || true
 }
 
 # clang-tidy spends its time in system headers, so the product's sources are checked a folder at a
@@ -11,7 +12,7 @@ tracked() {
 tidy_units() {
   awk '{
     unit = $0
-    if (unit ~ /^(cache|client|daemon|tests\/fuzz)\// || unit ~ /_test\.cpp$/) sub(/\/[^\/]*$/, "", unit)
+    if (unit ~ /^(base|cache|client|daemon|tests\/fuzz)\// || unit ~ /_test\.cpp$/) sub(/\/[^\/]*$/, "", unit)
     if (unit in words) words[unit] = words[unit] " --extra-arg=--include=" ENVIRON["PWD"] "/" $0
     else words[unit] = $0
   } END { for (unit in words) print words[unit] }'

@@ -14,10 +14,13 @@ MAY_INCLUDE = {
     "kernels/optimizers/": ("kernels/optimizers/", "kernels/common/", OP_H),
     "kernels/include/": (),
     "kernels/common/": ("kernels/common/", OP_H),
-    "cache/": ("cache/",),
-    "client/": ("client/", OP_H),
+    "base/": ("base/",),
+    "cache/": ("cache/", "base/"),
+    "client/": ("client/", "base/", OP_H),
     "client/include/": ("client/include/", OP_H),
-    "daemon/": ("daemon/", "cache/", "client/", OP_H),
+    "daemon/": ("daemon/", "cache/", "base/", "client/protocol/", OP_H),
+    # The daemon itself must never initialise CUDA, but the command may.
+    "daemon/cli/": ("daemon/", "cache/", "base/", "client/protocol/", "client/runtime/gpus.hpp"),
 }
 SEARCHED = [".", "kernels/include", "kernels/common", "client/include"]
 # What PyTorch and Triton bring their own copies of, and what ops must not depend on.
@@ -45,7 +48,7 @@ def includes(folder):
             )
 
 
-@pytest.mark.parametrize("folder", ["kernels", "cache", "client", "daemon"])
+@pytest.mark.parametrize("folder", ["kernels", "base", "cache", "client", "daemon"])
 def test_includes_run_one_way(folder):
     for file, _, target in includes(folder):
         allowed = MAY_INCLUDE[max(filter(file.startswith, MAY_INCLUDE), key=len)]
@@ -54,14 +57,15 @@ def test_includes_run_one_way(folder):
 
 def test_the_clients_layers_do_not_look_up():
     def layer(path):
-        return {"runtime": 1, "python": 2, "capi": 2}.get(path.split("/")[1], 0)
+        return {"launcher": 1, "runtime": 1, "python": 2, "capi": 2}.get(path.split("/")[1], 0)
 
     for file, _, target in includes("client"):
         assert target is None or layer(target) <= layer(file), f"{file} includes {target}"
 
 
 def test_the_daemons_folders_do_not_look_up():
-    order = ["build", "inputs", "cuda", "host", "op", "extension", "prewarm", "server", "cli"]
+    order = ["build", "inputs", "toolchain", "compile", "recipes", "prewarm", "server", "cli"]
+    order += ["worker", "nvrtc"]
 
     def layer(path):
         top, folder = path.split("/")[:2]
@@ -73,7 +77,8 @@ def test_the_daemons_folders_do_not_look_up():
 
 def test_kernels_need_no_header_and_the_client_no_large_library():
     assert not [(file, name) for file, name, target in includes("kernels") if target is None]
-    outside = {name for _, name, target in includes("client") if target is None}
+    guests = [*includes("client"), *includes("base")]
+    outside = {name for _, name, target in guests if target is None}
     assert not list(filter(FOREIGN.match, outside))
 
 

@@ -8,19 +8,10 @@
 #include <filesystem>
 
 #include "client/protocol/cpu.hpp"
+#include "client/protocol/launchers.hpp"
 
 namespace opkiln::client {
 namespace {
-
-Environment current_environment() {
-  Environment environment;
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    if (const char* equals = std::strchr(*entry, '=')) {
-      environment.emplace(std::string(*entry, equals - *entry), equals + 1);
-    }
-  }
-  return environment;
-}
 
 int running_glibc() {
   const std::string_view version = gnu_get_libc_version();
@@ -44,11 +35,25 @@ std::string loaded_cxx_runtime() {
 
 }  // namespace
 
+std::string Caller::program(const std::string& name) const {
+  return behind_launcher(find_program(name, environment, directory), environment);
+}
+
+Environment current_environment() {
+  Environment environment;
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    if (const char* equals = std::strchr(*entry, '=')) {
+      environment.emplace(std::string(*entry, equals - *entry), equals + 1);
+    }
+  }
+  return environment;
+}
+
 Caller describe_caller() {
   // A job whose folder was deleted can still load built-ins.
   std::error_code deleted;
   const std::string directory = std::filesystem::current_path(deleted);
-  return {.environment = current_environment(),
+  return {.environment = without_launchers(current_environment()),
           .directory = deleted ? "/" : directory,
           .cpu = detect_cpu(),
           .glibc = running_glibc(),

@@ -24,13 +24,14 @@ struct Caller {
 
   OPKILN_FIELDS(environment, directory, cpu, glibc, package_dirs, python_prefix, cxx_runtime)
 
-  // Empty if there is none.
-  std::string program(const std::string& name) const {
-    return find_program(name, environment, directory);
-  }
+  // Never one of our launchers. Empty if there is none.
+  std::string program(const std::string& name) const;
 };
 
-// No other thread may change the environment meanwhile. What only Python knows is left empty.
+Environment current_environment();
+
+// No other thread may change the environment meanwhile. What only Python knows is left empty, and
+// the launchers are left out, so that `opkiln run` changes no key.
 Caller describe_caller();
 
 }  // namespace opkiln::client

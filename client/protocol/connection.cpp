@@ -34,22 +34,22 @@ void tell_user(std::string_view text) {
 // Keeps a wait interruptible, and never silent for long.
 class Wait {
  public:
-  explicit Wait(const std::function<bool()>& interrupted) : m_interrupted(interrupted) {}
+  explicit Wait(const Requester& requester) : m_requester(requester) {}
 
   void set_activity(std::string activity) { m_activity = std::move(activity); }
 
   void tick() {
-    if (m_interrupted && m_interrupted()) {
+    if (m_requester.interrupted && m_requester.interrupted()) {
       throw Error(ErrorKind::interrupted, "interrupted while " + m_activity);
     }
-    if (const auto now = Clock::now(); now >= m_next_report) {
+    if (const auto now = Clock::now(); now >= m_next_report && m_requester.reports_waiting) {
       tell_user(fmt::format("{} ({} s)", m_activity, (now - m_start) / 1s));
       m_next_report = now + 30s;
     }
   }
 
  private:
-  const std::function<bool()>& m_interrupted;
+  const Requester& m_requester;
   std::string m_activity = "waiting for the daemon";
   Clock::time_point m_start = Clock::now();
   Clock::time_point m_next_report = m_start + 3s;
@@ -205,7 +205,7 @@ std::string ask_daemon(MessageKind kind, std::string_view spec, ReplyOptions opt
                        const Requester& requester) {
   const Caller caller = requester.describe();
   const std::string store = read_settings(caller).cache_dir;
-  Wait wait(requester.interrupted);
+  Wait wait(requester);
   for (int lost = 0; lost < k_most_lost_daemons; ++lost) {
     const std::string socket = socket_path(caller, store);
     if (const Descriptor connection = connect_or_start(socket, store, wait)) {

@@ -10,6 +10,7 @@ struct Installation {
 
   std::string command() const { return prefix + "/bin/opkiln"; }
   std::string worker() const { return prefix + "/libexec/opkiln/opkiln-worker"; }
+  std::string launcher() const { return prefix + "/libexec/opkiln/opkiln-cc"; }
   std::string nvrtc_runner() const { return prefix + "/libexec/opkiln/opkiln-nvrtc"; }
   std::string built_in_ops() const { return prefix + "/share/opkiln/kernels"; }
   std::string op_include_dir() const { return built_in_ops() + "/include"; }

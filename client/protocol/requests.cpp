@@ -22,4 +22,8 @@ ServedFile request_extension(const ExtensionSpec& spec, ReplyOptions options,
   return unpack<ServedFile>(ask_daemon(MessageKind::extension, pack(spec), options, requester));
 }
 
+CompileReply request_compile(const CompileSpec& spec, const Requester& requester) {
+  return unpack<CompileReply>(ask_daemon(MessageKind::compile, pack(spec), {}, requester));
+}
+
 }  // namespace opkiln::client

@@ -58,6 +58,25 @@ struct KernelsSpec {
   OPKILN_FIELDS(device_sources, instantiation, gpu)
 };
 
+struct CompileSpec {
+  Words command;    // As a build gave it to the launcher, but with the real compiler's whole path.
+  std::string run;  // What was mended is said once for each value of this.
+
+  OPKILN_FIELDS(command, run)
+};
+
+// What the compiler did or would have done, for the launcher to act out.
+struct CompileReply {
+  Words run_instead;            // If set, the launcher becomes this command.
+  bool has_nvcc_flags = false;  // It holds those of NVCC_PREPEND_FLAGS and NVCC_APPEND_FLAGS.
+  int status = 0;
+  std::string printed;   // For stdout.
+  std::string messages;  // For stderr.
+  std::map<std::string, std::string> files;
+
+  OPKILN_FIELDS(run_instead, has_nvcc_flags, status, printed, messages, files)
+};
+
 struct ReplyOptions {
   bool in_memory = false;      // For a caller that could not use the file that it was given.
   bool with_warnings = false;  // Show the compiler's even on a hit.
@@ -97,11 +116,13 @@ struct Requester {
   // ErrorKind::interrupted. May be empty.
   std::function<bool()> interrupted;
   std::function<Caller()> describe = describe_caller;
+  bool reports_waiting = true;
 };
 
 LoadedOp request_op(const OpSpec& spec, ReplyOptions options, const Requester& requester);
 LoadedKernels request_kernels(const KernelsSpec& spec, const Requester& requester);
 ServedFile request_extension(const ExtensionSpec& spec, ReplyOptions options,
                              const Requester& requester);
+CompileReply request_compile(const CompileSpec& spec, const Requester& requester);
 
 }  // namespace opkiln::client

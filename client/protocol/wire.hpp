@@ -26,6 +26,7 @@ enum class MessageKind : std::uint32_t {
   flush,
   stop,
   extension,       // An ExtensionSpec, for a ServedFile.
+  compile,         // A CompileSpec, for a CompileReply.
   progress = 100,  // What the daemon is doing, to show if it takes long.
   warning,         // Text to show now.
   error,           // Text.

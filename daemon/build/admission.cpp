@@ -4,16 +4,16 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <utility>
 
-#include "base/process_facts.hpp"
+#include "daemon/build/session.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto k_sleep_sample = 2s;
+constexpr auto k_sample_interval = 100ms;
+constexpr auto k_longest_nap = 2s;
 
 }  // namespace
 
@@ -22,34 +22,81 @@ int job_limit(const client::Caller& caller) {
   return asked > 0 ? asked : usable_cores();
 }
 
-std::shared_ptr<void> Admission::enter(Demand demand, const std::function<void()>& checkpoint) {
+void Admission::run(Demand demand, const std::function<void()>& checkpoint,
+                    const std::function<void(const MustYield&)>& work) {
   std::unique_lock lock(m_mutex);
   const auto job =
-      m_waiting.insert(m_waiting.end(), {demand, static_cast<int>(syscall(SYS_gettid))});
-  while (notice_sleepers(), next_in_line() != job || !has_memory_for(*job)) {
+      m_waiting.insert(m_waiting.end(), {std::move(demand), static_cast<int>(syscall(SYS_gettid))});
+  lock.unlock();
+  bool is_running = false;
+  const std::shared_ptr<void> leave(nullptr, [&](void*) {
+    const std::lock_guard leaving(m_mutex);
+    (is_running ? m_running : m_waiting).erase(job);
+    m_changed.notify_all();
+  });
+  while (true) {
+    await_turn(job, checkpoint);
+    is_running = true;
+    try {
+      work([&] { return must_yield(*job); });
+      learn_from(*job);
+      return;
+    } catch (const Abandoned&) {
+      if (!job->has_yielded) {
+        throw;
+      }
+    }
+    const std::lock_guard yielding(m_mutex);
+    job->peak_bytes += job->peak_bytes / 2;  // It was still growing.
+    m_waiting.splice(m_waiting.begin(), m_running, job);
+    is_running = false;
+  }
+}
+
+void Admission::await_turn(Jobs::iterator job, const std::function<void()>& checkpoint) {
+  std::unique_lock lock(m_mutex);
+  while (next_in_line() != job || !has_memory_for(*job)) {
     m_changed.wait_for(lock, 50ms);
     lock.unlock();
-    try {
-      checkpoint();
-    } catch (...) {
-      lock.lock();
-      m_waiting.erase(job);
-      throw;
-    }
+    checkpoint();
     lock.lock();
   }
   if (m_running.empty()) {
-    m_budget_bytes = available_memory();
+    m_budget_bytes = m_free_memory() / 10 * 9;  // Jobs grow between two samples.
     m_cores = usable_cores();
   }
-  job->sampled = Clock::now();
+  job->usage = {};
+  job->has_yielded = false;
+  job->sampled = job->last_awake = Clock::now();
   m_running.splice(m_running.end(), m_waiting, job);
   m_changed.notify_all();
-  return {this, [this, job](void*) {
-            const std::lock_guard releasing(m_mutex);
-            m_running.erase(job);
-            m_changed.notify_all();
-          }};
+}
+
+bool Admission::must_yield(Job& job) {
+  if (const auto now = Clock::now(); !job.has_yielded && now - job.sampled >= k_sample_interval) {
+    const std::optional<Usage> usage = descendant_usage(job.thread);
+    const std::lock_guard lock(m_mutex);
+    job.sampled = now;
+    job.last_awake = usage && usage->ticks == job.usage.ticks ? job.last_awake : now;
+    job.usage = usage.value_or(Usage{});
+    job.peak_bytes = std::max(job.peak_bytes, job.usage.bytes);
+    std::uint64_t bytes = 0;
+    std::ranges::for_each(m_running, [&](const Job& each) { bytes += each.usage.bytes; });
+    job.has_yielded = bytes > m_budget_bytes && &job == &m_running.back() && m_running.size() > 1;
+  }
+  return job.has_yielded;
+}
+
+void Admission::learn_from(const Job& job) {
+  const std::lock_guard lock(m_mutex);
+  if (!job.family.empty() && job.peak_bytes > m_family_peaks.find(job.family).value_or(0)) {
+    m_family_peaks.put(job.family, job.peak_bytes);
+  }
+}
+
+std::uint64_t Admission::expected_bytes(const Job& job) {
+  const auto learned = m_family_peaks.find(job.family);
+  return std::max(job.peak_bytes, learned ? *learned + *learned / 4 : job.bytes);
 }
 
 bool Admission::is_short_of_memory() {
@@ -58,19 +105,9 @@ bool Admission::is_short_of_memory() {
   return next != m_waiting.end() && !has_memory_for(*next);
 }
 
-void Admission::notice_sleepers() {
-  for (Job& job : m_running) {
-    if (Clock::now() - job.sampled >= k_sleep_sample) {
-      const auto ticks = descendant_ticks(job.thread);
-      job.is_asleep = std::exchange(job.ticks, ticks) == ticks && ticks.has_value();
-      job.sampled = Clock::now();
-    }
-  }
-}
-
 // One that its own limit holds back is passed over. One that lacks memory is not, or it might
 // never run.
-std::list<Admission::Job>::iterator Admission::next_in_line() {
+Admission::Jobs::iterator Admission::next_in_line() {
   return std::ranges::find_if(m_waiting, [this](const Job& job) { return has_core_for(job); });
 }
 
@@ -79,7 +116,7 @@ bool Admission::has_core_for(const Job& job) const {
   int awake = 0;
   int alike = 0;
   for (const Job& other : m_running) {
-    if (other.takes_core && !other.is_asleep) {
+    if (other.takes_core && other.sampled - other.last_awake < k_longest_nap) {
       ++awake;
       alike += other.most_jobs == job.most_jobs ? 1 : 0;
     }
@@ -88,9 +125,9 @@ bool Admission::has_core_for(const Job& job) const {
          (alike < job.most_jobs && awake < std::max(job.most_jobs, m_cores));
 }
 
-bool Admission::has_memory_for(const Job& job) const {
-  std::uint64_t bytes = job.bytes;
-  std::ranges::for_each(m_running, [&](const Job& other) { bytes += other.bytes; });
+bool Admission::has_memory_for(const Job& job) {
+  std::uint64_t bytes = expected_bytes(job);
+  std::ranges::for_each(m_running, [&](const Job& other) { bytes += expected_bytes(other); });
   return m_running.empty() || bytes <= m_budget_bytes;
 }
 

@@ -3,9 +3,10 @@
 
 #include <condition_variable>
 #include <list>
-#include <memory>
 #include <mutex>
 
+#include "base/bounded_cache.hpp"
+#include "base/process_facts.hpp"
 #include "client/protocol/caller.hpp"
 
 namespace opkiln::daemon {
@@ -14,18 +15,26 @@ namespace opkiln::daemon {
 int job_limit(const client::Caller& caller);
 
 struct Demand {
-  int most_jobs = 1;  // Counts the jobs that have the same limit, as the ranks of one run do.
-  std::uint64_t bytes = 0;
+  int most_jobs = 1;        // Counts the jobs that have the same limit, as the ranks of one run do.
+  std::uint64_t bytes = 0;  // A guess, which holds until a job of its family has ended.
+  std::string family;       // Jobs that need about as much memory as each other.
   bool takes_core = true;
 };
 
+// A job is the processes that one thread starts. One that has the machine to itself always runs,
+// however much it needs. While it hangs and uses no CPU, it keeps its memory but not its core.
 class Admission {
  public:
-  // Waits its turn, and holds its share until the result is destroyed. A job that has the machine
-  // to itself always runs, however much it expects to need. A job is the processes that this thread
-  // starts; while they hang and use no CPU, it keeps its memory but not its core. If `checkpoint`
-  // throws, the wait ends.
-  std::shared_ptr<void> enter(Demand demand, const std::function<void()>& checkpoint);
+  // `work` is to ask this often, and to throw Abandoned if it says yes.
+  using MustYield = std::function<bool()>;
+
+  explicit Admission(std::function<std::uint64_t()> free_memory = available_memory)
+      : m_free_memory(std::move(free_memory)) {}
+
+  // Waits its turn, and does the work. When the running jobs outgrow the memory, the youngest
+  // yields and starts again once there is room. If `checkpoint` throws, the wait ends.
+  void run(Demand demand, const std::function<void()>& checkpoint,
+           const std::function<void(const MustYield&)>& work);
 
   // Whether a job waits for memory alone.
   bool is_short_of_memory();
@@ -35,20 +44,28 @@ class Admission {
 
   struct Job : Demand {
     int thread = 0;
+    Usage usage;
+    std::uint64_t peak_bytes = 0;
     Clock::time_point sampled;
-    std::optional<std::uint64_t> ticks = 0;
-    bool is_asleep = false;
+    Clock::time_point last_awake;
+    bool has_yielded = false;
   };
+  using Jobs = std::list<Job>;
 
-  void notice_sleepers();
-  std::list<Job>::iterator next_in_line();
+  void await_turn(Jobs::iterator job, const std::function<void()>& checkpoint);
+  bool must_yield(Job& job);
+  void learn_from(const Job& job);
+  std::uint64_t expected_bytes(const Job& job);
+  Jobs::iterator next_in_line();
   bool has_core_for(const Job& job) const;
-  bool has_memory_for(const Job& job) const;
+  bool has_memory_for(const Job& job);
 
+  std::function<std::uint64_t()> m_free_memory;
   std::mutex m_mutex;
   std::condition_variable m_changed;
-  std::list<Job> m_waiting;
-  std::list<Job> m_running;
+  Jobs m_waiting;
+  Jobs m_running;
+  BoundedCache<std::string, std::uint64_t> m_family_peaks{1024};
   std::uint64_t m_budget_bytes = 0;
   int m_cores = 0;
 };

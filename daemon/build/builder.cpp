@@ -197,20 +197,25 @@ Obtained Builder::fetch_or_compile(const Session& session, const Need& need,
 
 Obtained Builder::compile(const Session& session, const Need& need) {
   session.progress("waiting for a free core to compile " + need.description());
-  auto share = m_admission.enter(
-      {job_limit(session.caller), need.expected_memory, session.purpose != Purpose::ahead},
-      [&] { session.checkpoint(); });
-  session.progress("compiling " + need.description());
-  const auto start = Clock::now();
+  Clock::time_point start;
   Built built;
+  const auto build = [&](const Admission::MustYield& must_yield) {
+    Session admitted = session;
+    admitted.is_abandoned = [&] { return session.is_abandoned() || must_yield(); };
+    session.progress("compiling " + need.description());
+    start = Clock::now();
+    built = need.build(admitted);
+  };
   try {
-    built = need.build(session);
+    m_admission.run(
+        {job_limit(session.caller), need.expected_memory, need.memory_family,
+         session.purpose != Purpose::ahead},
+        [&] { session.checkpoint(); }, build);
   } catch (const Error&) {
     m_cache.count_compile();
     m_log("could not build " + need.description());
     throw;
   }
-  share.reset();
 
   complete(built, need, (Clock::now() - start) / 1ms);
   cache::Record& record = built.record;

@@ -43,7 +43,8 @@ struct Need {
   // What else, beside the caller's environment, can make a build of this key fail: its folders.
   std::string circumstances;
   std::uint64_t expected_memory = std::uint64_t{300} << 20;
-  bool is_loaded = false;  // By the caller, who therefore gets it as a file.
+  std::string memory_family;  // If set, what earlier builds of it took replaces that guess.
+  bool is_loaded = false;     // By the caller, who therefore gets it as a file.
 
   std::function<Verdict(const cache::Record&)> judge;
   // It has been given a core, so it must not wait for another Need. Its session lasts for as long

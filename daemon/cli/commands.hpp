@@ -48,6 +48,7 @@ struct Subcommand {
 std::vector<Subcommand> daemon_commands();
 std::vector<Subcommand> doctor_commands();
 std::vector<Subcommand> framework_commands();
+std::vector<Subcommand> package_commands();
 std::vector<Subcommand> prewarm_commands();
 std::vector<Subcommand> store_commands();
 std::vector<Subcommand> team_commands();

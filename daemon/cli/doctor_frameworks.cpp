@@ -43,7 +43,7 @@ void show_extension(DoctorSection& section, const std::string& framework, const 
   }
   const std::string remedy =
       covered ? "opkiln covers it: use `opkiln run -- COMMAND` or `opkiln enable`."
-              : fmt::format("opkiln does not cover it: rebuild {} for this torch.", framework);
+              : fmt::format("opkiln does not cover it: run `opkiln repair {}`.", framework);
   section.problems.push_back(fmt::format("{} {}\n{}", name, state, remedy));
 }
 

@@ -2,13 +2,10 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
-#include <cerrno>
-#include <cstdlib>
-#include <cstring>
-
 #include "base/error.hpp"
 #include "client/protocol/installation.hpp"
 #include "daemon/cli/commands.hpp"
+#include "daemon/cli/launcher_folder.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -21,21 +18,6 @@ std::string framework_part(const std::string& name) {
         "PyTorch's environment, and use its `opkiln` command.");
   }
   return path;
-}
-
-// Takes this process's place, so signals and the exit status need no relay. Returns, with the
-// status that a shell would give, only if the program cannot start.
-int become(Words words) {
-  constexpr int k_not_executable = 126;
-  constexpr int k_not_found = 127;
-  std::vector<char*> arguments(words.size() + 1);
-  for (std::size_t index = 0; index < words.size(); ++index) {
-    arguments[index] = words[index].data();
-  }
-  execvp(arguments[0], arguments.data());
-  const int reason = errno;
-  fmt::print(stderr, "opkiln: cannot run '{}': {}\n", words[0], std::strerror(reason));
-  return reason == ENOENT ? k_not_found : k_not_executable;
 }
 
 int run_with_hooks(const Invocation& invocation) {
@@ -51,11 +33,12 @@ int run_with_hooks(const Invocation& invocation) {
   if (const auto inherited = variable(invocation.caller.environment, "PYTHONPATH")) {
     search += ":" + *inherited;
   }
-  setenv("PYTHONPATH", search.c_str(), 1);
+  Environment environment = with_launchers(invocation.caller);
+  environment["PYTHONPATH"] = search;
   for (const char* name : {"_OPKILN_PYTHON", "_OPKILN_PREFIX", "_OPKILN_PACKAGE_DIRS"}) {
-    unsetenv(name);
+    environment.erase(name);
   }
-  return become(invocation.all("COMMAND"));
+  return become(invocation.all("COMMAND"), environment);
 }
 
 int switch_hooks(const Invocation& invocation, const std::string& action) {
@@ -72,14 +55,14 @@ int become_python_tool(const Invocation& invocation, const std::string& command,
   if (!python) {
     fail("which Python environment is meant? Run `python -m opkiln {}` in it.", command);
   }
-  return become(Words{*python, path} + arguments);
+  return become(Words{*python, path} + arguments, invocation.caller.environment);
 }
 
 std::vector<Subcommand> framework_commands() {
   const Option apex{"--apex", Option::flag, "Also provide the apex package if none is installed"};
   return {
       {"run",
-       "Run a command in which ColossalAI, DeepSpeed and apex use opkiln's ops",
+       "Run a command whose compilers use the cache, and whose frameworks use opkiln's ops",
        "opkiln run -- torchrun --nproc-per-node 8 train.py\nopkiln run --apex -- python train.py",
        {apex, {"COMMAND", Option::rest, "The program and its arguments, after --"}},
        run_with_hooks},

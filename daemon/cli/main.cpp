@@ -13,8 +13,8 @@ constexpr int k_usage_status = 2;
 
 std::vector<Subcommand> all_commands() {
   std::vector<Subcommand> commands;
-  for (const auto group : {prewarm_commands, framework_commands, toolkit_commands, doctor_commands,
-                           store_commands, team_commands, daemon_commands}) {
+  for (const auto group : {package_commands, prewarm_commands, framework_commands, toolkit_commands,
+                           doctor_commands, store_commands, team_commands, daemon_commands}) {
     std::ranges::move(group(), std::back_inserter(commands));
   }
   return commands;
@@ -109,8 +109,11 @@ Invocation cut_rest(const std::vector<Subcommand>& commands, int& argc, char** a
     return {};
   }
   char** const end = argv + argc;
-  char** first = std::find_if(
-      argv + 2, end, [](std::string_view word) { return word == "--" || !word.starts_with('-'); });
+  const bool has_flags = command->options.size() > 1;
+  char** first = std::find_if(argv + 2, end, [&](std::string_view word) {
+    return word == "--" || !word.starts_with('-') ||
+           (!has_flags && word != "--help" && word != "-h");
+  });
   argc = static_cast<int>(first - argv);
   first += first != end && *first == std::string_view("--") ? 1 : 0;
   return {.given = {{command->options.back().name, {first, end}}}};

@@ -12,22 +12,10 @@
 #include "daemon/toolchain/cuda/discovery.hpp"
 #include "daemon/toolchain/cuda/locations.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"
+#include "daemon/toolchain/cuda/toolkits.hpp"
 
 namespace opkiln::daemon {
 namespace {
-
-// What keeps other builders, which know only `home`, from using it as CUDA_HOME.
-std::string gap_in_toolkit(const CudaInstall& nvcc, const std::string& home,
-                           const client::Caller& caller) {
-  if (nvcc.include_dirs.empty() || nvcc.include_dirs.front() != home + "/include") {
-    return "it has no include folder of its version";
-  }
-  const Words folders{"lib64", "lib", "lib/" + caller.cpu.architecture + "-linux-gnu"};
-  const auto has_runtime = [&](const std::string& folder) {
-    return !real_path(fmt::format("{}/{}/libcudart.so", home, folder)).empty();
-  };
-  return std::ranges::any_of(folders, has_runtime) ? "" : "it has no libcudart.so";
-}
 
 // Ours are known by their links, since what is behind a link may be laid out anew.
 std::string stable_name(const std::string& home, const client::Caller& caller) {
@@ -38,11 +26,9 @@ std::string stable_name(const std::string& home, const client::Caller& caller) {
 
 nlohmann::json describe_toolkit(const CudaFind& find, const client::Caller& caller) {
   const CudaInstall& nvcc = find.toolchain;
-  const std::string home = parent_of(parent_of(nvcc.path));
-  const std::string problem =
-      find.problem.empty() ? gap_in_toolkit(nvcc, home, caller) : find.problem;
+  const std::string problem = find.problem.empty() ? gap_in_toolkit(nvcc, caller) : find.problem;
   nlohmann::json toolkit{{"cuda", nvcc.version == 0 ? "" : cuda_version_name(nvcc.version)},
-                         {"path", stable_name(home, caller)},
+                         {"path", stable_name(toolkit_home(nvcc), caller)},
                          {"origin", nvcc.origin},
                          {"problem", problem},
                          {"host_compiler", ""},

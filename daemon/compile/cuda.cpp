@@ -57,8 +57,9 @@ Words image_arguments(const ToolRun& run) {
   Words words{"-arch=" + plan.target, "-std=" + (standard.empty() ? newest : standard)};
   for (const Flag& flag : flags) {
     const bool is_for_nvcc =
-        flag.effect == Effect::host_code || flag.effect == Effect::for_compiler ||
-        flag.effect == Effect::for_linker || (flag.name == "-Xptxas" && makes_ptx(plan));
+        flag.effect == Effect::host_code || flag.effect == Effect::side_output ||
+        flag.effect == Effect::for_compiler || flag.effect == Effect::for_linker ||
+        (flag.name == "-Xptxas" && makes_ptx(plan));
     if (flag.effect != Effect::target && flag.name != "-std" && flag.name != "-ccbin" &&
         flag.name != "-rdc" && !(is_nvrtc && is_for_nvcc)) {
       const std::string name = flag.name == "-Xptxas" ? "--ptxas-options" : flag.name;

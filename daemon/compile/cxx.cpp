@@ -6,6 +6,8 @@
 namespace opkiln::daemon {
 namespace {
 
+constexpr std::string_view k_assemblers_list = "opkiln_assembler.d";
+
 // gcc would give its own faults the status of the user's, and Clang would warn of each linker flag.
 Words cxx_and_flags(const CompileUnit& unit) {
   return unit.toolchain.command +
@@ -48,31 +50,42 @@ Words outside_of(const ScratchDir& scratch, Words paths) {
 
 }  // namespace
 
+// Clang's own assembler has no such option, and under -flto the real one runs at the link.
+Words assembler_listing_flags(const ToolRun& run) {
+  const CompileUnit& unit = run.unit;
+  const bool can_list = !unit.toolchain.is_clang && !unit.toolchain.cuda &&
+                        unit.step != Step::header && !contains(join(unit.flags, " "), "-flto");
+  return can_list ? Words{"-Xassembler", "--MD", "-Xassembler", run.scratch / k_assemblers_list}
+                  : Words{};
+}
+
+void add_assemblers_readings(const ToolRun& run, const std::string& directory, Readings& readings) {
+  const std::string list = run.scratch / k_assemblers_list;
+  readings.has_assemblers = file_stamp(list).has_value();
+  if (readings.has_assemblers) {
+    // It also lists the name in each .file line, which it did not read.
+    const auto source = file_stamp(run.unit.source_path());
+    for (const std::string& path :
+         outside_of(run.scratch, parse_depfile(client::read_output(list), directory))) {
+      if (const auto stamp = file_stamp(path); stamp && stamp != source) {
+        readings.files.push_back(path);
+      }
+    }
+  }
+}
+
 ToolResult run_cxx(const ToolRun& run) {
   const CompileUnit& unit = run.unit;
   const std::string depfile = run.scratch / "opkiln_compiler.d";
-  const std::string assemblers = run.scratch / "opkiln_assembler.d";
-  Words step{"-MD", "-MT", "op", "-MF", depfile, "-c"};
+  Words step = Words{"-MD", "-MT", "op", "-MF", depfile, "-c"} + assembler_listing_flags(run);
   if (!unit.precompiled.empty()) {
     append(step, {"-include", unit.precompiled});
   }
-  // Clang's own assembler has no such option, and under -flto the real one runs at the link.
-  const bool asks_assembler = !unit.toolchain.is_clang && unit.step == Step::object &&
-                              !contains(join(unit.flags, " "), "-flto");
-  if (asks_assembler) {
-    append(step, {"-Xassembler", "--MD", "-Xassembler", assemblers});
-  }
   const Command command = text_command(run, step, unit.epilogue);
   ToolResult result{check_tool(run, run.session.run(command))};
-  Words read = parse_depfile(client::read_output(depfile), command.directory);
-  result.readings.has_assemblers = asks_assembler && file_stamp(assemblers);
-  if (result.readings.has_assemblers) {
-    // It also lists the name in each .file line, which it did not read.
-    std::ranges::copy_if(
-        parse_depfile(client::read_output(assemblers), command.directory), std::back_inserter(read),
-        [&](const std::string& path) { return path != unit.source_path() && file_stamp(path); });
-  }
-  result.readings.files = outside_of(run.scratch, std::move(read));
+  result.readings.files =
+      outside_of(run.scratch, parse_depfile(client::read_output(depfile), command.directory));
+  add_assemblers_readings(run, command.directory, result.readings);
   return result;
 }
 

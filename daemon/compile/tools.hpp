@@ -22,6 +22,7 @@ struct ToolResult {
 };
 
 ToolResult run_cxx(const ToolRun& run);
+ToolResult run_command(const ToolRun& run);
 ToolResult run_linker(const ToolRun& run);
 ToolResult run_embedded(const ToolRun& run);
 ToolResult run_nvrtc(const ToolRun& run);
@@ -29,6 +30,11 @@ ToolResult run_nvcc(const ToolRun& run);
 
 // Writes the preprocessed text.
 void run_preprocessor(const ToolRun& run);
+void preprocess_command(const ToolRun& run);
+
+// Flags that have the assembler list what it reads, if it can; and afterwards that list.
+Words assembler_listing_flags(const ToolRun& run);
+void add_assemblers_readings(const ToolRun& run, const std::string& directory, Readings& readings);
 
 // Reads declarations for another compiler: nothing of it is stored. Throws Error with Clang's
 // message if the unit does not compile.

@@ -11,6 +11,9 @@ namespace {
 constexpr size_t k_most_kept_message_bytes = 64 << 10;
 
 ToolResult run_tool(const ToolRun& run) {
+  if (run.unit.step == Step::command) {
+    return run_command(run);
+  }
   switch (run.unit.toolchain.compiler) {
     case cache::Compiler::embedded:
       return run_embedded(run);
@@ -44,7 +47,8 @@ ToolResult run_compile(const ToolRun& run, Built& built) {
   built.doubt = tracked.doubt;
   if (tracked.is_untraced && before && before != built.record.preprocessed[0]) {
     built.doubt.spoil("a header changed");
-  } else if (tracked.is_untraced && !is_cxx && unit.step == Step::object) {
+  } else if (tracked.is_untraced && !is_cxx &&
+             (unit.step == Step::object || unit.step == Step::command)) {
     // nvcc preprocesses once for each target and once for the host, and shows only one of those.
     built.doubt.add({"it gives __has_include a macro, which cannot be followed under nvcc"});
   }
@@ -137,7 +141,8 @@ void add_to_link(Built& link, const cache::Record& object, const Doubt& doubt, c
 
 cache::Digest preprocessed_digest(const Session& session, const CompileUnit& unit) {
   const ScratchDir scratch(session.caller);
-  run_preprocessor({session, unit, scratch, scratch / "text"});
+  (unit.step == Step::command ? preprocess_command
+                              : run_preprocessor)({session, unit, scratch, scratch / "text"});
   return cache::Digest::of(client::read_output(scratch / "text"));
 }
 

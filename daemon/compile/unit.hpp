@@ -11,6 +11,7 @@ namespace opkiln::daemon {
 enum class Step {
   object,       // One source, by $CXX or nvcc.
   header,       // One source, precompiled by $CXX.
+  command,      // One source, by a build's own command line, which `flags` hold.
   link,         // Objects, by $CXX.
   library,      // An op's host sources, compiled and linked by the embedded Clang.
   kernel_list,  // The declarations in an op's device sources, by the embedded Clang. No artifact.
@@ -29,7 +30,7 @@ struct CompileUnit {
   Words kernels;             // What an image must hold: "scale", or "fill<float,4>".
   Words other_inputs;        // A link's objects, or what a precompiled header was made from.
   std::string precompiled;   // A header that has a .gch beside it, to read first.
-  std::string directory;     // Where a link runs.
+  std::string directory;     // Where a link or a command runs.
   std::string output;        // If set, the artifact stays in this file.
   bool hides_warnings = false;
 
@@ -42,6 +43,24 @@ struct CompileError : Error {
   CompileError(const std::string& message, int exit_status) : Error(message), status(exit_status) {}
 
   int status;
+};
+
+// What a command said, which stands as its record's signatures.
+struct Transcript {
+  int status = 0;
+  std::string printed;
+  std::string messages;
+  std::string headers;  // As its depfile spells them, a line each, the source first.
+
+  OPKILN_FIELDS(status, printed, messages, headers)
+};
+
+// A command that did not succeed.
+struct CommandFailure : CompileError {
+  explicit CommandFailure(Transcript said)
+      : CompileError("the compiler failed", said.status), transcript(std::move(said)) {}
+
+  Transcript transcript;
 };
 
 // The embedded Clang or NVRTC lacks something that $CXX or nvcc may have.

@@ -53,39 +53,4 @@ TrackedInputs InputTracker::finish(const Roots& all_roots, const Readings& readi
   return tracked;
 }
 
-std::string format_depfile(const std::string& target, const Words& paths) {
-  std::string text = target + ":";
-  for (std::string path : paths) {
-    for (const auto& [plain, escaped] : {std::pair("$", "$$"), {" ", "\\ "}, {"#", "\\#"}}) {
-      replace_all(path, plain, escaped);
-    }
-    text += " \\\n " + path;
-  }
-  return text + "\n";
-}
-
-Words parse_depfile(std::string_view text, const std::string& directory) {
-  Words paths;
-  std::string word;
-  const auto end_word = [&] {
-    if (!word.empty() && word != "-" && word != "<stdin>") {
-      paths.push_back(absolute(word, directory));
-    }
-    word.clear();
-  };
-  text.remove_prefix(std::min(text.size(), text.find(": ") + 1));
-  for (size_t at = 0; at < text.size(); ++at) {
-    const std::string_view pair = text.substr(at, 2);
-    if (pair == "\\ " || pair == "\\\t" || pair == "\\#" || pair == "$$") {
-      word += text[++at];
-    } else if (pair == "\\\n" || text[at] == ' ' || text[at] == '\n') {
-      end_word();
-    } else {
-      word += text[at];
-    }
-  }
-  end_word();
-  return paths;
-}
-
 }  // namespace opkiln::daemon

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/build/need.hpp"
+#include "daemon/inputs/depfile.hpp"
 #include "daemon/inputs/include_walk.hpp"
 
 namespace opkiln::daemon {
@@ -39,9 +40,5 @@ class InputTracker {
   IncludeWalk m_before;
   std::int64_t m_start_ns;
 };
-
-// The prerequisites in a compiler's -MD file, made absolute, and such a file.
-Words parse_depfile(std::string_view text, const std::string& directory);
-std::string format_depfile(const std::string& target, const Words& paths);
 
 }  // namespace opkiln::daemon

@@ -48,6 +48,7 @@ class Extension {
     if (!m_why_no_tools.empty()) {
       fail("cannot build {}: {}", m_plan.spec.name, m_why_no_tools);
     }
+    std::ranges::for_each(m_tools.notices, m_session.access.warn);
     std::vector<CompileUnit> all = units();
     CompileUnit& link = all.back();
     const ScratchDir scratch(m_session.caller);
@@ -116,6 +117,7 @@ class Extension {
          .variant = unit.set.sources[0].place.name,
          .circumstances = searched.folders(),
          .expected_memory = k_torch_compile_bytes,
+         .memory_family = m_plan.spec.name + " " + unit.toolchain.label,
          .judge = [&](auto& record) { return judge(m_session, record, Expectation::of(unit)); },
          .build = build,
          .present_inputs = [&] { return unit.set.present_inputs(); },

@@ -2,9 +2,10 @@
 
 #include "base/file.hpp"
 #include "base/file_stamps.hpp"
-#include "daemon/toolchain/cuda/discovery.hpp"
-#include "daemon/toolchain/cuda/nvcc_host.hpp"
+#include "daemon/toolchain/cuda/arch.hpp"
+#include "daemon/toolchain/cuda/toolkits.hpp"
 #include "daemon/toolchain/libraries.hpp"
+#include "daemon/toolchain/mends.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -35,34 +36,56 @@ Words spell_out_native(const Session& session, const ExtensionPlan& plan, const 
 }
 
 // OPKILN_NVCC's, else the one that torch would run, else the nearest.
-std::optional<CudaInstall> find_nvcc(const Session& session, const ExtensionPlan& plan) {
+std::optional<CudaInstall> usual_nvcc(const Session& session, const ExtensionPlan& plan,
+                                      std::string& problems) {
   client::Settings settings = session.settings;
   const std::string at_home = plan.spec.cuda_home + "/bin/nvcc";
   if (settings.nvcc.empty()) {
     const bool is_at_home = !plan.spec.cuda_home.empty() && file_stamp(at_home);
     settings.nvcc = plan.spec.nvcc.empty() && is_at_home ? at_home : plan.spec.nvcc;
   }
-  std::string problems;
   for (CudaFind& find : survey_cuda(session.caller, settings, CudaCompiler::nvcc, true)) {
     if (find.problem.empty()) {
       return std::move(find.toolchain);
     }
     problems += fmt::format(" {} cannot be used: {}.", find.toolchain.path, find.problem);
   }
-  if (std::ranges::any_of(plan.sets, is_cuda)) {
-    fail(
-        "it has CUDA sources, and no nvcc was found. Install the CUDA toolkit of torch's major "
-        "version, and set CUDA_HOME.{}",
-        problems);
-  }
   return std::nullopt;
 }
 
+struct ChosenToolkit {
+  std::optional<CudaInstall> nvcc;
+  bool takes_cuda_home = true;  // Whether the headers of the spec's come before nvcc's own.
+  std::string warning;
+};
+
+// A compiler that the user has named is taken whatever its version. A folder is only a hint.
+ChosenToolkit choose_toolkit(const Session& session, const ExtensionPlan& plan) {
+  std::string problems;
+  ChosenToolkit chosen{usual_nvcc(session, plan, problems), session.settings.nvcc.empty()};
+  const int wanted = torch_cuda_version(plan.spec.torch_dir);
+  const bool is_named = !session.settings.nvcc.empty() || !plan.spec.nvcc.empty();
+  if (wanted != 0 && (!chosen.nvcc || fit_to_torch(*chosen.nvcc, wanted) == 0)) {
+    if (auto fitting = is_named ? std::nullopt : nvcc_for_torch(session.caller, wanted, false)) {
+      return {std::move(fitting), false};
+    }
+    if (chosen.nvcc) {
+      chosen.warning = fmt::format(
+          "{} is built by {}, but torch is for CUDA {}, so it may not load. {}", plan.spec.name,
+          chosen.nvcc->label(), cuda_version_name(wanted),
+          is_named ? "Unset OPKILN_NVCC and PYTORCH_NVCC." : "Run `opkiln toolkit install`.");
+    }
+  }
+  if (!chosen.nvcc && std::ranges::any_of(plan.sets, is_cuda)) {
+    fail("it has CUDA sources, and no nvcc was found. Run `opkiln toolkit install`.{}", problems);
+  }
+  return chosen;
+}
+
 // With links resolved, as nvcc reaches the same folders by other names.
-Words cuda_include_dirs(const Session& session, const ExtensionPlan& plan,
-                        const std::optional<CudaInstall>& nvcc) {
-  Words folders = nvcc ? nvcc->include_dirs : Words{};
-  if (!plan.spec.cuda_home.empty() && (!nvcc || session.settings.nvcc.empty())) {
+Words cuda_include_dirs(const ExtensionPlan& plan, const ChosenToolkit& toolkit) {
+  Words folders = toolkit.nvcc ? toolkit.nvcc->include_dirs : Words{};
+  if (!plan.spec.cuda_home.empty() && (!toolkit.nvcc || toolkit.takes_cuda_home)) {
     folders.insert(folders.begin(), plan.spec.cuda_home + "/include");
   }
   Words real;
@@ -76,32 +99,13 @@ Words cuda_include_dirs(const Session& session, const ExtensionPlan& plan,
   return real;
 }
 
-Toolchain find_cxx(const Session& session, const ExtensionPlan& plan) {
+Toolchain find_cxx(const Session& session, const ExtensionPlan& plan, const Words& flags) {
   const Words command = system_compiler_command(session.caller);
   if (command.empty()) {
     fail("it needs a C++ compiler, and {} was not found. Install g++, or set CXX.",
          variable(session.caller.environment, "CXX").value_or("c++"));
   }
-  return system_toolchain(session, command,
-                          spell_out_native(session, plan, command, plan.cxx.flags));
-}
-
-Toolchain with_host_compiler(const Session& session, const ExtensionPlan& plan,
-                             const CudaInstall& nvcc) {
-  const Words named = plan.host_compiler.empty() ? Words{} : Words{"-ccbin", plan.host_compiler};
-  CudaPlan chosen{.toolchain = nvcc};
-  try {
-    chosen.host_compiler = choose_host_compiler(nvcc, session.caller, plan.cuda.flags + named);
-  } catch (const Error& error) {
-    fail("{} cannot be used: {}.", nvcc.label(), error.what());
-  }
-  const Toolchain host = system_toolchain(session, {chosen.host_compiler}, {});
-  Toolchain result = cuda_toolchain(session, chosen);
-  result.fingerprint = cache::Digest::of(result.fingerprint.hex() + host.fingerprint.hex());
-  result.roots = host.roots;
-  result.command = host.command;
-  result.is_clang = host.is_clang;
-  return result;
+  return system_toolchain(session, command, spell_out_native(session, plan, command, flags));
 }
 
 // NVIDIA's wheels have their libraries only under versioned names.
@@ -133,13 +137,17 @@ cache::Digest link_fingerprint(const ExtensionPlan& plan, const ExtensionTools& 
 }  // namespace
 
 ExtensionTools find_extension_tools(const Session& session, ExtensionPlan& plan) {
-  ExtensionTools tools{find_cxx(session, plan)};
+  Words cxx_flags = plan.cxx.flags;
+  ExtensionTools tools{.notices = {raise_standard(cxx_flags, Dialect::gnu, plan.roots)}};
+  tools.cxx = find_cxx(session, plan, cxx_flags);
   Roots shared{{plan.spec.python_include, Root::system}};
   std::optional<CudaInstall> nvcc;
   Words cuda_library_dirs;
   if (!plan.spec.cuda_cflags.empty()) {
-    nvcc = find_nvcc(session, plan);
-    for (const std::string& folder : cuda_include_dirs(session, plan, nvcc)) {
+    const ChosenToolkit toolkit = choose_toolkit(session, plan);
+    nvcc = toolkit.nvcc;
+    tools.notices.push_back(toolkit.warning);
+    for (const std::string& folder : cuda_include_dirs(plan, toolkit)) {
       shared.push_back({folder, Root::system});
       append(cuda_library_dirs, {folder + "/../lib64", folder + "/../lib"});
     }
@@ -148,8 +156,11 @@ ExtensionTools find_extension_tools(const Session& session, ExtensionPlan& plan)
     if (!nvcc) {
       fail("it has CUDA sources, and no flags for them. Load it with CUDA.");
     }
-    tools.cuda = with_host_compiler(session, plan, *nvcc);
+    const Words named = plan.host_compiler.empty() ? Words{} : Words{"-ccbin", plan.host_compiler};
+    tools.cuda = nvcc_toolchain(session, *nvcc, plan.cuda.flags + named);
     tools.cuda_flags = spell_out_native(session, plan, tools.cuda.command, plan.cuda.flags);
+    append(tools.notices, {raise_standard(tools.cuda_flags, Dialect::nvcc, plan.roots),
+                           drop_refused_targets(tools.cuda_flags, *nvcc)});
   }
   const auto numbered = [&](Roots roots) {
     std::ranges::transform(roots, roots.begin(),
@@ -168,6 +179,7 @@ ExtensionTools find_extension_tools(const Session& session, ExtensionPlan& plan)
   tools.linker.fingerprint = link_fingerprint(plan, tools, cuda_library_dirs);
   tools.linker.library_dirs = cuda_library_dirs + tools.cxx.library_dirs;
   tools.link_flags = link_flags(plan, nvcc, cuda_library_dirs);
+  std::erase(tools.notices, "");
   return tools;
 }
 

@@ -1,6 +1,7 @@
 #include "daemon/server/answers.hpp"
 
 #include "daemon/prewarm/recording.hpp"
+#include "daemon/recipes/command.hpp"
 #include "daemon/recipes/extension.hpp"
 #include "daemon/recipes/op_kernel_list.hpp"
 #include "daemon/recipes/op_kernels.hpp"
@@ -100,6 +101,8 @@ std::string answer(Builder& builder, const Session& session, client::Message& re
       return answer_kernels(builder, session, unpack<client::KernelsSpec>(request.part(1)));
     case client::MessageKind::extension:
       return answer_extension(builder, session, unpack<client::ExtensionSpec>(request.part(1)));
+    case client::MessageKind::compile:
+      return pack(answer_command(builder, session, unpack<client::CompileSpec>(request.part(1))));
     default:
       fail("the daemon does not know this kind of request. Reinstall opkiln.");
   }

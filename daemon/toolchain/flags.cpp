@@ -1,6 +1,7 @@
 #include "daemon/toolchain/flags.hpp"
 
 #include "base/error.hpp"
+#include "client/protocol/limits.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -41,7 +42,7 @@ constexpr OptionRow k_options[] = {
      dependencies,
      "-M -MM -MD|--generate-dependencies-with-compile -MP|--generate-dependency-targets -MG "
      "-MMD|--generate-nonsystem-dependencies-with-compile"},
-    {{}, attached, dependencies, "-MF|--dependency-output -MT|-MQ|--dependency-target-name"},
+    {{}, attached, dependencies, "-MF|--dependency-output -MT|--dependency-target-name -MQ"},
     {{},
      none,
      code,
@@ -59,6 +60,9 @@ constexpr OptionRow k_options[] = {
     {k_gnu, value, code,
      "-Xassembler -Xclang -mllvm -target|--target --param -specs|--specs --sysroot"},
     {k_gnu, attached, code, "-x -T -u -z -e -B -isysroot"},
+    {k_gnu, family, side_output,
+     "-fstack-usage -fcallgraph-info -ftime- -fsave-optimization-record -fopt-info "
+     "-fprofile-generate -fdiagnostics-format -fdeps- -frecord- -grecord-command-line"},
     {k_gnu, family, unaccounted,
      "-fprofile-use -fauto-profile -fbranch-probabilities -fprofile-arcs -ftest-coverage -fmodule "
      "-fdump- -gsplit-dwarf -fsyntax-only"},
@@ -76,13 +80,14 @@ constexpr OptionRow k_options[] = {
      "-static-global-template-stub -device-entity-has-hidden-visibility -ftemplate-depth "
      "-ftemplate-backtrace-limit -hls|--host-linker-script"},
     {k_nvcc, none, host_code,
-     "-g|--debug -expt-relaxed-constexpr -expt-extended-lambda -extended-lambda -keep -save-temps "
+     "-g|--debug -expt-relaxed-constexpr -expt-extended-lambda -extended-lambda "
      "-allow-unsupported-compiler -Wno-deprecated-gpu-targets -forward-unknown-to-host-compiler "
      "-forward-unknown-to-host-linker -forward-unknown-opts -objtemp|--objdir-as-tempdir -shared "
      "-use-local-env -dc|--device-c -dw|--device-w -no-compress -noeh|--no-exceptions -jobserver "
      "-res-usage|--resource-usage -Wreorder -Wdefault-stream-launch -Wmissing-launch-bounds "
      "-Wext-lambda-captures-this -nohdinitlist|--no-host-device-initializer-list "
      "-nohdmoveforward|--no-host-device-move-forward"},
+    {k_nvcc, none, side_output, "-keep -save-temps"},
     {k_nvcc, value, code,
      "-Xptxas|--ptxas-options -maxrregcount -ftz -fmad -prec-div -prec-sqrt -dopt -diag-suppress "
      "-diag-error -diag-warn -split-compile -split-compile-extended -Ofc|--Ofast-compile "
@@ -163,11 +168,29 @@ std::vector<Flag> parse_flags(const Words& words, Dialect dialect) {
   return flags;
 }
 
+std::vector<Flag> parse_with_response_files(const Words& words, Dialect dialect,
+                                            const std::string& directory, int depth) {
+  constexpr int k_deepest = 16;
+  std::vector<Flag> flags;
+  for (Flag& flag : parse_flags(words, dialect)) {
+    if (flag.effect != response_file) {
+      flags.push_back(std::move(flag));
+    } else if (depth == k_deepest) {
+      fail("the response file {} includes itself.", *flag.value);
+    } else {
+      const Words inner = split_words(client::read_source(absolute(*flag.value, directory)));
+      append(flags, parse_with_response_files(inner, dialect, directory, depth + 1));
+    }
+  }
+  return flags;
+}
+
 Words passed_on_by(const Flag& flag) {
   const std::string& options = flag.value.value();
-  return flag.name == "-Xcompiler"  ? split(options, ", ")
-         : flag.name.ends_with(',') ? split(options, ",")
-                                    : Words{options};
+  if (flag.name == "-Xcompiler") {
+    return split_words(join(split(options, ","), " "));  // nvcc hands them to a shell.
+  }
+  return flag.name.ends_with(',') ? split(options, ",") : Words{options};
 }
 
 std::string value_of(const std::vector<Flag>& flags, std::string_view name) {

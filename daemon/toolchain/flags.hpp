@@ -12,6 +12,7 @@ enum class Effect {
   code,            // Changes the output and nothing else, so it is keyed as text.
   host_code,       // Likewise, but only for nvcc: NVRTC has no host side.
   link,            // Likewise, and it takes the system's linker.
+  side_output,     // Likewise, and it writes another file or names the output's path in it.
   macro,           // -D and -U.
   include_dir,     // -I and its like. These four are keyed by what they lead to.
   forced_include,  // -include
@@ -35,6 +36,10 @@ struct Flag {
 
 // Throws Error if an option lacks its value.
 std::vector<Flag> parse_flags(const Words& words, Dialect dialect);
+
+// Has the options of each response file in its place.
+std::vector<Flag> parse_with_response_files(const Words& words, Dialect dialect,
+                                            const std::string& directory, int depth = 0);
 
 // The options in the value of one that passes them on.
 Words passed_on_by(const Flag& flag);

@@ -10,8 +10,6 @@
 namespace opkiln::daemon {
 namespace {
 
-constexpr int k_deepest_response_file = 16;
-
 // In search order.
 constexpr std::array<std::pair<Root::Role, std::string_view>, 4> k_root_flags{
     {{Root::quote, "-iquote"},
@@ -46,8 +44,8 @@ std::string with_named_files(const std::string& word, const std::string& directo
 
 }  // namespace
 
-void CompileOptions::add(const Words& words, const std::string& directory, int response_depth) {
-  for (const Flag& flag : parse_flags(words, dialect)) {
+void CompileOptions::add(const Words& words, const std::string& directory) {
+  for (const Flag& flag : parse_with_response_files(words, dialect, directory)) {
     const std::string value = flag.value.value_or("");
     const auto path = [&] { return absolute(value, directory); };
     switch (flag.effect) {
@@ -70,13 +68,7 @@ void CompileOptions::add(const Words& words, const std::string& directory, int r
         break;
       case Effect::dependencies:
         depfile = flag.name == "-MF" ? path() : depfile;
-        depfile_target = flag.name == "-MT" ? value : depfile_target;
-        break;
-      case Effect::response_file:
-        if (response_depth == k_deepest_response_file) {
-          fail("the response file {} includes itself.", value);
-        }
-        add(split_words(client::read_source(path())), directory, response_depth + 1);
+        depfile_target = flag.name == "-MT" || flag.name == "-MQ" ? value : depfile_target;
         break;
       case Effect::for_linker:
         add_for_linker(flag, directory);
@@ -141,7 +133,7 @@ void CompileOptions::add_passed_on(const Flag& flag, const std::string& director
   parsed.pop_back();
   for (const Flag& each : parsed) {
     const std::string start = flag.name.ends_with(',') ? flag.name : flag.name + "=";
-    add(is_ours(each) ? each.words : Words{start + join(each.words, ",")}, directory, 1);
+    add(is_ours(each) ? each.words : Words{start + join(each.words, ",")}, directory);
   }
 }
 
@@ -169,9 +161,10 @@ void CompileOptions::add_for_linker(const Flag& flag, const std::string& directo
   add_as_text(flag, directory);
 }
 
-void CompileOptions::add_variable_roots(const client::Caller& caller) {
+void CompileOptions::add_variable_roots(const client::Caller& caller, bool is_c) {
   for (const auto& [name, role] :
-       {std::pair("CPATH", Root::include), std::pair("CPLUS_INCLUDE_PATH", Root::system)}) {
+       {std::pair("CPATH", Root::include),
+        std::pair(is_c ? "C_INCLUDE_PATH" : "CPLUS_INCLUDE_PATH", Root::system)}) {
     const std::string folders = variable(caller.environment, name).value_or("");
     for (size_t start = 0; !folders.empty() && start <= folders.size();) {
       // An empty entry is the working directory.

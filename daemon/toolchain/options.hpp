@@ -29,11 +29,11 @@ struct CompileOptions {
   bool needs_system_linker = false;
 
   // Relative paths are taken from `directory`.
-  void add(const Words& words, const std::string& directory, int response_depth = 0);
+  void add(const Words& words, const std::string& directory);
 
   // Those of CPATH and its like. As explicit folders they reach every compiler alike, and are keyed
   // by what is found in them.
-  void add_variable_roots(const client::Caller& caller);
+  void add_variable_roots(const client::Caller& caller, bool is_c = false);
 
   // The folders in the order that compilers search them.
   Roots roots() const;

@@ -5,7 +5,9 @@
 #include "base/file.hpp"
 #include "base/file_stamps.hpp"
 #include "client/protocol/folders.hpp"
+#include "client/protocol/launchers.hpp"
 #include "daemon/build/key.hpp"
+#include "daemon/toolchain/cuda/nvcc_host.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -98,7 +100,7 @@ Words ccache_settings_files(const Environment& environment) {
 
 // Leaves `paths` empty if the answer holds only for now.
 Toolchain run_probe(const Session& session, const Words& command, const Words& flags,
-                    RequestKey identity, Words& paths) {
+                    const std::string& language, RequestKey identity, Words& paths) {
   const client::Caller& caller = session.caller;
   const std::string temporary = client::temporary_dir(caller);
   const auto ask = [&](const Words& question) {
@@ -106,9 +108,9 @@ Toolchain run_probe(const Session& session, const Words& command, const Words& f
     check_outcome(with_only_errors(outcome), "use the compiler " + join(command, " "));
     return outcome.output;
   };
-  Toolchain compiler{.command = command, .probed_flags = flags};
-  read_preprocessor_report(ask({"-E", "-dM", "-v", "-x", "c++", "/dev/null"}), compiler, paths);
-  const auto jobs = ask({"-###", "-shared", "-x", "c++", "/dev/null", "-o", "/dev/null"});
+  Toolchain compiler{.command = command, .probed_flags = flags, .language = language};
+  read_preprocessor_report(ask({"-E", "-dM", "-v", "-x", language, "/dev/null"}), compiler, paths);
+  const auto jobs = ask({"-###", "-shared", "-x", language, "/dev/null", "-o", "/dev/null"});
   Words programs;
   Words options;
   read_job_list(jobs, programs, options, compiler);
@@ -155,7 +157,7 @@ Toolchain run_probe(const Session& session, const Words& command, const Words& f
 bool Toolchain::is_unchanged(const Session& session) const {
   return compiler == cache::Compiler::embedded ||
          probed == (cuda ? cuda_fingerprint(*cuda, session.caller.environment)
-                         : system_toolchain(session, command, probed_flags).probed);
+                         : system_toolchain(session, command, probed_flags, language).probed);
 }
 
 Toolchain embedded_toolchain() {
@@ -191,7 +193,8 @@ Words system_compiler_command(const client::Caller& caller) {
   return {};
 }
 
-Toolchain system_toolchain(const Session& session, const Words& command, const Words& flags) {
+Toolchain system_toolchain(const Session& session, const Words& command, const Words& flags,
+                           const std::string& language) {
   static FileMemo<Toolchain> memo;
   const Environment& environment = session.caller.environment;
   RequestKey identity("system compiler");
@@ -200,7 +203,7 @@ Toolchain system_toolchain(const Session& session, const Words& command, const W
   }
   RequestKey question = identity;
   question.add("command", command);
-  question.add("flags", flags);
+  question.add("flags", flags + Words{language});
   question.add("PATH", program_path(environment));
   for (const auto& [name, value] : environment) {
     if (name.starts_with("CCACHE_") || name == "HOME") {
@@ -208,8 +211,25 @@ Toolchain system_toolchain(const Session& session, const Words& command, const W
     }
   }
   return memo.get(question.text(), [&](Words& paths) {
-    return run_probe(session, command, flags, identity, paths);
+    return run_probe(session, command, flags, language, identity, paths);
   });
+}
+
+Toolchain nvcc_toolchain(const Session& session, const CudaInstall& nvcc, const Words& flags,
+                         const Words& host_flags) {
+  CudaPlan chosen{.toolchain = nvcc};
+  try {
+    chosen.host_compiler = choose_host_compiler(nvcc, session.caller, flags);
+  } catch (const Error& error) {
+    fail("{} cannot be used: {}.", nvcc.label(), error.what());
+  }
+  const Toolchain host = system_toolchain(session, {chosen.host_compiler}, host_flags);
+  Toolchain result = cuda_toolchain(session, chosen);
+  result.fingerprint = cache::Digest::of(result.fingerprint.hex() + host.fingerprint.hex());
+  result.roots = host.roots;
+  result.command = host.command;
+  result.is_clang = host.is_clang;
+  return result;
 }
 
 Words known_extra_flags(const Session& session, const Words& command, const CpuTarget& target) {
@@ -231,6 +251,7 @@ Command compiler_command(const Session& session, const Words& arguments,
   for (const char* name : k_withheld_variables) {
     result.environment.erase(name);
   }
+  result.environment[client::k_inside_variable] = "1";
   result.environment["LC_ALL"] = "C";
   result.environment["PATH"] = program_path(session.caller.environment);
   result.environment["TMPDIR"] = temporary_dir;

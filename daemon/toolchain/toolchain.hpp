@@ -26,6 +26,7 @@ struct Toolchain {
 
   // How it was fingerprinted, to do that again.
   Words probed_flags;
+  std::string language;
   cache::Digest probed;
 
   bool is_unchanged(const Session& session) const;
@@ -40,10 +41,16 @@ Words system_compiler_command(const client::Caller& caller);
 
 // What that compiler does under `flags`, which must hold no include folders. The answer is
 // remembered until one of its files changes. Throws Error if it does not work.
-Toolchain system_toolchain(const Session& session, const Words& command, const Words& flags);
+Toolchain system_toolchain(const Session& session, const Words& command, const Words& flags,
+                           const std::string& language = "c++");
 
 // With no roots, and nothing of a host compiler.
 Toolchain cuda_toolchain(const Session& session, const CudaPlan& plan);
+
+// With the host compiler that `flags` name or this nvcc accepts, whose roots it has. Throws Error
+// if there is none.
+Toolchain nvcc_toolchain(const Session& session, const CudaInstall& nvcc, const Words& flags,
+                         const Words& host_flags = {});
 
 // Those of extra_feature_flags that this compiler knows, which may be older than the CPU.
 Words known_extra_flags(const Session& session, const Words& command, const CpuTarget& target);

@@ -8,6 +8,7 @@
 #include "base/text.hpp"
 #include "daemon/build/admission.hpp"
 #include "daemon/build/key.hpp"
+#include "daemon/build/session.hpp"
 #include "daemon/inputs/directives.hpp"
 #include "daemon/inputs/tracker.hpp"
 #include "daemon/recipes/variants.hpp"
@@ -149,10 +150,13 @@ TEST_CASE("compiles are bounded by memory as well as by cores") {
     std::vector<std::jthread> threads;
     for (int& count : seen) {
       threads.emplace_back([&] {
-        const auto share = admission.enter({jobs, bytes}, [] {});
-        count = ++running;
-        std::this_thread::sleep_for(std::chrono::milliseconds(1));
-        --running;
+        admission.run(
+            {jobs, bytes}, [] {},
+            [&](const Admission::MustYield&) {
+              count = ++running;
+              std::this_thread::sleep_for(std::chrono::milliseconds(1));
+              --running;
+            });
       });
     }
     threads.clear();
@@ -160,6 +164,40 @@ TEST_CASE("compiles are bounded by memory as well as by cores") {
   };
   CHECK(most_at_once(3, 1) <= 3);
   CHECK(most_at_once(32, 2 * available_memory()) == 1);
+}
+
+// Holds that many megabytes for a second, in a process of its own.
+void hold_memory(int megabytes, const Admission::MustYield& must_yield) {
+  const std::string code =
+      fmt::format("import time; held = b'x' * ({} << 20); time.sleep(1)", megabytes);
+  run({.arguments = {"python3", "-c", code},
+       .environment = client::current_environment(),
+       .checkpoint = [&] { must_yield() ? throw Abandoned() : void(); }});
+}
+
+TEST_CASE("jobs that outgrow the memory yield, and later ones of their family are known better") {
+  Admission admission([] { return std::uint64_t{300} << 20; });
+  std::atomic<int> starts = 0;
+  std::atomic<int> ends = 0;
+  const auto run_two = [&] {
+    const auto job = [&] {
+      admission.run(
+          {8, 1, "large"}, [] {},
+          [&](const Admission::MustYield& must_yield) {
+            ++starts;
+            hold_memory(200, must_yield);
+            ++ends;
+          });
+    };
+    const std::jthread first(job);
+    const std::jthread second(job);
+  };
+  run_two();
+  CHECK(starts == 3);
+  CHECK(ends == 2);
+  run_two();
+  CHECK(starts == 5);
+  CHECK(ends == 4);
 }
 
 }  // namespace

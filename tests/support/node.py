@@ -35,6 +35,7 @@ class Node:
             "OPKILN_CACHE_DIR": str(self.store),
             "OPKILN_IDLE_TIMEOUT": "60",
             "XDG_CONFIG_HOME": str(self.folder / "config"),
+            "XDG_DATA_HOME": str(self.folder / "data"),
             **variables,
         }
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from support import toolchains
 from support.node import COMMAND
+from support.user import User
 
 CUDA = ".".join(metadata.version("cuda-toolkit").split(".")[:2])  # torch's
 UV = Path(sys.executable).with_name("uv")
@@ -42,9 +43,9 @@ def check_builds(user, home, cuda, *flags, **options):
 
 
 @pytest.fixture(scope="module")
-def crowd(tmp_path_factory, make_user):
+def crowd(tmp_path_factory):
     """A user, after eight ranks have asked for torch's toolkit at once, and what each printed."""
-    user = make_user(tmp_path_factory.mktemp("crowd"))
+    user = User(tmp_path_factory.mktemp("crowd"))
     strict = {"PIP_USER": "1", "PIP_CONSTRAINT": user.write("pins.txt", "cuda-toolkit==12.0.0")}
     ranks = [user.start(COMMAND, "toolkit", "install", hidden=True, **strict) for _ in range(8)]
     outputs = [rank.communicate() for rank in ranks]
@@ -86,7 +87,9 @@ def test_it_has_the_libraries_that_torchs_headers_include(crowd):
 def test_the_daemon_compiles_with_it(crowd):
     user, _ = crowd
     user.write("op/op.toml", 'sources = ["k.cu"]\ncompiler = "nvcc"\n')
-    user.write("op/k.cu", f"static_assert(CUDART_VERSION == {number(CUDA)});__global__ void k() {{}}")
+    user.write(
+        "op/k.cu", f"static_assert(CUDART_VERSION == {number(CUDA)});__global__ void k() {{}}"
+    )
     user.opkiln("prewarm", "./op", "--arch", "8.0", hidden=True)
     assert f"nvcc {CUDA}" in user.opkiln("ls", hidden=True).stdout
 
@@ -124,7 +127,8 @@ def test_torchs_own_builder_uses_it(crowd):
         """
         from setuptools import setup
         from torch.utils.cpp_extension import BuildExtension, CUDAExtension
-        extension = CUDAExtension("ext", ["ext.cu"], extra_compile_args={"cxx": [], "nvcc": ["-O0"]})
+        flags = {"cxx": [], "nvcc": ["-O0"]}
+        extension = CUDAExtension("ext", ["ext.cu"], extra_compile_args=flags)
         setup(name="ext", ext_modules=[extension], cmdclass={"build_ext": BuildExtension})
         """,
     )

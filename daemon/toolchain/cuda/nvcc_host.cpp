@@ -15,13 +15,6 @@
 namespace opkiln::daemon {
 namespace {
 
-Words with_flags_from(const Environment& environment, const Words& flags) {
-  const auto words_of = [&](const char* name) {
-    return split(variable(environment, name).value_or(""), " \t\n");
-  };
-  return words_of("NVCC_PREPEND_FLAGS") + flags + words_of("NVCC_APPEND_FLAGS");
-}
-
 // In nvcc's own order of precedence, then CMake's variable.
 std::string named_host_compiler(const Environment& environment, const Words& flags) {
   if (std::string name = value_of(parse_flags(flags, Dialect::nvcc), "-ccbin"); !name.empty()) {
@@ -69,6 +62,13 @@ std::string nvcc_objection(const std::string& nvcc, const std::string& compiler,
 
 }  // namespace
 
+Words with_nvcc_flags(const Environment& environment, const Words& flags) {
+  const auto words_of = [&](const char* name) {
+    return split_words(variable(environment, name).value_or(""));
+  };
+  return words_of("NVCC_PREPEND_FLAGS") + flags + words_of("NVCC_APPEND_FLAGS");
+}
+
 Environment without_nvcc_flags(Environment environment) {
   environment.erase("NVCC_PREPEND_FLAGS");
   environment.erase("NVCC_APPEND_FLAGS");
@@ -77,7 +77,7 @@ Environment without_nvcc_flags(Environment environment) {
 
 std::string choose_host_compiler(const CudaInstall& nvcc, const client::Caller& caller,
                                  const Words& flags) {
-  const Words all_flags = with_flags_from(caller.environment, flags);
+  const Words all_flags = with_nvcc_flags(caller.environment, flags);
   if (const std::string name = named_host_compiler(caller.environment, all_flags); !name.empty()) {
     const bool is_folder = std::filesystem::is_directory(real_path(name));
     std::string path = caller.program(is_folder ? name + "/gcc" : name);

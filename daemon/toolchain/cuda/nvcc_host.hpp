@@ -14,6 +14,9 @@ namespace opkiln::daemon {
 std::string choose_host_compiler(const CudaInstall& nvcc, const client::Caller& caller,
                                  const Words& flags);
 
+// Adds those that nvcc takes from its variables.
+Words with_nvcc_flags(const Environment& environment, const Words& flags);
+
 // For asking nvcc about itself, so that the answer depends on no user's flags.
 Environment without_nvcc_flags(Environment environment);
 

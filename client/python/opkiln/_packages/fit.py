@@ -6,12 +6,11 @@ import contextlib
 import functools
 import os
 import re
-import shlex
 import sys
 from pathlib import Path
 from typing import Any, Collection
 
-from opkiln._packages.installed import UNREADABLE, Package, installed_packages
+from opkiln._packages.installed import UNREADABLE, Package, installed_packages, normal_name
 from opkiln._packages.library import Library
 from opkiln._torch_build import find_torch
 
@@ -125,19 +124,22 @@ def _fault_of(libraries: list[Library], environment: _Environment) -> str | None
     return None
 
 
-def _remedy(package: Package, environment: _Environment) -> str:
+def misfits(names: Collection[str]) -> dict[str, str]:
+    """Those of the packages with these normal names that do not fit, each with its fault."""
+    packages = installed_packages()
+    environment = _Environment(packages)
+    faults = {
+        name: _fault_of(package.libraries, environment)
+        for package in packages
+        if (name := normal_name(package.name)) in names and not _PROVIDER.match(name)
+    }
+    return {name: fault for name, fault in faults.items() if fault and name != "torch"}
+
+
+def _remedy(package: Package) -> str:
     if package.name == "torch":
         return "Install a torch whose CUDA version supports this GPU."
-    command = ["uv", "pip"] if package.installer == "uv" else ["pip"]
-    command += ["install", "--force-reinstall", "--no-deps", "--no-cache-dir"]
-    command += ["--no-build-isolation", *package.source]
-    torch = environment.torch
-    release = f"torch {torch.version}" if torch else "this machine"
-    toolkit = "`opkiln toolkit install` gets the nvcc for that." if torch and torch.cuda else ""
-    return (
-        f"Install a release of it for {release}, or build it again from its source:\n"
-        f"{shlex.join(command)}\n{toolkit}"
-    ).strip()
+    return f"Run `opkiln repair {package.name}`, which builds it again from its source."
 
 
 def _targets(libraries: list[Library]) -> list[str]:
@@ -172,7 +174,7 @@ def examine_packages(settled: Collection[str], with_targets: bool) -> list[dict[
                 "version": package.version,
                 "fault": None if package.name == "torch" else _fault_of(libraries, environment),
                 "targets": _targets(libraries) if with_targets else [],
-                "remedy": _remedy(package, environment),
+                "remedy": _remedy(package),
             }
             report.append(entry)
     return report

@@ -24,7 +24,6 @@ _LIBRARY_NAME = re.compile(r"\.so(\.\d+)*$")
 class Package(NamedTuple):
     name: str
     version: str
-    installer: str  # "pip", "uv" or "conda".
     source: list[str]  # What to tell the installer, to get it again.
     libraries: list[Library]
 
@@ -54,7 +53,11 @@ def _libraries(distribution: metadata.Distribution, is_editable: bool) -> Iterat
                 yield Library(file)
 
 
-def _package(distribution: metadata.Distribution) -> Package:
+def normal_name(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def read_package(distribution: metadata.Distribution) -> Package:
     origin = json.loads(distribution.read_text("direct_url.json") or "{}")
     is_editable = origin.get("dir_info", {}).get("editable", False)
     name, version = distribution.metadata["Name"], distribution.version
@@ -63,10 +66,11 @@ def _package(distribution: metadata.Distribution) -> Package:
         source = [f"{origin['vcs_info']['vcs']}+{origin['url']}@{origin['vcs_info']['commit_id']}"]
     elif "dir_info" in origin:
         source = ["--editable", origin["url"]] if is_editable else [origin["url"]]
+    elif "archive_info" in origin and not origin["url"].partition("#")[0].endswith(".whl"):
+        source = [origin["url"]]
     if "subdirectory" in origin:
         source[-1] += f"#subdirectory={origin['subdirectory']}"
-    installer = (distribution.read_text("INSTALLER") or "pip").strip()
-    return Package(name, version, installer, source, list(_libraries(distribution, is_editable)))
+    return Package(name, version, source, list(_libraries(distribution, is_editable)))
 
 
 def installed_packages() -> list[Package]:
@@ -75,6 +79,6 @@ def installed_packages() -> list[Package]:
     for distribution in metadata.distributions():
         # A damaged record must not hide the other packages.
         with contextlib.suppress(*UNREADABLE, KeyError, AttributeError, TypeError):
-            package = _package(distribution)
-            packages.setdefault(re.sub(r"[-_.]+", "-", package.name).lower(), package)
+            package = read_package(distribution)
+            packages.setdefault(normal_name(package.name), package)
     return [package for _, package in sorted(packages.items()) if package.libraries]

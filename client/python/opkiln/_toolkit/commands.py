@@ -8,14 +8,14 @@ import shlex
 import shutil
 import subprocess
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opkiln._toolkit import ToolkitError, compilers, libraries
 from opkiln._toolkit.compilers import major_of
 from opkiln._toolkit.folder import Folder, locked, say
 from opkiln._torch_build import find_torch
 
-_COMMAND = Path(os.path.abspath(__file__)).parents[1] / "bin" / "opkiln"
+COMMAND = Path(os.path.abspath(__file__)).parents[1] / "bin" / "opkiln"
 
 
 class Toolkit(NamedTuple):
@@ -27,6 +27,13 @@ class Toolkit(NamedTuple):
     problem: str
     host_compiler: str
     host_compiler_problem: str
+
+
+def list_toolkits() -> dict[str, Any]:
+    listing = subprocess.run([COMMAND, "toolkit", "ls", "--json"], stdout=subprocess.PIPE)
+    if listing.returncode != 0:
+        raise SystemExit(listing.returncode)  # It has said why.
+    return dict(json.loads(listing.stdout))
 
 
 class Search:
@@ -45,10 +52,7 @@ class Search:
         self.look()
 
     def look(self) -> None:
-        listing = subprocess.run([_COMMAND, "toolkit", "ls", "--json"], stdout=subprocess.PIPE)
-        if listing.returncode != 0:
-            raise SystemExit(listing.returncode)  # It has said why.
-        report = json.loads(listing.stdout)
+        report = list_toolkits()
         self.folder: str = report["folder"]
         self.own_home = Path(self.folder, f"cuda-{self.cuda}")
         toolkits = [Toolkit(**entry) for entry in report["toolkits"]]
@@ -100,7 +104,7 @@ def _get_missing(search: Search) -> Toolkit:
     return search.found
 
 
-def _exports(toolkit: Toolkit) -> str:
+def variables_for(toolkit: Toolkit) -> dict[str, str]:
     variables = {"CUDA_HOME": toolkit.path}
     usual = shutil.which(os.environ.get("CXX", "c++"))
     if not usual or not os.path.samefile(usual, toolkit.host_compiler):
@@ -108,16 +112,21 @@ def _exports(toolkit: Toolkit) -> str:
         compiler = Path(toolkit.host_compiler)
         for_c = compiler.name.replace("clang++", "clang").replace("g++", "gcc")
         variables.update(CC=str(compiler.with_name(for_c)), CXX=str(compiler))
-    return " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+    return variables
 
 
-def install(cuda: str | None) -> None:
+def ensure(cuda: str | None) -> Toolkit:
     search = Search(cuda)
     toolkit = search.found
     if toolkit is None or not toolkit.host_compiler:
         toolkit = _get_missing(search)
     say(f"CUDA {search.cuda} is in {toolkit.path}, and compiles with {toolkit.host_compiler}")
-    print(f"export {_exports(toolkit)}")
+    return toolkit
+
+
+def install(cuda: str | None) -> None:
+    variables = variables_for(ensure(cuda))
+    print("export", *(f"{name}={shlex.quote(value)}" for name, value in variables.items()))
 
 
 def path(cuda: str | None) -> None:

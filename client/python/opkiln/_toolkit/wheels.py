@@ -17,23 +17,27 @@ from opkiln._toolkit.folder import Folder
 _NO_GUARDS = {"PIP_REQUIRE_VIRTUALENV": "0", "PIP_CONSTRAINT": "", "UV_CONSTRAINT": os.devnull}
 
 
-def _installer() -> list[str]:
+def installer() -> list[str]:
+    """`pip install` for this Python, or uv's where it has no pip."""
     if importlib.util.find_spec("pip"):
-        pip = [sys.executable, "-m", "pip", "install"]
-        return [*pip, "--no-user", "--no-compile", "--no-warn-conflicts"]
-    # `uv run` sets UV. nvcc finds its parts from its real path, so it must not be a link.
+        return [sys.executable, "-m", "pip", "install"]
+    # `uv run` sets UV.
     places = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     if uv := os.environ.get("UV") or shutil.which("uv", path=places):
-        return [uv, "pip", "install", "--python", sys.executable, "--link-mode=copy"]
+        return [uv, "pip", "install", "--python", sys.executable]
     raise ToolkitError(
         f"{sys.executable} has no pip, and uv is not on PATH. Install either, as with"
         " `python -m ensurepip`."
     )
 
 
-def install(folder: Folder, place: Path, requirement: str) -> Path:
+def install(folder: Folder, place: Path, *arguments: str) -> Path:
+    command = installer()
+    # nvcc finds its parts from its real path, so it must not be a link.
+    for_pip = ["--no-user", "--no-compile", "--no-warn-conflicts"]
+    command += for_pip if command[0] == sys.executable else ["--link-mode=copy"]
     folder.run(
-        [*_installer(), "--only-binary=:all:", "--target", str(place), requirement],
+        [*command, "--only-binary=:all:", "--target", str(place), *arguments],
         _NO_GUARDS,
         "Check that your package index can be reached, and that it has this version.",
     )

@@ -17,7 +17,7 @@ from typing import Any, Callable
 
 import torch
 
-from .. import _native
+from .. import Error, _native
 from ._extensions_folder import by_usual_name, place
 from ._extensions_recipe import MODULE, NotOursError, Recipes
 from ._extensions_spec import build_directory, describe
@@ -69,11 +69,26 @@ for _function in (load, load_inline):
 
 
 def stand_in(module: ModuleType) -> None:
-    """Make the load and load_inline of `module`, which is torch.utils.cpp_extension, ours."""
+    """Make the loaders of `module`, which is torch.utils.cpp_extension, ours."""
     for name in ("load", "load_inline"):
         if name not in _originals:
             original = _originals[name] = getattr(module, name)
             setattr(module, name, functools.wraps(original)(_server_of(name)))
+    if "_jit_compile" not in _originals:
+        original = _originals["_jit_compile"] = module._jit_compile
+        vars(module)["_jit_compile"] = functools.wraps(original)(lambda *a, **k: _jit_compile(a, k))
+
+
+def _jit_compile(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Libraries call this private function, and go by the errors that it raises."""
+    original = _originals["_jit_compile"]
+    try:
+        arguments = _bind(inspect.signature(original), args, kwargs)
+        recipes = Recipes()
+        return _obtain(arguments, describe(arguments, recipes), recipes)
+    except (TypeError, NotOursError, Error):
+        pass
+    return original(*args, **kwargs)
 
 
 def _server_of(function: str) -> Callable[..., Any]:

@@ -7,7 +7,6 @@ import importlib.util
 import json
 import os
 import runpy
-import signal
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
@@ -15,8 +14,8 @@ from typing import Any, Iterator
 
 from opkiln._frameworks import deepspeed, finder
 from opkiln._packages.fit import examine_packages
+from opkiln._packages.loading import fault_in_child, import_file
 
-_SECONDS_PER_MODULE = 60
 _APEX_NEEDS = ("amp_C", "fused_layer_norm_cuda")
 _EARLY_COLOSSALAI = ("cpu_adam", "colossal_C", "colossal_layer_norm_cuda")
 _COVERED = {
@@ -60,9 +59,7 @@ def _try(name: str, file: str) -> None:
     suffix = "." + os.path.basename(file).partition(".")[2]
     if suffix not in (*EXTENSION_SUFFIXES, ".py"):
         raise ImportError(f"it was built for another Python ({suffix})")
-    spec: Any = importlib.util.spec_from_file_location(name, file)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    module = import_file(name, file)
     # A build for another torch may load, and fail only when it is called.
     if name == "fused_layer_norm_cuda" and torch.cuda.is_available():
         module.forward(torch.ones(2, 8, device="cuda"), (8,), 1e-5)
@@ -70,28 +67,10 @@ def _try(name: str, file: str) -> None:
 
 
 def _fault(name: str, file: str | None) -> str | None:
-    """Why the module does not work. A child tries it, since it may crash."""
+    """Why the module does not work."""
     if file is None:
         return "it is not installed"
-    # Once, for all children.
-    importlib.import_module("torch")
-    reader, writer = os.pipe()
-    child = os.fork()
-    if child == 0:
-        signal.alarm(_SECONDS_PER_MODULE)
-        try:
-            _try(name, file)
-        except BaseException as error:
-            os.write(writer, f"{type(error).__name__}: {error}".encode(errors="replace"))
-        os._exit(0)
-    os.close(writer)
-    with open(reader, encoding="utf-8") as pipe:
-        message = pipe.read()
-    status = os.waitpid(child, 0)[1]
-    if os.WIFSIGNALED(status):
-        ending = signal.Signals(os.WTERMSIG(status))
-        return "it hangs" if ending == signal.SIGALRM else f"it crashes with {ending.name}"
-    return message or (f"it exits with status {os.WEXITSTATUS(status)}" if status else None)
+    return fault_in_child(lambda: _try(name, file))
 
 
 def _refusal_by_deepspeed(folder: Path) -> str | None:

@@ -1,0 +1,94 @@
+// The launcher, which stands in for a compiler. It runs as `opkiln-cc COMPILER ARGS...`, or by one
+// of the links that launchers.hpp describes. Whatever the daemon cannot do, the compiler does.
+#include <fcntl.h>
+#include <sys/auxv.h>
+#include <unistd.h>
+
+#include <filesystem>
+
+#include "base/file.hpp"
+#include "client/protocol/launchers.hpp"
+#include "client/protocol/requests.hpp"
+
+namespace opkiln::client {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The compiler's name as the build gave it, and its arguments.
+Words command_given(int argc, char** argv) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  fs::path invoked = fs::absolute(reinterpret_cast<const char*>(getauxval(AT_EXECFN)));
+  // Someone may have linked to a link of ours.
+  while (!contains(invoked.string(), k_launcher_folders) && fs::is_symlink(invoked)) {
+    invoked = fs::canonical(invoked.parent_path()) / fs::read_symlink(invoked);
+  }
+  const Words arguments(argv + 1, argv + argc);
+  return contains(invoked.string(), k_launcher_folders) ? Words{invoked} + arguments : arguments;
+}
+
+// Links and questions such as --version need no daemon.
+bool may_interest_daemon(const Words& command) {
+  return std::ranges::any_of(command, [](const std::string& word) {
+    return word == "-c" || word == "--compile" || word == "-dc" || word == "--device-c" ||
+           word.starts_with('@') || contains(word, "arch=compute_");
+  });
+}
+
+void act_out(const CompileReply& reply) {
+  for (const auto& [path, bytes] : reply.files) {
+    unlink(path.c_str());  // As compilers do, since it may be a link to a file that must stay.
+    File(path, O_WRONLY | O_CREAT | O_TRUNC, 0666).write(bytes);
+  }
+  std::fwrite(reply.printed.data(), 1, reply.printed.size(), stdout);
+  std::fwrite(reply.messages.data(), 1, reply.messages.size(), stderr);
+}
+
+int launch(Words command) {
+  if (command.empty()) {
+    fail("name a compiler, as in: opkiln cc g++ -c main.cpp");
+  }
+  Caller caller = describe_caller();
+  const std::string compiler = caller.program(command[0]);
+  if (compiler.empty()) {
+    command[0] = contains(command[0], k_launcher_folders) ? name_of(command[0]) : command[0];
+    return become(command, caller.environment);
+  }
+  // nvcc looks for its parts beside the path that it was started by.
+  command[0] = compiler.ends_with("/nvcc") && real_path(compiler).ends_with("/nvcc")
+                   ? real_path(compiler)
+                   : compiler;
+  if (may_interest_daemon(command) && !variable(caller.environment, k_inside_variable)) {
+    try {
+      const std::string run =
+          variable(caller.environment, k_run_variable).value_or(std::to_string(getpgrp()));
+      const CompileReply reply = request_compile(
+          {command, run}, {.describe = [&] { return caller; }, .reports_waiting = false});
+      act_out(reply);
+      if (reply.run_instead.empty()) {
+        return reply.status;
+      }
+      command = reply.run_instead;
+      if (reply.has_nvcc_flags) {
+        caller.environment.erase("NVCC_PREPEND_FLAGS");
+        caller.environment.erase("NVCC_APPEND_FLAGS");
+      }
+    } catch (const std::exception& error) {
+      if (variable(caller.environment, "OPKILN_VERBOSE") == "1") {
+        fmt::print(stderr, "opkiln: {} runs uncached: {}\n", compiler, error.what());
+      }
+    }
+  }
+  caller.environment[k_inside_variable] = "1";
+  return become(command, caller.environment);
+}
+
+}  // namespace
+}  // namespace opkiln::client
+
+int main(int argc, char** argv) try {
+  return opkiln::client::launch(opkiln::client::command_given(argc, argv));
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "opkiln: %s\n", error.what());
+  return 1;
+}

@@ -1,0 +1,39 @@
+// Under `opkiln run`, compilers are found in a folder of links to the launcher:
+//
+//   compilers/NAME  Comes first on PATH. It stands for the next program of that name.
+//   named/NAME      Is what CC or CXX becomes, if that was a path.
+//   bin/nvcc        Makes the folder a CUDA_HOME, whose other entries lead to a real toolkit.
+//   real/NAME       Leads to the compiler, where PATH must not decide.
+//
+// CMake remembers a compiler's path, so the links also work in any other environment.
+#pragma once
+
+#include <array>
+
+#include "base/text.hpp"
+
+namespace opkiln::client {
+
+// Each such folder is in one whose path ends so.
+constexpr std::string_view k_launcher_folders = "/opkiln/launchers/";
+
+// What they held before is kept under their names with this prefix.
+constexpr std::array k_redirected_variables{"CC", "CXX", "CUDA_HOME"};
+constexpr std::string_view k_earlier_prefix = "_OPKILN_EARLIER_";
+
+// Set by `opkiln run`, to a word that is new each time.
+constexpr const char* k_run_variable = "_OPKILN_RUN";
+// Set by `opkiln install`: the file that it follows compiles in, and the GPUs that it builds for.
+constexpr const char* k_journal_variable = "_OPKILN_JOURNAL";
+constexpr const char* k_gpus_variable = "_OPKILN_GPUS";
+// Set for each real compiler. A launcher under one could wait for its own parent's memory.
+constexpr const char* k_inside_variable = "_OPKILN_INSIDE";
+
+// As it would be outside `opkiln run`, but for variables of our own.
+Environment without_launchers(Environment environment);
+
+// The compiler that `program` stands for, or else `program` itself. `environment` must be without
+// launchers. Empty if that compiler is gone.
+std::string behind_launcher(const std::string& program, const Environment& environment);
+
+}  // namespace opkiln::client

@@ -1,0 +1,90 @@
+"""Follows the journal that the daemon writes for an install, and shows how far it is."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+import time
+from pathlib import Path
+
+from opkiln._toolkit.folder import say
+
+_SECONDS_BETWEEN_LOGGED_LINES = 20
+_OBJECT_RULE = re.compile(r"^build \S+\.o: .*?(\S+)(?: \|.*)?$", re.MULTILINE)
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 90 else f"{seconds / 60:.0f} min"
+
+
+class Progress:
+    def __init__(self, journal: Path) -> None:
+        self.with_cuda_part: set[str] = set()
+        self._journal = journal
+        self._read_bytes = 0
+        self._started = self._done = self._hits = 0
+        self._unstarted: set[str] = set()
+        self._first_start = self._last_end = 0.0
+        self._notices: set[str] = set()
+        self._shown = ""
+        self._shown_at = time.monotonic()
+
+    def _plan(self, directory: str, source: str) -> None:
+        """Only ninja's file says what is to come, and torch writes one for each extension."""
+        ninja = Path(directory, "build.ninja")
+        if source not in self._unstarted and ninja.exists():
+            sources = _OBJECT_RULE.findall(ninja.read_text("utf-8", "replace"))
+            self._unstarted = set(sources) if source in sources else self._unstarted
+        self._unstarted.discard(source)
+
+    def _read_events(self) -> None:
+        with self._journal.open("rb") as journal:
+            journal.seek(self._read_bytes)
+            lines = [line for line in journal if line.endswith(b"\n")]
+        self._read_bytes += sum(map(len, lines))
+        for event in map(json.loads, lines):
+            self.with_cuda_part.update(event.get("has_cuda_part", ()))
+            if "started" in event:
+                self._started += 1
+                self._first_start = self._first_start or time.monotonic()
+                self._plan(event["in"], event["started"])
+            elif "done" in event:
+                self._done += 1
+                self._last_end = time.monotonic()
+                self._hits += event["hit"]
+            elif "notice" in event and event["notice"] not in self._notices:
+                self._notices.add(event["notice"])
+                self._erase()
+                say(event["notice"])
+
+    def _line(self) -> str:
+        total = self._started + len(self._unstarted)
+        line = f"{self._done} of {total} files done, {self._hits} from the cache"
+        if self._hits < self._done < total:
+            each = (self._last_end - self._first_start) / (self._done - self._hits)
+            left = each * (total - self._done) - (time.monotonic() - self._last_end)
+            line += f", about {_duration(left)} left" if left >= 1 else ""
+        return line
+
+    def _erase(self) -> None:
+        if os.isatty(2):
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+    def update(self) -> None:
+        self._read_events()
+        line = self._line() if self._started else "resolving and downloading"
+        if os.isatty(2):
+            print(f"\r\x1b[Kopkiln: {line}", end="", file=sys.stderr, flush=True)
+        elif line != self._shown and (
+            time.monotonic() - self._shown_at > _SECONDS_BETWEEN_LOGGED_LINES
+        ):
+            self._shown, self._shown_at = line, time.monotonic()
+            say(line)
+
+    def finish(self) -> None:
+        self._read_events()
+        self._erase()
+        if self._started:
+            say(self._line())

@@ -1,0 +1,152 @@
+#include "daemon/cli/launcher_folder.hpp"
+
+#include <filesystem>
+
+#include "base/file.hpp"
+#include "base/file_stamps.hpp"
+#include "cache/digest.hpp"
+#include "client/protocol/folders.hpp"
+#include "client/protocol/installation.hpp"
+#include "client/protocol/launchers.hpp"
+#include "daemon/toolchain/cuda/locations.hpp"
+#include "daemon/toolchain/cuda/toolkits.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+namespace fs = std::filesystem;
+
+using Links = std::map<std::string, std::string>;  // Each one's path in the folder, and its target.
+
+Words names_in(const std::string& folder) {
+  Words names;
+  std::error_code unreadable;
+  for (fs::directory_iterator entry(folder, unreadable), end; entry != end;
+       entry.increment(unreadable)) {
+    names.push_back(entry->path().filename());
+  }
+  return names;
+}
+
+// As "g++-12" or "x86_64-linux-gnu-gcc", but not "gcc-ar".
+bool is_compiler_name(std::string name) {
+  if (const size_t dash = name.find_last_not_of("0123456789."); dash + 1 < name.size()) {
+    name.erase(name[dash] == '-' ? dash : name.size());
+  }
+  const Words drivers{"cc", "c++", "gcc", "g++", "clang", "clang++"};
+  return std::ranges::count(drivers, name.substr(name.rfind('-') + 1)) > 0 &&
+         !name.starts_with("opkiln");
+}
+
+// OPKILN_NVCC's, else the best for torch, else the one that torch would take.
+std::string nvcc_to_front(const client::Caller& caller) {
+  if (const std::string named = client::read_settings(caller).nvcc; !named.empty()) {
+    return caller.program(named);
+  }
+  for (const std::string& folder : caller.package_dirs) {
+    if (file_stamp(folder + "/torch/version.py")) {
+      const int cuda = torch_cuda_version(folder + "/torch");
+      if (const auto nvcc = cuda == 0 ? std::nullopt : nvcc_for_torch(caller, cuda, true)) {
+        return nvcc->path;
+      }
+      break;
+    }
+  }
+  const auto home = variable(caller.environment, "CUDA_HOME");
+  return caller.program(home ? *home + "/bin/nvcc" : "nvcc");
+}
+
+void add_toolkit_links(Links& links, const std::string& nvcc, const std::string& launcher) {
+  const std::string home = parent_of(parent_of(nvcc));
+  for (const std::string folder : {"", "bin/"}) {
+    for (const std::string& name : names_in(home + "/" + folder)) {
+      links[folder + name] = fmt::format("{}/{}{}", home, folder, name);
+    }
+  }
+  links.erase("bin");
+  links["bin/nvcc"] = links["compilers/nvcc"] = launcher;
+  links["real/nvcc"] = nvcc;
+}
+
+// It appears whole, and is never changed.
+bool make_links(const std::string& folder, const Links& links) try {
+  if (!fs::exists(folder)) {
+    const fs::path draft = folder + "." + unique_token();
+    for (const auto& [path, target] : links) {
+      fs::create_directories((draft / path).parent_path());
+      fs::create_symlink(target, draft / path);
+    }
+    std::error_code lost_the_race;
+    fs::rename(draft, folder, lost_the_race);
+    fs::remove_all(draft);
+  }
+  return fs::exists(folder);
+} catch (const fs::filesystem_error&) {
+  return false;
+}
+
+// The home folder is best, since a job's other nodes may see it too. The GPUs are part of the name
+// because ninja compiles again only when a command changes.
+std::string folder_of_links(const client::Caller& caller, const Links& links) {
+  const std::string gpus = variable(caller.environment, client::k_gpus_variable).value_or("");
+  const std::string name = cache::Digest::of(pack(links) + gpus).hex().substr(0, 16);
+  const std::string toolkits = toolkits_dir(caller);
+  const std::string data = toolkits.substr(0, toolkits.rfind("/opkiln/"));
+  for (const std::string& parent : {data, client::runtime_dir(caller)}) {
+    const std::string folder = fmt::format("{}{}{}", parent, client::k_launcher_folders, name);
+    // Builds put these paths into shell commands as they are.
+    if (!parent.empty() && folder.find_first_of(": ") == std::string::npos &&
+        make_links(folder, links)) {
+      return folder;
+    }
+  }
+  return "";
+}
+
+}  // namespace
+
+Environment with_launchers(const client::Caller& caller) {
+  const std::string launcher = client::installation().launcher();
+  const std::string search = program_path(caller.environment);
+  Links links;
+  for (const std::string& folder : split(search, ":")) {
+    for (const std::string& name : names_in(folder)) {
+      if (is_compiler_name(name) && !caller.program(name).empty()) {
+        links["compilers/" + name] = launcher;
+      }
+    }
+  }
+  Environment redirected;  // To what follows the folder's path.
+  for (const char* name : {"CC", "CXX"}) {
+    const std::string value = variable(caller.environment, name).value_or("");
+    const std::string first = value.substr(0, value.find(' '));
+    const std::string link = name_of(first);
+    if (first.starts_with('/') && is_compiler_name(link) && file_stamp(first) &&
+        links.try_emplace("real/" + link, first).first->second == first) {
+      links["named/" + link] = launcher;
+      redirected[name] = "/named/" + link + value.substr(first.size());
+    }
+  }
+  if (const std::string nvcc = real_path(nvcc_to_front(caller)); nvcc.ends_with("/bin/nvcc")) {
+    add_toolkit_links(links, nvcc, launcher);
+    redirected["CUDA_HOME"] = "";
+  }
+  Environment environment = caller.environment;
+  environment[client::k_run_variable] = unique_token();
+  const std::string folder = links.empty() ? "" : folder_of_links(caller, links);
+  if (folder.empty()) {
+    return environment;
+  }
+  for (const auto& [name, rest] : redirected) {
+    if (const auto earlier = variable(environment, name)) {
+      environment[std::string(client::k_earlier_prefix) + name] = *earlier;
+    }
+    environment[name] = folder + rest;
+  }
+  environment["PATH"] = folder + "/compilers:" + search;
+  // In front of the launcher, these would take it for the compiler, and miss what it mends.
+  environment["CCACHE_DISABLE"] = environment["TORCH_NO_COMPILER_WRAPPER"] = "1";
+  return environment;
+}
+
+}  // namespace opkiln::daemon

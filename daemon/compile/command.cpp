@@ -1,0 +1,57 @@
+// A build's own command line. Only its output and its depfile go elsewhere.
+#include <filesystem>
+
+#include "client/protocol/launchers.hpp"
+#include "client/protocol/limits.hpp"
+#include "daemon/compile/tools.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+Command as_given(const ToolRun& run, const Words& more) {
+  Command command{.arguments = run.unit.flags + more + Words{"-o", run.output},
+                  .environment = run.session.caller.environment,
+                  .directory = run.unit.directory};
+  command.environment[client::k_inside_variable] = "1";
+  command.environment["TMPDIR"] = run.scratch.path();  // So that a killed compiler leaves nothing.
+  return command;
+}
+
+// Compilers name such a file after their output.
+bool has_written_more(const ToolRun& run) {
+  const auto is_named_after_output = [&](const std::filesystem::directory_entry& entry) {
+    return entry.path() != run.output && entry.path().string().starts_with(run.output);
+  };
+  return std::ranges::any_of(std::filesystem::directory_iterator(run.scratch.path()),
+                             is_named_after_output);
+}
+
+}  // namespace
+
+ToolResult run_command(const ToolRun& run) {
+  const std::string depfile = run.scratch / "opkiln_compiler.d";
+  Command command = as_given(run, Words{"-MD", "-MF", depfile} + assembler_listing_flags(run));
+  command.printed = run.scratch / "opkiln_printed";
+  const Outcome outcome = run.session.run(command);
+  Transcript said{outcome.status, client::read_output(command.printed), outcome.output};
+  if (said.status != 0) {
+    throw CommandFailure(said);
+  }
+  if (has_written_more(run)) {
+    fail("{} writes more files than its object.", run.unit.name);
+  }
+  const Words spelled = depfile_words(client::read_output(depfile));
+  said.headers = join(spelled, "\n");
+  ToolResult result{.signatures = pack(said)};
+  for (size_t index = 1; index < spelled.size(); ++index) {
+    result.readings.files.push_back(absolute(spelled[index], command.directory));
+  }
+  add_assemblers_readings(run, command.directory, result.readings);
+  return result;
+}
+
+void preprocess_command(const ToolRun& run) {
+  check_tool(run, run.session.run(as_given(run, {"-E", "-P", "-w"})));
+}
+
+}  // namespace opkiln::daemon

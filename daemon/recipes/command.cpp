@@ -1,0 +1,177 @@
+#include "daemon/recipes/command.hpp"
+
+#include <fcntl.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/file.hpp"
+#include "client/protocol/launchers.hpp"
+#include "daemon/build/miss.hpp"
+#include "daemon/recipes/command_object.hpp"
+#include "daemon/toolchain/cuda/arch.hpp"
+#include "daemon/toolchain/cuda/discovery.hpp"
+#include "daemon/toolchain/cuda/nvcc_host.hpp"
+#include "daemon/toolchain/mends.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+class LaunchedCommand {
+ public:
+  LaunchedCommand(Builder& builder, Session session, const client::CompileSpec& spec)
+      : m_builder(builder),
+        m_session(std::move(session)),
+        m_spec(spec),
+        m_compiler(spec.command.at(0)),
+        m_arguments(spec.command.begin() + 1, spec.command.end()) {
+    Environment& environment = m_session.caller.environment;
+    m_journal = variable(environment, client::k_journal_variable).value_or("");
+    // A job that ran before there was a launcher must still run.
+    m_session.settings.no_compile &=
+        !m_journal.empty() || !environment.contains(client::k_run_variable);
+    m_session.settings.compile_timeout = std::chrono::days(1000);  // The bare compiler has none.
+    if (!m_session.settings.verbose) {
+      // Builds read a compiler's stderr, and some take any word there for a fault.
+      m_session.access.warn = [journal = m_journal](const std::string& text) {
+        write_event(journal, {{"notice", text}});
+      };
+    }
+    // No object depends on these, though fingerprints do.
+    environment.erase("LIBRARY_PATH");
+    environment.erase("LD_RUN_PATH");
+  }
+
+  client::CompileReply answer() {
+    client::CompileReply reply;
+    try {
+      if (dialect_of(m_compiler) == Dialect::nvcc) {
+        mend_for_nvcc();
+      }
+      mend_standard();
+      reply = compile();
+    } catch (const Miss& miss) {
+      reply = {.status = 1, .messages = fmt::format("opkiln: error: {}\n", miss.what())};
+    } catch (const Error& error) {
+      if (std::ranges::count(m_arguments, "-c") > 0) {
+        m_session.access.warn(fmt::format("a compile is not cached: {}", error.what()));
+      }
+      reply = {.run_instead = Words{m_compiler} + m_arguments,
+               .has_nvcc_flags = m_nvcc.has_value()};
+    }
+    say_once(m_raised_standard);
+    reply.messages.insert(0, m_notices);
+    return reply;
+  }
+
+ private:
+  // One line of JSON for `opkiln install`, which may have ended meanwhile.
+  static void write_event(const std::string& journal, const nlohmann::json& event) {
+    if (const Descriptor file(open(journal.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC)); file) {
+      const std::string line =
+          event.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
+      std::ignore = write(file.get(), line.data(), line.size());
+    }
+  }
+
+  void say_once(const std::string& notice) {
+    static BoundedCache<std::string, bool> said(4096);
+    static std::mutex mutex;
+    const std::lock_guard lock(mutex);
+    if (!notice.empty() && !said.find(m_spec.run + notice)) {
+      said.put(m_spec.run + notice, true);
+      m_notices += fmt::format("opkiln: {}\n", notice);
+      write_event(m_journal, {{"notice", notice}});
+    }
+  }
+
+  void mend_for_nvcc() {
+    client::Caller& caller = m_session.caller;
+    const CudaFind find = survey_cuda(caller, {.nvcc = m_compiler}, CudaCompiler::nvcc).at(0);
+    if (!find.problem.empty()) {
+      fail("{}", find.problem);
+    }
+    m_nvcc = find.toolchain;
+    m_compiler = m_nvcc->path;
+    m_arguments = with_nvcc_flags(caller.environment, m_arguments);
+    caller.environment = without_nvcc_flags(caller.environment);
+    say_once(drop_refused_targets(m_arguments, *m_nvcc));
+    if (const auto gpus = variable(caller.environment, client::k_gpus_variable)) {
+      say_once(keep_targets_for(m_arguments, parse_arch_list(*gpus)));
+    }
+    mend_host_compiler();
+  }
+
+  // By itself nvcc takes the gcc on PATH, however new that is.
+  void mend_host_compiler() {
+    client::Caller& caller = m_session.caller;
+    caller.environment.erase("CXX");
+    caller.environment.erase("CUDAHOSTCXX");
+    const bool is_named = !value_of(parse_flags(m_arguments, Dialect::nvcc), "-ccbin").empty() ||
+                          variable(caller.environment, "NVCC_CCBIN");
+    const std::string chosen = choose_host_compiler(*m_nvcc, caller, m_arguments);
+    if (!is_named && chosen != caller.program("g++")) {
+      append(m_arguments, {"-ccbin", chosen});
+      say_once(
+          fmt::format("{} has no use for the gcc on PATH, so it gets {}", m_nvcc->label(), chosen));
+    }
+  }
+
+  void mend_standard() {
+    const Dialect dialect = dialect_of(m_compiler);
+    const std::string& directory = m_session.caller.directory;
+    Roots roots;
+    bool is_c = false;
+    for (const Flag& flag : parse_with_response_files(m_arguments, dialect, directory)) {
+      is_c |= flag.effect == Effect::operand && flag.name.ends_with(".c");
+      if (flag.effect == Effect::include_dir) {
+        roots.push_back({absolute(*flag.value, directory)});
+      }
+    }
+    m_with_own_standard = m_arguments;
+    m_raised_standard = is_c ? "" : raise_standard(m_arguments, dialect, roots);
+  }
+
+  client::CompileReply compile() {
+    const auto read = [&](const Words& arguments) {
+      return read_command_line(Words{m_compiler} + arguments, m_session.caller);
+    };
+    const auto obtain = [&](const CommandLine& line) {
+      return obtain_command_object(m_builder, m_session, m_compiler, line, m_nvcc);
+    };
+    const CommandLine line = read(m_arguments);
+    write_event(m_journal, {{"started", line.source}, {"in", m_session.caller.directory}});
+    bool is_hit = false;
+    const std::shared_ptr<void> however_it_ends(
+        nullptr, [&](void*) { write_event(m_journal, {{"done", line.source}, {"hit", is_hit}}); });
+    CommandResult result = obtain(line);
+    // A file that reads none of the headers that insist may need the standard that it was given.
+    if (result.reply.status != 0 && !m_raised_standard.empty()) {
+      if (CommandResult unmended = obtain(read(m_with_own_standard)); unmended.reply.status == 0) {
+        result = std::move(unmended);
+        m_raised_standard.clear();
+      }
+    }
+    is_hit = !result.compiled;
+    return std::move(result.reply);
+  }
+
+  Builder& m_builder;
+  Session m_session;
+  const client::CompileSpec& m_spec;
+  std::string m_compiler;
+  Words m_arguments;
+  Words m_with_own_standard;
+  std::string m_raised_standard;
+  std::optional<CudaInstall> m_nvcc;
+  std::string m_journal;
+  std::string m_notices;
+};
+
+}  // namespace
+
+client::CompileReply answer_command(Builder& builder, Session session,
+                                    const client::CompileSpec& spec) {
+  return LaunchedCommand(builder, std::move(session), spec).answer();
+}
+
+}  // namespace opkiln::daemon

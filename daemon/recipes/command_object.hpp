@@ -1,0 +1,20 @@
+// Finds or builds the object that one command line asks for.
+#pragma once
+
+#include "daemon/build/builder.hpp"
+#include "daemon/recipes/command_line.hpp"
+#include "daemon/toolchain/cuda/plan.hpp"
+
+namespace opkiln::daemon {
+
+struct CommandResult {
+  client::CompileReply reply;
+  bool compiled = false;
+};
+
+// A compiler that fails gives a reply like any other. Throws as Builder::obtain does.
+CommandResult obtain_command_object(Builder& builder, const Session& session,
+                                    const std::string& compiler, const CommandLine& line,
+                                    const std::optional<CudaInstall>& nvcc);
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,93 @@
+"""Flags that a package fixed for another torch or nvcc, with the real nvcc."""
+
+import pytest
+from opkiln._packages.library import Library
+from support import toolchains
+
+KERNEL = "__global__ void fill(int* x) { *x = 1; }\n"
+NEEDS_20 = "#if __cplusplus < 202002L\n#error C++20 or later is required\n#endif\n"
+
+
+def gencode(*targets):
+    pairs = [(f"compute_{name.partition('_')[2]}", name) for name in targets]
+    return [word for arch, code in pairs for word in ("-gencode", f"arch={arch},code={code}")]
+
+
+def targets_built(builder, *flags, **options):
+    builder.write("kernel.cu", KERNEL)
+    said = builder.cc(toolchains.nvcc(), "-c", "kernel.cu", *flags, **options).stderr
+    return Library(str(builder.folder / "kernel.o")).targets(), said
+
+
+def test_a_refused_target_is_dropped_and_that_is_said_once(builder):
+    flags = gencode("sm_70", "sm_80")
+    builder.write("kernel.cu", KERNEL)
+    bare = builder.run(toolchains.nvcc(), "-c", "kernel.cu", *flags, status=1)
+    assert "compute_70" in bare.stderr
+    targets, said = targets_built(builder, *flags)
+    assert (targets, said) == (
+        {"sm_80"},
+        "opkiln: leaving out sm_70, which nvcc 13.0 cannot build\n",
+    )
+    assert targets_built(builder, *flags) == ({"sm_80"}, "")
+    assert builder.counts() == (1, 1)
+    # Also where nothing is cached, and from nvcc's own variable.
+    variables = {"NVCC_APPEND_FLAGS": " ".join(flags)}
+    assert targets_built(builder, "--keep", **variables)[0] == {"sm_80"}
+    only = builder.cc(toolchains.nvcc(), "-c", "kernel.cu", *gencode("sm_70"), status=1)
+    assert only.stderr == bare.stderr
+
+
+@pytest.mark.parametrize(
+    "gpus, kept",
+    [
+        ("sm_86", {"sm_80"}),  # sm_87 is a Tegra's.
+        ("sm_89 sm_75", {"sm_75", "sm_80"}),
+        ("sm_90", {"sm_90", "sm_90a"}),
+        ("sm_120", {"compute_90"}),
+        ("sm_90 compute_90", {"sm_90", "sm_90a", "compute_90"}),
+    ],
+)
+def test_an_install_keeps_what_each_gpus_driver_would_pick(builder, gpus, kept):
+    flags = [
+        *gencode("sm_75", "sm_80", "sm_87", "sm_90a"),
+        "-gencode=arch=compute_90,code=[sm_90,compute_90]",
+    ]
+    assert targets_built(builder, *flags, _OPKILN_GPUS=gpus)[0] == kept
+
+
+def test_the_code_that_is_kept_is_the_same(builder):
+    def cubin():
+        image = builder.read("kernel.o")
+        start = image.index(b"\x7fELF", 4)
+        return image[start : start + 2048]
+
+    flags = [*gencode("sm_80", "sm_90"), "--no-compress"]
+    targets_built(builder, *flags)
+    whole = cubin()
+    assert targets_built(builder, *flags, _OPKILN_GPUS="sm_86")[0] == {"sm_80"}
+    assert cubin() == whole
+
+
+@pytest.mark.parametrize("compiler, source", [("g++", "a.cpp"), ("nvcc", "a.cu")])
+def test_the_standard_is_raised_for_torchs_headers(builder, compiler, source):
+    builder.write("site/torch/include/ATen/ATen.h", NEEDS_20)
+    builder.write(source, "#include <ATen/ATen.h>\n")
+    program = toolchains.nvcc() if compiler == "nvcc" else compiler
+    command = [program, "-Isite/torch/include", "-std=c++17", "-c", source]
+    assert "C++20 or later" in builder.run(*command, status=1).stderr
+    assert "-std=c++20 takes the place of -std=c++17" in builder.cc(*command).stderr
+    builder.write(source, "int concept;\n")  # Which only C++17 accepts.
+    assert builder.cc(*command).stderr == ""
+
+
+def test_nvcc_gets_a_host_compiler_that_it_accepts(builder):
+    for name in ("gcc", "g++"):
+        builder.script(f"new/{name}", f'exec /usr/bin/{name} -U__GNUC__ -D__GNUC__=99 -w "$@"')
+    path = f"{builder.folder}/new:/usr/bin:/bin"
+    builder.write("kernel.cu", KERNEL)
+    bare = builder.run(toolchains.nvcc(), "-c", "kernel.cu", status=1, PATH=path)
+    assert "unsupported GNU version" in bare.stderr
+    targets, said = targets_built(builder, *gencode("sm_80"), PATH=path)
+    assert targets == {"sm_80"}
+    assert "so it gets /usr/bin/" in said
