@@ -65,3 +65,43 @@ def test_torchs_headers_under_nvcc(node):
         CUDA_HOME=toolchains.nvcc().parents[1],
         TORCH_CUDA_ARCH_LIST="9.0",
     )
+
+
+def old_toolkit(node):
+    """It answers as CUDA 12's nvcc does, and fails if it is ever asked to compile."""
+    script = """\
+        #!/bin/sh
+        case $1 in
+          --version) echo "Cuda compilation tools, release 12.4, V12.4.1" ;;
+          --list-gpu-arch) echo compute_80 ;;
+          *) exit 1 ;;
+        esac
+        """
+    node.write("old/bin/nvcc", script).chmod(0o755)
+    node.write("old/include/cuda_runtime.h", "#error the wrong toolkit's header\n")
+    return node.folder / "old"
+
+
+def test_an_nvcc_of_torchs_major_version_is_taken_whatever_cuda_home_says(node):
+    project = fill(Project(node))
+    project.write("torch/version.py", "__version__ = '2.9.0'\ncuda: Optional[str] = '13.0'\n")
+    elsewhere = {"CUDA_PATH": toolchains.nvcc().parents[1]}
+    wrong = {**options(AMPERE), "cuda_home": old_toolkit(node)}
+    assert project.answer("kernel.cu", **wrong, env=elsewhere) == 41
+
+
+def test_another_major_version_is_used_with_a_warning(node):
+    project = fill(Project(node))
+    project.write("torch/version.py", "__version__ = '9.0.0'\ncuda: Optional[str] = '19.0'\n")
+    said = node.run(*project.command("kernel.cu", **options(AMPERE))).stderr
+    assert "torch is for CUDA 19.0" in said and "opkiln toolkit install" in said
+
+
+def test_a_refused_target_and_an_old_standard_are_mended(node):
+    project = fill(Project(node))
+    project.write("torch/include/ATen/ATen.h", "#if __cplusplus < 202002L\n#error old\n#endif\n")
+    project.write("value.h", "#include <ATen/ATen.h>\n#define VALUE 1\n")
+    megatrons = options("-std=c++17", "-gencode", "arch=compute_70,code=sm_70", AMPERE)
+    result = node.run(*project.command("kernel.cu", **megatrons))
+    assert result.stdout == "41\n"
+    assert result.stderr.count("leaving out sm_70") == result.stderr.count("needs C++20") == 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import shutil
 import sys
@@ -19,7 +18,8 @@ _NO_GUARDS = {"PIP_REQUIRE_VIRTUALENV": "0", "PIP_CONSTRAINT": "", "UV_CONSTRAIN
 
 def installer() -> list[str]:
     """`pip install` for this Python, or uv's where it has no pip."""
-    if importlib.util.find_spec("pip"):
+    # A search for the module would make setuptools take this process for pip, and break a build.
+    if any(True for _ in metadata.distributions(name="pip")):
         return [sys.executable, "-m", "pip", "install"]
     # `uv run` sets UV.
     places = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])

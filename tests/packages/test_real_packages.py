@@ -1,0 +1,101 @@
+"""Packages from PyPI as they were released, on a machine with no toolkit or with a wrong one."""
+
+import re
+import shutil
+import tarfile
+
+import pytest
+from opkiln._packages.library import Library
+from support import toolchains
+from support.installs import sdist
+
+# Their device code is never run here, and ptxas would take hours over it.
+QUICKLY = {"NVCC_APPEND_FLAGS": "--Ofast-compile=max"}
+
+
+def wrong_toolkit():
+    home = toolchains.nvcc().parents[1]
+    return {"CUDA_HOME": home, "PATH": f"{home}/bin:/usr/bin:/bin"}
+
+
+def cuda_headers_read(user):
+    """By the builds whose folders pip has kept. They are then removed."""
+    logs = list(user.folder.glob("tmp/pip-install-*/**/.ninja_deps"))
+    paths = [path for log in logs for path in re.findall(rb"/[ -~]+?\.h", log.read_bytes())]
+    names = (b"/cuda_runtime_api.h", b"/host_config.h", b"/cuda_fp16.h")
+    found = {(user.folder / path.decode()).resolve() for path in paths if path.endswith(names)}
+    for folder in user.folder.glob("tmp/pip-*"):
+        shutil.rmtree(folder)
+    return found
+
+
+def install_twice(user, name, version, **variables):
+    """With the system's toolkit hidden, and again, with nothing to compile, behind a wrong one."""
+    user.offer(sdist(name, version))
+    command = ["install", "--no-deps", "--force-reinstall", "--no-clean", name]
+    for surroundings in ({"hidden": True}, {**wrong_toolkit(), "OPKILN_NO_COMPILE": "1"}):
+        said = user.own(*command, **surroundings, **variables).stderr
+        headers = cuda_headers_read(user)
+        assert headers and all(user.toolkits in header.parents for header in headers), headers
+        assert ".so loads" in said and "not cached" not in said, said
+    assert re.search(r"(\d+) of \1 files done, \1 from the cache", said), said
+
+
+def targets_of(user, pattern):
+    (library,) = user.site.glob(pattern)
+    return Library(str(library)).targets()
+
+
+def test_torchsort(user):
+    install_twice(user, "torchsort", "0.1.9", **QUICKLY)
+    assert targets_of(user, "torchsort/isotonic_cuda*.so") == {"sm_86"}
+    code = "import torchsort; x = torch.tensor([[8.0, 0, 5]]).double()\n"
+    code += "print(torchsort.soft_sort(x, regularization_strength=1e-3).round(decimals=6).tolist())"
+    assert user.evaluate(code) == "[[0.0, 5.0, 8.0]]"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_flash_attns_binding_and_two_of_its_kernel_files(user):
+    """The other seventy would take hours, so the library lacks their kernels and nothing else."""
+    with tarfile.open(sdist("flash-attn", "2.8.3.post2")) as archive:
+        archive.extractall(user.folder / "flash")
+    (setup,) = user.folder.glob("flash/*/setup.py")
+    kept = r"(?!flash_fwd_hdim32_fp16_sm80|flash_bwd_hdim32_bf16_sm80)"
+    setup.write_text(re.sub(rf' *"csrc/flash_attn/src/{kept}\w+\.cu",\n', "", setup.read_text()))
+    options = {**wrong_toolkit(), **QUICKLY, "status": 1}
+    said = user.own("install", "--no-deps", setup.parent, **options).stderr
+    assert "3 of 3 files done" in said and "needs C++20" in said, said
+    assert "building only sm_80 of" in said
+    assert re.search(r"does not load:\n.*undefined symbol: \w*run_mha_", said), said
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_torch_scatter(user):
+    install_twice(user, "torch-scatter", "2.1.2", **QUICKLY)
+    assert targets_of(user, "torch_scatter/_scatter_cuda*.so") == {"sm_86"}
+    user.evaluate("""if True:
+        import torch_scatter
+        x, index = torch.randn(1000), torch.randint(10, (1000,))
+        groups = [x.double()[index == group] for group in range(10)]
+        sums = torch_scatter.segment_coo(x[index.argsort()], index.sort()[0]).double()
+        torch.testing.assert_close(sums, torch.stack([g.sum() for g in groups]), atol=1e-4, rtol=0)
+        maxima = torch_scatter.scatter_max(x, index)[0].double()
+        assert maxima.tolist() == [g.max().item() for g in groups]
+    """)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(7200)
+@pytest.mark.parametrize(
+    "name, version, library, target",
+    [
+        ("mamba-ssm", "2.3.2.post1", "selective_scan_cuda*.so", "sm_80"),
+        ("gsplat", "1.5.3", "gsplat/csrc*.so", "sm_86"),
+        ("causal-conv1d", "1.7.0", "causal_conv1d_cuda*.so", "sm_80"),
+    ],
+)
+def test_a_whole_package(user, name, version, library, target):
+    install_twice(user, name, version, **QUICKLY)
+    assert targets_of(user, library) == {target}
