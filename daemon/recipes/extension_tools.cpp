@@ -138,7 +138,10 @@ cache::Digest link_fingerprint(const ExtensionPlan& plan, const ExtensionTools& 
 
 ExtensionTools find_extension_tools(const Session& session, ExtensionPlan& plan) {
   Words cxx_flags = plan.cxx.flags;
-  ExtensionTools tools{.notices = {raise_standard(cxx_flags, Dialect::gnu, plan.roots)}};
+  ExtensionTools tools;
+  if (!std::ranges::all_of(plan.sets, is_cuda)) {
+    tools.notices.push_back(raise_standard(cxx_flags, Dialect::gnu, plan.roots));
+  }
   tools.cxx = find_cxx(session, plan, cxx_flags);
   Roots shared{{plan.spec.python_include, Root::system}};
   std::optional<CudaInstall> nvcc;

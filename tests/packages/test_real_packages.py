@@ -30,11 +30,11 @@ def cuda_headers_read(user):
 
 
 def install_twice(user, name, version, **variables):
-    """With the system's toolkit hidden, and again, with nothing to compile, behind a wrong one."""
+    """The system's toolkit is hidden. The second time there is a wrong one, and no compiling."""
     user.offer(sdist(name, version))
     command = ["install", "--no-deps", "--force-reinstall", "--no-clean", name]
-    for surroundings in ({"hidden": True}, {**wrong_toolkit(), "OPKILN_NO_COMPILE": "1"}):
-        said = user.own(*command, **surroundings, **variables).stderr
+    for surroundings in ({}, {**wrong_toolkit(), "OPKILN_NO_COMPILE": "1"}):
+        said = user.own(*command, hidden=True, **surroundings, **variables).stderr
         headers = cuda_headers_read(user)
         assert headers and all(user.toolkits in header.parents for header in headers), headers
         assert ".so loads" in said and "not cached" not in said, said
