@@ -60,7 +60,7 @@ void CallContext::open(Device used) {
   device = used;
   stream = nullptr;
   gpu = {};
-  threads = thread_count();
+  threads = thread_count(m_framework.requester);
   if (used.is_cuda()) {
     m_gpu = &gpu_device(used.index);
     m_scope.emplace(*m_gpu);

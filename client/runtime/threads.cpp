@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "base/process_facts.hpp"
+#include "base/text.hpp"
 #include "client/runtime/lazy.hpp"
 #include "client/runtime/openmp.hpp"
 #include "client/runtime/pool.hpp"
@@ -15,9 +16,10 @@ namespace {
 
 constexpr int k_most_pool_threads = 1024;
 
-int default_thread_count() {
-  const char* setting = std::getenv("OMP_NUM_THREADS");
-  if (const int asked = setting != nullptr ? std::atoi(setting) : 0; asked > 0) {
+int default_thread_count(const Requester& requester) {
+  // A call runs without the GIL, so getenv would race with a write to os.environ.
+  const auto setting = variable(requester.describe().environment, "OMP_NUM_THREADS");
+  if (const int asked = setting ? std::atoi(setting->c_str()) : 0; asked > 0) {
     return std::min(asked, k_most_pool_threads);
   }
   return usable_cores();
@@ -41,10 +43,11 @@ bool g_saw_fork = false;
 
 }  // namespace
 
-int thread_count() {
-  const OpenMp openmp = find_openmp();
-  return openmp.max_threads != nullptr ? std::max(openmp.max_threads(), 1)
-                                       : g_process->default_count.get(default_thread_count);
+int thread_count(const Requester& requester) {
+  if (const OpenMp openmp = find_openmp(); openmp.max_threads != nullptr) {
+    return std::max(openmp.max_threads(), 1);
+  }
+  return g_process->default_count.get([&] { return default_thread_count(requester); });
 }
 
 void run_on_threads(int threads, const ThreadWork& work) {

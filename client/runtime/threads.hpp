@@ -3,12 +3,14 @@
 
 #include <functional>
 
+#include "client/protocol/requests.hpp"
+
 namespace opkiln::client {
 
 using ThreadWork = std::function<void(int thread)>;
 
 // How many threads the calling thread should use now.
-int thread_count();
+int thread_count(const Requester& requester);
 
 // Calls `work` on this thread and on up to `threads` - 1 others, each with its own number below
 // `threads`, and waits for them. Any one call must be able to do all the work, and none may throw.

@@ -67,6 +67,18 @@ def test_own_pool_keeps_to_the_affinity_mask(script):
     script(f"os.sched_setaffinity(0, [{core}]); assert load().threads() == 1", threads=None)
 
 
+def test_own_pool_follows_the_environment_of_the_first_call_in_a_process(script):
+    script("""
+        def threads_with(setting):
+            os.environ["OMP_NUM_THREADS"] = setting
+            return op.threads()
+
+        op = load()
+        assert (threads_with("5"), threads_with("6")) == (5, 5)
+        in_child(lambda: threads_with("7") == 7)
+    """)
+
+
 @pytest.mark.parametrize("runtime", ["libgomp.so.1", "libomp.so.5", "renamed"])
 def test_uses_an_openmp_runtime_that_is_loaded_later(script, renamed_libgomp, runtime):
     script(f"""
