@@ -11,6 +11,12 @@
 
 namespace opkiln::client {
 
+// Of the structs in op.h, only Context may grow, since only it carries its size. It grows at its
+// end, by multiples of 8 bytes, so that an op can tell from `size` whether a member is there.
+// Gpu lies in its middle, so a new fact about the GPU becomes a member of Context. LaunchShape
+// arrives without a size, so a new launch option needs a new function there.
+//
+// Any edit of op.h, even of a comment, makes every stored op that includes it a miss.
 class CallContext : public Context {
  public:
   CallContext(const Op& op, const Function& function, const Framework& framework)

@@ -77,6 +77,7 @@ TORCH = {
 C_FUNCTIONS = "call function_name last_error launch load release version"
 
 # A program or an op that was built against an earlier header has these numbers in it.
+# client/runtime/call_context.hpp says how op.h can grow without changing them.
 LAYOUT = """
     #include <opkiln/opkiln.hpp>
     using namespace opkiln;
@@ -84,10 +85,15 @@ LAYOUT = """
     static_assert(OPKILN_ABI_VERSION == 1);
     static_assert(sizeof(Tensor) == 48 && sizeof(opkiln_tensor) == 48 && sizeof(TensorList) == 16);
     AT(Tensor, device, 8); AT(Tensor, ndim, 16); AT(Tensor, dtype, 20); AT(Tensor, shape, 24);
-    AT(Tensor, strides, 32); AT(opkiln_tensor, dtype, 20); AT(opkiln_tensor, strides, 32);
+    AT(Tensor, strides, 32); AT(Tensor, byte_offset, 40); AT(TensorList, size, 8);
+    AT(DType, bits, 1); AT(DType, lanes, 2); AT(Device, index, 4); AT(Dim3, y, 4); AT(Dim3, z, 8);
+    static_assert(sizeof(LaunchShape) == 28 && sizeof(Gpu) == 16 && sizeof(Context) >= 80);
+    static_assert(sizeof(half) == 2 && sizeof(bfloat16) == 2);
+    AT(opkiln_tensor, dtype, 20); AT(opkiln_tensor, strides, 32);
     AT(LaunchShape, block, 12); AT(LaunchShape, shared_bytes, 24);
     AT(opkiln_launch_shape, block, 12); AT(opkiln_launch_shape, shared_bytes, 24);
     AT(Gpu, multiprocessors, 4); AT(Gpu, max_shared_bytes, 8);
+    AT(Gpu, max_threads_per_multiprocessor, 12); AT(Context, size, 0);
     AT(Context, device, 8); AT(Context, stream, 16); AT(Context, gpu, 24); AT(Context, threads, 40);
     AT(Context, parallel_for_fn, 48); AT(Context, launch_fn, 56); AT(Context, workspace_fn, 64);
     AT(Context, fail_fn, 72);
@@ -131,6 +137,16 @@ def test_the_torch_layer():
 def test_a_built_in(name):
     op = opkiln.load_op(name)
     assert {function: spelled(op[function]) for function in dir(op)} == BUILT_INS[name]
+
+
+def test_a_context_tells_an_op_how_large_it_is():
+    source = """
+        #include <opkiln/op.h>
+        extern "C" long given(const opkiln::Context& context) { return context.size; }
+        extern "C" long declared() { return sizeof(opkiln::Context); }
+    """
+    op = opkiln.load_op("context_size.cpp", source=source)
+    assert op.given() == op.declared()
 
 
 def test_the_c_library_and_the_headers():
