@@ -75,7 +75,8 @@ def main():
         compare_offload(f"Adam offload step, {threads} thread(s)", arrays)
     torch.set_num_threads(1)
     arrays = [array.bfloat16() for array in arrays]
-    compare("Adam bf16, 1 thread", arrays, {"DeepSpeed": 1.3, "torch fused": 2})
+    targets = {"memory floor": 0.85, "DeepSpeed": 1.3, "torch fused": 2}
+    compare("Adam bf16, 1 thread", arrays, targets)
 
 
 main()

@@ -141,3 +141,24 @@ def test_a_checkpoint_that_names_master_weights_as_off_loads():
         ours.load_state_dict(checkpoint)
         state = train(ours, [2]).state[params[0]]
         assert state["step"] == 2 and ("master_param" in state) == masters
+
+
+@every_class
+def test_a_grad_scaler_serves_float16_parameters_without_fused(place, name, options):
+    params = make_params(place, torch.float16)
+    ours = make(opkiln.torch, name, options, params, master_weights=True)
+    scaler = torch.amp.GradScaler(place, init_scale=256)
+    for seed in (0, 2, 4):
+        set_grads(ours, seed, scaler.scale(torch.ones((), device=place)).item())
+        scaler.step(ours)
+        scaler.update()
+    for param, other in zip(params, params_of(reference(name, options, [0, 2, 4]))):
+        assert_close(values(ours.state[param]["master_param"]), values(other), "float32", scale=5)
+
+
+@like_torch
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_rate_may_be_a_16_bit_tensor(place, name, options, dtype):
+    rate = torch.tensor(0.125, dtype=dtype, device=place)
+    ours = make(opkiln.torch, name, options, make_params(place), lr=rate)
+    assert_alike(train(ours, range(3)), reference(name, {**options, "lr": 0.125}, range(3)))

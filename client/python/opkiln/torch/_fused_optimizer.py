@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any, Callable, Iterable, Tuple, Union
 
 import torch
@@ -65,7 +66,6 @@ class FusedOptimizer(torch.optim.Optimizer):
     _counts_steps = False
     _starts_apart = False
     _norm_argument, _limit_argument = "_grad_norm", "_max_grad_norm"
-    _step_supports_amp_scaling = False
     _plan: Plan | None = None
     # Our options, for groups that do not name their own. They stay out of `defaults`, and so out of
     # checkpoints: torch.distributed.checkpoint refuses one that lacks any key of the groups.
@@ -88,9 +88,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._own_defaults = own
         # torch.compile replays writes to a dict, but drops those to an optimizer's attributes.
         self._measured: dict[str, Tensor] = {}
-        # GradScaler then leaves unscaling and skipping to step(), which needs no synchronisation.
-        # Before torch 2 it did so through another protocol.
-        self._step_supports_amp_scaling = bool(fused) and not torch.__version__.startswith("1.")
+
+    @functools.cached_property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Has GradScaler leave unscaling and skipping to step(), which need not synchronise."""
+        if torch.__version__.startswith("1."):
+            return False  # Its scaler has another protocol.
+        # The scaler refuses to unscale float16 gradients itself.
+        dtypes = {param.dtype for group in self.param_groups for param in group["params"]}
+        return bool(self._own_defaults.get("fused")) or torch.float16 in dtypes
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -273,6 +279,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             written["unscaled_to"] = read["g"]
         lr = options["lr"]
         if isinstance(lr, Tensor):
+            lr = lr.float() if lr.dtype in NARROW else lr
             read["lr_tensor"] = lr.to(kind.device) if lr.is_cuda else lr
         else:
             numbers["lr"] = lr
@@ -307,10 +314,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                             self.state[param][key] = _dense(wide)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {
-            name: getattr(self, name) for name in ("_own_defaults", "_step_supports_amp_scaling")
-        }
-        return {**super().__getstate__(), **own}
+        return {**super().__getstate__(), "_own_defaults": self._own_defaults}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         torch.optim.Optimizer.__setstate__(self, state)

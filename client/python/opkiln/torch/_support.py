@@ -23,15 +23,3 @@ is_capturing = getattr(torch.cuda, "is_current_stream_capturing", _never)
 is_zero_tensor = getattr(torch.Tensor, "_is_zerotensor", _never)
 has_dispatch_mode = getattr(torch._C, "_len_torch_dispatch_stack", _never)
 HAS_CUSTOM_OPS = hasattr(getattr(torch, "library", None), "custom_op")
-_has_storage = getattr(torch._C, "_has_storage", lambda _: True)
-_PROXY_MODE = getattr(getattr(torch._C, "_TorchDispatchModeKey", None), "PROXY", None)
-
-
-def is_fx_tracing() -> bool:
-    """make_fx runs real tensors, but records only what goes through torch's dispatcher."""
-    return _PROXY_MODE is not None and torch._C._get_dispatch_mode(_PROXY_MODE) is not None
-
-
-def has_plain_storage(tensor: torch.Tensor) -> bool:
-    """False for subclasses, batched tensors and zeros that take no memory."""
-    return type(tensor) is torch.Tensor and _has_storage(tensor) and not is_zero_tensor(tensor)
