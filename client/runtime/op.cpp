@@ -46,10 +46,13 @@ auto passing_of(const Param& param) {
 }  // namespace
 
 Op::Op(const OpSpec& spec, const Requester& requester) : m_loaded(request_op(spec, {}, requester)) {
-  // The store's file may have been evicted by now.
-  if (!m_loaded.library.digest.empty() && !(m_library = map_library(name(), m_loaded.library))) {
-    m_loaded = request_op(spec, {.in_memory = true}, requester);
+  if (!m_loaded.library.digest.empty()) {
     m_library = map_library(name(), m_loaded.library);
+    // The store's file may have been evicted by now.
+    if (m_library == nullptr) {
+      m_loaded = request_op(spec, {.in_memory = true}, requester);
+      m_library = map_library(name(), m_loaded.library);
+    }
   }
   m_loaded.library = {};
   m_thunks = std::vector<Lazy<Thunk>>(functions().size());

@@ -1,8 +1,8 @@
 // Walks a row in vectors of floats or doubles, with one loop body for whole vectors and the tail.
 #pragma once
 
-#include "simd.h"
 #include "arguments.h"
+#include "simd.h"
 
 // Vectors wider than a register pass only between functions that are inlined.
 #pragma clang diagnostic ignored "-Wpsabi"

@@ -89,14 +89,16 @@ class FusedOptimizer(torch.optim.Optimizer):
         # torch.compile replays writes to a dict, but drops those to an optimizer's attributes.
         self._measured: dict[str, Tensor] = {}
 
-    @functools.cached_property
-    def _step_supports_amp_scaling(self) -> bool:
-        """Has GradScaler leave unscaling and skipping to step(), which need not synchronise."""
+    def _unscales_itself(self) -> bool:
+        """GradScaler then leaves unscaling and skipping to step(), which need not synchronise."""
         if torch.__version__.startswith("1."):
             return False  # Its scaler has another protocol.
         # The scaler refuses to unscale float16 gradients itself.
         dtypes = {param.dtype for group in self.param_groups for param in group["params"]}
         return bool(self._own_defaults.get("fused")) or torch.float16 in dtypes
+
+    # Decided when first asked, as the model may be cast after this is made. Users may assign it.
+    _step_supports_amp_scaling: Any = functools.cached_property(_unscales_itself)
 
     @property
     def grad_norm(self) -> Tensor | None:
