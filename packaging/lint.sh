@@ -19,10 +19,12 @@ tidy_units() {
 }
 
 files=("$@")
+python_headers=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 tracked 'c|cpp|hpp|h|cu|cuh' | xargs -r clang-format-19 --dry-run --Werror
 tracked 'py|pyi' | xargs -r .venv/bin/ruff format --check --quiet
 tracked 'py|pyi' | xargs -r .venv/bin/ruff check --quiet
 [[ -z $(tracked 'py|pyi' | grep '^client/') ]] || .venv/bin/mypy --no-error-summary
 tracked cpp | tidy_units | xargs -r -L 1 -P "${MAX_JOBS:-$(nproc)}" clang-tidy-19 -p build --quiet \
-  --extra-arg="-I$PWD/kernels/"{common,norms,optimizers} --extra-arg=-Wno-shadow 2>&1 |
+  --extra-arg="-I$PWD/kernels/"{common,norms,optimizers} --extra-arg="-isystem$python_headers" \
+  --extra-arg=-Wno-shadow 2>&1 |
   { grep -v ' generated\.$' || true; }

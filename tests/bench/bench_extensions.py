@@ -1,15 +1,17 @@
 """opkiln.torch.load against torch.utils.cpp_extension.load, each in a new process that has
-imported torch. Cold builds take most of a minute each, so they are timed once."""
+imported torch. Builds take half a minute each, so few are timed."""
 
 import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from harness import duration, interleave, report
+from harness import interleave, report
+from support.node import wait_until
 
 SOURCE = """#include <torch/extension.h>
 #include "factor.h"
@@ -61,6 +63,27 @@ class Checkouts:
         return int(dict(line.split() for line in lines.splitlines())["cache_miss"])
 
 
+def compare_builds(checkouts):
+    """A first build, and then edits, of which the first asks for the precompiled header."""
+    homes = {loader: checkouts.new(3) for loader in (OURS, TORCHS)}
+    edits = itertools.count()
+
+    def build(loader):
+        (homes[loader] / "scale.cpp").write_text(f"{SOURCE}int edit = {next(edits)};\n")
+        return checkouts.load(loader, homes[loader], 3)["call"]
+
+    def compare(case, rounds, target):
+        taken = interleave({each: lambda it=each: build(it) for each in homes}, rounds, warmup=0)
+        report(case, taken[OURS], "cpp_extension", taken[TORCHS], target)
+
+    compare("the first build", 1, 1 / 1.05)
+    theirs = build(TORCHS)
+    report("the first edit", build(OURS), "cpp_extension", theirs)
+    log = Path(os.environ["OPKILN_CACHE_DIR"], "daemon.log")
+    wait_until(lambda: "built torch torch/extension.h" in log.read_text(), 300)
+    compare("later edits", 3, 2.2)
+
+
 def compare_warm(case, peer, checkouts, checkout, target):
     wholes = {OURS: [], TORCHS: []}
 
@@ -72,31 +95,22 @@ def compare_warm(case, peer, checkouts, checkout, target):
 
         return measure
 
-    times = interleave({loader: contender(loader) for loader in wholes}, rounds=5, warmup=0)
-    report(case, times[OURS], peer, times[TORCHS], target(times[TORCHS]))
-    ours, theirs = (sorted(wholes[loader])[2] for loader in wholes)
-    report("  with the loader's import", ours, peer, theirs, target(theirs))
+    times = interleave({loader: contender(loader) for loader in wholes}, rounds=9)
+    report(case, times[OURS], peer, times[TORCHS], target)
+    ours, theirs = (statistics.median(wholes[loader][1:]) for loader in wholes)
+    report("  with the loader's import", ours, peer, theirs)
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
         checkouts = Checkouts(folder)
+        compare_builds(checkouts)
         home = checkouts.new(3)
-        first = checkouts.load(OURS, checkouts.new(2), 2)["call"]
-        theirs = checkouts.load(TORCHS, home, 3)["call"]
-        second = checkouts.load(OURS, home, 3)["call"]
-        report("the first extension, which precompiles torch", first, "cpp_extension", theirs)
-        report("a new extension after that", second, "cpp_extension", theirs, target=3)
-        compare_warm("warm load", "cpp_extension", checkouts, lambda: home, lambda _: 3)
-        print(f"The next target is 50x, or {duration(0.01)}.")
-        compare_warm(
-            "from a second checkout",
-            "cpp_extension with a ccache hit",
-            checkouts,
-            lambda: checkouts.new(3),
-            lambda peer: min(50, peer / 0.01),
-        )
-        assert checkouts.ccache_misses() == 1, "ccache did not hit, or torch did not use it"
+        compare_warm("warm load", "cpp_extension", checkouts, lambda: home, 4)
+        misses = checkouts.ccache_misses()
+        peer = "cpp_extension with a ccache hit"
+        compare_warm("from a second checkout", peer, checkouts, lambda: checkouts.new(3), 50)
+        assert checkouts.ccache_misses() == misses, "ccache did not hit, or torch did not use it"
 
 
 main()

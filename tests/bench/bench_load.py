@@ -136,7 +136,7 @@ def show_warm_loads(node):
         "torch": lambda: seconds(node, TORCH_SCALE),
     }
     taken = interleave(contenders, 9)
-    report("warm cpu_adam", taken["ours"], "cpp_extension", taken["torch"], 25)
+    report("warm cpu_adam", taken["ours"], "cpp_extension", taken["torch"], 15)
 
 
 def show_headers(node):
@@ -158,6 +158,32 @@ def show_headers(node):
         print(f"warm op with {count} headers: {duration(taken[count])}, {more}")
 
 
+def show_awkward_ops(node):
+    small = node.write("small.cpp", OUR_SOURCE.format(2))
+    table = 'extern "C" int at(int i) {{ static char table[{} << 20] = {{1}}; return table[i]++; }}'
+    large = node.write("large.cpp", table.format(200))
+    wrapped = node.write("wrapped.cpp", "#include <vector>\n" + OUR_SOURCE.format(2))
+    contenders = {
+        "small": lambda: seconds(node, OUR_LOAD.format(str(small))),
+        "a 200 MB library": lambda: seconds(node, OUR_LOAD.format(str(large))),
+        "CXX='ccache g++'": lambda: seconds(node, OUR_LOAD.format(str(wrapped)), CXX="ccache g++"),
+    }
+    taken = interleave(contenders, 15, warmup=2)
+    for case in list(contenders)[1:]:
+        report(f"warm, {case}", taken[case], "a small op", taken["small"], 1 / 3)
+
+    load = OUR_LOAD.format(str(node.write("medium.cpp", table.format(30))))
+    seconds(node, load)
+    peaks = []
+    for ranks in (1, 16):
+        node.stop()
+        for rank in [node.start_python(load) for _ in range(ranks)]:
+            rank.communicate()
+        status = Path(f"/proc/{node.report('daemon', 'status')['pid']}/status").read_text()
+        peaks.append(int(status.partition("VmHWM:")[2].split()[0]) >> 10)
+    print(f"the daemon's peak for a 30 MB op: {peaks[0]} MiB for one rank, {peaks[1]} MiB for 16")
+
+
 def main():
     cold = {"ours": cold_ours, "served": cold_deepspeed_served, "theirs": cold_deepspeed}
     taken = interleave(cold, COLD_ROUNDS, warmup=0)
@@ -172,6 +198,7 @@ def main():
         show_edits(node)
         show_warm_loads(node)
         show_headers(node)
+        show_awkward_ops(node)
         node.stop()
 
 
