@@ -4,13 +4,18 @@
 unset PYTHONDONTWRITEBYTECODE
 # Lets another checkout, or pip's build folder, reuse this one's objects.
 export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
+wheel_home=${XDG_CACHE_HOME:-$HOME/.cache}/opkiln-wheel
 
-install_apt() {
-  local package missing=() sudo=()
+missing_apt() {
+  local package
   for package in $(grep -hv '^#' "$@"); do
     [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
-      missing+=("$package")
+      echo "$package"
   done
+}
+
+install_apt() {
+  local missing=($(missing_apt "$@")) sudo=()
   ((${#missing[@]})) || return 0
   ((EUID == 0)) || sudo=(sudo)
   echo "Installing ${missing[*]}"
@@ -19,15 +24,31 @@ install_apt() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# Whether the build's packages are here, or can be had without asking for a password.
+has_system_toolchain() {
+  [[ -z $(missing_apt packaging/apt-build.txt) ]] && return
+  (source /etc/os-release && [[ $ID == debian && ${VERSION_ID:-13} -ge 12 ]]) &&
+    { ((EUID == 0)) || sudo -n true 2>/dev/null; }
+}
+
 # A venv that imports the package from the build tree.
 make_venv() {
-  [[ -x .venv/bin/opkiln ]] && return
-  python3 -m venv .venv
+  compgen -G '.venv/lib/python3*/site-packages/opkiln-build.pth' >/dev/null && return
+  [[ -d .venv ]] || python3 -m venv .venv
   .venv/bin/pip install -q uv
-  echo "$PWD/build/site" >"$(echo .venv/lib/python3*/site-packages)/opkiln-build.pth"
+  .venv/bin/uv pip uninstall -q --python .venv/bin/python opkiln # The demo may have left the wheel.
   printf '#!%s\nfrom opkiln.__main__ import main\n\nmain()\n' "$PWD/.venv/bin/python" \
     >.venv/bin/opkiln
   chmod +x .venv/bin/opkiln
+  echo "$PWD/build/site" >"$(echo .venv/lib/python3*/site-packages)/opkiln-build.pth"
+}
+
+# A venv with the wheel in it. Its Python is the toolchain's, since Ubuntu's may lack venv.
+make_wheel_venv() {
+  packaging/wheel.sh
+  [[ -d .venv ]] || "$wheel_home/toolchain/bin/python" -m venv .venv
+  .venv/bin/pip install -q --disable-pip-version-check numpy
+  .venv/bin/pip install -q --disable-pip-version-check --force-reinstall dist/opkiln-*.whl
 }
 
 install_pip() {

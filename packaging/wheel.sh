@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Builds dist/opkiln-*.whl, for x86-64 with glibc 2.28 or later. It needs only a python3 with venv:
-# the toolchain and libraries come from conda-forge, which builds them for such a glibc.
+# Builds dist/opkiln-*.whl, for x86-64 with glibc 2.28 or later. It needs only a python3 with pip or
+# venv: the toolchain and libraries come from conda-forge, which builds them for such a glibc.
 set -euo pipefail
 cd "$(dirname "$(realpath "$0")")/.."
 source packaging/setup.sh
 
-home=${XDG_CACHE_HOME:-$HOME/.cache}/opkiln-wheel
+home=$wheel_home
 prefix=$home/toolchain
 folder=build-wheel
 # What is linked in or bundled. Clang and LLD have LLVM's licence, and SQLite has none.
@@ -14,9 +14,14 @@ licensed=(cli11 fmt keyutils krb5 libcurl libnghttp2 libssh2 llvmdev nlohmann_js
 
 install_toolchain() {
   echo "Installing the wheel's toolchain in $home"
-  python3 -m venv "$home/installer"
-  "$home/installer/bin/pip" install -q --disable-pip-version-check py-rattler
-  "$home/installer/bin/python" packaging/conda.py $(grep -v '^#' packaging/conda-wheel.txt) "$prefix"
+  local python=python3
+  if ! python3 -m pip --version >/dev/null 2>&1; then
+    python3 -m venv "$home/python"
+    python=$home/python/bin/python
+  fi
+  "$python" -m pip install -q --disable-pip-version-check --target "$home/installer" py-rattler
+  PYTHONPATH=$home/installer "$python" packaging/conda.py \
+    $(grep -v '^#' packaging/conda-wheel.txt) "$prefix"
   "$prefix/bin/pip" install -q auditwheel scikit-build-core
 }
 
