@@ -56,11 +56,19 @@ std::int64_t file_clock_ns() {
 }
 
 std::int64_t next_file_tick() {
-  const std::int64_t start = file_clock_ns();
-  while (file_clock_ns() == start) {
+  // Newer kernels stamp some files with the precise time, which may be several ticks ahead.
+  timespec start{};
+  clock_gettime(CLOCK_REALTIME, &start);
+  while (file_clock_ns() <= nanoseconds(start)) {
     std::this_thread::sleep_for(std::chrono::microseconds(250));
   }
   return file_clock_ns();
+}
+
+bool was_only_linked(const std::string& path, std::int64_t since) {
+  struct stat info{};
+  return stat(path.c_str(), &info) == 0 && info.st_nlink > 1 && nanoseconds(info.st_mtim) < since &&
+         folder_stamp(parent_of(path)).value_or(FileStamp{.changed_ns = since}).changed_ns < since;
 }
 
 // The kernel refuses a read lease on such a file. NFS refuses it on others too. Should a writer

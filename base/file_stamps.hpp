@@ -37,6 +37,10 @@ std::int64_t next_file_tick();
 // Whether any change from `now` on is sure to give another stamp.
 bool has_settled(const FileStamp& stamp, std::int64_t now);
 
+// Whether the file's stamp can have changed since then only by a hard link elsewhere, as when uv
+// installs its package into another environment. A file put in its place would show in its folder.
+bool was_only_linked(const std::string& path, std::int64_t since);
+
 // Such a process may have mapped the file, and most of its writes then leave the stamp as it was.
 bool is_open_for_writing(const std::string& path);
 

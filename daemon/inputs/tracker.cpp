@@ -44,9 +44,11 @@ TrackedInputs InputTracker::finish(const Roots& all_roots, const Readings& readi
   }
   for (const auto& [path, stamp] : after.stamps()) {
     const auto before = m_before.stamps().find(path);
-    if (file_stamp(path) != stamp ||
-        (before != m_before.stamps().end() ? before->second != stamp
-                                           : stamp.changed_ns >= m_start_ns)) {
+    const bool has_changed =
+        before != m_before.stamps().end()
+            ? before->second != stamp
+            : stamp.changed_ns >= m_start_ns && !was_only_linked(path, m_start_ns);
+    if (has_changed || file_stamp(path) != stamp) {
       tracked.doubt.spoil(path + " changed");
     }
   }

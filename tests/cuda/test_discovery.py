@@ -160,7 +160,8 @@ def test_an_old_nvcc_on_path_does_not_get_in_the_way(cuda_report, node):
 
 
 def test_each_gpu_of_a_box_gets_its_own_compiler(cuda_report):
-    report = cuda_report(wheels("13.0", "12.9"), **environment("7.0,12.0", "13.0"))
+    # The installed torch may have no code for the older one, which doctor would report.
+    report = cuda_report(wheels("13.0", "12.9"), status=None, **environment("7.0,12.0", "13.0"))
     assert choices(report) == [("NVRTC 12.9", "sm_70"), ("NVRTC 13.0", "sm_120")]
 
 

@@ -17,7 +17,7 @@ def test_gdb_shows_the_line_that_crashed(kiln, compiler, limit):
 
 def test_an_op_is_mapped_from_a_file_with_its_symbols_and_outlives_it(kiln):
     op = kiln.load(kiln.op("41872", "profiled"))
-    lines = Path("/proc/self/maps").read_text().splitlines()
+    lines = Path("/proc/self/maps").read_text("utf-8").splitlines()
     (path,) = {line.split(maxsplit=5)[5] for line in lines if "/profiled." in line}
     assert " value" in kiln.node.run("nm", path).stdout
     kiln.node.opkiln("gc", OPKILN_MAX_SIZE=1)

@@ -1,4 +1,4 @@
-"""What release 69dc3c2 built still serves, unless it may be wrong. Never rewrite a fixture."""
+"""What earlier releases built still serves, unless it may be wrong. Never rewrite a fixture."""
 
 import shutil
 from pathlib import Path
@@ -9,6 +9,7 @@ from support.libraries import build_library
 from support.toolchains import nvrtc
 
 V1 = Path(__file__).parent / "fixtures/v1"
+V2 = V1.with_name("v2")
 
 
 @pytest.fixture
@@ -50,3 +51,26 @@ def test_a_kernel_list_made_with_a_header_missing_is_made_again(old):
     command = ["prewarm", "tiled.cu", "--include", "include", "--arch", "9.0"]
     report = old.node.report(*command, OPKILN_NVRTC=nvrtc("13.0"))
     assert [row["state"] for row in report] == ["built", "built"]
+
+
+@pytest.fixture
+def second(kiln):
+    """The bundle has system.cc as an op, and as the object of the package's command below."""
+    shutil.copytree(V2, kiln.node.folder, dirs_exist_ok=True)
+    kiln.node.env |= {"OPKILN_TRUSTED_KEYS": str(V2 / "old.pub"), "OPKILN_CPU": "x86-64"}
+    kiln.node.opkiln("import", "old.bundle")
+    return kiln
+
+
+def test_an_op_of_version_2_serves(second):
+    assert second.value("system.cc", {"OPKILN_NO_COMPILE": 1}) == 2
+
+
+def test_a_command_of_version_2_serves_the_compiler_that_made_it(second):
+    command = ["cc", "g++", "-Wall", "-MD", "-c", second.node.folder / "system.cc"]
+    result = second.node.opkiln(*command, status=None, OPKILN_NO_COMPILE="1")
+    if result.returncode == 0:
+        assert f"{second.node.folder}/system.cc:" in result.stderr and "unused" in result.stderr
+        assert "cstdlib" in (second.node.folder / "system.d").read_text()
+    else:
+        assert "gcc 12.2.0" in result.stderr, "the record is found, and judged by its toolchain"

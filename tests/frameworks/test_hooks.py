@@ -360,4 +360,4 @@ def test_doctor_tries_prebuilt_extensions(node, build_binary, light_torch):
 
     text = node.opkiln("run", "--", COMMAND, "doctor", status=1, PYTHONPATH=site).stdout
     assert "colossalai._C.cpu_optim (covered by opkiln) is broken" in text
-    assert "opkiln covers it" not in text and "rebuild colossalai" in text
+    assert "opkiln covers it" not in text and "opkiln repair colossalai" in text

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support.compilers import WatchedCompiler
 from support.node import COMMAND, wait_until
 
 SOURCE = """
@@ -156,3 +157,18 @@ def test_an_interrupted_compile_ends(builder):
     process.communicate()
     assert process.returncode == -signal.SIGINT
     wait_until(lambda: not Path("/proc", compiler).exists())
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "compiles"),
+    [("ln torch/include/n.h elsewhere.h", 1), ("ln -f newer.h torch/include/n.h", 2)],
+)
+def test_a_header_that_uv_links_elsewhere_meanwhile_is_no_change(builder, meanwhile, compiles):
+    builder.write("torch/include/n.h", "#define N 1\n")
+    builder.write("newer.h", "#define N 2\n")
+    builder.write("a.cpp", "#include <n.h>\nint n = N;\n")
+    watched = WatchedCompiler(builder)
+    for action in (meanwhile, ""):
+        watched.does("after", action)
+        builder.cc(watched.path, f"-I{builder.folder}/torch/include", "-c", "a.cpp")
+    assert len(watched.started()) == compiles

@@ -124,3 +124,16 @@ def test_https_trusts_what_the_system_trusts(system, request, tmp_path):
     user.run(*publish, **team)
     only_fetching = {"OPKILN_CACHE_DIR": "/home/team/other", "OPKILN_NO_COMPILE": 1}
     user.run("env/bin/python", "-c", CALL_ANSWER, **team, **only_fetching)
+
+
+def test_the_demo_runs_without_root_on_ubuntu(wheel, node):
+    """This machine plays one: it has another name, no packages, no LLVM and no sudo."""
+    node.run("git", "clone", "-q", ROOT, "clone")
+    sandbox = ["bwrap", "--unshare-user", "--uid", "1000", "--dev-bind", "/", "/"]
+    sandbox += [
+        "--ro-bind",
+        node.write("os-release", "ID=ubuntu"),
+        Path("/etc/os-release").resolve(),
+    ]
+    sandbox += ["--tmpfs", "/var/lib/dpkg", "--tmpfs", "/usr/lib/llvm-19"]
+    assert "warm (new process)" in node.run(*sandbox, "clone/run", "demo").stdout

@@ -32,6 +32,7 @@ class Node:
         self.store = self.folder / "store"
         self.env = {
             **clean_environment(),
+            "AWS_EC2_METADATA_DISABLED": "true",
             "OPKILN_CACHE_DIR": str(self.store),
             "OPKILN_IDLE_TIMEOUT": "60",
             "XDG_CONFIG_HOME": str(self.folder / "config"),
@@ -54,7 +55,7 @@ class Node:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            text=True,
+            encoding="utf-8",  # NVRTC resets the locale of a process that it runs in.
         )
 
     def run(self, *command, status=0, **options):

@@ -2,10 +2,12 @@
 
 import json
 import sys
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from opkiln._packages.installed import read_package
 from support import toolchains
 from support.driver import environment
 
@@ -31,7 +33,9 @@ def library(user):
         """`needs` are names of libraries, which are there only while it is linked."""
         for name in needs:
             user.run("gcc", "-shared", "-xc", "/dev/null", f"-Wl,-soname,{name}", "-o", name)
-        source = "".join(f"void {name}(void); void use{name}(void) {{ {name}(); }}" for name in calls)
+        source = "".join(
+            f"void {name}(void); void use{name}(void) {{ {name}(); }}" for name in calls
+        )
         source += "void _exit(int); __attribute__((constructor)) void run(void) { _exit(9); }"
         user.write("library.c", source + code)
         path.parent.mkdir(exist_ok=True)
@@ -61,7 +65,7 @@ def test_another_torch_and_another_cuda(user, package, library):
     assert f"another torch: _C.so needs {REMOVED}, which torch" in faults["old"]
     assert "another torch: _C.so needs libtorch_cuda_cu.so" in faults["split"]
     assert "needs libcudart.so.11.0, and this environment has libcudart.so.13" in faults["cu11"]
-    assert "--no-build-isolation --no-binary old old==1.0" in problems
+    assert "`opkiln repair old`" in problems
 
     faults, _ = examine(user, toolchains.site_packages("11.8"))
     assert faults["cu11"] is None
@@ -94,10 +98,11 @@ def test_an_editable_package_is_examined_where_its_sources_are(user, package, li
     user.write("site/mine-1.0.dist-info/top_level.txt", "mine\n")
     origin = {"url": "file:///my%20fork", "dir_info": {"editable": True}}
     user.write("site/mine-1.0.dist-info/direct_url.json", json.dumps(origin))
-    user.write("site/mine-1.0.dist-info/INSTALLER", "uv\n")
     faults, problems = examine(user)
     assert REMOVED in faults["mine"]
-    assert "uv pip install" in problems and "--editable file:///my%20fork" in problems
+    assert "`opkiln repair mine`" in problems
+    installed = metadata.PathDistribution(user.folder / "site/mine-1.0.dist-info")
+    assert read_package(installed).source == ["--editable", "file:///my%20fork"]
 
 
 def test_another_gpu(user, package):

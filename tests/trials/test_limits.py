@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import socket
 import sqlite3
 import struct
@@ -83,7 +84,7 @@ def test_an_artifact(node):
     padding = """\
         #!/bin/sh
         g++ "$@" || exit
-        for word; do case $word in */op.so) truncate -s 513M "$word"; esac; done
+        for word; do case $word in */opkiln_output) truncate -s 513M "$word"; esac; done
     """
     node.write("padding-cxx", padding).chmod(0o755)
     node.write("op/op.toml", 'sources = ["op.cpp"]\ncompiler = "system"')
@@ -105,7 +106,7 @@ def test_messages(node):
     for request, answer in {
         b"OPKN" + struct.pack("5I", 2, 1, 2, GIB, 1): b"over the limit of 1024 MiB. Split",
         b"OPKN" + struct.pack("4I", 2, 1, 1, GIB) + b"no more comes": b"",
-        message(b"\x91" * MIB): b"nested too deep",
+        message(b"\x91" * MIB): b"cannot decode",
         message(b"\xdb\xff\xff\xff\xff"): b"cannot decode",
         message(b"\xdd" + struct.pack(">I", items) + bytes(items)): b"limit of 2000000 items. Use",
     }.items():
@@ -170,6 +171,7 @@ def test_a_frame_in_the_local_store(node):
             database.execute(f"UPDATE {table} SET data = ?", [zeros(8 * GIB, 8 * GIB)])
         node.stop()
         (node.store / "daemon.log").unlink()
+        shutil.rmtree(node.store / "files")  # Or the artifact would not be read.
         load(node)
         assert_daemon_serves_on(node)
     assert counts(node, "compiles", "damaged") == (3, 2)

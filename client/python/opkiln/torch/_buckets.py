@@ -7,7 +7,7 @@ from typing import Any, Dict, Mapping, NamedTuple
 import torch
 from torch import Tensor
 
-from ._shards import Spread, is_distributed, spread_of
+from .._shards import Spread, is_distributed, spread_of
 
 Group = Dict[str, Any]
 State = Mapping[Tensor, Dict[str, Any]]

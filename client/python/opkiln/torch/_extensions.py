@@ -141,13 +141,12 @@ def _deliver(
     with _loading:
         versions = _loaded.setdefault(name, {})
         identity = f"{digest} {bool(arguments['is_python_module'])}"
-        if identity in versions:
-            return versions[identity]
-        if versions and _names_its_ops(fields):
+        is_new = identity not in versions
+        if is_new and versions and _names_its_ops(fields):
             # torch would abort at a second library of one name, and so it renames the extension.
             renamed = {**arguments, "name": f"{name}_v{len(versions)}"}
             versions[identity] = _obtain(renamed, describe(renamed, recipes), recipes)
-        else:
+        elif is_new:
             versions[identity] = _open(arguments, fields, path, digest, len(versions))
         # Libraries import it by name afterwards. A module of that name that is not ours stays.
         if arguments["is_python_module"] and sys.modules.get(name) in (None, *versions.values()):

@@ -9,10 +9,10 @@ from typing import Any, Callable, Iterable, Tuple, Union
 import torch
 from torch import Tensor
 
+from .._shards import local, local_grad, total_norm
 from ._buckets import MASTER, NARROW, Bucket, Group, Kind, Needs, sort_into_kinds
 from ._fused_calls import Call, is_recorded, run, run_all
 from ._plan import Plan
-from ._shards import local, local_grad, total_norm
 from ._support import is_capturing, is_compiling
 
 Params = Union[Iterable[Tensor], Iterable[Group], Iterable[Tuple[str, Tensor]]]

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from opkiln._native import Roster
 
+from .._shards import is_distributed, is_placed_like, local
 from ._buckets import Group, Kind, Needs, State, sort_into_kinds
 from ._fused_calls import needs_copies
-from ._shards import is_distributed, is_placed_like, local
 
 
 class Part(NamedTuple):
