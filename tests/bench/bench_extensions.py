@@ -106,7 +106,10 @@ def main():
         checkouts = Checkouts(folder)
         compare_builds(checkouts)
         home = checkouts.new(3)
+        # ccache rewrites the depfile's paths, after which ninja never finds its work done.
+        checkouts.env["CCACHE_DISABLE"] = "1"
         compare_warm("warm load", "cpp_extension", checkouts, lambda: home, 4)
+        del checkouts.env["CCACHE_DISABLE"]
         misses = checkouts.ccache_misses()
         peer = "cpp_extension with a ccache hit"
         compare_warm("from a second checkout", peer, checkouts, lambda: checkouts.new(3), 50)
