@@ -32,7 +32,8 @@ class BoundedCache {
   using Map = std::map<Name, std::pair<Value, std::size_t>>;
 
   void add(const Name& name, Map::mapped_type weighed) {
-    if ((m_weight += weighed.second) > m_capacity / 2) {
+    m_weight += weighed.second;
+    if (m_weight > m_capacity / 2) {
       m_older = std::move(m_newer);
       m_newer.clear();
       m_weight = weighed.second;

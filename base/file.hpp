@@ -39,6 +39,7 @@ class PendingFile {
   ~PendingFile();
 
   void write(std::string_view bytes) { m_file.write(bytes); }
+  void sync() { m_file.sync(); }
   // Regardless of the umask, where the file system has permissions.
   void set_mode(mode_t mode);
   // Without `sync`, a power cut can leave it damaged.

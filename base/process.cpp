@@ -6,6 +6,7 @@
 
 #include <array>
 #include <csignal>
+#include <thread>
 
 #include "base/descriptor.hpp"
 #include "base/file_stamps.hpp"
@@ -16,6 +17,7 @@ namespace {
 constexpr size_t k_most_shown_bytes = size_t{64} << 10;
 constexpr size_t k_most_kept_bytes = size_t{4} << 20;
 constexpr size_t k_most_printed_bytes = size_t{64} << 20;
+constexpr int k_tenths_to_tidy_up = 50;
 
 constexpr std::string_view k_killed =
     "was killed, most likely for lack of memory. Free some or lower MAX_JOBS, and try again.";
@@ -55,19 +57,19 @@ Words assignments(const Environment& environment) {
   return words;
 }
 
-// Has the kernel SIGKILL this process group when the pipe's last writer closes. Unlike
+// Has the kernel signal this process group when the pipe's last writer closes. Unlike
 // PR_SET_PDEATHSIG, that also reaches the cc1plus under a g++ when we are killed outright.
-void die_with_pipe(int reader) {
+void die_with_pipe(int reader, int ending_signal) {
   fcntl(reader, F_SETFD, 0);
   fcntl(reader, F_SETOWN, -getpid());
-  fcntl(reader, F_SETSIG, SIGKILL);
+  fcntl(reader, F_SETSIG, ending_signal);
   fcntl(reader, F_SETFL, O_ASYNC);
 }
 
 // A process group, which ends with this object.
 class Child {
  public:
-  Child(const std::string& program, const Command& command) {
+  Child(const std::string& program, const Command& command) : m_must_tidy_up(command.must_tidy_up) {
     const Words variables = assignments(command.environment);
     const auto arguments = null_terminated(command.arguments);
     const auto environment = null_terminated(variables);
@@ -102,6 +104,12 @@ class Child {
   int end() {
     int status = 0;
     if (m_id > 0) {
+      if (m_must_tidy_up && !has_exited()) {
+        kill(m_id, SIGTERM);
+        for (int tenths = 0; tenths < k_tenths_to_tidy_up && !has_exited(); ++tenths) {
+          std::this_thread::sleep_for(std::chrono::milliseconds(100));
+        }
+      }
       kill(-m_id, SIGKILL);
       TEMP_FAILURE_RETRY(waitpid(m_id, &status, 0));
       m_id = 0;
@@ -113,7 +121,7 @@ class Child {
   // Runs between fork and exec, so it makes system calls only.
   bool prepare(const Command& command) const {
     setpgid(0, 0);
-    die_with_pipe(m_lifeline.reader.get());
+    die_with_pipe(m_lifeline.reader.get(), m_must_tidy_up ? SIGTERM : SIGKILL);
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, nullptr);
@@ -127,6 +135,7 @@ class Child {
            (command.directory.empty() || chdir(command.directory.c_str()) == 0);
   }
 
+  bool m_must_tidy_up;
   Pipe m_output;
   Pipe m_lifeline;
   pid_t m_id = 0;

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "base/file.hpp"
 #include "base/text.hpp"
 
 namespace opkiln::inline base {
@@ -36,12 +37,14 @@ std::optional<std::string> spell_scalar(const toml::node& node) {
 }  // namespace
 
 TomlTable TomlTable::read(const std::string& path) {
-  try {
-    return TomlTable(std::make_shared<State>(
-        State{path, std::make_shared<toml::table>(toml::parse_file(path))}));
-  } catch (const toml::parse_error& error) {
-    fail("{}:{}: {}", path, error.source().begin.line, error.description());
-  }
+  return parse(read_file(path, {std::uint64_t{1} << 30, "a TOML file. Split it."}), path);
+}
+
+TomlTable TomlTable::parse(std::string_view text, const std::string& path) try {
+  return TomlTable(
+      std::make_shared<State>(State{path, std::make_shared<toml::table>(toml::parse(text, path))}));
+} catch (const toml::parse_error& error) {
+  fail("{}:{}: {}", path, error.source().begin.line, error.description());
 }
 
 void TomlTable::allow_only(const std::vector<std::string>& keys) const {

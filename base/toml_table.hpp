@@ -12,6 +12,7 @@ namespace opkiln::inline base {
 class TomlTable {
  public:
   static TomlTable read(const std::string& path);
+  static TomlTable parse(std::string_view text, const std::string& path);
 
   // Refuses any other key, and names the nearest of these.
   void allow_only(const std::vector<std::string>& keys) const;

@@ -2,11 +2,9 @@
 
 #include <chrono>
 #include <cstdint>
-#include <map>
-#include <string>
-#include <vector>
 
 #include "base/error.hpp"
+#include "base/text.hpp"
 
 namespace opkiln::cache {
 
@@ -19,14 +17,18 @@ struct Access {
   std::string remote_ca;
   std::chrono::duration<double> remote_timeout{2};
   std::string signing_key;
-  std::vector<std::string> trusted_keys;
-  std::map<std::string, std::string, std::less<>> environment;  // For AWS_*, HOME and proxies.
-  bool prewarm = false;  // Evict last, and publish also what was built earlier.
-  Report warn;           // Tells the user of a fault that was survived. May be empty.
+  Words trusted_keys;
+  Environment environment;         // For AWS_*, HOME and proxies.
+  std::string directory;           // Where relative paths in that start.
+  std::vector<Words> aws_helpers;  // Commands that run aws_settings.py, to try in turn.
+  bool prewarm = false;            // Evict last, and publish also what was built earlier.
+  bool heeds_withdrawals = false;  // Ask the team store about what was fetched earlier.
+  bool withholds = false;          // What is built must not be published.
+  Report warn;                     // Tells the user of a fault that was survived. May be empty.
 };
 
 inline bool publishes(const Access& access) {
-  return !access.remote.empty() && !access.signing_key.empty();
+  return !access.remote.empty() && !access.signing_key.empty() && !access.withholds;
 }
 
 inline void warn(const Access& access, const std::string& message) {

@@ -65,7 +65,8 @@ std::optional<BundleEntry> BundleReader::next() {
   decoder.expect_end();
   Record record = entry.open(m_trust);
   std::string compressed = read_string(max_compressed_size(record.artifact_size));
-  decompress_checked(compressed, record.artifact_size, record.artifact);
+  decompress_checked([&](const Sink& sink) { sink(compressed); }, record.artifact_size,
+                     record.artifact);
   ++m_count;
   return BundleEntry{std::move(record), std::move(entry.signature), std::move(compressed)};
 }

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <condition_variable>
 #include <utility>
 
 #include "cache/compression.hpp"
@@ -13,6 +14,11 @@
 
 namespace opkiln::cache {
 namespace {
+
+constexpr std::chrono::seconds k_upload_grace{30};
+
+// Hands each piece of an artifact to a sink, and says whether they were sound.
+using ReadArtifact = std::function<bool(const Sink&)>;
 
 bool is_published(const Access& access, const Record& record) {
   return publishes(access) && record.is_shareable();
@@ -41,9 +47,12 @@ struct Cache::State {
   BoundedCache<std::string, std::shared_ptr<Store>> base_stores{8};
   std::array<std::mutex, 64> unpacking;        // By digest, so that many ranks read it once.
   std::atomic<std::uint64_t> trim_due_to = 0;  // The limit for plain files, if there are new ones.
+  std::atomic<std::int64_t> uploads_queued = 0;
 
   std::mutex mutex;
   std::string last_logged;
+  std::set<std::string> fetching;
+  std::condition_variable fetch_ended;
 
   State(const std::string& directory, Report to_log)
       : log(std::move(to_log)),
@@ -103,43 +112,69 @@ struct Cache::State {
     local->count(Counter::saved_ms, static_cast<std::int64_t>(record.compile_ms));
   }
 
-  void unpack(const Access& access, Entry& entry) {
-    if (entry.file.empty() && entry.artifact.size() <= access.max_size / 2) {
-      entry.file = unpack_artifact(local->database().directory(), *entry.record, entry.artifact);
-      trim_due_to = access.max_size / 2;
+  bool write_file(const Access& access, Entry& entry, const ReadArtifact& read) {
+    if (entry.record->artifact_size > access.max_size / 2) {
+      return true;
     }
-    if (!entry.file.empty()) {
-      std::string().swap(entry.artifact);
+    UnpackedFile file(local->database().directory(), *entry.record);
+    if (file.is_writable() && !read([&](std::string_view piece) { file.add(piece); })) {
+      return false;
     }
+    entry.file = file.finish();
+    trim_due_to = access.max_size / 2;
+    return true;
+  }
+
+  // Gives the entry its artifact in that form, unless it is unsound.
+  bool deliver(const Access& access, Entry& entry, Form form, const ReadArtifact& read) {
+    if (form == Form::none) {
+      return read({});
+    }
+    if (form == Form::file && !write_file(access, entry, read)) {
+      return false;
+    }
+    entry.artifact.reserve(entry.file.empty() ? entry.record->artifact_size : 0);
+    return !entry.file.empty() || read([&](std::string_view piece) { entry.artifact += piece; });
   }
 
   std::optional<Entry> read(const Access& access, const StoredCandidate& row, Form form) {
     std::unique_lock lock(unpacking[row.record->artifact.bytes[0] % unpacking.size()],
                           std::defer_lock);
-    Entry entry{row.record};
+    Entry entry{.record = row.record, .is_foreign = !row.signature.signer.empty()};
     if (form == Form::file) {
       lock.lock();
       entry.file = find_unpacked(local->database().directory(), *row.record);
     }
-    if (entry.file.empty()) {
-      std::optional<std::string> artifact;
-      survive(access, [&] { artifact = row.store->artifact(row); });
-      if (!artifact) {
-        return std::nullopt;
-      }
-      entry.artifact = std::move(*artifact);
+    const auto from_store = [&](const Sink& sink) {
+      bool is_sound = false;
+      survive(access, [&] { is_sound = row.store->pour_artifact(row, sink); });
+      return is_sound;
+    };
+    return !entry.file.empty() || deliver(access, entry, form, from_store)
+               ? std::optional(std::move(entry))
+               : std::nullopt;
+  }
+
+  bool drop_if_withdrawn(const Access& access, Trust& trust, const StoredCandidate& row) {
+    bool is_withdrawn = false;
+    if (access.heeds_withdrawals && !access.remote.empty() && !row.signature.signer.empty()) {
+      fetcher.consult(access, false, [&](TeamStore& team) {
+        is_withdrawn = team.has_withdrawn(*row.record, trust);
+        return true;
+      });
     }
-    if (form == Form::file) {
-      unpack(access, entry);
+    if (is_withdrawn && row.store == local) {
+      survive(access, [&] { local->remove(row); });
     }
-    return entry;
+    return is_withdrawn;
   }
 
   std::optional<Entry> find_stored(const Access& access, Trust& trust, const Digest& key,
                                    const Rank& rank, Form form) {
     const auto of_key = [&](Store& store) { return store.rows_of_key(key); };
     for (const StoredCandidate& row : in_rank_order(trusted_rows(access, trust, of_key), rank)) {
-      std::optional<Entry> entry = read(access, row, form);
+      std::optional<Entry> entry =
+          drop_if_withdrawn(access, trust, row) ? std::nullopt : read(access, row, form);
       if (!entry) {
         continue;
       }
@@ -156,18 +191,38 @@ struct Cache::State {
   }
 
   std::optional<Entry> find_in_team(const Access& access, Trust& trust, const Digest& key,
-                                    const Rank& rank) {
-    std::optional<TeamEntry> entry = fetcher.find(access, trust, key, rank);
-    if (!entry) {
-      return std::nullopt;
-    }
-    count_hit(Counter::remote_hits, *entry->record);
-    survive(access, [&] {
-      local->insert(
-          NewRow(*entry->record, std::move(entry->compressed), entry->signature, access.prewarm),
-          access.max_size);
-    });
-    return Entry{entry->record, std::move(entry->artifact)};
+                                    const Rank& rank, Lookup lookup, Form form) {
+    std::optional<Entry> found;
+    const auto receive = [&](const TeamRecord& shared, const Spool& compressed) {
+      const Record& record = *shared.record;
+      Entry entry{.record = shared.record, .is_foreign = true, .is_fetched = true};
+      deliver(access, entry, form, [&](const Sink& plain) {
+        decompress_checked([&](const Sink& sink) { compressed.pour_into(sink); },
+                           record.artifact_size, record.artifact, plain);
+        return true;
+      });
+      count_hit(Counter::remote_hits, record);
+      survive(access, [&] {
+        local->insert(NewRow(record, compressed, shared.signature, access.prewarm),
+                      access.max_size);
+      });
+      found = std::move(entry);
+    };
+    fetcher.consult(access, lookup == Lookup::insistent,
+                    [&](TeamStore& team) { return team.fetch(key, trust, rank, receive); });
+    return found;
+  }
+
+  // So that a node's ranks download an artifact once. Says whether another went first.
+  std::shared_ptr<void> await_turn_to_fetch(const std::string& name, bool& has_waited) {
+    std::unique_lock lock(mutex);
+    has_waited = fetching.contains(name);
+    fetch_ended.wait(lock, [&] { return fetching.insert(name).second; });
+    return {nullptr, [this, name](void*) {
+              const std::lock_guard leaving(mutex);
+              fetching.erase(name);
+              fetch_ended.notify_all();
+            }};
   }
 
   // The uploader finds out whether the team store lacks it.
@@ -176,7 +231,7 @@ struct Cache::State {
       return;
     }
     const bool is_queued = survive(access, [&] {
-      const std::string remote = Remote::of(access).root;
+      const std::string remote = Remote::of(access).queue;
       local->write([&](Connection& connection) {
         tables::queue_upload(connection, remote, Upload::of(record));
       });
@@ -186,6 +241,7 @@ struct Cache::State {
 
   void start_upload(const Access& access, const Record& record, bool is_queued) {
     if (is_queued) {
+      ++uploads_queued;
       uploader->start(access);
     } else {
       uploader->note_lost(access, Upload::of(record));
@@ -212,14 +268,22 @@ std::optional<Entry> Cache::find(const Access& access, const Digest& key, const 
   if (entry || lookup == Lookup::local || access.remote.empty()) {
     return entry;
   }
-  entry = m_state->find_in_team(access, trust, key, rank);
-  if (entry && form == Form::file) {
-    unpack(access, *entry);
-  }
-  return entry;
+  bool has_waited = false;
+  const auto turn = m_state->await_turn_to_fetch(
+      fmt::format("{} {} {}", key.hex(), static_cast<int>(lookup), access.remote), has_waited);
+  entry = has_waited ? m_state->find_stored(access, trust, key, rank, form) : std::nullopt;
+  return entry ? std::move(entry) : m_state->find_in_team(access, trust, key, rank, lookup, form);
 }
 
-void Cache::unpack(const Access& access, Entry& entry) { m_state->unpack(access, entry); }
+void Cache::unpack(const Access& access, Entry& entry) {
+  m_state->write_file(access, entry, [&](const Sink& sink) {
+    sink(entry.artifact);
+    return true;
+  });
+  if (!entry.file.empty()) {
+    std::string().swap(entry.artifact);
+  }
+}
 
 void Cache::add(const Access& access, const Record& record, const std::string& artifact) {
   Store& local = *m_state->local;
@@ -227,7 +291,7 @@ void Cache::add(const Access& access, const Record& record, const std::string& a
   local.count(Counter::compile_ms, static_cast<std::int64_t>(record.compile_ms));
   const bool is_stored = m_state->survive(access, [&] {
     local.insert(NewRow(record, compress(artifact), {}, access.prewarm), access.max_size,
-                 is_published(access, record) ? Remote::of(access).root : "");
+                 is_published(access, record) ? Remote::of(access).queue : "");
   });
   if (is_published(access, record)) {
     m_state->start_upload(access, record, is_stored);
@@ -240,12 +304,16 @@ std::vector<Record> Cache::records_of_key(const Access& access, const Digest& ke
   Trust trust(access);
   const auto of_key = [&](Store& store) { return store.rows_of_key(key); };
   std::vector<Record> records = records_in(m_state->trusted_rows(access, trust, of_key));
-  if (lookup == Lookup::everywhere && !access.remote.empty()) {
-    for (const TeamRecord& shared : m_state->fetcher.records(access, trust, key)) {
-      if (std::ranges::find(records, *shared.record) == records.end()) {
-        records.push_back(*shared.record);
+  if (lookup != Lookup::local && !access.remote.empty()) {
+    m_state->fetcher.consult(access, lookup == Lookup::insistent, [&](TeamStore& team) {
+      const std::vector<TeamRecord> found = team.records(key, trust);
+      for (const TeamRecord& shared : found) {
+        if (std::ranges::find(records, *shared.record) == records.end()) {
+          records.push_back(*shared.record);
+        }
       }
-    }
+      return !found.empty();
+    });
   }
   return records;
 }
@@ -254,6 +322,10 @@ std::vector<Record> Cache::records_of_op(const Access& access, const std::string
   Trust trust(access);
   const auto of_op = [&](Store& store) { return store.latest_rows_of_op(op); };
   return records_in(m_state->trusted_rows(access, trust, of_op));
+}
+
+std::string Cache::team_trouble(const Access& access) {
+  return access.remote.empty() ? "" : m_state->fetcher.trouble(access);
 }
 
 std::shared_ptr<void> Cache::try_lock_build(const Digest& identity) {
@@ -275,6 +347,17 @@ std::vector<std::string> Cache::finish_uploads(const Access& access) {
 }
 
 bool Cache::is_uploading() const { return m_state->uploader->is_busy(); }
+
+std::int64_t Cache::uploads_queued() const { return m_state->uploads_queued; }
+
+std::set<Digest> Cache::published() const { return m_state->uploader->published(); }
+
+std::string Cache::await_uploads(const Access& access) try {
+  const bool is_down = !access.remote.empty() && m_state->fetcher.is_down(access);
+  return m_state->uploader->await(is_down ? std::chrono::seconds(0) : k_upload_grace);
+} catch (const Error& error) {
+  return error.what();
+}
 
 void Cache::flush() {
   if (const std::uint64_t limit = m_state->trim_due_to.exchange(0)) {

@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -17,14 +18,17 @@ struct Entry {
   std::shared_ptr<const Record> record;
   std::string artifact;  // Uncompressed, and checked against its digest.
   std::string file;      // Where it is unpacked, if that was asked for. `artifact` is then empty.
+  bool is_foreign = false;  // Another machine built it.
+  bool is_fetched = false;  // From the team store, just now.
 };
 
-// A store that is full or read-only gives bytes in any case.
-enum class Form { bytes, file };
+// A store that is full or read-only gives bytes in place of a file. `none` only checks it.
+enum class Form { bytes, file, none };
 
 enum class Lookup {
   local,       // The local and base stores. Counts a hit.
   everywhere,  // Those, then the team store, whose hit is kept locally. Counts a hit.
+  insistent,   // Likewise, for one who cannot compile: a team store that fails is tried for longer.
 };
 
 class Cache {
@@ -52,6 +56,9 @@ class Cache {
   std::vector<Record> records_of_key(const Access& access, const Digest& key, Lookup lookup);
   std::vector<Record> records_of_op(const Access& access, const std::string& op);
 
+  // What has lately kept the team store from answering, if anything.
+  std::string team_trouble(const Access& access);
+
   // Excludes other processes from building `identity`, until destroyed or the process dies.
   // Null if another process holds it.
   std::shared_ptr<void> try_lock_build(const Digest& identity);
@@ -59,6 +66,13 @@ class Cache {
   // Tries every queued upload now, and returns a message for each that failed.
   std::vector<std::string> finish_uploads(const Access& access);
   bool is_uploading() const;
+  std::int64_t uploads_queued() const;  // Ever, by this object.
+  // The ids of the records that were published for a prewarm.
+  std::set<Digest> published() const;
+
+  // Gives the uploads a bounded time, and says what is left of them, if anything. It gives none if
+  // the team store of `access` has just failed.
+  std::string await_uploads(const Access& access = {});
 
   // Writes counters and last-used times, which hits only note in memory, and trims the files.
   void flush();

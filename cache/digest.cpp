@@ -23,17 +23,28 @@ const EVP_MD* sha256() {
 
 Digest hash_file(const std::string& path) {
   File file(path, O_RDONLY);
-  const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> hash(EVP_MD_CTX_new(), EVP_MD_CTX_free);
-  EVP_DigestInit_ex(hash.get(), sha256(), nullptr);
+  Hasher hasher;
   for (std::string block; !(block = file.read(k_digest_block_size)).empty();) {
-    EVP_DigestUpdate(hash.get(), block.data(), block.size());
+    hasher.add(block);
   }
-  Digest digest;
-  EVP_DigestFinal_ex(hash.get(), digest.bytes.data(), nullptr);
-  return digest;
+  return hasher.finish();
 }
 
 }  // namespace
+
+Hasher::Hasher() : m_state(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
+  EVP_DigestInit_ex(m_state.get(), sha256(), nullptr);
+}
+
+void Hasher::add(std::string_view piece) {
+  EVP_DigestUpdate(m_state.get(), piece.data(), piece.size());
+}
+
+Digest Hasher::finish() {
+  Digest digest;
+  EVP_DigestFinal_ex(m_state.get(), digest.bytes.data(), nullptr);
+  return digest;
+}
 
 Digest Digest::of(std::string_view data) {
   Digest digest;

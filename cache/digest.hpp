@@ -3,8 +3,11 @@
 #include <array>
 #include <compare>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
+
+struct evp_md_ctx_st;
 
 namespace opkiln::cache {
 
@@ -16,6 +19,18 @@ struct Digest {
 
   std::string hex() const;
   auto operator<=>(const Digest&) const = default;
+};
+
+// For bytes that come in pieces.
+class Hasher {
+ public:
+  Hasher();
+
+  void add(std::string_view piece);
+  Digest finish();
+
+ private:
+  std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> m_state;
 };
 
 // Nothing if `path` is not a readable regular file. It is read again only when its stamp changes.

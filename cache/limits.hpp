@@ -15,6 +15,8 @@ inline constexpr std::uint64_t k_max_bundle_size = std::uint64_t{16} << 30;
 inline constexpr std::size_t k_max_records_per_key = 256;
 inline constexpr std::size_t k_max_header_sets = 8;  // Per key, toolchain and target.
 
+inline constexpr std::size_t k_transfers_at_once = 32;
+
 // How many records of its op a miss is compared with, to explain it.
 inline constexpr std::size_t k_max_records_of_op = 1024;
 

@@ -1,10 +1,14 @@
 import os
+import signal
 
 import pytest
 from support.compilers import WatchedCompiler
 from support.devices import cuda_device, device, driver, place  # noqa: F401
 from support.kiln import Kiln
 from support.node import Node
+
+# A shell's background job ignores SIGINT, and so would the processes that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

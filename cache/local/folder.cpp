@@ -29,6 +29,15 @@ bool group_is_owners_own(const struct stat& status) {
          std::string_view(user.pw_name) == owners.gr_name;
 }
 
+// Kubernetes gives a pod's volumes to its fsGroup, a number that only that pod's processes have.
+bool group_is_pods_own(gid_t number) {
+  std::array<char, 4096> text;
+  group entry{};
+  group* found = nullptr;
+  return getgrgid_r(number, &entry, text.data(), text.size(), &found) == 0 && found == nullptr &&
+         group_member(number) != 0;
+}
+
 [[noreturn]] void refuse_shared(const std::string& path) {
   fail("other users can write {0}, and could plant code there (`chmod go-w {0}` stops them)", path);
 }
@@ -54,7 +63,8 @@ void require_private(const std::string& path) {
     fail("{} belongs to user {}, who could plant code there", path, status.st_uid);
   }
   if ((status.st_mode & S_IWOTH) != 0 ||
-      ((status.st_mode & S_IWGRP) != 0 && !group_is_owners_own(status))) {
+      ((status.st_mode & S_IWGRP) != 0 && !group_is_owners_own(status) &&
+       !group_is_pods_own(status.st_gid))) {
     refuse_shared(path);
   }
 }

@@ -11,6 +11,7 @@ namespace opkiln::cache {
 namespace {
 
 constexpr int k_busy_timeout_ms = 5000;
+constexpr int k_blob_piece_size = 1 << 20;
 
 void check_status(sqlite3* handle, int status) {
   if (status == SQLITE_OK || status == SQLITE_ROW || status == SQLITE_DONE) {
@@ -74,6 +75,35 @@ Connection::Connection(const std::string& name, int flags) : m_handle(nullptr, s
 
 void Connection::run_script(const char* sql) {
   check_status(m_handle.get(), sqlite3_exec(m_handle.get(), sql, nullptr, nullptr, nullptr));
+}
+
+Connection::Blob Connection::open_artifact(std::int64_t row, bool for_writing) {
+  sqlite3_blob* blob = nullptr;
+  check_status(m_handle.get(), sqlite3_blob_open(m_handle.get(), "main", "artifacts", "data", row,
+                                                 for_writing ? 1 : 0, &blob));
+  return {blob, sqlite3_blob_close};
+}
+
+void Connection::read_artifact(std::int64_t row, const Sink& sink) {
+  const Blob blob = open_artifact(row, false);
+  const int size = sqlite3_blob_bytes(blob.get());
+  std::string piece;
+  for (int offset = 0; offset < size; offset += k_blob_piece_size) {
+    const int count = std::min(k_blob_piece_size, size - offset);
+    piece.resize(count);
+    check_status(m_handle.get(), sqlite3_blob_read(blob.get(), piece.data(), count, offset));
+    sink(piece);
+  }
+}
+
+void Connection::write_artifact(std::int64_t row, const Spool& bytes) {
+  const Blob blob = open_artifact(row, true);
+  int offset = 0;
+  bytes.pour_into([&](std::string_view piece) {
+    const int count = static_cast<int>(piece.size());
+    check_status(m_handle.get(), sqlite3_blob_write(blob.get(), piece.data(), count, offset));
+    offset += count;
+  });
 }
 
 bool Connection::try_checkpoint() {

@@ -8,9 +8,11 @@
 #include <string_view>
 
 #include "base/error.hpp"
+#include "base/spool.hpp"
 #include "cache/digest.hpp"
 
 struct sqlite3;
+struct sqlite3_blob;
 struct sqlite3_stmt;
 
 namespace opkiln::cache {
@@ -73,11 +75,18 @@ class Connection {
 
   void run_script(const char* sql);
 
+  // The data of that row of `artifacts`, a piece at a time. Writing cannot change its size.
+  void read_artifact(std::int64_t row, const Sink& sink);
+  void write_artifact(std::int64_t row, const Spool& bytes);
+
   // Empties the write-ahead log. False at once if a reader is in the way.
   bool try_checkpoint();
 
  private:
+  using Blob = std::unique_ptr<sqlite3_blob, int (*)(sqlite3_blob*)>;
+
   sqlite3_stmt* prepared(const char* sql);
+  Blob open_artifact(std::int64_t row, bool for_writing);
 
   // Closing rolls back an open transaction.
   std::unique_ptr<sqlite3, int (*)(sqlite3*)> m_handle;

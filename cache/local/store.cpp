@@ -37,13 +37,22 @@ void Store::for_each_row(const std::function<void(const Row&)>& visit) {
 }
 
 std::optional<std::string> Store::artifact(const Row& row) {
-  std::optional<std::string> bytes;
+  std::string bytes;
+  return pour_artifact(row, [&](std::string_view piece) { bytes += piece; })
+             ? std::optional(std::move(bytes))
+             : std::nullopt;
+}
+
+bool Store::pour_artifact(const Row& row, const Sink& plain, const Sink& compressed) {
+  bool is_sound = false;
   try {
-    read([&](Connection& connection) { bytes = tables::read_artifact(connection, row); });
+    read([&](Connection& connection) {
+      is_sound = tables::read_artifact(connection, row, plain, compressed);
+    });
   } catch (const BadData& damage) {
     drop(row.id, damage.what());
   }
-  return bytes;
+  return is_sound;
 }
 
 void Store::insert(const NewRow& added, std::uint64_t max_size, const std::string& remote) {
@@ -59,6 +68,15 @@ void Store::insert(const NewRow& added, std::uint64_t max_size, const std::strin
     }
     if (max_size != 0) {
       tables::evict(connection, max_size, added.row.id.body);
+    }
+  });
+}
+
+void Store::remove(const Row& row) {
+  write([&](Connection& connection) {
+    tables::remove(connection, row.id);
+    if (row.signature.signer.empty()) {
+      tables::cancel_uploads(connection, Upload::of(*row.record));
     }
   });
 }
@@ -100,7 +118,7 @@ std::int64_t Store::verify() {
   for_each_row([&](const Row& row) {
     if (!row.signature.signer.empty() && !row.signature.covers(row.id.body)) {
       drop(row.id, "its signature is wrong");
-    } else if (artifact(row)) {
+    } else if (pour_artifact(row, {})) {
       ++sound;
     }
   });

@@ -86,8 +86,7 @@ Use Use::now(bool prewarmed) {
           prewarmed};
 }
 
-NewRow::NewRow(const Record& source, std::string compressed_artifact, Signature signed_by,
-               bool prewarmed)
+NewRow::NewRow(const Record& source, Spool compressed_artifact, Signature signed_by, bool prewarmed)
     : artifact(std::move(compressed_artifact)) {
   const std::string encoded = encode_record(source);
   check_stored_size(source, "artifact", source.artifact_size, k_max_artifact_size);
@@ -130,22 +129,36 @@ std::optional<std::string> read_record(Connection& connection, const RowId& id) 
   if (!query.next()) {
     return std::nullopt;
   }
-  return decompress_checked(query.bytes(0), k_max_record_size, id.body);
+  std::string body = decompress(query.bytes(0), k_max_record_size);
+  if (Digest::of(body) != id.body) {
+    fail<BadData>("it does not match its digest");
+  }
+  return body;
 }
 
 // The join tells a lost artifact, which is damage, from a record that has just been evicted.
-std::optional<std::string> read_artifact(Connection& connection, const Row& row) {
+bool read_artifact(Connection& connection, const Row& row, const Sink& plain,
+                   const Sink& compressed) {
   Query query = connection.query(
-      "SELECT artifacts.data FROM records LEFT JOIN artifacts ON artifacts.number = artifact"
-      " WHERE key = ? AND body = ?",
+      "SELECT artifacts.number, typeof(artifacts.data) FROM records"
+      " LEFT JOIN artifacts ON artifacts.number = artifact WHERE key = ? AND body = ?",
       row.id.key, row.id.body);
   if (!query.next()) {
-    return std::nullopt;
+    return false;
   }
-  if (query.bytes(0).empty()) {
+  if (query.bytes(1) != "blob") {
     fail<BadData>("its artifact is missing");
   }
-  return decompress_checked(query.bytes(0), row.record->artifact_size, row.record->artifact);
+  const auto frame = [&](const Sink& sink) {
+    connection.read_artifact(query.number(0), [&](std::string_view piece) {
+      sink(piece);
+      if (compressed) {
+        compressed(piece);
+      }
+    });
+  };
+  decompress_checked(frame, row.record->artifact_size, row.record->artifact, plain);
+  return true;
 }
 
 void insert(Connection& connection, const NewRow& added) {
@@ -164,14 +177,16 @@ void insert(Connection& connection, const NewRow& added) {
   }
   // Other records may share the artifact, so it keeps its number; but its bytes may be damaged.
   connection.run(
-      "INSERT INTO artifacts VALUES (NULL, ?, ?)"
-      " ON CONFLICT (digest) DO UPDATE SET data = excluded.data",
-      record.artifact, added.artifact);
-  connection.run(
-      "INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?,"
-      " (SELECT number FROM artifacts WHERE digest = ?), ?, ?, ?, ?, ?)",
-      record.key, row.id.body, id, record.fingerprint, record.target, record.op, record.artifact,
-      row.signature.signer, row.signature.value, row.use.prewarmed, row.use.time, added.body);
+      "INSERT INTO artifacts VALUES (NULL, ?1, zeroblob(?2))"
+      " ON CONFLICT (digest) DO UPDATE SET data = zeroblob(?2)",
+      record.artifact, static_cast<std::int64_t>(added.artifact.size()));
+  const std::int64_t artifact =
+      connection.number("SELECT number FROM artifacts WHERE digest = ?", record.artifact);
+  connection.write_artifact(artifact, added.artifact);
+  connection.run("INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                 record.key, row.id.body, id, record.fingerprint, record.target, record.op,
+                 artifact, row.signature.signer, row.signature.value, row.use.prewarmed,
+                 row.use.time, added.body);
   add_to_counter(connection, k_record_count, 1);
 
   std::vector<Row> header_sets = collect_rows(
@@ -254,6 +269,10 @@ void queue_upload(Connection& connection, const std::string& remote, const Uploa
 void remove_upload(Connection& connection, const std::string& remote, const Upload& upload) {
   connection.run("DELETE FROM uploads WHERE remote = ? AND key = ? AND id = ?", remote, upload.key,
                  upload.id);
+}
+
+void cancel_uploads(Connection& connection, const Upload& upload) {
+  connection.run("DELETE FROM uploads WHERE key = ? AND id = ?", upload.key, upload.id);
 }
 
 std::vector<Upload> uploads(Connection& connection, const std::string& remote) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "base/spool.hpp"
 #include "cache/local/counters.hpp"
 #include "cache/record.hpp"
 #include "cache/signing.hpp"
@@ -39,12 +40,11 @@ struct Row {
 // A record and its artifact, compressed before any lock is taken.
 struct NewRow {
   // Throws Error if the record or its artifact is over its size limit.
-  NewRow(const Record& source, std::string compressed_artifact, Signature signed_by,
-         bool prewarmed);
+  NewRow(const Record& source, Spool compressed_artifact, Signature signed_by, bool prewarmed);
 
   Row row;
   std::string body;
-  std::string artifact;
+  Spool artifact;
 };
 
 struct Upload {
@@ -72,7 +72,9 @@ bool has(Connection& connection, const RowId& id);
 
 // Uncompressed, or nothing if the row is gone. Both throw BadData for damage.
 std::optional<std::string> read_record(Connection& connection, const RowId& id);
-std::optional<std::string> read_artifact(Connection& connection, const Row& row);
+// Either sink may be empty. What they were given is sound only if it returns true.
+bool read_artifact(Connection& connection, const Row& row, const Sink& plain,
+                   const Sink& compressed);
 
 void insert(Connection& connection, const NewRow& added);
 // False if it was not there.
@@ -92,6 +94,7 @@ std::string integrity_fault(Connection& connection);
 
 void queue_upload(Connection& connection, const std::string& remote, const Upload& upload);
 void remove_upload(Connection& connection, const std::string& remote, const Upload& upload);
+void cancel_uploads(Connection& connection, const Upload& upload);
 std::vector<Upload> uploads(Connection& connection, const std::string& remote);
 
 }  // namespace tables

@@ -29,18 +29,33 @@ std::string find_unpacked(const std::string& store, const Record& record) try {
   return "";
 }
 
-std::string unpack_artifact(const std::string& store, const Record& record,
-                            std::string_view artifact) try {
-  make_private_folder(store);
-  if (!has_room(store, artifact.size())) {
-    return "";
+UnpackedFile::UnpackedFile(const std::string& store, const Record& record)
+    : m_path(unpacked_path(store, record)) {
+  try {
+    make_private_folder(store);
+    if (has_room(store, record.artifact_size)) {
+      make_private_folder(unpacked_dir(store));
+      m_file.emplace(m_path, 0500);
+    }
+  } catch (const std::runtime_error&) {
+    // The caller gets bytes.
   }
-  make_private_folder(unpacked_dir(store));
-  PendingFile file(unpacked_path(store, record), 0500);
-  file.write(artifact);
-  file.replace(false);
-  return unpacked_path(store, record);
-} catch (const std::runtime_error&) {
+}
+
+void UnpackedFile::add(std::string_view piece) try {
+  if (m_file) {
+    m_file->write(piece);
+  }
+} catch (const std::system_error&) {
+  m_file.reset();
+}
+
+std::string UnpackedFile::finish() try {
+  if (m_file) {
+    m_file->replace(false);
+  }
+  return m_file ? m_path : "";
+} catch (const std::system_error&) {
   return "";
 }
 
@@ -56,7 +71,8 @@ void trim_plain_files(const std::string& store, std::uint64_t most_bytes) {
   std::ranges::sort(files, std::greater(), [](auto& file) { return file.first.modified_ns; });
   std::uint64_t bytes = 0;
   for (std::size_t index = 0; index < files.size(); ++index) {
-    if ((bytes += files[index].first.size) > most_bytes || index >= k_most_plain_files) {
+    bytes += files[index].first.size;
+    if (bytes > most_bytes || index >= k_most_plain_files) {
       unlink(files[index].second.c_str());
     }
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <ctime>
 #include <deque>
 #include <set>
 #include <string>
@@ -17,6 +18,10 @@ struct Catalog {
   std::uint64_t next_slot = 0;
   std::set<std::uint64_t> holes;     // Slots before next_slot that were taken, but still empty.
   std::deque<SignedRecord> records;  // Oldest first.
+
+  // Not encoded.
+  std::time_t modified = 0;
+  bool is_readable = true;
 
   // Drops the oldest records to stay within the limits.
   void add(SignedRecord record);

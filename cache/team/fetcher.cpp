@@ -1,88 +1,90 @@
 #include "cache/team/fetcher.hpp"
 
 #include "cache/local/store.hpp"
-#include "cache/trust.hpp"
 
 namespace opkiln::cache {
 namespace {
 
 constexpr std::chrono::seconds k_cooldown{60};
-// Prewarm can spare a timeout sooner than it can compile a whole matrix.
-constexpr std::chrono::seconds k_prewarm_cooldown{5};
-
-std::chrono::seconds cooldown_of(const Access& access) {
-  return access.prewarm ? k_prewarm_cooldown : k_cooldown;
-}
+// For those who can spare another wait sooner than do without: prewarm, and whoever cannot compile.
+constexpr std::chrono::seconds k_short_cooldown{5};
+constexpr int k_insistent_timeouts = 15;
 
 }  // namespace
 
-std::optional<TeamEntry> Fetcher::find(const Access& access, Trust& trust, const Digest& key,
-                                       const Rank& rank) {
-  std::optional<TeamEntry> entry;
-  consult(access, [&](TeamStore& team) {
-    entry = team.find(key, trust, rank);
-    return entry.has_value();
-  });
-  return entry;
-}
-
-std::vector<TeamRecord> Fetcher::records(const Access& access, Trust& trust, const Digest& key) {
-  std::vector<TeamRecord> records;
-  consult(access, [&](TeamStore& team) {
-    records = team.records(key, trust);
-    return !records.empty();
-  });
-  return records;
-}
-
-void Fetcher::consult(const Access& access, const std::function<bool(TeamStore&)>& look) {
-  const Remote remote = Remote::of(access);
-  if (is_cooling_down(access, remote)) {
+void Fetcher::consult(const Access& access, bool insists, const Look& look) {
+  const auto cooldown = access.prewarm || insists ? k_short_cooldown : k_cooldown;
+  const std::optional<Trouble> earlier = latest_trouble(access);
+  if (earlier && earlier->is_outage && Clock::now() - earlier->time < cooldown &&
+      (earlier->has_insisted || !insists)) {
     return;
   }
-  const auto timeout = std::chrono::duration_cast<Clock::duration>(access.remote_timeout);
-  TeamStore team(remote, {Clock::now() + timeout, timeout});
-  bool has_found = false;
+  std::string root = Remote::of(access).root;
   try {
-    has_found = look(team);
+    const Remote remote = Remote::signed_in(access);
+    root = remote.root;
+    TeamStore team(
+        remote,
+        insists ? Patience::of(access, 3, k_insistent_timeouts) : Patience::of(access, 1, 1),
+        m_local.database().directory());
+    const bool has_found = look(team);
+    if (earlier && earlier->is_outage) {
+      note(access, {});
+    }
+    if (!team.rejections().empty()) {
+      m_local.count(Counter::remote_rejected, std::ssize(team.rejections()));
+      const std::string message = fmt::format("an entry in the team store {} is not used: {}", root,
+                                              team.rejections().front());
+      m_log(message);
+      if (!has_found) {
+        warn(access, message);
+      }
+    }
+    if (!has_found && !team.remark().text.empty()) {
+      tell_of_miss(access, root, team.remark());
+    }
   } catch (const RemoteFault& fault) {
-    cool_down(access, remote, fault.what());
-    return;
+    const std::string outage = fmt::format("cannot use the team store {}: {}", root, fault.what());
+    note(access, {outage, Clock::now(), true, insists});
+    m_local.count(Counter::remote_errors);
+    m_log(outage);
+    warn(access, fmt::format("{}. Going on without it for {} s.", outage, cooldown.count()));
   }
-  if (!team.rejections().empty()) {
-    m_counters.count(Counter::remote_rejected, std::ssize(team.rejections()));
-    const std::string message = fmt::format("an entry in the team store {} is not used: {}",
-                                            remote.root, team.rejections().front());
-    m_log(message);
-    if (!has_found) {
-      warn(access, message);
+}
+
+void Fetcher::tell_of_miss(const Access& access, const std::string& root, const Remark& remark) {
+  const std::string text =
+      fmt::format("nothing came from the team store {}: {}", root, remark.text);
+  if (trouble(access) != text) {
+    note(access, {text, Clock::now()});
+    const bool is_made = access.remote.starts_with("file:") && publishes(access);
+    if (!remark.is_usual) {
+      warn(access, text + (is_made ? ". It is made at the first upload." : "."));
     }
   }
-  // A load makes several lookups, and slow misses would add up to more than one timeout.
-  if (!has_found && !access.prewarm && team.deadline() - Clock::now() < timeout / 2) {
-    cool_down(access, remote, "it is slow (see OPKILN_REMOTE_TIMEOUT)");
-  }
 }
 
-bool Fetcher::is_cooling_down(const Access& access, const Remote& remote) {
+std::string Fetcher::trouble(const Access& access) {
+  return latest_trouble(access).value_or(Trouble{}).text;
+}
+
+bool Fetcher::is_down(const Access& access) {
+  return latest_trouble(access).value_or(Trouble{}).is_outage;
+}
+
+std::optional<Fetcher::Trouble> Fetcher::latest_trouble(const Access& access) {
+  const Digest identity = Remote::identity(access);
   const Clock::time_point now = Clock::now();
   const std::lock_guard lock(m_mutex);
-  std::erase_if(m_last_faults, [&](const auto& fault) { return now - fault.second > k_cooldown; });
-  const auto found = m_last_faults.find(remote.identity());
-  return found != m_last_faults.end() && now - found->second < cooldown_of(access);
+  std::erase_if(m_troubles, [&](const auto& each) { return now - each.second.time > k_cooldown; });
+  const auto found = m_troubles.find(identity);
+  return found == m_troubles.end() ? std::nullopt : std::optional(found->second);
 }
 
-void Fetcher::cool_down(const Access& access, const Remote& remote, const std::string& cause) {
-  {
-    const std::lock_guard lock(m_mutex);
-    m_last_faults[remote.identity()] = Clock::now();
-  }
-  m_counters.count(Counter::remote_errors);
-  const std::string message =
-      fmt::format("cannot use the team store {}: {}. Going on without it for {} s.", remote.root,
-                  cause, cooldown_of(access).count());
-  m_log(message);
-  warn(access, message);
+void Fetcher::note(const Access& access, const Trouble& trouble) {
+  const Digest identity = Remote::identity(access);
+  const std::lock_guard lock(m_mutex);
+  m_troubles[identity] = trouble;
 }
 
 }  // namespace opkiln::cache

@@ -1,10 +1,7 @@
 #pragma once
 
-#include <functional>
 #include <map>
 #include <mutex>
-#include <optional>
-#include <vector>
 
 #include "cache/team/team_store.hpp"
 
@@ -12,27 +9,39 @@ namespace opkiln::cache {
 
 class Store;
 
-// Lookups in callers' team stores. A store that fails costs one timeout and one warning, and is
-// then left alone for a while. Throws only for a wrong setting.
+// Lookups in callers' team stores. A store that fails costs one wait and one warning, and is then
+// left alone for a while.
 class Fetcher {
  public:
-  Fetcher(Store& counters, Report log) : m_counters(counters), m_log(std::move(log)) {}
+  // Returns whether it found anything.
+  using Look = std::function<bool(TeamStore&)>;
 
-  std::optional<TeamEntry> find(const Access& access, Trust& trust, const Digest& key,
-                                const Rank& rank);
-  std::vector<TeamRecord> records(const Access& access, Trust& trust, const Digest& key);
+  Fetcher(Store& local, Report log) : m_local(local), m_log(std::move(log)) {}
+
+  // One who cannot compile `insists`, and waits longer. Throws only for a wrong setting.
+  void consult(const Access& access, bool insists, const Look& look);
+
+  // What has lately gone wrong with the caller's store, if anything.
+  std::string trouble(const Access& access);
+  bool is_down(const Access& access);
 
  private:
-  // `look` returns whether it found anything.
-  void consult(const Access& access, const std::function<bool(TeamStore&)>& look);
-  bool is_cooling_down(const Access& access, const Remote& remote);
-  void cool_down(const Access& access, const Remote& remote, const std::string& cause);
+  struct Trouble {
+    std::string text;
+    Clock::time_point time;
+    bool is_outage = false;
+    bool has_insisted = false;
+  };
 
-  Store& m_counters;
+  std::optional<Trouble> latest_trouble(const Access& access);
+  void note(const Access& access, const Trouble& trouble);
+  void tell_of_miss(const Access& access, const std::string& root, const Remark& remark);
+
+  Store& m_local;
   Report m_log;
 
   std::mutex m_mutex;
-  std::map<Digest, Clock::time_point> m_last_faults;  // By Remote::identity().
+  std::map<Digest, Trouble> m_troubles;  // By Remote::identity().
 };
 
 }  // namespace opkiln::cache

@@ -1,7 +1,8 @@
-// A shared folder. It takes no lock and replaces only damaged files, so it is safe on NFS.
+// A shared folder. It takes no lock and files appear whole, so it is safe on NFS.
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <atomic>
 #include <cerrno>
 #include <filesystem>
 #include <future>
@@ -9,6 +10,7 @@
 #include <thread>
 
 #include "base/file.hpp"
+#include "base/file_stamps.hpp"
 #include "cache/team/object_store.hpp"
 
 namespace opkiln::cache {
@@ -17,14 +19,18 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int k_folder_attempts = 3;
-constexpr std::chrono::milliseconds k_stop_poll{100};
+constexpr std::chrono::milliseconds k_stop_poll{50};
+constexpr std::size_t k_folder_piece_size = 256 << 10;
+
+// Counts the steps of a call, to tell a slow mount from a dead one.
+using Steps = std::atomic<std::uint64_t>;
 
 // Looking a path up again gets over a stale NFS handle.
 template <class Work>
-auto with_retries(const Work& work) {
+auto with_retries(const Work& work, Steps& steps) {
   for (int attempt = 1;; ++attempt) {
     try {
-      return work();
+      return work(steps);
     } catch (const std::system_error& error) {
       const int code = error.code().value();
       if (attempt == k_folder_attempts || (code != ESTALE && code != EBUSY && code != ENOENT)) {
@@ -34,14 +40,19 @@ auto with_retries(const Work& work) {
   }
 }
 
-std::optional<std::string> read_object(const std::string& path, std::size_t limit) {
+std::optional<StoredObject> read_object(const std::string& path, std::size_t limit, Spool into,
+                                        Steps& steps) {
   try {
     File file(path, O_RDONLY);
     const std::uint64_t size = file.size();
     if (size > limit) {
       fail<BadData>("it has {} bytes, over the limit of {}", size, limit);
     }
-    return file.read(size);
+    for (std::uint64_t offset = 0; offset < size; offset += k_folder_piece_size, ++steps) {
+      into.append(file.read(std::min<std::uint64_t>(k_folder_piece_size, size - offset)));
+    }
+    return StoredObject{std::move(into),
+                        file_stamp(path).value_or(FileStamp{}).modified_ns / 1'000'000'000};
   } catch (const std::system_error& error) {
     if (error.code().value() != ENOENT) {
       throw;
@@ -51,8 +62,8 @@ std::optional<std::string> read_object(const std::string& path, std::size_t limi
 }
 
 // Everything takes its permissions from the root, not from the umask of whoever came first.
-bool write_object(const fs::path& root, const fs::path& name, const std::string& bytes,
-                  bool replace) {
+bool write_object(const fs::path& root, const fs::path& name, const Spool& bytes, bool replace,
+                  Steps& steps) {
   fs::create_directories(root);
   const fs::perms permissions = fs::status(root).permissions();
   fs::path folder = root;
@@ -64,7 +75,13 @@ bool write_object(const fs::path& root, const fs::path& name, const std::string&
     }
   }
   PendingFile file(root / name, 0600);
-  file.write(bytes);
+  bytes.pour_into([&](std::string_view piece) {
+    // Otherwise the last sync would send all of it, and look like a stall.
+    if (steps++ > 0) {
+      file.sync();
+    }
+    file.write(piece);
+  });
   file.set_mode(static_cast<mode_t>(permissions) & 0644);
   if (!replace) {
     return file.create();
@@ -75,39 +92,74 @@ bool write_object(const fs::path& root, const fs::path& name, const std::string&
 
 class FolderStore : public ObjectStore {
  public:
-  FolderStore(std::string root, const Patience& patience)
-      : m_root(std::move(root)), m_patience(patience) {}
+  FolderStore(std::string root, Patience patience)
+      : m_root(std::move(root)), m_patience(std::move(patience)) {}
 
-  std::optional<std::string> get(const std::string& name, std::size_t limit) override {
-    return in_time([path = m_root + "/" + name, limit] { return read_object(path, limit); });
+  std::optional<StoredObject> get(const std::string& name, std::size_t limit, Spool into) override {
+    auto object = in_time([path = m_root + "/" + name, limit, into](Steps& steps) {
+      return read_object(path, limit, into, steps);
+    });
+    if (!object && !in_time([root = m_root](Steps&) { return fs::exists(root); })) {
+      note({"there is no such folder"});
+    }
+    return object;
   }
 
-  void put(const std::string& name, const std::string& bytes) override { claim(name, bytes); }
+  void put(const std::string& name, const Spool& bytes) override { write(name, bytes, false); }
+  void replace(const std::string& name, const Spool& bytes) override { write(name, bytes, true); }
 
-  void replace(const std::string& name, const std::string& bytes) override {
-    in_time([root = m_root, name, bytes] { return write_object(root, name, bytes, true); });
+  bool remove(const std::string& name) override {
+    in_time([path = m_root + "/" + name](Steps&) { return fs::remove(path); });
+    return true;
   }
 
   bool claim(const std::string& name, const std::string& bytes) override {
-    return in_time([root = m_root, name, bytes] { return write_object(root, name, bytes, false); });
+    return write(name, bytes, false);
   }
 
+  bool is_contested(const std::string&) override { return false; }
   bool is_taken(const std::string&) override { return false; }
+  void release(const std::string& name) override { remove(name); }
+
+  std::optional<Words> list(const std::string& folder) override {
+    return in_time([path = m_root + "/" + folder](Steps& steps) {
+      Words names;
+      for (const auto& entry :
+           fs::exists(path) ? fs::directory_iterator(path) : fs::directory_iterator()) {
+        names.push_back(entry.path().filename());
+        ++steps;
+      }
+      return names;
+    });
+  }
+
   bool needs_index() const override { return false; }
 
  private:
+  bool write(const std::string& name, const Spool& bytes, bool replace) const {
+    return in_time([root = m_root, name, bytes, replace](Steps& steps) {
+      return write_object(root, name, bytes, replace, steps);
+    });
+  }
+
   // A call on a dead NFS mount never returns, so it gets a thread that can be left behind.
   template <class Work>
-  std::invoke_result_t<Work> in_time(Work work) const {
-    std::packaged_task<std::invoke_result_t<Work>()> task(
-        [owned = std::move(work)] { return with_retries(owned); });
+  std::invoke_result_t<Work, Steps&> in_time(Work work) const {
+    const auto steps = std::make_shared<Steps>();
+    std::packaged_task<std::invoke_result_t<Work, Steps&>()> task(
+        [owned = std::move(work), steps] { return with_retries(owned, *steps); });
     auto result = task.get_future();
     std::thread thread(std::move(task));
-    while (Clock::now() < m_patience.deadline && !m_patience.stop.stop_requested()) {
-      if (result.wait_until(std::min(m_patience.deadline, Clock::now() + k_stop_poll)) ==
-          std::future_status::ready) {
+    std::uint64_t seen = 0;
+    for (auto moved = Clock::now();
+         Clock::now() - moved < m_patience.retrying && !m_patience.stop.stop_requested();) {
+      if (result.wait_for(k_stop_poll) == std::future_status::ready) {
         thread.join();
         return result.get();
+      }
+      if (const std::uint64_t taken = *steps; taken != seen) {
+        seen = taken;
+        moved = Clock::now();
       }
     }
     thread.detach();
@@ -115,7 +167,7 @@ class FolderStore : public ObjectStore {
   }
 
   std::string m_root;
-  const Patience& m_patience;
+  Patience m_patience;
 };
 
 }  // namespace

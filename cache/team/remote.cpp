@@ -5,19 +5,16 @@
 
 #include <algorithm>
 #include <cctype>
-#include <fstream>
 #include <memory>
 
 #include "base/error.hpp"
-#include "cache/encoding.hpp"
+#include "cache/team/aws_settings.hpp"
 
 namespace opkiln::cache {
 namespace {
 
-using Variables = decltype(Access::environment);
-
 // The value of the first of `names` that is set.
-std::string first_of(const Variables& variables, std::initializer_list<std::string_view> names,
+std::string first_of(const Environment& variables, std::initializer_list<std::string_view> names,
                      const std::string& otherwise = {}) {
   for (const std::string_view name : names) {
     if (const auto found = variables.find(name);
@@ -57,71 +54,33 @@ void set_url(Remote& remote, const std::string& text, const char* setting) {
   remote.root = trimmed(part(CURLUPART_URL), "/");
 }
 
-// Adds the settings of one section of an AWS credentials or config file.
-void read_aws_section(const std::string& path, const std::string& section, Variables& settings) {
-  std::ifstream file(path);
-  bool is_inside = false;
-  for (std::string line; std::getline(file, line);) {
-    const std::size_t equals = line.find('=');
-    if (line.starts_with('[')) {
-      is_inside = trimmed(line.substr(1, line.find(']') - 1)) == section;
-    } else if (is_inside && equals != std::string::npos) {
-      settings.emplace(trimmed(line.substr(0, equals)), trimmed(line.substr(equals + 1)));
-    }
-  }
-}
-
-Variables aws_profile(const Variables& environment) {
-  const std::string name = first_of(environment, {"AWS_PROFILE"}, "default");
-  const std::string folder = first_of(environment, {"HOME"}) + "/.aws/";
-  Variables profile;
-  read_aws_section(first_of(environment, {"AWS_SHARED_CREDENTIALS_FILE"}, folder + "credentials"),
-                   name, profile);
-  read_aws_section(first_of(environment, {"AWS_CONFIG_FILE"}, folder + "config"),
-                   name == "default" ? name : "profile " + name, profile);
-  return profile;
-}
-
-// libcurl before 8.9 signs paths unencoded, so they may hold nothing that needs encoding.
-bool is_plain_path(std::string_view path) {
-  return std::ranges::all_of(path, [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || std::string_view("/._-").find(letter) != std::string::npos;
-  });
-}
-
-Remote s3_remote(const std::string& path, const Variables& environment) {
-  const Variables profile = aws_profile(environment);
+Remote s3_remote(const std::string& path, const Environment& environment) {
   Remote remote{Remote::Kind::s3};
-  remote.region = first_of(environment, {"AWS_REGION", "AWS_DEFAULT_REGION"},
-                           first_of(profile, {"region"}, "us-east-1"));
+  remote.region = first_of(environment, {"AWS_REGION", "AWS_DEFAULT_REGION"}, "us-east-1");
   if (path.empty() || !is_plain_path(path) || !is_plain_path(remote.region)) {
     fail(
         "OPKILN_REMOTE must be like s3://bucket/prefix, and it and AWS_REGION may hold only "
         "letters, digits and / . _ -");
   }
   const std::string bucket = path.substr(0, path.find('/'));
-  const std::string endpoint = first_of(environment, {"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"},
-                                        first_of(profile, {"endpoint_url"}));
+  remote.prefix = path.substr(bucket.size());
+  const std::string endpoint = first_of(environment, {"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"});
   const std::string host = fmt::format("s3.{}.amazonaws.com{}", remote.region,
                                        remote.region.starts_with("cn-") ? ".cn" : "");
   if (!endpoint.empty()) {
     set_url(remote, endpoint, "AWS_ENDPOINT_URL");
     remote.root += "/" + path;
-  } else if (bucket.find('.') != std::string::npos) {  // AWS's certificate covers one label only.
+  } else if (contains(bucket, ".")) {  // AWS's certificate covers one label only.
     remote.root = fmt::format("https://{}/{}", host, path);
   } else {
-    remote.root = fmt::format("https://{}.{}{}", bucket, host, path.substr(bucket.size()));
+    remote.root = fmt::format("https://{}.{}{}", bucket, host, remote.prefix);
   }
-
+  const std::string profile = first_of(environment, {"AWS_DEFAULT_PROFILE", "AWS_PROFILE"});
+  remote.queue = remote.root + (profile.empty() ? "" : " as " + profile);
   remote.user = first_of(environment, {"AWS_ACCESS_KEY_ID"});
   remote.password = first_of(environment, {"AWS_SECRET_ACCESS_KEY"});
   remote.token = first_of(environment, {"AWS_SESSION_TOKEN"});
-  if (remote.user.empty()) {
-    remote.user = first_of(profile, {"aws_access_key_id"});
-    remote.password = first_of(profile, {"aws_secret_access_key"});
-    remote.token = first_of(profile, {"aws_session_token"});
-  }
-  remote.ca_file = first_of(environment, {"AWS_CA_BUNDLE"}, first_of(profile, {"ca_bundle"}));
+  remote.who = remote.user.empty() ? "" : "AWS credentials from env";
   return remote;
 }
 
@@ -136,11 +95,11 @@ std::string system_ca_file() {
   return {};
 }
 
-void set_network(Remote& remote, const Access& access) {
-  const Variables& environment = access.environment;
-  if (!access.remote_ca.empty()) {
-    remote.ca_file = access.remote_ca;
-  } else if (remote.ca_file.empty()) {
+void set_network(Remote& remote, const Access& access, const std::string& aws_ca_file) {
+  const Environment& environment = access.environment;
+  remote.ca_file = access.remote_ca.empty() ? aws_ca_file : access.remote_ca;
+  remote.ca_folder.clear();
+  if (remote.ca_file.empty()) {
     remote.ca_file = first_of(environment, {"CURL_CA_BUNDLE", "SSL_CERT_FILE"}, system_ca_file());
     remote.ca_folder = first_of(environment, {"SSL_CERT_DIR"});
   }
@@ -164,33 +123,55 @@ void set_network(Remote& remote, const Access& access) {
 
 }  // namespace
 
+bool is_plain_path(std::string_view path) {
+  return std::ranges::all_of(path, [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || std::string_view("/._-").find(letter) != std::string::npos;
+  });
+}
+
 Remote Remote::of(const Access& access) {
   const std::string& url = access.remote;
   Remote remote;
   if (url.starts_with("file:///")) {
-    remote.root = "/" + trimmed(url.substr(std::size("file://")), "/");
-    return remote;
-  }
-  if (url.starts_with("s3://")) {
+    remote.queue = remote.root = "/" + trimmed(url.substr(std::size("file://")), "/");
+    remote.who = fmt::format("user {}", geteuid());
+  } else if (url.starts_with("s3://")) {
     remote = s3_remote(trimmed(url.substr(std::size("s3:/")), "/"), access.environment);
+    set_network(remote, access, first_of(access.environment, {"AWS_CA_BUNDLE"}));
   } else if (url.starts_with("http://") || url.starts_with("https://")) {
     remote.kind = Kind::http;
     remote.token = access.remote_token;
     set_url(remote, url, "OPKILN_REMOTE");
+    set_network(remote, access, "");
+    remote.queue = remote.root;
+    remote.who = !remote.token.empty() ? "a bearer token" : remote.user.empty() ? "" : "a password";
   } else {
     fail("OPKILN_REMOTE must start with s3://, https://, http:// or file:/// (an absolute path)");
   }
-  set_network(remote, access);
   return remote;
 }
 
-Digest Remote::identity() const {
-  Encoder encoder;
-  for (const std::string* part :
-       {&root, &user, &password, &token, &region, &ca_file, &ca_folder, &proxy, &no_proxy}) {
-    encoder.string(*part);
+Remote Remote::signed_in(const Access& access) {
+  Remote remote = of(access);
+  if (const auto aws = remote.kind == Kind::s3 ? ask_botocore(access) : std::nullopt) {
+    set_url(remote, aws->bucket_url, "the S3 endpoint");
+    remote.root += remote.prefix;
+    remote.region = aws->region;
+    remote.user = aws->access_key;
+    remote.password = aws->secret_key;
+    remote.token = aws->session_token;
+    remote.who = aws->method.empty() ? "" : "AWS credentials from " + aws->method;
+    set_network(remote, access, aws->ca_file);
   }
-  return Digest::of(encoder.take());
+  return remote;
+}
+
+Digest Remote::identity(const Access& access) {
+  const Remote remote = of(access);
+  return Digest::of(join(
+      {remote.root, remote.user, remote.password, remote.token, remote.ca_file, remote.ca_folder,
+       remote.proxy, remote.no_proxy, remote.kind == Kind::s3 ? aws_circumstances(access) : ""},
+      "\n"));
 }
 
 }  // namespace opkiln::cache

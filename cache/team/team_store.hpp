@@ -1,18 +1,13 @@
 // The layout of a team store, the same on S3, HTTP and a folder:
 //
 //   v1/blobs/DIGEST     an artifact
-//   v1/keys/KEY.0, .1   slots: one signed record each, written once by whoever claims the number
+//   v1/keys/KEY.0, .1   slots: one signed record each, written by whoever claims the number
 //   v1/keys/KEY.index   a copy of all the slots, so that a hit takes two requests
 //
 // Slots cannot be lost in a race, but a slow publisher can overwrite a newer index. So each
 // publisher looks for new slots after writing the index, and writes it again if there are any.
 // Whoever writes last then sees the slot of everyone who wrote before.
 #pragma once
-
-#include <memory>
-#include <optional>
-#include <string>
-#include <vector>
 
 #include "cache/rank.hpp"
 #include "cache/team/catalog.hpp"
@@ -23,44 +18,66 @@ namespace opkiln::cache {
 struct TeamRecord {
   std::shared_ptr<const Record> record;
   Signature signature;
+  std::time_t published = 0;  // Only `survey` fills this in.
 };
 
-struct TeamEntry : TeamRecord {
-  std::string artifact;
-  std::string compressed;
-};
+// A record that says that another of its key is not to be used or published again.
+Record withdrawal_of(const Record& record);
+inline bool is_withdrawal(const Record& record) { return record.kind == "withdrawal"; }
 
-// For one lookup or upload, in one thread. Every call may throw RemoteFault.
+// For one thread. Every call may throw RemoteFault.
 class TeamStore {
  public:
-  TeamStore(const Remote& remote, const Patience& patience);
+  // Takes a record and its compressed artifact, and throws BadData if that is damaged.
+  using Receive = std::function<void(const TeamRecord&, const Spool&)>;
+  using Choose = std::function<bool(const Record&)>;
+  enum class Publication { was_there, written, withdrawn };
 
-  std::optional<TeamEntry> find(const Digest& key, Trust& trust, const Rank& rank);
+  // Large artifacts pass through files in `spool_dir`.
+  TeamStore(const Remote& remote, Patience patience, std::string spool_dir = {});
+
+  // Hands over the best record that has a sound artifact. False if there is none.
+  bool fetch(const Digest& key, Trust& trust, const Rank& rank, const Receive& receive);
   std::vector<TeamRecord> records(const Digest& key, Trust& trust);
+  bool has_withdrawn(const Record& record, Trust& trust);
 
-  // Mends whatever is missing or damaged of this entry. False if it was all there.
-  bool publish(const Record& record, const std::string& artifact, const SigningKey& signing_key);
+  // Mends whatever is missing or damaged of this entry.
+  Publication publish(const Record& record, const Spool& compressed, const SigningKey& signing_key,
+                      Trust& trust);
 
-  // Moves on by the time that ranking takes, which is not the store's.
-  Clock::time_point deadline() const { return m_patience.deadline; }
+  // Nothing if this store or user cannot list.
+  std::optional<std::set<Digest>> keys();
+  // All of a key's records, whoever signed them, and its withdrawals.
+  std::vector<TeamRecord> survey(const Digest& key);
+  // Takes the chosen records out, after adding `withdrawals`. Their artifacts stay.
+  void remove(const Digest& key, const Choose& is_chosen,
+              const std::vector<SignedRecord>& withdrawals);
+  bool remove_artifact(const Digest& artifact);
 
   // Why each entry that was met and not used was rejected.
-  const std::vector<std::string>& rejections() const { return m_rejections; }
+  const Words& rejections() const { return m_rejections; }
+  const Remark& remark() const { return m_objects->remark(); }
 
  private:
   enum class Reach { first_gap, past_gaps };
 
   std::optional<Catalog> read_catalog(const std::string& name);
   Catalog read_index(const Digest& key);
+  Catalog read_all(const Digest& key);
   bool read_new_slots(const Digest& key, Catalog& catalog, Reach reach);
   std::vector<TeamRecord> take_trusted(const Digest& key, Catalog& catalog, Trust& trust);
-  std::optional<TeamEntry> fetch_best(std::vector<TeamRecord> candidates, const Rank& rank);
-  std::optional<TeamEntry> fetch(const TeamRecord& candidate);
-  bool publish_artifact(const Record& record, const std::string& artifact);
+  bool fetch_best(std::vector<TeamRecord> candidates, const Rank& rank, const Receive& receive);
+  std::optional<StoredObject> download(const Record& record);
+  bool publish_artifact(const Record& record, const Spool& compressed);
+  bool win_slot(const Digest& key, Catalog& catalog, const SignedRecord& entry);
+  void write_index(const Digest& key, Catalog& catalog, const Choose& is_left_out);
 
   Patience m_patience;
+  std::string m_spool_dir;
   std::unique_ptr<ObjectStore> m_objects;
-  std::vector<std::string> m_rejections;
+  Words m_rejections;
+  std::set<std::string> m_withdrawn;  // Record ids, as withdrawals hold them.
+  Clock::duration m_round_trip = Clock::duration::max();
   bool m_has_met_newer_catalog = false;
 };
 

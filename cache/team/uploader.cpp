@@ -5,25 +5,17 @@
 
 #include "cache/local/store.hpp"
 #include "cache/team/team_store.hpp"
+#include "cache/trust.hpp"
 
 namespace opkiln::cache {
 namespace {
 
 constexpr std::chrono::seconds k_retry_interval{60};
-constexpr std::size_t k_upload_threads = 4;
+constexpr std::size_t k_upload_threads = 8;
 constexpr std::size_t k_max_lost_reports = 1000;
 
 // Nobody's load waits for an upload, so it gets multiples of a lookup's time.
-constexpr int k_stall_timeouts = 5;
-constexpr int k_deadline_timeouts = 30;
-constexpr std::uint64_t k_slowest_bytes_per_second = 100'000;
-
-Patience upload_patience(const Access& access, const Record& record, const std::stop_token& stop) {
-  const auto timeout = std::chrono::duration_cast<Clock::duration>(access.remote_timeout);
-  const std::chrono::seconds transfer(record.artifact_size / k_slowest_bytes_per_second);
-  return {Clock::now() + k_deadline_timeouts * timeout + transfer, k_stall_timeouts * timeout,
-          stop};
-}
+constexpr int k_upload_timeouts = 5;
 
 }  // namespace
 
@@ -31,19 +23,13 @@ Patience upload_patience(const Access& access, const Record& record, const std::
 class Uploader::Batch {
  public:
   Batch(Uploader& owner, const Access& access, std::stop_token stop)
-      : m_owner(owner),
-        m_store(owner.m_store),
-        m_access(access),
-        m_remote(Remote::of(access)),
-        m_stop(std::move(stop)) {}
+      : m_owner(owner), m_store(owner.m_store), m_access(access), m_stop(std::move(stop)) {}
 
   std::vector<std::string> run() {
-    std::vector<Upload> queue;
-    m_store.read(
-        [&](Connection& connection) { queue = tables::uploads(connection, m_remote.root); });
+    const std::vector<Upload> queue = read_queue();
     std::map<std::size_t, std::vector<Upload>> shares;
-    for (Upload& upload : queue) {
-      shares[upload.key.bytes[0] % k_upload_threads].push_back(std::move(upload));
+    for (const Upload& upload : queue) {
+      shares[upload.key.bytes[0] % k_upload_threads].push_back(upload);
     }
     std::vector<std::jthread> threads;
     for (auto& share : shares) {
@@ -54,6 +40,24 @@ class Uploader::Batch {
   }
 
  private:
+  // The first release queued under the address that AWS's files gave.
+  std::vector<Upload> read_queue() {
+    m_queues = {Remote::of(m_access).queue};
+    try {
+      m_root = Remote::signed_in(m_access).root;
+      m_queues.insert(m_root);
+    } catch (const RemoteFault&) {
+      // Each upload reports it.
+    }
+    std::vector<Upload> queue;
+    m_store.read([&](Connection& connection) {
+      for (const std::string& name : m_queues) {
+        append(queue, tables::uploads(connection, name));
+      }
+    });
+    return queue;
+  }
+
   void send_all(const std::vector<Upload>& uploads) {
     // Quick refusals may concern one entry, but a store that hangs would hang for each.
     Clock::duration wasted{};
@@ -71,8 +75,7 @@ class Uploader::Batch {
         }
       }
       const std::lock_guard lock(m_mutex);
-      m_failures.push_back(
-          fmt::format("cannot upload {} to {}: {}", upload.label, m_remote.root, fault));
+      m_failures.push_back(fmt::format("cannot upload {} to {}: {}", upload.label, m_root, fault));
     }
   }
 
@@ -82,21 +85,44 @@ class Uploader::Batch {
     const auto row = std::ranges::find_if(rows, [&](const Row& each) {
       return each.signature.signer.empty() && each.record->id() == upload.id;
     });
-    const auto artifact = row == rows.end() ? std::nullopt : m_store.artifact(*row);
-    if (artifact) {
-      TeamStore team(m_remote, upload_patience(m_access, *row->record, m_stop));
-      m_store.count(Counter::uploads, team.publish(*row->record, *artifact, key) ? 1 : 0);
+    const std::string& folder = m_store.database().directory();
+    Spool compressed = Spool::spilling_into(folder);
+    if (row != rows.end() && m_store.pour_artifact(*row, {}, [&](std::string_view piece) {
+          compressed.append(piece);
+        })) {
+      TeamStore team(Remote::signed_in(m_access),
+                     Patience::of(m_access, k_upload_timeouts, k_upload_timeouts, m_stop), folder);
+      Trust trust(m_access);
+      note(upload, *row->record, team.publish(*row->record, compressed, key, trust));
     } else {
       m_owner.note_lost(m_access, upload);
     }
-    m_store.write(
-        [&](Connection& connection) { tables::remove_upload(connection, m_remote.root, upload); });
+    m_store.write([&](Connection& connection) {
+      for (const std::string& name : m_queues) {
+        tables::remove_upload(connection, name, upload);
+      }
+    });
+  }
+
+  void note(const Upload& upload, const Record& record, TeamStore::Publication publication) {
+    if (publication == TeamStore::Publication::withdrawn) {
+      m_owner.note_lost(m_access, upload,
+                        fmt::format("it was withdrawn (`opkiln rm --remote {:.12}` lifts that)",
+                                    withdrawal_of(record).id().hex()));
+    } else if (publication == TeamStore::Publication::written) {
+      m_store.count(Counter::uploads);
+      const std::lock_guard lock(m_owner.m_mutex);
+      if (m_access.prewarm) {
+        m_owner.m_published.insert(upload.id);
+      }
+    }
   }
 
   Uploader& m_owner;
   Store& m_store;
   const Access& m_access;
-  Remote m_remote;
+  std::string m_root = Remote::of(m_access).root;
+  std::set<std::string> m_queues;
   std::stop_token m_stop;
 
   std::mutex m_mutex;
@@ -104,13 +130,15 @@ class Uploader::Batch {
 };
 
 void Uploader::start(const Access& access) {
+  const std::string queue = Remote::of(access).queue;
   const std::lock_guard lock(m_mutex);
+  m_last_failures.try_emplace(queue);
   Access& waiting = m_waiting[access.remote] = access;
   waiting.warn = nullptr;  // The caller will be gone.
   if (!m_thread.joinable()) {
     m_thread = std::jthread([this](const std::stop_token& stop) { run(stop); });
   }
-  m_wake.notify_one();
+  m_wake.notify_all();
 }
 
 void Uploader::resume(const Access& access) {
@@ -125,13 +153,11 @@ void Uploader::resume(const Access& access) {
   start(access);
 }
 
-void Uploader::note_lost(const Access& access, const Upload& upload) {
+void Uploader::note_lost(const Access& access, const Upload& upload, const std::string& why) {
   m_store.count(Counter::upload_errors);
   const std::lock_guard lock(m_mutex);
   if (std::vector<std::string>& lost = m_lost[access.remote]; lost.size() < k_max_lost_reports) {
-    lost.push_back(fmt::format(
-        "cannot upload {}: the local store could not keep it (check the disk and OPKILN_MAX_SIZE)",
-        upload.label));
+    lost.push_back(fmt::format("cannot upload {}: {}", upload.label, why));
   }
 }
 
@@ -149,6 +175,34 @@ bool Uploader::is_busy() const {
   return m_is_working || !m_waiting.empty();
 }
 
+std::set<Digest> Uploader::published() const {
+  const std::lock_guard lock(m_mutex);
+  return m_published;
+}
+
+std::string Uploader::await(Clock::duration longest) {
+  std::unique_lock lock(m_mutex);
+  m_wake.wait_for(lock, longest, [&] { return !m_is_working && m_waiting.empty(); });
+  const std::map<std::string, std::string> failures = m_last_failures;
+  lock.unlock();
+  std::size_t left = 0;
+  std::string why;
+  for (const auto& failure : failures) {
+    m_store.read([&](Connection& connection) {
+      const std::size_t count = tables::uploads(connection, failure.first).size();
+      left += count;
+      why = count == 0 || failure.second.empty() ? why : " (" + failure.second + ")";
+    });
+  }
+  return left == 0
+             ? ""
+             : fmt::format(
+                   "{} of this machine's uploads to the team store {} left{}. They go on when "
+                   "it next loads an op with the signing key, and `opkiln prewarm` waits for "
+                   "them.",
+                   left, left == 1 ? "is" : "are", why);
+}
+
 void Uploader::run(const std::stop_token& stop) {
   std::unique_lock lock(m_mutex);
   while (m_wake.wait(lock, stop, [&] { return !m_waiting.empty(); }) && !stop.stop_requested()) {
@@ -161,6 +215,7 @@ void Uploader::run(const std::stop_token& stop) {
     }
     lock.lock();
     m_is_working = false;
+    m_wake.notify_all();
   }
 }
 
@@ -168,16 +223,17 @@ std::vector<std::string> Uploader::drain(const Access& access, Retry retry,
                                          const std::stop_token& stop) {
   const std::lock_guard one_at_a_time(m_draining);
   try {
-    const Digest identity = Remote::of(access).identity();
+    const Digest identity = Remote::identity(access);
     std::erase_if(m_paused_until, [](const auto& pause) { return pause.second <= Clock::now(); });
     if (retry == Retry::after_pause && m_paused_until.contains(identity)) {
       return {};
     }
     std::vector<std::string> failures = Batch(*this, access, stop).run();
+    const std::lock_guard lock(m_mutex);
+    m_last_failures[Remote::of(access).queue] = failures.empty() ? "" : failures.front();
     if (failures.empty()) {
       m_paused_until.erase(identity);
     } else {
-      const std::lock_guard lock(m_mutex);
       m_paused_until[identity] = m_next_resume[access.remote] = Clock::now() + k_retry_interval;
     }
     return failures;

@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -26,12 +27,20 @@ class Uploader {
   // Cheap enough for every hit: once in a while, starts on what an earlier daemon or fault left.
   void resume(const Access& access);
 
-  // Has finish() report a build that the local store did not keep until its upload.
-  void note_lost(const Access& access, const Upload& upload);
+  // Has finish() report a build that will never be uploaded.
+  void note_lost(const Access& access, const Upload& upload,
+                 const std::string& why =
+                     "the local store could not keep it (check the disk and OPKILN_MAX_SIZE)");
 
   // Returns a message for each upload that failed.
   std::vector<std::string> finish(const Access& access);
   bool is_busy() const;
+
+  // The ids of the records that were published for a prewarm.
+  std::set<Digest> published() const;
+
+  // Waits that long for the work in the background, and then says what is left of it, if anything.
+  std::string await(Clock::duration longest);
 
  private:
   class Batch;
@@ -52,6 +61,8 @@ class Uploader {
   std::map<std::string, Access> m_waiting;
   std::map<std::string, Clock::time_point> m_next_resume;
   std::map<std::string, std::vector<std::string>> m_lost;
+  std::map<std::string, std::string> m_last_failures;  // By Remote::queue, for each one worked on.
+  std::set<Digest> m_published;
   bool m_is_working = false;
   std::jthread m_thread;  // Last, so that it stops first.
 };

@@ -5,8 +5,10 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <thread>
 
 #include "base/file.hpp"
+#include "client/protocol/control.hpp"
 #include "client/protocol/launchers.hpp"
 #include "client/protocol/requests.hpp"
 
@@ -35,6 +37,27 @@ bool may_interest_daemon(const Words& command) {
   });
 }
 
+// A build ends with these, and its container may end with it.
+bool links_objects(const Words& command) {
+  return std::ranges::count(command, "-c") == 0 &&
+         std::ranges::any_of(command, [](auto& word) { return word.ends_with(".o"); });
+}
+
+// The daemon cannot hold back a compiler that it does not run. So each of those locks one of a few
+// bytes, and the lock passes to the compiler.
+void await_free_core(const Environment& environment) {
+  const int cores = std::atoi(variable(environment, k_jobs_variable).value_or("").c_str());
+  const std::string journal = variable(environment, k_journal_variable).value_or("");
+  if (cores <= 0 || access(journal.c_str(), W_OK) != 0) {
+    return;
+  }
+  static File locks(journal, O_WRONLY);
+  fcntl(locks.descriptor(), F_SETFD, 0);
+  for (int attempt = 1; !locks.try_lock(attempt % cores); ++attempt) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(attempt % cores == 0 ? 50 : 0));
+  }
+}
+
 void act_out(const CompileReply& reply) {
   for (const auto& [path, bytes] : reply.files) {
     unlink(path.c_str());  // As compilers do, since it may be a link to a file that must stay.
@@ -58,12 +81,18 @@ int launch(Words command) {
   command[0] = compiler.ends_with("/nvcc") && real_path(compiler).ends_with("/nvcc")
                    ? real_path(compiler)
                    : compiler;
-  if (may_interest_daemon(command) && !variable(caller.environment, k_inside_variable)) {
+  const bool is_outermost = !variable(caller.environment, k_inside_variable);
+  if (is_outermost && links_objects(command)) {
+    await_uploads(caller);
+  }
+  if (is_outermost && may_interest_daemon(command)) {
     try {
       const std::string run =
           variable(caller.environment, k_run_variable).value_or(std::to_string(getpgrp()));
-      const CompileReply reply = request_compile(
-          {command, run}, {.describe = [&] { return caller; }, .reports_waiting = false});
+      const CompileReply reply =
+          request_compile({command, run}, {.describe = [&] { return caller; },
+                                           .reports_waiting = false,
+                                           .awaits_uploads_at_exit = false});
       act_out(reply);
       if (reply.run_instead.empty()) {
         return reply.status;
@@ -78,6 +107,7 @@ int launch(Words command) {
         fmt::print(stderr, "opkiln: {} runs uncached: {}\n", compiler, error.what());
       }
     }
+    await_free_core(caller.environment);
   }
   caller.environment[k_inside_variable] = "1";
   return become(command, caller.environment);

@@ -13,6 +13,7 @@
 
 #include "base/error.hpp"
 #include "base/text.hpp"
+#include "client/protocol/control.hpp"
 #include "client/protocol/folders.hpp"
 #include "client/protocol/installation.hpp"
 #include "client/protocol/settings.hpp"
@@ -25,11 +26,6 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int k_most_lost_daemons = 20;
 constexpr auto k_most_silence = 8s;
-
-// Unlike fmt::print, this does not throw if stderr is closed or its disk is full.
-void tell_user(std::string_view text) {
-  std::fputs(fmt::format("opkiln: {}\n", text).c_str(), stderr);
-}
 
 // Keeps a wait interruptible, and never silent for long.
 class Wait {
@@ -151,7 +147,8 @@ class Pulse {
   Clock::time_point m_next_check = Clock::now() + 1s;
 };
 
-std::optional<Message> await_reply(int connection, const std::string& socket, Wait& wait) {
+std::optional<Message> await_reply(int connection, const std::string& socket, Wait& wait,
+                                   bool& is_uploading) {
   Pulse pulse(connection, socket);
   const auto idle = [&] {
     wait.tick();
@@ -165,6 +162,9 @@ std::optional<Message> await_reply(int connection, const std::string& socket, Wa
       case MessageKind::warning:
         tell_user(message->part(0));
         break;
+      case MessageKind::uploading:
+        is_uploading = true;
+        break;
       case MessageKind::error:
         throw Error(ErrorKind::failure, message->part(0));
       default:
@@ -175,6 +175,10 @@ std::optional<Message> await_reply(int connection, const std::string& socket, Wa
 }
 
 }  // namespace
+
+void tell_user(std::string_view text) {
+  std::fputs(fmt::format("opkiln: {}\n", text).c_str(), stderr);
+}
 
 sockaddr_un socket_address(const std::string& path) {
   sockaddr_un address{.sun_family = AF_UNIX};
@@ -211,7 +215,11 @@ std::string ask_daemon(MessageKind kind, std::string_view spec, ReplyOptions opt
     if (const Descriptor connection = connect_or_start(socket, store, wait)) {
       // A daemon that refuses the request may answer and hang up before all of it is sent.
       send_message(connection.get(), kind, {pack(caller), spec, pack(options)});
-      if (auto reply = await_reply(connection.get(), socket, wait)) {
+      bool is_uploading = false;
+      if (auto reply = await_reply(connection.get(), socket, wait, is_uploading)) {
+        if (is_uploading && requester.awaits_uploads_at_exit) {
+          await_uploads_at_exit(caller);
+        }
         return std::move(reply->part(0));
       }
     }

@@ -12,6 +12,9 @@ namespace opkiln::client {
 // Tells a daemon that a client started it, and where to listen.
 constexpr const char* k_socket_variable = "_OPKILN_SOCKET";
 
+// Unlike fmt::print, this does not throw if stderr is closed or its disk is full.
+void tell_user(std::string_view text);
+
 sockaddr_un socket_address(const std::string& path);
 
 // Empty if nothing listens there. Throws Error if another user does.

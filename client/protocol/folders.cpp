@@ -80,6 +80,13 @@ std::vector<std::string> config_files(const Caller& caller) {
   return files;
 }
 
+std::string own_part_of(const std::string& folder) {
+  struct stat info{};
+  const bool is_everyones = stat(folder.c_str(), &info) == 0 && (info.st_mode & S_IWOTH) != 0 &&
+                            access((folder + "/store.db").c_str(), F_OK) != 0;
+  return is_everyones ? fmt::format("{}/store-{}", folder, geteuid()) : folder;
+}
+
 std::string store_dir(const Caller& caller, const std::string& chosen) {
   if (!chosen.empty()) {
     if (is_on_network(nearest_existing(chosen))) {
@@ -88,7 +95,7 @@ std::string store_dir(const Caller& caller, const std::string& chosen) {
           "Unset OPKILN_CACHE_DIR, and share builds with OPKILN_REMOTE=file://{0} instead.",
           chosen);
     }
-    return chosen;
+    return own_part_of(chosen);
   }
   if (std::string usual = xdg_dir(caller, "XDG_CACHE_HOME", ".cache"); !usual.empty()) {
     const std::string existing = nearest_existing(usual);
@@ -97,7 +104,7 @@ std::string store_dir(const Caller& caller, const std::string& chosen) {
     const bool is_anothers = stat(usual.c_str(), &info) == 0 && info.st_uid != geteuid();
     if (!is_anothers && !may_be_on_network(existing) &&
         access((existing + "/").c_str(), W_OK) == 0) {
-      return usual;
+      return own_part_of(usual);
     }
   }
   return private_dir(with_folders_from(caller, {"/var/tmp", "/tmp", "/dev/shm"})) + "/store";

@@ -30,4 +30,7 @@ std::string temporary_dir(const Caller& caller);
 // One in the runtime folder for each installation of opkiln, mount namespace and store.
 std::string socket_path(const Caller& caller, const std::string& store);
 
+// In a folder that everyone can write, such as a Kubernetes emptyDir, a store gets a subfolder.
+std::string own_part_of(const std::string& folder);
+
 }  // namespace opkiln::client

@@ -12,6 +12,7 @@ struct Installation {
   std::string worker() const { return prefix + "/libexec/opkiln/opkiln-worker"; }
   std::string launcher() const { return prefix + "/libexec/opkiln/opkiln-cc"; }
   std::string nvrtc_runner() const { return prefix + "/libexec/opkiln/opkiln-nvrtc"; }
+  std::string aws_helper() const { return prefix + "/share/opkiln/aws_settings.py"; }
   std::string built_in_ops() const { return prefix + "/share/opkiln/kernels"; }
   std::string op_include_dir() const { return built_in_ops() + "/include"; }
   std::string clang_resource_dir() const { return prefix + "/share/opkiln/clang"; }

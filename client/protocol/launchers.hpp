@@ -26,6 +26,8 @@ constexpr const char* k_run_variable = "_OPKILN_RUN";
 // Set by `opkiln install`: the file that it follows compiles in, and the GPUs that it builds for.
 constexpr const char* k_journal_variable = "_OPKILN_JOURNAL";
 constexpr const char* k_gpus_variable = "_OPKILN_GPUS";
+// Set where it has raised MAX_JOBS to keep many transfers or steps going: the real limit.
+constexpr const char* k_jobs_variable = "_OPKILN_JOBS";
 // Set for each real compiler. A launcher under one could wait for its own parent's memory.
 constexpr const char* k_inside_variable = "_OPKILN_INSIDE";
 

@@ -80,8 +80,9 @@ struct CompileReply {
 struct ReplyOptions {
   bool in_memory = false;      // For a caller that could not use the file that it was given.
   bool with_warnings = false;  // Show the compiler's even on a hit.
+  Words refused;               // The digests of files that it was served, and could not load.
 
-  OPKILN_FIELDS(in_memory, with_warnings)
+  OPKILN_FIELDS(in_memory, with_warnings, refused)
 };
 
 // A shared object or a program. Its file may be evicted at any time, which harms nobody who has
@@ -90,8 +91,9 @@ struct ServedFile {
   std::string digest;  // Empty if there is none at all.
   std::string path;
   std::string bytes;
+  bool is_foreign = false;  // Another machine built it, so another may load where this does not.
 
-  OPKILN_FIELDS(digest, path, bytes)
+  OPKILN_FIELDS(digest, path, bytes, is_foreign)
 };
 
 struct LoadedOp {
@@ -117,6 +119,7 @@ struct Requester {
   std::function<bool()> interrupted;
   std::function<Caller()> describe = describe_caller;
   bool reports_waiting = true;
+  bool awaits_uploads_at_exit = true;
 };
 
 LoadedOp request_op(const OpSpec& spec, ReplyOptions options, const Requester& requester);

@@ -47,6 +47,8 @@ class Origin {
     seconds("compile_timeout", settings.compile_timeout);
     seconds("idle_timeout", settings.idle_timeout);
     seconds("remote_timeout", settings.remote_timeout);
+    seconds("queue_timeout", settings.queue_timeout);
+    choice("executor", settings.executor, {"local", "slurm"});
     truth("no_compile", settings.no_compile);
     truth("verbose", settings.verbose);
     choice("cpu", settings.cpu, {"x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "armv8-a"});
@@ -186,6 +188,7 @@ Settings read_settings(const Caller& caller) {
     settings.base_cache = frozen_store_dir(caller);
   }
   settings.cache_dir = store_dir(caller, settings.cache_dir);
+  settings.base_cache = own_part_of(settings.base_cache);
   return settings;
 }
 

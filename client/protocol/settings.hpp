@@ -14,8 +14,10 @@ struct Settings {
   Seconds compile_timeout{1800};
   Seconds idle_timeout{600};
   Seconds remote_timeout{2};
+  Seconds queue_timeout{60};
   bool no_compile = false;
   bool verbose = false;
+  std::string executor = "local";
   std::string cpu;
   std::string nvrtc;
   std::string nvcc;

@@ -22,15 +22,17 @@ constexpr std::uint32_t k_protocol_version = 2;
 enum class MessageKind : std::uint32_t {
   load = 1,  // An OpSpec, for a LoadedOp.
   kernels,   // A KernelsSpec, for LoadedKernels.
-  status,    // This and the next two have no parts at all.
+  status,    // This and the next two need no parts.
   flush,
   stop,
   extension,       // An ExtensionSpec, for a ServedFile.
   compile,         // A CompileSpec, for a CompileReply.
+  uploads,         // Has a Caller alone. `done` comes once the uploads have had their time.
   progress = 100,  // What the daemon is doing, to show if it takes long.
   warning,         // Text to show now.
   error,           // Text.
   done,
+  uploading,  // Before `done`: the caller's builds are still on their way to the team store.
 };
 
 struct Message {

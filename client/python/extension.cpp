@@ -36,7 +36,8 @@ client::ServedFile obtain_file(const client::ExtensionSpec& spec, client::ReplyO
   client::ServedFile file = client::request_extension(spec, options, gil.requester());
   const std::string& first = g_first_digests->get(spec.name, [&] { return file.digest; });
   if (file.digest != first && !file.path.empty()) {
-    file = client::request_extension(spec, {.in_memory = true}, gil.requester());
+    options = {.in_memory = true, .refused = options.refused};
+    file = client::request_extension(spec, options, gil.requester());
   }
   if (file.digest != first) {
     unshare_statics(file.bytes, spec.torch_dir);
@@ -55,15 +56,17 @@ Ref obtain_extension(PyObject* arguments) {
   PyObject* fields = nullptr;
   int in_memory = 0;
   int with_warnings = 0;
-  if (PyArg_ParseTuple(arguments, "O|pp", &fields, &in_memory, &with_warnings) == 0) {
+  PyObject* refused = nullptr;
+  if (PyArg_ParseTuple(arguments, "OOpp", &fields, &refused, &in_memory, &with_warnings) == 0) {
     throw PythonError{};
   }
   client::ExtensionSpec spec;
   for_each_named_field(spec, [&](const std::string& name, auto& field) {
     read_field(own(PyMapping_GetItemString(fields, name.c_str())).get(), field);
   });
-  const client::ServedFile file = obtain_file(spec, {in_memory != 0, with_warnings != 0});
-  return own(Py_BuildValue("ys", file.path.c_str(), file.digest.c_str()));
+  const client::ServedFile file =
+      obtain_file(spec, {in_memory != 0, with_warnings != 0, read_strings(refused)});
+  return own(Py_BuildValue("ysi", file.path.c_str(), file.digest.c_str(), file.is_foreign ? 1 : 0));
 }
 
 Ref make_private_folder() {

@@ -46,12 +46,25 @@ auto passing_of(const Param& param) {
 }  // namespace
 
 Op::Op(const OpSpec& spec, const Requester& requester) : m_loaded(request_op(spec, {}, requester)) {
-  if (!m_loaded.library.digest.empty()) {
-    m_library = map_library(name(), m_loaded.library);
-    // The store's file may have been evicted by now.
-    if (m_library == nullptr) {
-      m_loaded = request_op(spec, {.in_memory = true}, requester);
-      m_library = map_library(name(), m_loaded.library);
+  ReplyOptions options;
+  std::string first_fault;
+  while (!m_loaded.library.digest.empty()) {
+    try {
+      if (m_library = map_library(name(), m_loaded.library); m_library != nullptr) {
+        break;
+      }
+      options.in_memory = true;  // The store's file has been evicted by now.
+    } catch (const Error& error) {
+      if (!m_loaded.library.is_foreign) {
+        throw;
+      }
+      options.refused.push_back(m_loaded.library.digest);
+      first_fault = first_fault.empty() ? fmt::format("{}.\n", error.what()) : first_fault;
+    }
+    try {
+      m_loaded = request_op(spec, options, requester);
+    } catch (const Error& error) {
+      throw Error(error.kind(), first_fault + error.what());
     }
   }
   m_loaded.library = {};

@@ -3,8 +3,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <cstdlib>
-
 #include "daemon/build/session.hpp"
 
 namespace opkiln::daemon {
@@ -16,11 +14,6 @@ constexpr auto k_sample_interval = 100ms;
 constexpr auto k_longest_nap = 2s;
 
 }  // namespace
-
-int job_limit(const client::Caller& caller) {
-  const int asked = std::atoi(variable(caller.environment, "MAX_JOBS").value_or("").c_str());
-  return asked > 0 ? asked : usable_cores();
-}
 
 void Admission::run(Demand demand, const std::function<void()>& checkpoint,
                     const std::function<void(const MustYield&)>& work) {

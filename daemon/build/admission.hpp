@@ -11,9 +11,6 @@
 
 namespace opkiln::daemon {
 
-// The cores that this process may use, or the caller's MAX_JOBS.
-int job_limit(const client::Caller& caller);
-
 struct Demand {
   int most_jobs = 1;        // Counts the jobs that have the same limit, as the ranks of one run do.
   std::uint64_t bytes = 0;  // A guess, which holds until a job of its family has ended.

@@ -5,12 +5,16 @@
 #include <thread>
 
 #include "daemon/build/miss.hpp"
+#include "daemon/build/slurm.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
+
+// What a build takes here while its compiler runs on another machine.
+constexpr std::uint64_t k_travelling_bytes = 48 << 20;
 
 // Requests of one flight that agree in this would fail alike, so one's error can stand for all.
 cache::Digest circumstances_of(const Session& session, const Need& need) {
@@ -33,9 +37,20 @@ cache::Digest identity_of(const Session& session, const Need& need) {
 }
 
 cache::Form form_for(const Session& session, const Need& need) {
-  return need.is_loaded && session.purpose == Purpose::serve && !session.reply.in_memory
-             ? cache::Form::file
-             : cache::Form::bytes;
+  return !need.is_loaded                     ? cache::Form::bytes
+         : session.purpose != Purpose::serve ? cache::Form::none
+         : session.reply.in_memory           ? cache::Form::bytes
+                                             : cache::Form::file;
+}
+
+// Returns the session's, unless it needs `copy`.
+const cache::Access& access_for(const Session& session, const Need& need, cache::Access& copy) {
+  if (!need.is_withheld) {
+    return session.access;
+  }
+  copy = session.access;
+  copy.withholds = true;
+  return copy;
 }
 
 void complete(Built& built, const Need& need, std::uint64_t compile_ms) {
@@ -61,7 +76,7 @@ void complete(Built& built, const Need& need, std::uint64_t compile_ms) {
 Obtained Builder::obtain(const Session& session, const Need& need) {
   const bool may_compile = session.may_compile();
   if (auto hit =
-          find(session, need, may_compile ? cache::Lookup::local : cache::Lookup::everywhere)) {
+          find(session, need, may_compile ? cache::Lookup::local : session.widest_lookup())) {
     return {std::move(*hit)};
   }
   if (!may_compile) {
@@ -73,7 +88,7 @@ Obtained Builder::obtain(const Session& session, const Need& need) {
 std::optional<cache::Entry> Builder::find(const Session& session, const Need& need,
                                           cache::Lookup lookup) {
   const auto rank = [&](const cache::Record& record) {
-    const Verdict verdict = need.judge(record);
+    const Verdict verdict = need.verdict_on(session, record);
     if (!verdict.rank) {
       session.trace("{}: a build by {} does not serve: {}", need.description(), record.toolchain,
                     verdict.objection);
@@ -81,7 +96,9 @@ std::optional<cache::Entry> Builder::find(const Session& session, const Need& ne
     return verdict.rank;
   };
   const cache::Digest key = need.key.digest();
-  auto hit = m_cache.find(session.access, key, rank, lookup, form_for(session, need));
+  cache::Access copy;
+  auto hit =
+      m_cache.find(access_for(session, need, copy), key, rank, lookup, form_for(session, need));
   session.trace("{}: {} for key {:.12}{}", need.description(), hit ? "hit" : "miss", key.hex(),
                 lookup == cache::Lookup::local || session.settings.remote.empty()
                     ? ""
@@ -196,21 +213,36 @@ Obtained Builder::fetch_or_compile(const Session& session, const Need& need,
 }
 
 Obtained Builder::compile(const Session& session, const Need& need) {
-  session.progress("waiting for a free core to compile " + need.description());
   Clock::time_point start;
   Built built;
-  const auto build = [&](const Admission::MustYield& must_yield) {
-    Session admitted = session;
-    admitted.is_abandoned = [&] { return session.is_abandoned() || must_yield(); };
-    session.progress("compiling " + need.description());
-    start = Clock::now();
-    built = need.build(admitted);
+  const auto build = [&](const Demand& demand, const std::optional<StepSize>& step) {
+    const auto when_admitted = [&](const Admission::MustYield& must_yield) {
+      Session admitted = session;
+      admitted.is_abandoned = [&] { return session.is_abandoned() || must_yield(); };
+      admitted.step = step;
+      session.progress("compiling " + need.description() + (step ? " on Slurm" : ""));
+      start = Clock::now();
+      built = need.build(admitted);
+    };
+    m_admission.run(demand, [&] { session.checkpoint(); }, when_admitted);
+  };
+  const auto build_on_slurm = [&] {
+    try {
+      build({.bytes = k_travelling_bytes, .takes_core = false},
+            StepSize{need.expected_memory, need.cores});
+      return true;
+    } catch (const StaysHere& reason) {
+      session.trace("{} is compiled here: {}", need.description(), reason.what());
+      return false;
+    }
   };
   try {
-    m_admission.run(
-        {job_limit(session.caller), need.expected_memory, need.memory_family,
-         session.purpose != Purpose::ahead},
-        [&] { session.checkpoint(); }, build);
+    if (!need.may_travel || session.settings.executor != "slurm" || !build_on_slurm()) {
+      session.progress("waiting for a free core to compile " + need.description());
+      build({session.job_limit(), need.expected_memory, need.memory_family,
+             session.purpose != Purpose::ahead},
+            std::nullopt);
+    }
   } catch (const Error&) {
     m_cache.count_compile();
     m_log("could not build " + need.description());
@@ -222,7 +254,8 @@ Obtained Builder::compile(const Session& session, const Need& need) {
   m_log(fmt::format("built {} with {} in {} ms", need.description(), record.toolchain,
                     record.compile_ms));
   if (built.doubt.reason.empty()) {
-    m_cache.add(session.access, record, built.artifact);
+    cache::Access copy;
+    m_cache.add(access_for(session, need, copy), record, built.artifact);
   } else {
     m_cache.count_compile();
     const std::string complaint =

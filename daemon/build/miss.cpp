@@ -6,8 +6,8 @@ namespace {
 std::string explain_miss(cache::Cache& cache, const Session& session, const Need& need) {
   std::vector<Verdict> verdicts;
   for (const cache::Record& record :
-       cache.records_of_key(session.access, need.key.digest(), cache::Lookup::everywhere)) {
-    Verdict verdict = need.judge(record);
+       cache.records_of_key(session.access, need.key.digest(), session.widest_lookup())) {
+    Verdict verdict = need.verdict_on(session, record);
     verdicts.push_back(verdict.rank ? Verdict{.objection = "its artifact is missing or damaged"}
                                     : std::move(verdict));
   }
@@ -20,8 +20,11 @@ std::string explain_miss(cache::Cache& cache, const Session& session, const Need
       }
     }
   }
-  return verdicts.empty() ? "nothing like it has been built, or signed by a trusted key"
-                          : std::ranges::min(verdicts, {}, &Verdict::distance).objection;
+  const std::string nearest = verdicts.empty()
+                                  ? "nothing like it has been built, or signed by a trusted key"
+                                  : std::ranges::min(verdicts, {}, &Verdict::distance).objection;
+  const std::string trouble = cache.team_trouble(session.access);
+  return trouble.empty() ? nearest : verdicts.empty() ? trouble : trouble + "; " + nearest;
 }
 
 }  // namespace

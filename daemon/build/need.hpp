@@ -45,6 +45,9 @@ struct Need {
   std::uint64_t expected_memory = std::uint64_t{300} << 20;
   std::string memory_family;  // If set, what earlier builds of it took replaces that guess.
   bool is_loaded = false;     // By the caller, who therefore gets it as a file.
+  bool may_travel = false;    // It is worth a Slurm step.
+  int cores = 1;              // That such a step needs.
+  bool is_withheld = false;   // From the team store.
 
   std::function<Verdict(const cache::Record&)> judge;
   // It has been given a core, so it must not wait for another Need. Its session lasts for as long
@@ -54,6 +57,13 @@ struct Need {
   std::function<std::string()> present_inputs = [] { return ""; };
   // Makes the key again after the build, if it covers files that flags name.
   std::function<RequestKey()> remake_key;
+
+  Verdict verdict_on(const Session& session, const cache::Record& record) const {
+    const Words& refused = session.reply.refused;
+    return !refused.empty() && std::ranges::count(refused, record.artifact.hex()) > 0
+               ? Verdict{.objection = "the build by " + record.toolchain + " does not load here"}
+               : judge(record);
+  }
 
   std::string description() const {
     return op + (variant.empty() ? "" : " " + variant) + (target.empty() ? "" : " for " + target);

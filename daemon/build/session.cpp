@@ -1,6 +1,25 @@
 #include "daemon/build/session.hpp"
 
+#include "base/process_facts.hpp"
+#include "cache/limits.hpp"
+#include "client/protocol/installation.hpp"
+#include "client/protocol/launchers.hpp"
+
 namespace opkiln::daemon {
+namespace {
+
+constexpr int k_steps_at_once = 128;
+
+std::vector<Words> aws_helpers(const client::Caller& caller) {
+  std::vector<Words> commands;
+  for (const std::string& python : {caller.python_prefix + "/bin/python3", std::string("python3"),
+                                    std::string("/usr/bin/python3")}) {
+    commands.push_back({python, client::installation().aws_helper()});
+  }
+  return commands;
+}
+
+}  // namespace
 
 Session::Session(client::Caller asking, Purpose wanted_for)
     : caller(std::move(asking)),
@@ -14,9 +33,29 @@ Session::Session(client::Caller asking, Purpose wanted_for)
              .signing_key = settings.signing_key,
              .trusted_keys = settings.trusted_keys,
              .environment = settings.remote.empty() ? Environment() : caller.environment,
+             .directory = caller.directory,
+             .aws_helpers =
+                 settings.remote.starts_with("s3:") ? aws_helpers(caller) : std::vector<Words>(),
              .prewarm = wanted_for == Purpose::prewarm,
+             .heeds_withdrawals = wanted_for == Purpose::prewarm || wanted_for == Purpose::check,
              .warn = [](const std::string& text) { fmt::print(stderr, "opkiln: {}\n", text); }},
       purpose(wanted_for) {}
+
+int Session::job_limit() const {
+  for (const char* name : {client::k_jobs_variable, "MAX_JOBS"}) {
+    if (const int asked = std::atoi(variable(caller.environment, name).value_or("").c_str());
+        asked > 0) {
+      return asked;
+    }
+  }
+  return usable_cores();
+}
+
+int Session::useful_width() const {
+  return std::max<int>(job_limit(), settings.executor == "slurm" ? k_steps_at_once
+                                    : settings.remote.empty()    ? 1
+                                                                 : cache::k_transfers_at_once);
+}
 
 void Session::checkpoint() const {
   if (is_abandoned()) {

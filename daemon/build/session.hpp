@@ -19,6 +19,12 @@ struct Abandoned : std::runtime_error {
   Abandoned() : std::runtime_error("nobody waits for this build any more") {}
 };
 
+// What a Slurm step asks for.
+struct StepSize {
+  std::uint64_t bytes;
+  int cores;
+};
+
 // Everything that one request brings with it. By default it talks to stderr.
 struct Session {
   Session(client::Caller asking, Purpose wanted_for);
@@ -30,6 +36,7 @@ struct Session {
   client::ReplyOptions reply;
   Report progress = [](const std::string&) {};
   std::function<bool()> is_abandoned = [] { return false; };
+  std::optional<StepSize> step;  // If set, the units that can travel run on Slurm.
 
   bool wants_exact_target() const {
     return purpose == Purpose::prewarm || purpose == Purpose::check;
@@ -37,6 +44,16 @@ struct Session {
   bool may_compile() const {
     return !settings.no_compile && purpose != Purpose::check && purpose != Purpose::explain;
   }
+
+  cache::Lookup widest_lookup() const {
+    return may_compile() || purpose == Purpose::explain ? cache::Lookup::everywhere
+                                                        : cache::Lookup::insistent;
+  }
+
+  // How many compilers may run here for this caller: its MAX_JOBS, or the cores.
+  int job_limit() const;
+  // How many builds to ask for at once, since most then wait for the team store or for Slurm.
+  int useful_width() const;
 
   // For OPKILN_VERBOSE.
   template <class... Values>

@@ -50,6 +50,7 @@ std::vector<Subcommand> doctor_commands();
 std::vector<Subcommand> framework_commands();
 std::vector<Subcommand> package_commands();
 std::vector<Subcommand> prewarm_commands();
+std::vector<Subcommand> record_commands();
 std::vector<Subcommand> store_commands();
 std::vector<Subcommand> team_commands();
 std::vector<Subcommand> toolkit_commands();

@@ -86,7 +86,7 @@ std::vector<Subcommand> daemon_commands() {
        {k_json_option},
        show_daemon},
       {"daemon stop",
-       "End the daemon. Loaded ops keep working",
+       "End the daemon, once its uploads have had up to 30 s. Loaded ops keep working",
        "opkiln daemon stop",
        {},
        end_daemon},

@@ -118,6 +118,8 @@ void examine_settings(DoctorSection& section) {
   note(section, "compile_timeout", settings.compile_timeout.count());
   note(section, "idle_timeout", settings.idle_timeout.count());
   note(section, "remote_timeout", settings.remote_timeout.count());
+  note(section, "queue_timeout", settings.queue_timeout.count());
+  note(section, "executor", settings.executor);
   note(section, "no_compile", settings.no_compile);
   note(section, "verbose", settings.verbose);
   note(section, "cpu", settings.cpu);
@@ -130,6 +132,10 @@ void examine_settings(DoctorSection& section) {
   note(section, "trusted_keys", settings.trusted_keys);
 
   check_variable_names(section);
+  if (settings.executor == "slurm" && section.caller.program("srun").empty()) {
+    section.problems.emplace_back(
+        "OPKILN_EXECUTOR is slurm, and there is no srun. Add it to PATH.");
+  }
   require_access(section, settings.base_cache, R_OK, "Correct OPKILN_BASE_CACHE.");
   require_access(section, settings.remote_ca, R_OK, "Correct OPKILN_REMOTE_CA.");
   require_access(section, settings.signing_key, R_OK, "Correct OPKILN_SIGNING_KEY.");
@@ -154,7 +160,8 @@ constexpr Examination k_examinations[] = {{"opkiln", "opkiln", examine_installat
                                           {"cuda", "CUDA", examine_cuda},
                                           {"frameworks", "Frameworks", examine_frameworks},
                                           {"store", "Store", examine_store},
-                                          {"settings", "Settings", examine_settings}};
+                                          {"settings", "Settings", examine_settings},
+                                          {"team", "Team store", examine_team}};
 
 int run_doctor(const Invocation& invocation) {
   Words problems;

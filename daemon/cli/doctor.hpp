@@ -20,5 +20,6 @@ struct DoctorSection {
 
 void examine_cuda(DoctorSection& section);
 void examine_frameworks(DoctorSection& section);
+void examine_team(DoctorSection& section);
 
 }  // namespace opkiln::daemon

@@ -5,6 +5,7 @@
 
 #include "base/text.hpp"
 #include "daemon/cli/commands.hpp"
+#include "daemon/compile/travel.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -13,8 +14,9 @@ constexpr int k_usage_status = 2;
 
 std::vector<Subcommand> all_commands() {
   std::vector<Subcommand> commands;
-  for (const auto group : {package_commands, prewarm_commands, framework_commands, toolkit_commands,
-                           doctor_commands, store_commands, team_commands, daemon_commands}) {
+  for (const auto group :
+       {package_commands, prewarm_commands, framework_commands, toolkit_commands, doctor_commands,
+        record_commands, store_commands, team_commands, daemon_commands}) {
     std::ranges::move(group(), std::back_inserter(commands));
   }
   return commands;
@@ -120,6 +122,9 @@ Invocation cut_rest(const std::vector<Subcommand>& commands, int& argc, char** a
 }
 
 int dispatch(int argc, char** argv) {
+  if (argc == 2 && argv[1] == k_step_command) {
+    return serve_step(answer_step);
+  }
   CLI::App root("Compiles, caches and serves fused CPU and CUDA ops.", "opkiln");
   root.set_version_flag("--version", "opkiln " OPKILN_VERSION);
   const std::vector<Subcommand> commands = all_commands();

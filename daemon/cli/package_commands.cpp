@@ -1,9 +1,11 @@
 // `install`, `repair` and `cc`. The Python package drives pip, and the launcher is a program apart.
 #include <nlohmann/json.hpp>
 
+#include "cache/team/remote.hpp"
 #include "client/protocol/installation.hpp"
 #include "client/protocol/launchers.hpp"
 #include "client/runtime/gpus.hpp"
+#include "daemon/build/session.hpp"
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/doctor.hpp"
 #include "daemon/toolchain/cuda/arch.hpp"
@@ -26,7 +28,14 @@ std::string gpus_to_build_for(const client::Caller& caller) {
 }
 
 int run_installer(Invocation invocation, const std::string& action, const Words& arguments) {
-  client::read_settings(invocation.caller);  // The launcher would pass over a wrong one.
+  const Session session(invocation.caller, Purpose::serve);  // The launcher ignores wrong settings.
+  if (!session.settings.remote.empty()) {
+    cache::Remote::of(session.access);
+  }
+  if (session.useful_width() > session.job_limit()) {
+    invocation.caller.environment[client::k_jobs_variable] = std::to_string(session.job_limit());
+    invocation.caller.environment["MAX_JOBS"] = std::to_string(session.useful_width());
+  }
   invocation.caller.environment[client::k_gpus_variable] = gpus_to_build_for(invocation.caller);
   return become_python_tool(invocation, action, "install.py", Words{action} + arguments);
 }

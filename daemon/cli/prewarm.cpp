@@ -3,10 +3,12 @@
 
 #include "base/error.hpp"
 #include "base/file_stamps.hpp"
+#include "cache/team/team_store.hpp"
 #include "client/runtime/gpus.hpp"
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/prewarm_report.hpp"
 #include "daemon/prewarm/recording.hpp"
+#include "daemon/prewarm/relocation.hpp"
 #include "daemon/prewarm/schedule.hpp"
 #include "daemon/recipes/op_description.hpp"
 
@@ -66,12 +68,14 @@ void settle_targets(const Invocation& invocation, const Session& session,
     local.add_archs({*listed});
   }
   for (ListEntry& entry : entries) {
-    entry.targets = named.or_else(entry.targets).or_else(local);
+    // An extension is for the GPUs that it was recorded with, whatever this machine has.
+    const bool is_op = std::holds_alternative<ListedOp>(entry.what);
+    entry.targets = named.or_else(entry.targets).or_else(is_op ? local : Targets());
     if (entry.targets.cpus.empty()) {
       entry.targets.cpus = {cpu_target(session.caller.cpu, session.settings.cpu)};
     }
   }
-  if (!named.drivers.empty() &&
+  if (!named.drivers.empty() && local.archs.empty() &&
       std::ranges::all_of(entries, [](auto& entry) { return entry.targets.archs.empty(); })) {
     fail("--cuda needs --arch, since this machine has no GPU.");
   }
@@ -82,8 +86,9 @@ void settle_targets(const Invocation& invocation, const Session& session,
 std::vector<ListEntry> wanted_entries(const Invocation& invocation, const Session& session) {
   std::vector<ListEntry> entries = named_ops(invocation, session);
   for (const std::string& file : invocation.all("--file")) {
-    std::ranges::move(read_list(absolute(file, invocation.caller.directory)),
-                      std::back_inserter(entries));
+    for (ListEntry& entry : read_list(absolute(file, invocation.caller.directory))) {
+      relocate(entries.emplace_back(std::move(entry)), invocation.caller);
+    }
   }
   if (entries.empty()) {
     fail("{} lists nothing. Add an [[op]] with a name.", invocation.last("--file"));
@@ -145,6 +150,27 @@ void confirm_stored(cache::Cache& cache, const Session& session, PrewarmReport& 
   }
 }
 
+// A run that finds everything in the local store would not otherwise look at the folder first.
+void check_team_settings(const Session& session) {
+  if (session.settings.remote.empty()) {
+    return;
+  }
+  const cache::Remote remote = cache::Remote::of(session.access);
+  if (remote.kind == cache::Remote::Kind::folder && session.purpose == Purpose::prewarm &&
+      publishes(session.access)) {
+    try {
+      const auto folder =
+          cache::ObjectStore::open(remote, cache::Patience::of(session.access, 1, 1));
+      if (folder->get("v1/keys/none", 0); !folder->remark().text.empty()) {
+        folder->replace("v1/probe", std::string());
+        session.access.warn(fmt::format("made the folder {} for OPKILN_REMOTE", remote.root));
+      }
+    } catch (const cache::RemoteFault&) {
+      // Each lookup and upload says so.
+    }
+  }
+}
+
 // Works in this process, not the daemon: under a scheduler nothing may be left to do on return.
 int obtain_all(const Invocation& invocation, Purpose purpose) {
   Session session(invocation.caller, purpose);
@@ -153,6 +179,7 @@ int obtain_all(const Invocation& invocation, Purpose purpose) {
   PrewarmReport report(session, invocation.has("--json"));
   schedule.finished = [&](const TaskResult& result, size_t total) { report.add(result, total); };
   schedule.note = session.access.warn = [&](const std::string& text) { report.note(text); };
+  check_team_settings(session);
 
   Builder builder(session.settings.cache_dir, [](const std::string&) {});
   std::vector<Batch> batches = plan_batches(builder, session, entries);
@@ -166,6 +193,11 @@ int obtain_all(const Invocation& invocation, Purpose purpose) {
       report.add({"upload", TaskResult::failed, failure});
     }
     confirm_stored(builder.cache(), session, report);
+    report.add_published(builder.cache().published());
+    if (report.count(TaskResult::built) > 0 && !session.settings.remote.empty() &&
+        !publishes(session.access)) {
+      report.note("what was built is not published, since OPKILN_SIGNING_KEY is not set");
+    }
   }
   builder.cache().flush();
   return report.finish();

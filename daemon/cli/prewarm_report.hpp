@@ -1,8 +1,10 @@
 // What prewarm and explain print: a line for each result, a bar on a terminal, or JSON at the end.
+// Without JSON, prewarm ends with a summary.
 #pragma once
 
 #include <chrono>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -17,10 +19,12 @@ class PrewarmReport {
   PrewarmReport(const Session& session, bool as_json);
 
   void add(const TaskResult& result, size_t total = 0);
+  void add_published(std::set<cache::Digest> ids);
   void note(const std::string& text);
 
-  // Those of the results so far that are cached or built.
+  // Those of the results so far that have a record.
   std::vector<TaskResult> successes() const;
+  size_t count(TaskResult::State state) const;
 
   // Returns the exit status.
   int finish();
@@ -29,6 +33,7 @@ class PrewarmReport {
   const char* word_for(TaskResult::State state) const;
   void erase_bar() const;
   void draw_bar() const;
+  std::string drivers_served() const;
   void print_summary() const;
 
   const bool m_explains;
@@ -38,6 +43,8 @@ class PrewarmReport {
 
   mutable std::mutex m_mutex;
   std::vector<TaskResult> m_results;
+  std::map<std::string, std::string> m_first_names;  // By long detail.
+  std::set<cache::Digest> m_published;
   size_t m_total = 0;
 };
 

@@ -1,7 +1,6 @@
-// ls, stats, verify and gc. They open the store themselves, and start no daemon.
+// stats, verify and gc. They open the store themselves, and start no daemon.
 #include <fmt/core.h>
 
-#include <ctime>
 #include <nlohmann/json.hpp>
 
 #include "cache/local/unpacked.hpp"
@@ -13,61 +12,6 @@ namespace opkiln::daemon {
 namespace {
 
 using cache::Counter;
-
-std::string readable_size(std::uint64_t bytes) {
-  auto size = static_cast<double>(bytes);
-  const char* unit = "KMGT";
-  for (size /= 1024; size >= 1024 && unit[1] != '\0'; size /= 1024) {
-    ++unit;
-  }
-  return fmt::format("{:.1f} {}iB", size, *unit);
-}
-
-std::string local_time(std::time_t seconds) {
-  std::tm parts{};
-  std::array<char, 32> text{};
-  std::strftime(text.data(), text.size(), "%F %R", localtime_r(&seconds, &parts));
-  return text.data();
-}
-
-std::time_t last_used(const cache::Row& row) { return row.use.time / 1'000'000; }
-
-nlohmann::json describe_row(const cache::Row& row) {
-  const cache::Record& record = *row.record;
-  const std::string& signer = row.signature.signer;
-  return {{"op", record.op},
-          {"kind", record.kind},
-          {"variant", record.variant},
-          {"target", record.target},
-          {"toolchain", record.toolchain},
-          {"key", record.key.hex()},
-          {"artifact", record.artifact.hex()},
-          {"size", record.artifact_size},
-          {"compile_ms", record.compile_ms},
-          {"signer", signer.empty() ? nlohmann::json() : nlohmann::json(cache::key_id(signer))},
-          {"prewarmed", row.use.prewarmed},
-          {"last_used", last_used(row)}};
-}
-
-int list_records(const Invocation& invocation) {
-  OpenedStore opened(invocation.caller);
-  if (invocation.has("--json")) {
-    nlohmann::json rows = nlohmann::json::array();
-    opened.store.for_each_row([&](const cache::Row& row) { rows.push_back(describe_row(row)); });
-    print_json(rows);
-    return 0;
-  }
-  constexpr const char* line = "{:<16} {:<7} {:<11} {:<18} {:>10}  {:<16}  {:<16}  {}\n";
-  fmt::print(line, "OP", "KIND", "TARGET", "TOOLCHAIN", "SIZE", "LAST USED", "BUILT BY", "VARIANT");
-  opened.store.for_each_row([&](const cache::Row& row) {
-    const cache::Record& record = *row.record;
-    const std::string& signer = row.signature.signer;
-    fmt::print(line, record.op, record.kind, record.target, record.toolchain,
-               readable_size(record.artifact_size), local_time(last_used(row)),
-               signer.empty() ? "this machine" : cache::key_id(signer), record.variant);
-  });
-  return 0;
-}
 
 double hit_rate(const cache::Counters& counters) {
   const auto hits =
@@ -172,11 +116,6 @@ int collect_garbage(const Invocation& invocation) {
 
 std::vector<Subcommand> store_commands() {
   return {
-      {"ls",
-       "List the local store, most recently used first",
-       "opkiln ls\nopkiln ls --json",
-       {k_json_option},
-       list_records},
       {"stats",
        "Show hits, compiles, time saved and errors",
        "opkiln stats\nopkiln stats --prometheus > opkiln.prom",

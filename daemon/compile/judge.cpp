@@ -1,45 +1,12 @@
 #include "daemon/compile/judge.hpp"
 
-#include "base/elf.hpp"
-#include "base/file_stamps.hpp"
-#include "client/protocol/limits.hpp"
-#include "daemon/toolchain/libraries.hpp"
+#include <utility>
 
 namespace opkiln::daemon {
 namespace {
 
-// The one that the caller has loaded, or else the one that it would.
-std::string cxx_runtime_of(const client::Caller& caller) {
-  const Words folders =
-      split(variable(caller.environment, "LD_LIBRARY_PATH").value_or(""), ":") +
-      Words{caller.python_prefix + "/lib", "/usr/lib/" + caller.cpu.architecture + "-linux-gnu",
-            "/usr/lib64", "/usr/lib"};
-  return caller.cxx_runtime.empty() ? find_library(":libstdc++.so.6", folders) : caller.cxx_runtime;
-}
-
-// As "needs GLIBCXX_3.4.32, which /usr/lib64/libstdc++.so.6 lacks"; empty if it needs no such
-// thing.
-std::string unmet_cxx_version(const client::Caller& caller, const Words& libraries) {
-  static FileMemo<Words> memo;
-  const auto version_in = [](const std::string& library) {
-    return rest_of_line(library, "libstdc++.so.6 ");
-  };
-  const bool needs_any =
-      std::ranges::any_of(libraries, [&](auto& it) { return !version_in(it).empty(); });
-  const std::string runtime = needs_any ? cxx_runtime_of(caller) : "";
-  if (!file_stamp(runtime)) {
-    return "";
-  }
-  const Words defined =
-      memo.of_files({runtime}, [&] { return versions_defined_by(client::read_output(runtime)); });
-  for (const std::string& library : libraries) {
-    if (const std::string version = version_in(library);
-        !version.empty() && std::ranges::count(defined, version) == 0) {
-      return fmt::format("needs {}, which {} lacks", version, runtime);
-    }
-  }
-  return "";
-}
+// Below that of any record whose libraries are all there.
+constexpr int k_doubtful_rank = -1000;
 
 // Prewarm builds for other machines than this one. A build by the caller's own toolchain would need
 // the same C++ runtime again, and the dynamic loader says best what is wrong with that.
@@ -50,6 +17,18 @@ std::string why_it_cannot_run(const Session& session, const cache::Requirements&
   }
   const std::string unmet = unmet_requirement(needs, session.caller.cpu, session.caller.glibc);
   return unmet.empty() && !is_own ? unmet_cxx_version(session.caller, needs.libraries) : unmet;
+}
+
+// A load can try its luck, but prewarm promises that the job will load.
+std::string why_it_may_not_load(const Session& session, const cache::Record& record,
+                                const LibraryHints& hints, bool is_own) {
+  const cache::Requirements& needs = record.requirements;
+  if (needs.cpu_architecture != session.caller.cpu.architecture ||
+      record.compiler == cache::Compiler::embedded || (is_own && !session.wants_exact_target())) {
+    return "";
+  }
+  const std::string missing = missing_library(session.caller, needs.libraries, hints);
+  return missing.empty() && !is_own ? unmet_cxx_version(session.caller, needs.libraries) : missing;
 }
 
 std::optional<std::string> change_in_link(const cache::Record& record, const Roots& roots) {
@@ -114,10 +93,23 @@ Verdict judge(const Session& session, const cache::Record& record, const Expecta
   change = change ? change : change_in_link(record, expected.link_roots);
   change = change ? change : change_in_preprocessed(session, record, expected);
   change = change || record.version > 1 ? change : doubt_of_version_1(record, expected);
-  return change ? Verdict::other_headers(*change) : Verdict{expected.rank};
+  if (change) {
+    return Verdict::other_headers(*change);
+  }
+  const std::string doubt = why_it_may_not_load(session, record, expected.library_hints,
+                                                expected.fingerprint.has_value());
+  if (!doubt.empty() && session.wants_exact_target()) {
+    return {.objection = fmt::format("the build by {} {}", record.toolchain, doubt)};
+  }
+  return {expected.rank + (doubt.empty() ? 0 : k_doubtful_rank)};
 }
 
-void require_runnable(const Session& session, const cache::Record& record) {
+void require_runnable(const Session& session, const cache::Record& record,
+                      const LibraryHints& hints) {
+  if (const std::string doubt = why_it_may_not_load(session, record, hints, true); !doubt.empty()) {
+    fail("{} would not load: it {}. Add its folder to LD_LIBRARY_PATH, as the job must.", record.op,
+         doubt);
+  }
   const std::string unmet = why_it_cannot_run(session, record.requirements, true);
   if (session.purpose == Purpose::serve && !unmet.empty()) {
     fail(

@@ -1,6 +1,7 @@
 // Whether a record with the right key is what these units would give now.
 #pragma once
 
+#include "daemon/compile/loadable.hpp"
 #include "daemon/compile/unit.hpp"
 
 namespace opkiln::daemon {
@@ -18,6 +19,7 @@ struct Expectation {
 
   // Each source's unit, and then any link. Few records need them.
   std::function<std::vector<CompileUnit>()> units;
+  LibraryHints library_hints;
 
   // Of a record that one unit made.
   static Expectation of(const CompileUnit& unit);
@@ -25,8 +27,10 @@ struct Expectation {
 
 Verdict judge(const Session& session, const cache::Record& record, const Expectation& expected);
 
-// Throws Error if a load would get code that its CPU cannot run.
-void require_runnable(const Session& session, const cache::Record& record);
+// Throws Error if a load would get code that its CPU cannot run, or if prewarm has built what
+// would not load.
+void require_runnable(const Session& session, const cache::Record& record,
+                      const LibraryHints& hints);
 
 // Version 1 overlooked some inputs. Returns why such a record may be wrong, if it may.
 std::optional<std::string> doubt_of_version_1(const cache::Record& record,

@@ -3,6 +3,7 @@
 #include "base/elf.hpp"
 #include "client/protocol/limits.hpp"
 #include "daemon/compile/tools.hpp"
+#include "daemon/compile/travel.hpp"
 #include "daemon/toolchain/libraries.hpp"
 
 namespace opkiln::daemon {
@@ -96,6 +97,9 @@ cache::Requirements requirements_of(const CompileUnit& unit, const ToolResult& r
 }  // namespace
 
 Built run_unit(const Session& session, const CompileUnit& unit, const ScratchDir& scratch) {
+  if (session.step && can_travel(unit)) {
+    return run_on_slurm(session, unit, scratch);
+  }
   const ToolRun run{session, unit, scratch,
                     unit.output.empty() ? scratch / "opkiln_output" : unit.output};
   Built built{.record = {.fingerprint = unit.toolchain.fingerprint,

@@ -36,6 +36,9 @@ struct CompileUnit {
 
   Roots all_roots() const { return set.roots + toolchain.roots; }
   std::string source_path() const { return set.sources.at(0).place.path(set.roots); }
+
+  OPKILN_FIELDS(step, name, toolchain, set, flags, architecture, epilogue, kernels, other_inputs,
+                precompiled, directory, output, hides_warnings)
 };
 
 // The tool failed, and gave this status.

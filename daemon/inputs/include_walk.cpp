@@ -109,10 +109,10 @@ void IncludeWalk::reach(const std::string& path) {
   // second case another checkout would read its own copy, so both must be as they are now.
   if (!is_reached()) {
     note({.name = path}, stamp);
-    for (std::uint16_t index = 0; index < m_roots.size(); ++index) {
+    for (std::size_t index = 0; index < m_roots.size(); ++index) {
       if (const Root& root = m_roots[index];
           root.role == Root::source && path.starts_with(root.prefix())) {
-        note({index, path.substr(root.prefix().size())}, stamp);
+        note({static_cast<std::uint16_t>(index), path.substr(root.prefix().size())}, stamp);
       }
     }
   }

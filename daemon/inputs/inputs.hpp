@@ -3,7 +3,7 @@
 // numbers: so a new header that would shadow an old one is a miss, and another checkout is a hit.
 #pragma once
 
-#include "base/text.hpp"
+#include "base/packing.hpp"
 #include "cache/digest.hpp"
 
 namespace opkiln::daemon {
@@ -26,6 +26,8 @@ struct Root {
 
   // What the paths in it start with. To Clang, "//name" is not "/name".
   std::string prefix() const { return path.ends_with('/') ? path : path + "/"; }
+
+  OPKILN_FIELDS(path, role, forced, is_vast, number_in_link)
 };
 
 // In search order.
@@ -40,12 +42,16 @@ struct RootedPath {
 
   std::string path(const Roots& roots) const;
   auto operator<=>(const RootedPath&) const = default;
+
+  OPKILN_FIELDS(root, name)
 };
 
 // A text that the compiler is given as if it stood at `place`.
 struct Source {
   RootedPath place;
   std::string text;
+
+  OPKILN_FIELDS(place, text)
 };
 
 struct Input {

@@ -62,8 +62,8 @@ class QuietSets {
     if (find(inputs, folder) != m_sets.end() || files > m_most_watches) {
       return;
     }
-    if (!m_events || (m_bytes += inputs.size()) > k_most_quiet_bytes ||
-        m_watches.size() + files > m_most_watches) {
+    m_bytes += inputs.size();
+    if (!m_events || m_bytes > k_most_quiet_bytes || m_watches.size() + files > m_most_watches) {
       start_afresh();
     }
     QuietSet set{.folder = folder, .inputs = std::string(inputs)};

@@ -117,6 +117,15 @@ ListEntry read_entry(const TomlTable& table, const std::string& folder, const Ta
   return {std::move(what), targets};
 }
 
+Targets read_top(const TomlTable& file) {
+  if (file.scalar("version") != "1") {
+    file.refuse("version", file.has("version")
+                               ? "must be 1. A later version needs a later opkiln"
+                               : "is missing. A list of ops starts with `version = 1`");
+  }
+  return FieldReader(file).finish({"version", "op", "extension"});
+}
+
 Words spelled(const auto& values, auto spell) {
   Words texts;
   std::ranges::transform(values, std::back_inserter(texts), spell);
@@ -127,12 +136,7 @@ Words spelled(const auto& values, auto spell) {
 
 std::vector<ListEntry> read_list(const std::string& path) {
   const auto file = TomlTable::read(path);
-  if (file.scalar("version") != "1") {
-    file.refuse("version", file.has("version")
-                               ? "must be 1. A later version needs a later opkiln"
-                               : "is missing. A list of ops starts with `version = 1`");
-  }
-  const Targets defaults = FieldReader(file).finish({"version", "op", "extension"});
+  const Targets defaults = read_top(file);
   const std::string folder = parent_of(path);
   std::vector<ListEntry> entries;
   for (const TomlTable& table : file.tables("op")) {
@@ -150,6 +154,11 @@ std::vector<ListEntry> read_list(const std::string& path) {
     }
   }
   return entries;
+}
+
+void require_list(std::string_view text, const std::string& path) {
+  const size_t end = std::min(text.find("\n[[op]]"), text.find("\n[[extension]]"));
+  read_top(TomlTable::parse(text.substr(0, end), path));
 }
 
 std::string_view list_heading() { return "# For `opkiln prewarm --file`.\nversion = 1\n\n"; }

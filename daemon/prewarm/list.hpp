@@ -26,6 +26,9 @@ struct ListEntry {
 // `path` is absolute. Throws Error, naming the line.
 std::vector<ListEntry> read_list(const std::string& path);
 
+// Throws Error unless `text`, up to its first entry, is the start of a list.
+void require_list(std::string_view text, const std::string& path);
+
 // What a list starts with.
 std::string_view list_heading();
 

@@ -1,10 +1,13 @@
 #include "daemon/prewarm/recording.hpp"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <filesystem>
+#include <set>
 
+#include "base/bounded_cache.hpp"
 #include "base/file.hpp"
 #include "cache/local/folder.hpp"
 #include "cache/local/unpacked.hpp"
@@ -16,6 +19,7 @@ namespace opkiln::daemon {
 namespace {
 
 constexpr std::chrono::seconds k_list_lock_patience{20};
+constexpr size_t k_telling_list_bytes = 16 << 10;
 
 // On NFS the lock also refreshes our view of the file, which appending alone would not.
 void lock_list(File& file) {
@@ -28,23 +32,65 @@ void lock_list(File& file) {
   }
 }
 
+// The entries of a list, as far as it has been read. Each load then reads only what is new.
+class KnownEntries {
+ public:
+  void catch_up(const std::string& path, File& file) {
+    lseek(file.descriptor(), static_cast<off_t>(m_size - m_tail.size()), SEEK_SET);
+    if (file.read(m_tail.size()) != m_tail) {  // Someone has edited or replaced it.
+      *this = {};
+      lseek(file.descriptor(), 0, SEEK_SET);
+    }
+    const std::string text = file.read(file.size() - std::min(m_size, file.size()));
+    if (m_size == 0 && !text.empty()) {
+      require_list(text, path);  // So that no other kind of file is added to.
+    }
+    for (size_t start = 0; (start = text.find("[[", start)) != std::string::npos;) {
+      const size_t end = std::min(text.find("\n\n", start), text.size());
+      m_digests.insert(cache::Digest::of(std::string_view(text).substr(start, end + 2 - start)));
+      start = end;
+    }
+    m_size += text.size();
+    m_tail += text.substr(text.size() - std::min(text.size(), k_telling_list_bytes));
+    m_tail.erase(0, m_tail.size() - std::min(m_tail.size(), k_telling_list_bytes));
+  }
+
+  bool has(const std::string& entry) const { return m_digests.contains(cache::Digest::of(entry)); }
+  std::string_view before_next() const {
+    return m_size == 0                ? list_heading()
+           : m_tail.ends_with("\n\n") ? ""
+           : m_tail.ends_with('\n')   ? "\n"
+                                      : "\n\n";
+  }
+
+ private:
+  std::uint64_t m_size = 0;
+  std::string m_tail;
+  std::set<cache::Digest> m_digests;
+};
+
 void add_to_list(const std::string& path, const std::string& entry) {
+  struct SharedEntries {
+    std::mutex mutex;
+    KnownEntries known;
+  };
+  static BoundedCache<std::string, std::shared_ptr<SharedEntries>> lists(64);
   std::filesystem::create_directories(parent_of(path));
   File file(path, O_RDWR | O_CREAT | O_APPEND, 0666);
   lock_list(file);
-  const std::string text = file.read(file.size());
-  if (text.find(entry) != std::string::npos) {
+  const auto list = lists.find(path).value_or(std::make_shared<SharedEntries>());
+  lists.put(path, list);
+  const std::lock_guard lock(list->mutex);
+  list->known.catch_up(path, file);
+  if (list->known.has(entry)) {
     return;
   }
-  if (!text.empty()) {
-    read_list(path);  // So that no other kind of file is added to.
-  }
-  const std::string_view before = text.empty() ? list_heading() : text.ends_with('\n') ? "" : "\n";
+  const std::uint64_t size = file.size();
   try {
-    file.write(std::string(before) + entry);
+    file.write(std::string(list->known.before_next()) + entry);
     file.sync();
   } catch (const std::system_error&) {
-    std::filesystem::resize_file(path, text.size());
+    std::filesystem::resize_file(path, size);
     throw;
   }
 }

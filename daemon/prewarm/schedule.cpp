@@ -127,7 +127,10 @@ class Scheduler {
       if (batch.unlock) {
         unlocked = batch.unlock(obtained);
       }
-      return {task.name, obtained.compiled ? TaskResult::built : TaskResult::cached,
+      return {task.name,
+              obtained.compiled           ? TaskResult::built
+              : obtained.entry.is_fetched ? TaskResult::fetched
+                                          : TaskResult::cached,
               obtained.entry.record->toolchain, obtained.entry.record};
     } catch (const Miss& miss) {
       return {task.name, TaskResult::missing, miss.reason};
@@ -179,7 +182,9 @@ class Scheduler {
 
 void run_batches(const Session& session, const Schedule& schedule, std::vector<Batch> batches) {
   Scheduler scheduler(session, schedule, std::move(batches));
-  std::vector<std::jthread> pool(job_limit(session.caller));
+  // Shards poll the store for each other's work, and more threads would poll more.
+  std::vector<std::jthread> pool(schedule.shard.count > 1 ? session.job_limit()
+                                                          : session.useful_width());
   std::ranges::generate(pool, [&] { return std::jthread(&Scheduler::work, &scheduler); });
 }
 

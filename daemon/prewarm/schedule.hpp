@@ -12,12 +12,12 @@
 namespace opkiln::daemon {
 
 struct TaskResult {
-  enum State { cached, built, missing, failed };
+  enum State { cached, fetched, built, missing, failed };
 
   std::string name;
   State state = cached;
   std::string detail;                           // The toolchain, why it is missing, or the error.
-  std::shared_ptr<const cache::Record> record;  // Null unless it is cached or built.
+  std::shared_ptr<const cache::Record> record;  // Null if it is missing or failed.
 };
 
 struct Schedule {

@@ -1,5 +1,7 @@
 #include "daemon/prewarm/shard.hpp"
 
+#include <unistd.h>
+
 #include <charconv>
 
 namespace opkiln::daemon {
@@ -37,6 +39,10 @@ std::optional<Shard> slurm_shard(const Environment& environment) {
     return variable(environment, name).value_or("");
   };
   if (whole_number(value("SLURM_STEP_ID")).value_or(k_first_special_step) >= k_first_special_step) {
+    return std::nullopt;
+  }
+  // A command typed in the shell of `srun --pty` runs in that one task alone.
+  if (!value("SLURM_PTY_PORT").empty() && value("SLURM_TASK_PID") != std::to_string(getpid())) {
     return std::nullopt;
   }
   return parse_shard(value("SLURM_PROCID") + "/" + value("SLURM_STEP_NUM_TASKS"));

@@ -10,6 +10,7 @@
 #include "daemon/recipes/op_library.hpp"
 #include "daemon/recipes/variants.hpp"
 #include "daemon/toolchain/cuda/arch.hpp"
+#include "daemon/toolchain/cuda/compatibility.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -21,6 +22,7 @@ using KernelsByGpu = std::map<std::pair<Arch, int>, std::set<std::string>>;
 struct OpWish {
   std::shared_ptr<const OpDescription> op;
   std::uint64_t ticket = 0;  // Of its device sources, which another op may have too.
+  Words variants;            // Those of op.toml, expanded.
   std::map<std::string, CpuTarget> cpus;
   KernelsByGpu kernels;
 };
@@ -46,7 +48,7 @@ std::string target_built_for(const Session& session, const DeviceSources& source
 
 std::vector<Batch> kernel_batches(Builder& builder, const Session& session, const OpWish& wish,
                                   const cache::Entry& scan) {
-  const auto sources = std::make_shared<DeviceSources>(device_sources(*wish.op, scan.artifact));
+  const auto sources = std::make_shared<DeviceSources>(device_sources(*wish.op, *scan.record));
   const bool has_plain_kernels =
       std::ranges::count(unpack<client::Functions>(scan.record->signatures),
                          client::FunctionKind::kernel, &client::Function::kind) > 0;
@@ -74,6 +76,32 @@ std::vector<Batch> kernel_batches(Builder& builder, const Session& session, cons
   return flat;
 }
 
+// torch has turned the job's architectures into flags, in ways that vary and are part of the key.
+void require_targets(const client::ExtensionSpec& spec, const std::vector<Arch>& wanted) {
+  const bool has_device_code = std::ranges::any_of(
+      spec.sources, [](auto& path) { return path.ends_with(".cu") || path.ends_with(".cuh"); });
+  std::vector<Arch> built;
+  Words names;
+  for (const Flag& flag : parse_flags(spec.cuda_cflags, Dialect::nvcc)) {
+    const std::string value = flag.effect == Effect::target ? flag.value.value_or("") : "";
+    const size_t code = contains(value, "code=") ? value.find("code=") : 0;
+    for (const std::string& word : split(value.substr(code), "=,[]\"")) {
+      if (const auto arch = parse_target(word)) {
+        append(built, {*arch, {arch->capability, arch->suffix, arch->ptx || flag.name == "-arch"}});
+        names.push_back(word);
+      }
+    }
+  }
+  for (const Arch& gpu : has_device_code ? wanted : std::vector<Arch>()) {
+    if (std::ranges::none_of(built, [&](const Arch& arch) { return target_serves(arch, gpu); })) {
+      fail(
+          "it was recorded with flags for {}, and --arch cannot change those to {}. Record it "
+          "again with TORCH_CUDA_ARCH_LIST set as the job will have it.",
+          names.empty() ? "no named GPU" : join(names, ", "), target_name(gpu));
+    }
+  }
+}
+
 class Planner {
  public:
   Planner(Builder& builder, const Session& session) : m_builder(builder), m_session(session) {}
@@ -89,11 +117,11 @@ class Planner {
       const bool is_native = asks_for_native(wish.op->host.options);
       wish.cpus.emplace(is_native ? cpu_spelling(cpu) : cpu.name, cpu);
     }
-    Words patterns = wish.op->variants;
-    std::ranges::copy(listed.kernels, std::back_inserter(patterns));
-    const Words kernels = expand_variants(patterns);
+    const Words kernels = expand_variants(listed.kernels);
     for (const GpuWish& gpu : targets.gpus()) {
-      wish.kernels[{gpu.arch, gpu.driver}].insert(kernels.begin(), kernels.end());
+      const auto [wanted, is_new] = wish.kernels.try_emplace({gpu.arch, gpu.driver});
+      const Words more = is_new ? kernels + wish.variants : kernels;
+      wanted->second.insert(more.begin(), more.end());
     }
   } catch (const std::exception&) {
     if (m_seen.insert(format_entry({ListedOp{listed.spec, listed.directory}})).second) {
@@ -109,11 +137,13 @@ class Planner {
     const std::uint64_t ticket = m_extensions.emplace(spec.name, m_extensions.size()).first->second;
     Batch batch{ticket};
     for (const CpuTarget& cpu : targets.cpus) {
-      if (m_seen.insert(format_entry({spec, {.cpus = {cpu}}})).second) {
-        batch.tasks.push_back({spec.name + " for " + cpu.name,
-                               [&builder = m_builder, spec, cpu](const Session& asking) {
-                                 return obtain_extension(builder, asking, spec, cpu);
-                               }});
+      if (m_seen.insert(format_entry({spec, {.archs = targets.archs, .cpus = {cpu}}})).second) {
+        batch.tasks.push_back(
+            {spec.name + " for " + cpu.name,
+             [&builder = m_builder, spec, cpu, archs = targets.archs](const Session& asking) {
+               require_targets(spec, archs);
+               return obtain_extension(builder, asking, spec, cpu);
+             }});
       }
     }
     if (!batch.tasks.empty()) {
@@ -125,22 +155,31 @@ class Planner {
     for (const OpWish& wish : m_wishes) {
       add_batches(wish);
     }
-    return std::move(m_batches);
+    std::ranges::move(m_batches, std::back_inserter(m_lists));
+    return std::move(m_lists);
   }
 
  private:
+  // A recorded list has an entry for each kernel, so an op is read only for the first.
   OpWish& wish_for(const ListedOp& listed) {
+    const std::string listing = pack(listed.spec) + listed.directory;
+    if (const auto known = m_numbers_by_listing.find(listing);
+        known != m_numbers_by_listing.end()) {
+      return m_wishes[known->second];
+    }
     client::Caller caller = m_session.caller;
     caller.directory = listed.directory;
     const auto op = std::make_shared<const OpDescription>(describe_op(listed.spec, caller));
     const std::string keys = op->host.key("host").text() + op->device.key("scan").text();
     const std::string identity =
         op->name + op->compiler + keys + op->host.folders() + op->device.folders();
-    const auto [place, is_new] = m_wish_numbers.emplace(identity, m_wishes.size());
-    if (is_new) {
-      m_wishes.push_back({op, ticket_of(op->device.key("scan").text())});
+    if (!m_wish_numbers.contains(identity)) {
+      m_wishes.push_back(
+          {op, ticket_of(op->device.key("scan").text()), expand_variants(op->variants)});
+      m_wish_numbers[identity] = m_wishes.size() - 1;
     }
-    return m_wishes[place->second];
+    m_numbers_by_listing[listing] = m_wish_numbers[identity];
+    return m_wishes[m_wish_numbers[identity]];
   }
 
   void add_batches(const OpWish& wish) {
@@ -162,8 +201,7 @@ class Planner {
       const auto unlock = [&builder, &session = m_session, wish](const Obtained& scan) {
         return kernel_batches(builder, session, wish, scan.entry);
       };
-      m_batches.insert(m_batches.begin(),
-                       {wish.ticket, {{op->name + " kernel list", obtain}}, unlock});
+      m_lists.push_back({wish.ticket, {{op->name + " kernel list", obtain}}, unlock});
     }
   }
 
@@ -171,8 +209,10 @@ class Planner {
   const Session& m_session;
   std::vector<OpWish> m_wishes;
   std::map<std::string, size_t> m_wish_numbers;
+  std::map<std::string, size_t> m_numbers_by_listing;
   std::map<std::string, size_t> m_extensions;
   std::set<std::string> m_seen;
+  std::vector<Batch> m_lists;
   std::vector<Batch> m_batches;
 };
 

@@ -185,6 +185,8 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
          .expected_memory = guess_memory(line, unit),
          .memory_family = fmt::format("{} {} {} {}", name, name == "cc" ? unit.directory : "",
                                       line.language, nvcc ? nvcc_threads(line) : 1),
+         .may_travel = true,
+         .cores = nvcc ? nvcc_threads(line) : 1,
          .judge = [&](auto& record) { return judge(session, record, Expectation::of(unit)); },
          .build = build,
          .present_inputs =

@@ -1,8 +1,7 @@
 #include "daemon/recipes/extension.hpp"
 
-#include <thread>
-
 #include "base/file.hpp"
+#include "base/side_by_side.hpp"
 #include "daemon/build/miss.hpp"
 #include "daemon/compile/judge.hpp"
 #include "daemon/compile/precompiled.hpp"
@@ -31,14 +30,19 @@ class Extension {
         .label = linker.label,
         .roots = m_plan.roots,
         .link_roots = link_roots(m_plan.link, linker.library_dirs),
-        .units = [this] { return units(); }};
+        .units = [this] { return units(); },
+        .library_hints =
+            [this] {
+              return m_plan.spec.ldflags + m_plan.library_dirs + Words{m_plan.spec.torch_dir};
+            }};
+    m_need.is_withheld = m_tools.misfits_torch;
   }
   Extension(const Extension&) = delete;
 
   bool is_reordered() const { return !std::ranges::is_sorted(m_plan.link_order); }
 
   std::optional<cache::Entry> find() {
-    return m_builder.find(m_session, m_need, cache::Lookup::everywhere);
+    return m_builder.find(m_session, m_need, m_session.widest_lookup());
   }
 
   Obtained build() {
@@ -71,7 +75,8 @@ class Extension {
     return m_builder.obtain(m_session, m_need);
   }
 
-  void give_depfile(const cache::Record& record) const {
+  void finish(const cache::Record& record) const {
+    require_runnable(m_session, record, m_expected.library_hints);
     if (const SourceSet& first = m_plan.sets[0]; !first.options.depfile.empty()) {
       first.give_depfile(record.inputs, m_plan.roots);
     }
@@ -97,63 +102,61 @@ class Extension {
     return all;
   }
 
-  Obtained obtain_object(const CompileUnit& unit) const {
+  Need need_of_object(const CompileUnit& unit) const {
     const SourceSet searched{unit.set.sources, unit.all_roots(), unit.set.options};
-    const auto make_key = [&] {
+    const auto make_key = [this, searched] {
       RequestKey key = m_plan.surroundings();
       key.add_all("", searched.key("object"));
       return key;
     };
-    const auto build = [&](const Session& shared) {
+    const auto build = [this, &unit](const Session& shared) {
       return is_cuda(unit.set)
                  ? run_unit(shared, unit, ScratchDir(shared.caller))
                  : run_after_torch_header(m_builder, shared, unit, m_plan.surroundings());
     };
-    return m_builder.obtain(
-        m_session,
-        {.key = make_key(),
-         .op = m_plan.spec.name,
-         .kind = "object",
-         .variant = unit.set.sources[0].place.name,
-         .circumstances = searched.folders(),
-         .expected_memory = k_torch_compile_bytes,
-         .memory_family = m_plan.spec.name + " " + unit.toolchain.label,
-         .judge = [&](auto& record) { return judge(m_session, record, Expectation::of(unit)); },
-         .build = build,
-         .present_inputs = [&] { return unit.set.present_inputs(); },
-         .remake_key = make_key});
+    return {.key = make_key(),
+            .op = m_plan.spec.name,
+            .kind = "object",
+            .variant = unit.set.sources[0].place.name,
+            .circumstances = searched.folders(),
+            .expected_memory = k_torch_compile_bytes,
+            .memory_family = m_plan.spec.name + " " + unit.toolchain.label,
+            .may_travel = true,
+            .is_withheld = m_tools.misfits_torch,
+            .judge = [this, &unit](
+                         auto& record) { return judge(m_session, record, Expectation::of(unit)); },
+            .build = build,
+            .present_inputs = [&unit] { return unit.set.present_inputs(); },
+            .remake_key = make_key};
   }
 
-  // Each goes into a file for the link. After a failure no further source is begun, and the first
-  // source's error is thrown.
+  // Each goes into a file for the link. All are looked for side by side, but only a few are
+  // compiled at a time, so that the first error ends the build.
   std::vector<Obtained> obtain_objects(std::vector<CompileUnit>& all,
                                        const ScratchDir& scratch) const {
     const size_t count = m_plan.sets.size();
     std::vector<Obtained> objects(count);
-    std::vector<std::exception_ptr> errors(count);
-    std::atomic<size_t> next = 0;
-    const auto work = [&] {
-      for (size_t index = next++; index < count; index = next++) {
-        try {
-          objects[index] = obtain_object(all[index]);
-          const size_t position = m_plan.link_order[index];
-          std::string& path = all.back().other_inputs[position];
-          path = scratch / fmt::format("{}-{}.o", position, objects[index].entry.record->variant);
-          write_file(path, std::exchange(objects[index].entry.artifact, {}));
-        } catch (const std::exception&) {
-          errors[index] = std::current_exception();
-          next = count;
-        }
-      }
+    const auto keep = [&](size_t index, Obtained object) {
+      const size_t position = m_plan.link_order[index];
+      std::string& path = all.back().other_inputs[position];
+      path = scratch / fmt::format("{}-{}.o", position, object.entry.record->variant);
+      write_file(path, std::exchange(object.entry.artifact, {}));
+      objects[index] = std::move(object);
     };
-    std::vector<std::jthread> threads(std::min<size_t>(count, job_limit(m_session.caller)));
-    std::ranges::generate(threads, [&] { return std::jthread(work); });
-    threads.clear();
-    for (const std::exception_ptr& error : errors) {
-      if (error) {
-        std::rethrow_exception(error);
+    const bool has_team = !m_session.settings.remote.empty();
+    side_by_side(has_team ? count : 0, m_session.useful_width(), [&](size_t index) {
+      if (auto hit =
+              m_builder.find(m_session, need_of_object(all[index]), m_session.widest_lookup())) {
+        keep(index, {std::move(*hit)});
       }
-    }
+    });
+    const bool has_cluster = m_session.settings.executor == "slurm";
+    side_by_side(count, has_cluster ? m_session.useful_width() : m_session.job_limit(),
+                 [&](size_t index) {
+                   if (!objects[index].entry.record) {
+                     keep(index, m_builder.obtain(m_session, need_of_object(all[index])));
+                   }
+                 });
     return objects;
   }
 
@@ -183,8 +186,7 @@ Obtained obtain_extension(Builder& builder, const Session& session,
     hit = Extension(builder, session, spec, target, true).find();
   }
   Obtained library = hit ? Obtained{std::move(*hit)} : extension.build();
-  require_runnable(session, *library.entry.record);
-  extension.give_depfile(*library.entry.record);
+  extension.finish(*library.entry.record);
   return library;
 }
 

@@ -71,8 +71,9 @@ ChosenToolkit choose_toolkit(const Session& session, const ExtensionPlan& plan) 
     }
     if (chosen.nvcc) {
       chosen.warning = fmt::format(
-          "{} is built by {}, but torch is for CUDA {}, so it may not load. {}", plan.spec.name,
-          chosen.nvcc->label(), cuda_version_name(wanted),
+          "{} is built by {}, but torch is for CUDA {}, so it may not load and is not published. "
+          "{}",
+          plan.spec.name, chosen.nvcc->label(), cuda_version_name(wanted),
           is_named ? "Unset OPKILN_NVCC and PYTORCH_NVCC." : "Run `opkiln toolkit install`.");
     }
   }
@@ -150,6 +151,7 @@ ExtensionTools find_extension_tools(const Session& session, ExtensionPlan& plan)
     const ChosenToolkit toolkit = choose_toolkit(session, plan);
     nvcc = toolkit.nvcc;
     tools.notices.push_back(toolkit.warning);
+    tools.misfits_torch = !toolkit.warning.empty();
     for (const std::string& folder : cuda_include_dirs(plan, toolkit)) {
       shared.push_back({folder, Root::system});
       append(cuda_library_dirs, {folder + "/../lib64", folder + "/../lib"});

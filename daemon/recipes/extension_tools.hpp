@@ -14,7 +14,8 @@ struct ExtensionTools {
   Toolchain linker;  // Its fingerprint covers both, and the shared libraries that the link names.
   Words cuda_flags;  // The plan's, with "native" spelled out.
   Words link_flags;
-  Words notices;  // What was mended or is amiss, to say before a build.
+  Words notices;               // What was mended or is amiss, to say before a build.
+  bool misfits_torch = false;  // Its toolkit is for another CUDA.
 };
 
 // Numbers their roots in `plan`. Throws Error, naming what to install, if a tool is missing.

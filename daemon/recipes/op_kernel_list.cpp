@@ -27,33 +27,36 @@ Obtained obtain_kernel_list(Builder& builder, const Session& session, const OpDe
   // Any worker's list will do, since each kernel's own build confirms its signature.
   const Expectation expected{.roots = op.device.roots,
                              .units = [&] { return std::vector{listing_unit(session, op)}; }};
+  // The first release kept the sources as a list's artifact, and those must not be published.
+  const auto judge_list = [&](const cache::Record& record) {
+    return record.artifact_size > 0 && session.purpose == Purpose::prewarm &&
+                   session.may_compile() && publishes(session.access)
+               ? Verdict::other_toolchain("it holds the sources")
+               : judge(session, record, expected);
+  };
   const auto build = [&](const Session& shared) {
-    Built built = run_unit(shared, listing_unit(shared, op), ScratchDir(shared.caller));
-    built.artifact =
-        pack(take_snapshot(op.device, decode_inputs(built.record.inputs), built.doubt));
-    return built;
+    return run_unit(shared, listing_unit(shared, op), ScratchDir(shared.caller));
   };
   RequestKey key = op.device.key("scan");
   key.add("compiler", op.compiler == "nvcc" ? "nvcc" : "auto");
-  return builder.obtain(session,
-                        {.key = key,
-                         .op = op.name,
-                         .kind = "scan",
-                         .variant = "kernel list",
-                         .circumstances = op.device.folders(),
-                         .judge = [&](auto& record) { return judge(session, record, expected); },
-                         .build = build,
-                         .present_inputs = [&] { return op.device.present_inputs(); }});
+  return builder.obtain(session, {.key = key,
+                                  .op = op.name,
+                                  .kind = "scan",
+                                  .variant = "kernel list",
+                                  .circumstances = op.device.folders(),
+                                  .judge = judge_list,
+                                  .build = build,
+                                  .present_inputs = [&] { return op.device.present_inputs(); }});
 }
 
-DeviceSources device_sources(const OpDescription& op, std::string snapshot) {
+DeviceSources device_sources(const OpDescription& op, const cache::Record& list) {
   return {.name = op.name,
           .built_in = op.built_in,
           .needs_nvcc = op.compiler == "nvcc",
           .flags = op.device.options.flags,
           .defines = op.device.options.defines,
           .unaccounted = op.device.options.unaccounted,
-          .snapshot = std::move(snapshot)};
+          .snapshot = pack(take_snapshot(op.device, decode_inputs(list.inputs)))};
 }
 
 Words device_scan_arguments(const Words& flags, int capability, CudaCompiler compiler,

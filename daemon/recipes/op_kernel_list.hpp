@@ -8,10 +8,11 @@
 
 namespace opkiln::daemon {
 
-// The artifact is a Snapshot, and the signatures are its kernels and kernel templates.
+// The signatures are its kernels and kernel templates. It has no artifact.
 Obtained obtain_kernel_list(Builder& builder, const Session& session, const OpDescription& op);
 
-DeviceSources device_sources(const OpDescription& op, std::string snapshot);
+// Reads the headers that the list names.
+DeviceSources device_sources(const OpDescription& op, const cache::Record& list);
 
 // What Clang can use of an op's device flags, and the macros of that compiler for that GPU.
 Words device_scan_arguments(const Words& flags, int capability, CudaCompiler compiler, int version);

@@ -205,6 +205,7 @@ Obtained obtain_kernels(Builder& builder, const Session& asking, const DeviceSou
                                   .variant = instantiation,
                                   .target = target_name(wish.arch),
                                   .circumstances = std::to_string(wish.driver),
+                                  .may_travel = session.purpose == Purpose::prewarm,
                                   .judge = judge_image,
                                   .build = build});
 }

@@ -73,7 +73,8 @@ class OpLibrary {
                          .rank = static_cast<int>(record.requirements.cpu_features.size()),
                          .roots = m_op.host.roots + own.roots,
                          .link_roots = link_roots(m_options, own.library_dirs),
-                         .units = [this, own] { return units_for(own); }};
+                         .units = [this, own] { return units_for(own); },
+                         .library_hints = library_hints()};
     const bool lower_will_do = any_will_do && !m_session.wants_exact_target() &&
                                (settings.cpu.empty() || settings.no_compile);
     // The levels' names sort as the levels do.
@@ -81,6 +82,12 @@ class OpLibrary {
       expected.other_target = fmt::format("{}, was {}", m_target.name, record.target);
     }
     return expected;
+  }
+
+  LibraryHints library_hints() const {
+    return [this] {
+      return m_options.flags + m_options.libraries + user_library_dirs(m_options, m_session.caller);
+    };
   }
 
   Built build(const Session& session) {
@@ -221,12 +228,13 @@ Obtained obtain_op_library(Builder& builder, const Session& session, const OpDes
        .target = target.name,
        .circumstances = op.host.folders(),
        .is_loaded = true,
+       .may_travel = session.purpose == Purpose::prewarm && !op.built_in,
        .judge = [&](auto& record) { return judge(session, record, recipe.expectation_of(record)); },
        .build = [&](const Session& shared) { return recipe.build(shared); },
        .present_inputs = [&] { return op.host.present_inputs(); },
        .remake_key = [&] { return recipe.key(); }});
   const cache::Record& record = *library.entry.record;
-  require_runnable(session, record);
+  require_runnable(session, record, recipe.library_hints());
   if (!op.host.options.depfile.empty()) {
     op.host.give_depfile(record.inputs, recipe.expectation_of(record).roots);
   }

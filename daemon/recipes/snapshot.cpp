@@ -50,7 +50,7 @@ class Layout {
 
 }  // namespace
 
-Snapshot take_snapshot(const SourceSet& set, const std::vector<Input>& inputs, Doubt& doubt) {
+Snapshot take_snapshot(const SourceSet& set, const std::vector<Input>& inputs) {
   std::vector<Input> headers;
   std::ranges::copy_if(inputs, std::back_inserter(headers),
                        [](const Input& input) { return input.state == Input::file; });
@@ -62,17 +62,15 @@ Snapshot take_snapshot(const SourceSet& set, const std::vector<Input>& inputs, D
   std::ranges::for_each(set.sources, [&](const Source& source) { layout.cover(source.place); });
   std::ranges::for_each(headers, [&](const Input& header) { layout.cover(header.place); });
 
-  Snapshot snapshot{
-      .identity = cache::Digest::of(set.key("snapshot").text() + encode_inputs(headers)).hex()};
+  Snapshot snapshot;
   std::set<std::uint16_t> used_roots;
-  for (const Input& header : headers) {
-    const std::string path = header.place.path(set.roots);
-    std::string& text = snapshot.files[layout.name(header.place)] = client::read_source(path);
-    if (cache::Digest::of(text) != header.digest) {
-      doubt.spoil(path + " changed");
-    }
+  for (Input& header : headers) {
+    const std::string text = client::read_source(header.place.path(set.roots));
+    header.digest = cache::Digest::of(text);
+    snapshot.files[layout.name(header.place)] = text;
     used_roots.insert(header.place.root);
   }
+  snapshot.identity = cache::Digest::of(set.key("snapshot").text() + encode_inputs(headers)).hex();
   for (const Source& source : set.sources) {
     snapshot.files[snapshot.sources.emplace_back(layout.name(source.place))] = source.text;
   }
@@ -91,7 +89,7 @@ Snapshot take_snapshot(const SourceSet& set, const std::vector<Input>& inputs, D
 void unpack_snapshot(const Snapshot& snapshot, const std::string& folder) {
   for (const auto& [name, text] : snapshot.files) {
     if (name.empty() || fs::path(name).is_absolute() || *tidy(name).begin() == "..") {
-      fail("the stored sources name a file outside themselves: {}. Run `opkiln verify`.", name);
+      fail("the op's sources name a file outside themselves: {}. Load it again.", name);
     }
     write_file(folder + "/" + name, without_byte_order_mark(text));
   }

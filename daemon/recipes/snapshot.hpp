@@ -7,8 +7,7 @@
 
 namespace opkiln::daemon {
 
-// Paths are relative, and keep the files' positions among each other. Snapshots are stored as
-// artifacts: a change to these fields needs a new k_key_version.
+// Paths are relative, and keep the files' positions among each other.
 struct Snapshot {
   std::string identity;  // Of the contents and options, whatever folders they came from.
   std::map<std::string, std::string> files;
@@ -36,8 +35,8 @@ struct DeviceSources {
   OPKILN_FIELDS(name, built_in, needs_nvcc, flags, defines, unaccounted, snapshot, spec, directory)
 };
 
-// Adds to `doubt` if a header is no longer as `inputs` has it.
-Snapshot take_snapshot(const SourceSet& set, const std::vector<Input>& inputs, Doubt& doubt);
+// Of the files among `inputs`, as they are now.
+Snapshot take_snapshot(const SourceSet& set, const std::vector<Input>& inputs);
 
 void unpack_snapshot(const Snapshot& snapshot, const std::string& folder);
 

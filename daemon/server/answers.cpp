@@ -3,6 +3,7 @@
 #include "daemon/prewarm/recording.hpp"
 #include "daemon/recipes/command.hpp"
 #include "daemon/recipes/extension.hpp"
+#include "daemon/recipes/op_comments.hpp"
 #include "daemon/recipes/op_kernel_list.hpp"
 #include "daemon/recipes/op_kernels.hpp"
 #include "daemon/recipes/op_library.hpp"
@@ -27,7 +28,8 @@ void refuse_opaque_params(const OpDescription& op, const client::Functions& kern
 }
 
 client::ServedFile served(cache::Entry entry) {
-  return {entry.record->artifact.hex(), std::move(entry.file), std::move(entry.artifact)};
+  return {entry.record->artifact.hex(), std::move(entry.file), std::move(entry.artifact),
+          entry.is_foreign};
 }
 
 CpuTarget callers_cpu(const Session& session) {
@@ -39,13 +41,13 @@ client::LoadedOp load_op(Builder& builder, const Session& session, const client:
   client::LoadedOp loaded{.name = op.name};
   if (!op.host.sources.empty()) {
     cache::Entry library = obtain_op_library(builder, session, op, callers_cpu(session)).entry;
-    loaded.functions = unpack<client::Functions>(library.record->signatures);
+    loaded.functions = documented_functions(*library.record, op.host);
     loaded.library = served(std::move(library));
   }
   if (!op.device.sources.empty()) {
-    cache::Entry list = obtain_kernel_list(builder, session, op).entry;
-    append(loaded.functions, unpack<client::Functions>(list.record->signatures));
-    DeviceSources device = device_sources(op, std::move(list.artifact));
+    const cache::Entry list = obtain_kernel_list(builder, session, op).entry;
+    append(loaded.functions, documented_functions(*list.record, op.device));
+    DeviceSources device = device_sources(op, *list.record);
     device.spec = spec;
     device.directory = session.caller.directory;
     loaded.device_sources = pack(device);
@@ -76,8 +78,9 @@ std::string answer_kernels(Builder& builder, const Session& session,
   };
   return serve_recorded(session, entry, [&] {
     cache::Entry code = obtain_kernels(builder, session, sources, kernel, gpu).entry;
-    return pack(client::LoadedKernels{std::move(code.artifact),
-                                      unpack<client::Functions>(code.record->signatures)});
+    return pack(client::LoadedKernels{
+        std::move(code.artifact),
+        documented_functions(*code.record, unpack<Snapshot>(sources.snapshot))});
   });
 }
 

@@ -11,7 +11,7 @@
 #include <thread>
 
 #include "base/error.hpp"
-#include "client/protocol/requests.hpp"
+#include "client/protocol/connection.hpp"
 #include "daemon/server/answers.hpp"
 #include "daemon/server/log.hpp"
 
@@ -126,6 +126,11 @@ void Server::run() {
   // First, so that `opkiln stats` finds either a daemon to ask or the counters written.
   m_builder.cache().flush();
   m_listener.withdraw();
+  if (const std::string left = m_is_told_to_stop ? "" : m_builder.cache().await_uploads();
+      !left.empty()) {
+    log_line(m_store, left);
+    client::tell_user(left);
+  }
   m_builder.cache().flush();
   log_line(m_store, watched[1].revents == 0 ? "idle, so exiting" : "stopped");
   std::_Exit(0);
@@ -166,7 +171,14 @@ void Server::serve(const std::shared_ptr<Connection>& connection) try {
     case MessageKind::status:
       connection->send(MessageKind::done, {});
       break;
+    case MessageKind::uploads:
+      give_uploads_time(*connection,
+                        Session(unpack<client::Caller>(request->part(0)), Purpose::serve).access);
+      connection->send(MessageKind::done, {});
+      break;
     case MessageKind::stop:
+      give_uploads_time(*connection, {});
+      m_is_told_to_stop = true;
       connection->send(MessageKind::done, {});
       kill(getpid(), SIGTERM);
       // The connection closes with the process, which is how the client knows.
@@ -190,7 +202,18 @@ void Server::serve_request(const std::shared_ptr<Connection>& connection,
     m_idle_seconds = session.settings.idle_timeout.count();
   }
   const std::shared_ptr<void> on_return(nullptr, [this](void*) { m_has_served = true; });
-  connection->send(MessageKind::done, {answer(m_builder, session, request)});
+  const std::int64_t queued_before = m_builder.cache().uploads_queued();
+  const std::string reply = answer(m_builder, session, request);
+  if (publishes(session.access) && m_builder.cache().uploads_queued() != queued_before) {
+    connection->send(MessageKind::uploading, {});
+  }
+  connection->send(MessageKind::done, {reply});
+}
+
+void Server::give_uploads_time(Connection& connection, const cache::Access& access) {
+  if (const std::string left = m_builder.cache().await_uploads(access); !left.empty()) {
+    connection.send(MessageKind::warning, {left});
+  }
 }
 
 // Apart from accepting, since a write may wait for another daemon's.

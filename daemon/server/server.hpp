@@ -18,7 +18,7 @@ class Server {
   Server(Listener& listener, const client::Settings& settings, bool follows_clients);
 
   // Ends the process when idle, told to stop or signalled. Compiles in progress die with it, and
-  // their clients turn to a new daemon.
+  // their clients turn to a new daemon. Uploads get a bounded time.
   [[noreturn]] void run();
 
  private:
@@ -28,6 +28,7 @@ class Server {
   void accept_clients();
   void serve(const std::shared_ptr<Connection>& connection);
   void serve_request(const std::shared_ptr<Connection>& connection, client::Message& request);
+  void give_uploads_time(Connection& connection, const cache::Access& access);
   void keep_house();
   bool is_idle();
 
@@ -40,6 +41,7 @@ class Server {
   std::atomic<int> m_connections = 0;
   std::atomic<Clock::time_point> m_last_active = Clock::now();
   std::atomic<bool> m_has_served = false;
+  std::atomic<bool> m_is_told_to_stop = false;
 };
 
 }  // namespace opkiln::daemon

@@ -43,6 +43,10 @@ struct CompileOptions {
 
   void add_to(RequestKey& key) const;
 
+  OPKILN_FIELDS(dialect, flags, defines, include_roots, forced_includes, library_dirs, libraries,
+                named_files, linker_dirs, linker_libraries, depfile, depfile_target, unaccounted,
+                needs_system_linker)
+
  private:
   void add_as_text(const Flag& flag, const std::string& directory);
   void add_operand(const Flag& flag, const std::string& directory);
@@ -65,6 +69,8 @@ struct SourceSet {
 
   // Writes the depfile that the flags ask for, from the inputs of a record.
   void give_depfile(std::string_view inputs, const Roots& their_roots) const;
+
+  OPKILN_FIELDS(sources, roots, options)
 };
 
 // -I and its like for `roots`, and flags that keep them out of __FILE__.

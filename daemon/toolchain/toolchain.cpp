@@ -154,10 +154,10 @@ Toolchain run_probe(const Session& session, const Words& command, const Words& f
 
 }  // namespace
 
-bool Toolchain::is_unchanged(const Session& session) const {
-  return compiler == cache::Compiler::embedded ||
-         probed == (cuda ? cuda_fingerprint(*cuda, session.caller.environment)
-                         : system_toolchain(session, command, probed_flags, language).probed);
+cache::Digest Toolchain::probe_again(const Session& session) const {
+  return compiler == cache::Compiler::embedded ? probed
+         : cuda                                ? cuda_fingerprint(*cuda, session.caller.environment)
+                : system_toolchain(session, command, probed_flags, language).probed;
 }
 
 Toolchain embedded_toolchain() {

@@ -29,7 +29,12 @@ struct Toolchain {
   std::string language;
   cache::Digest probed;
 
-  bool is_unchanged(const Session& session) const;
+  cache::Digest probe_again(const Session& session) const;
+  bool is_unchanged(const Session& session) const { return probed == probe_again(session); }
+
+  // Another machine takes its own digests.
+  OPKILN_FIELDS(compiler, label, roots, command, is_clang, version, cpu_features, library_dirs,
+                linker_lists_inputs, cuda, probed_flags, language)
 };
 
 // The Clang in opkiln-worker. What it generates for ops is covered by the key's version.

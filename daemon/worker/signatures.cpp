@@ -6,6 +6,7 @@
 #include <clang/Basic/SourceManager.h>
 #include <fmt/core.h>
 
+#include "daemon/compile/comment_place.hpp"
 #include "daemon/worker/scanned.hpp"
 
 namespace opkiln::daemon {
@@ -94,7 +95,9 @@ class SignatureReader {
     scanned.function.name =
         kind == FunctionKind::host ? function.getNameAsString() : scanned.qualified_name;
     if (const clang::RawComment* comment = m_ast.getRawCommentForAnyRedecl(&function)) {
-      scanned.function.doc = comment->getFormattedText(sources, m_ast.getDiagnostics());
+      scanned.function.doc = CommentPlace::of(sources.getFileOffset(comment->getBeginLoc()),
+                                              comment->getRawText(sources))
+                                 .encoded();
     }
     if (kind == FunctionKind::kernel_template || function.isInvalidDecl()) {
       return scanned;

@@ -123,6 +123,8 @@ struct Team {
   SigningKey key = SigningKey::generate(folder / "team");
   std::string remote = "file://" + folder / "shared";
 
+  Team() { fs::create_directory(folder / "shared"); }
+
   Access publisher() const { return {.remote = remote, .signing_key = folder / "team.key"}; }
   Access reader() const { return {.remote = remote, .trusted_keys = {folder / "team.pub"}}; }
 

@@ -28,7 +28,6 @@ namespace opkiln::cache::test {
 
 TEST_CASE("a shared folder survives NFS's errors, and its files are never replaced") {
   const Team team;
-  fs::create_directory(team.folder / "shared");
   fs::permissions(team.folder / "shared", fs::perms(02770));
   const Build build("op");
   team.publish(build);

@@ -150,7 +150,7 @@ TEST_CASE("a machine publishes only what it built and may share") {
   machine.access.signing_key = team.publisher().signing_key;
   CHECK(machine.serves(Build("earlier")));
   CHECK(machine.cache->finish_uploads(machine.access).empty());
-  CHECK_FALSE(fs::exists(team.folder / "shared"));
+  CHECK(fs::is_empty(team.folder / "shared"));
 
   machine.access.prewarm = true;
   machine.add(header);
@@ -168,6 +168,7 @@ TEST_CASE("a machine publishes only what it built and may share") {
 
 TEST_CASE("an upload that fails or is evicted is reported") {
   const Team team;
+  fs::remove(team.folder / "shared");
   write_bytes(team.folder / "shared", "a file in the folder's place");
   Machine machine(team.publisher());
   machine.add(Build("op", "sm_90"));

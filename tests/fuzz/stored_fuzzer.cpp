@@ -7,6 +7,7 @@
 #include "cache/limits.hpp"
 #include "cache/team/catalog.hpp"
 #include "cache/trust.hpp"
+#include "client/protocol/limits.hpp"
 #include "daemon/build/scratch_dir.hpp"
 #include "daemon/inputs/inputs.hpp"
 #include "tests/fuzz/fuzzer.hpp"

@@ -29,14 +29,15 @@ def cuda_headers_read(user):
     return found
 
 
-def install_twice(user, name, version, **variables):
+def install_twice(user, name, version, has_ninja=True, **variables):
     """The system's toolkit is hidden. The second time there is a wrong one, and no compiling."""
     user.offer(sdist(name, version))
     command = ["install", "--no-deps", "--force-reinstall", "--no-clean", name]
     for surroundings in ({}, {**wrong_toolkit(), "OPKILN_NO_COMPILE": "1"}):
         said = user.own(*command, hidden=True, **surroundings, **variables).stderr
         headers = cuda_headers_read(user)
-        assert headers and all(user.toolkits in header.parents for header in headers), headers
+        assert bool(headers) == has_ninja, "only ninja keeps a list of them"
+        assert all(user.toolkits in header.parents for header in headers), headers
         assert ".so loads" in said and "not cached" not in said, said
     assert re.search(r"(\d+) of \1 files done, \1 from the cache", said), said
 
@@ -73,7 +74,7 @@ def test_flash_attns_binding_and_two_of_its_kernel_files(user):
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_torch_scatter(user):
-    install_twice(user, "torch-scatter", "2.1.2", **QUICKLY)
+    install_twice(user, "torch-scatter", "2.1.2", has_ninja=False, **QUICKLY)
     assert targets_of(user, "torch_scatter/_scatter_cuda*.so") == {"sm_86"}
     user.evaluate("""if True:
         import torch_scatter

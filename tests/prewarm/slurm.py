@@ -13,6 +13,7 @@ from support.toolchains import installed
 SCRIPT = Path(__file__).parents[2] / "packaging/slurm/prewarm.sbatch"
 NODES = ("n0", "n1", "n2")
 ADDRESS = "10.77.0.1"
+CORES = 4  # That each node claims to have.
 
 # Unpacked and not installed, so that the machine gains no service.
 UNPACK = """
@@ -40,14 +41,20 @@ BOOT = f"""
     until [ -S munge.socket ]; do sleep 0.05; done
     slurmctld -D &
     until scontrol ping; do sleep 0.1; done
-    for node in {" ".join(NODES)}; do slurmd -D -N $node -d "$(command -v slurmstepd)" & done
+    mkdir hidden own
+    for node in {" ".join(NODES)}; do
+      mkdir own-$node
+      unshare --mount sh -ec 'mount -t tmpfs none hidden; mount --bind own-$0 own
+        exec slurmd -D -N $0 -d "$(command -v slurmstepd)"' $node &
+    done
     touch booted
     wait
 """
 
 
 class Cluster:
-    """Each node has its own store. Keyword arguments in capitals are variables for a job."""
+    """Each node has its own store, sees nothing in the folder `hidden`, and sees `own-NODE` as
+    `own`. Keyword arguments in capitals are variables for a job."""
 
     def __init__(self, folder):
         root = installed("slurm", ["sh", "-ec", UNPACK, "sh"])
@@ -88,6 +95,9 @@ class Cluster:
             "ProctrackType": "proctrack/linuxproc",
             "TaskPlugin": "task/none",
             "TaskProlog": self.folder / "prolog",
+            "SelectType": "select/cons_tres",
+            "SelectTypeParameters": "CR_CPU_Memory",
+            "DefMemPerCPU": 4000,
             "SlurmdParameters": "config_overrides",
             "SchedulerParameters": "batch_sched_delay=0",
             "StateSaveLocation": self.folder / "state",
@@ -97,7 +107,8 @@ class Cluster:
         }
         lines = [f"{name}={value}" for name, value in settings.items()]
         for port, name in enumerate(NODES, 17001):
-            lines.append(f"NodeName={name} NodeHostname={host} NodeAddr={ADDRESS} Port={port}")
+            address = f"NodeHostname={host} NodeAddr={ADDRESS} Port={port}"
+            lines.append(f"NodeName={name} {address} CPUs={CORES} RealMemory={4000 * CORES}")
         lines.append("PartitionName=all Nodes=ALL Default=YES State=UP\n")
         self.login.write("slurm.conf", "\n".join(lines))
         self.login.write("cgroup.conf", "CgroupPlugin=cgroup/v1\n")
@@ -109,10 +120,17 @@ class Cluster:
             return False
         return self.run("sinfo", "-hN", "-o%T", status=None).stdout.split() == ["idle"] * len(NODES)
 
+    @property
+    def enter(self):
+        """The start of a command that can reach the cluster."""
+        as_user = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
+        return ["nsenter", f"--target={self._process.pid}", "--net", *as_user]
+
     def run(self, *command, **options):
-        enter = ["nsenter", f"--target={self._process.pid}", "--net"]
-        enter += [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
-        return self.login.run(*enter, *command, **options)
+        return self.login.run(*self.enter, *command, **options)
+
+    def jobs(self):
+        return self.run("squeue", "-h", "-o%T").stdout.split()
 
     def sbatch(self, script, *arguments, stores, **options):
         """Runs a batch script on all nodes, whose stores go under `stores`."""
@@ -133,3 +151,40 @@ class Cluster:
 
 def nodes_under(stores, **settings):
     return [Node(stores / name, **settings) for name in NODES]
+
+
+# Notes where it runs, and then does what the variable says.
+COMPILER = """\
+#!/bin/sh
+case " $* " in *" -c "*)
+  echo "$(cat "$(dirname "$0")/name") $*" >> "$(dirname "$0")/../compiles"
+  eval "$BEFORE_COMPILE"
+esac
+exec g++ "$@"
+"""
+
+
+class Submitter(Node):
+    """A user of the cluster whose files no node can see, and whose $CXX tells where it ran."""
+
+    def __init__(self, cluster):
+        names = ("PATH", "LD_LIBRARY_PATH", "SLURM_CONF")
+        super().__init__(
+            cluster.folder / "hidden" / secrets.token_hex(4),
+            OPKILN_EXECUTOR="slurm",
+            CXX=cluster.folder / "own/c++",
+            **{name: cluster.login.env[name] for name in names},
+        )
+        self.cluster = cluster
+        (cluster.folder / "compiles").write_text("")
+        for place in ("here", *NODES):
+            folder = "own" if place == "here" else f"own-{place}"
+            cluster.login.write(f"{folder}/c++", COMPILER).chmod(0o755)
+            cluster.login.write(f"{folder}/name", place)
+
+    def start(self, *command, **options):
+        return super().start(*self.cluster.enter, *command, **options)
+
+    def places(self):
+        """Of each compile so far."""
+        return [line.split()[0] for line in (self.cluster.folder / "compiles").open()]

@@ -1,5 +1,6 @@
 """The manifests against the API's schema, and their commands outside any cluster."""
 
+import os
 from pathlib import Path
 
 import kubernetes_validate
@@ -47,3 +48,23 @@ def test_the_daemon_set_fetches_what_the_job_built(make_node, node, team):
     variables.update(OPKILN_REMOTE=team["OPKILN_REMOTE"])
     node.opkiln(*fill["command"][1:], *fill["args"], source, **variables)
     assert node.stats()["remote_hits"] == 2
+
+
+def test_a_store_in_an_empty_dir_caches_and_serves_as_a_base(node, op, make_node):
+    volume = node.folder / "volume"
+    volume.mkdir()
+    volume.chmod(0o777)
+    node.opkiln("prewarm", op / "host.cpp", OPKILN_CACHE_DIR=volume)
+    make_node().opkiln("prewarm", op / "host.cpp", "--check", OPKILN_BASE_CACHE=volume)
+    assert [path.stat().st_mode & 0o777 for path in volume.iterdir()] == [0o700]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can join a group that has no name")
+def test_a_home_volume_that_belongs_to_the_pods_fs_group_caches(node, op):
+    node.opkiln("prewarm", op / "host.cpp")
+    # What the kubelet does each time that it mounts the volume.
+    node.run("chgrp", "-R", "54321", node.store)
+    node.run("chmod", "-R", "g+rwX", node.store)
+    check = [COMMAND, "prewarm", op / "host.cpp", "--check"]
+    node.run("setpriv", "--groups=54321", *check)
+    assert "other users can write" in node.run(*check, status=1).stderr

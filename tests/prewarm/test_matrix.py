@@ -55,6 +55,7 @@ def test_a_store_too_small_for_the_matrix_fails(node, op):
 
 
 def test_a_failed_upload_is_in_the_report(node, op, team):
+    (node.folder / "shared").rmdir()
     node.write("shared", "a file where the folder should be")
     report = node.report("prewarm", op / "host.cpp", status=1, **team)
     assert states(report) == {"built": 1, "failed": 1}
@@ -81,7 +82,8 @@ def test_a_terminal_gets_a_bar_and_a_summary(node, op):
             shown += piece.decode()
     assert process.wait() == 0
     assert f"[{'#' * 24}] {TASKS}/{TASKS} op" in shown
-    assert re.search(rf"\r\x1b\[K{TASKS} built in [\d.]+ s\r\n$", shown) and shown.count("\n") == 1
+    assert re.search(rf"\r\x1b\[K{TASKS} built in [\d.]+ s\. The GPU code .*\r\n$", shown)
+    assert shown.count("\n") == 1
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_a_broken_op_fails_every_shard(make_node, node, team):
 def test_outside_a_step_nothing_is_inferred(node, op, team, variables):
     cpus = "--cpu=x86-64,x86-64-v2,x86-64-v3,armv8-a"
     result = node.opkiln("prewarm", op / "host.cpp", cpus, "--wait=0", **team, **variables)
-    assert len(built(result.stdout)) == 4 and result.stderr == ""
+    assert len(built(result.stdout)) == 4 and result.stderr.startswith("4 built in")
 
 
 def test_without_a_team_store_a_step_says_so_and_a_named_shard_is_refused(node, op):

@@ -1,13 +1,7 @@
-import pytest
+import sys
+
 from prewarm.ops import TASKS, built
-from prewarm.slurm import SCRIPT, Cluster, nodes_under
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    slurm = Cluster(tmp_path_factory.mktemp("slurm"))
-    yield slurm
-    slurm.stop()
+from prewarm.slurm import SCRIPT, nodes_under
 
 
 def assert_filled(node, op, team):
@@ -39,3 +33,10 @@ def test_a_plain_batch_script_waits_for_nobody(cluster, node, op, team, tmp_path
     job = cluster.sbatch(script, op, "--arch=9.0", "--wait=1", stores=tmp_path, **team)
     assert job.returncode == 0 and "has left" not in job.stdout, job.stdout
     assert len(built(job.stdout)) == TASKS
+
+
+def test_a_command_in_an_interactive_shell_waits_for_nobody(cluster, op, team, tmp_path):
+    shell = ["srun", "--nodes=2", "--pty", "sh", "-c", 'opkiln prewarm "$@"; true', "sh"]
+    terminal = [sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1:])"]
+    step = cluster.run(*terminal, *shell, op, "--arch=9.0", "--wait=1", STORES=tmp_path, **team)
+    assert f"{TASKS} built" in step.stdout and "has left" not in step.stdout, step.stdout

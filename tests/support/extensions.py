@@ -16,7 +16,7 @@ def encoded(value):
     return [encoded(each) for each in value] if isinstance(value, list) else os.fsencode(value)
 
 fields = {name: encoded(value) for name, value in json.loads(sys.argv[1]).items()}
-path, digest = _native.extension(fields)
+path, digest, _ = _native.extension(fields, [], False, False)
 print(ctypes.CDLL(os.fsdecode(path)).answer())
 """
 

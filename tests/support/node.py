@@ -12,7 +12,8 @@ COMMAND = str(Path(sys.executable).with_name("opkiln"))
 
 
 def clean_environment():
-    return {name: value for name, value in os.environ.items() if not name.startswith("OPKILN_")}
+    ours = ("OPKILN_", "AWS_")
+    return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
 
 
 def wait_until(condition, seconds=60, pause=0.02):

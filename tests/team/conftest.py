@@ -22,6 +22,12 @@ def reader(make_node, keys):
 
 
 @pytest.fixture
+def shared(tmp_path):
+    (tmp_path / "shared").mkdir()
+    return {"OPKILN_REMOTE": (tmp_path / "shared").as_uri()}
+
+
+@pytest.fixture
 def nginx(tmp_path_factory):
     server = Nginx(tmp_path_factory.mktemp("nginx"))
     yield server

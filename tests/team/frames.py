@@ -1,6 +1,7 @@
 """zstd frames that no compressor would write, after RFC 8878."""
 
 import struct
+import subprocess
 
 BLOCK = 128 << 10
 
@@ -23,3 +24,7 @@ def stored(data):
 def zeros(size, stated_size):
     """Unpacks to `size` bytes, 32,768 times its own length."""
     return _frame(stated_size, [(1, BLOCK, b"\0")] * (size // BLOCK))
+
+
+def unpacked(frame):
+    return subprocess.run(["zstd", "-dc"], input=frame, capture_output=True, check=True).stdout

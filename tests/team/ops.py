@@ -1,5 +1,8 @@
 """A tiny op, which each node has under a path of its own."""
 
+import random
+from pathlib import Path
+
 from support.node import wait_until
 
 
@@ -25,3 +28,20 @@ def counts(node, *names):
 
 def wait_for_uploads(node):
     wait_until(lambda: counts(node, "queued_uploads") == (0,))
+
+
+def write_large_op(node, size):
+    """Its library has that many bytes that do not compress."""
+    data = node.folder / "noise.bin"
+    noise = random.Random(0)
+    with data.open("wb") as file:
+        for done in range(0, size, 1 << 20):
+            file.write(noise.randbytes(min(1 << 20, size - done)))
+    embed = f'asm(".section .rodata\\n.incbin \\"{data}\\"\\n.text");'
+    return node.write("large.cpp", f'#include <cstdlib>\n{embed}\nextern "C" void nothing() {{}}')
+
+
+def daemon_peak(node):
+    """In bytes."""
+    status = Path(f"/proc/{node.report('daemon', 'status')['pid']}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) << 10

@@ -1,16 +1,21 @@
 """Team stores on loopback: real ones, and one that misbehaves to order."""
 
 import contextlib
+import copy
 import getpass
 import http.server
 import json
 import os
+import random
 import shutil
 import socket
+import struct
 import subprocess
 import threading
+import time
 import urllib.error
 import urllib.request
+import zlib
 from pathlib import Path
 
 from support.node import wait_until
@@ -19,6 +24,7 @@ from support.toolchains import conda_package
 TOKEN = "token-7f3a9c"
 PASSWORD = "password-51be0d"
 S3_SECRET = "secret-c48d2e"
+RESET = "reset"
 
 
 def free_ports(count):
@@ -65,7 +71,8 @@ class Nginx:
                 listen 127.0.0.1:{self.port} ssl;
                 listen 127.0.0.1:{self.plain_port};
                 ssl_certificate ca.pem; ssl_certificate_key key.pem;
-                root root; dav_methods PUT; create_full_put_path on; client_max_body_size 600m;
+                root root; dav_methods PUT DELETE; autoindex on;
+                create_full_put_path on; client_max_body_size 600m;
                 location / {{ if ($http_authorization != "Bearer {TOKEN}") {{ return 401; }} }}
                 location /basic {{ auth_basic ops; auth_basic_user_file users; }}
               }}
@@ -95,7 +102,8 @@ class Nginx:
 
 
 class SeaweedS3:
-    """The bucket `ops`, with the users `writer` and `reader`, neither of whom may list it."""
+    """The bucket `ops`, with the users `writer` and `reader`, neither of whom may list it, and
+    `operator`, who may."""
 
     def __init__(self, folder):
         folder = Path(folder)
@@ -105,7 +113,11 @@ class SeaweedS3:
                 "credentials": [{"accessKey": name, "secretKey": S3_SECRET}],
                 "actions": actions,
             }
-            for name, actions in (("writer", ["Read", "Write"]), ("reader", ["Read"]))
+            for name, actions in (
+                ("writer", ["Read", "Write"]),
+                ("reader", ["Read"]),
+                ("operator", ["Read", "Write", "List"]),
+            )
         ]
         (folder / "s3.json").write_text(json.dumps({"identities": identities}))
         names = [
@@ -163,7 +175,11 @@ class SeaweedS3:
 
 class ScriptedServer(http.server.ThreadingHTTPServer):
     """Keeps objects in memory. `script(request)` sees each request first, and may answer it by
-    returning a status, headers and perhaps a body."""
+    returning a status, headers and perhaps a body. It may also return RESET, or set the request's
+    `cut_after` to a number of bytes."""
+
+    daemon_threads, request_queue_size = True, 256
+    bytes_per_second = None
 
     def __init__(self, script=lambda request: None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -184,25 +200,71 @@ class ScriptedServer(http.server.ThreadingHTTPServer):
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
     def _serve(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.server.seen.append(self)
-        reply = b""
-        if scripted := self.server.script(self):
-            status, headers, reply = (*scripted, b"")[:3]
-        elif self.command == "PUT":
-            self.server.objects[self.path] = body
-            status, headers = 201, {}
-        else:
-            reply = self.server.objects.get(self.path, b"")
-            status, headers = 200 if reply else 404, {}
+        self.body = b"".join(
+            map(self.rfile.read, self._paced(int(self.headers.get("Content-Length", 0))))
+        )
+        request = copy.copy(self)  # This one serves the connection's next request too.
+        request.cut_after = None
+        self.server.seen.append(request)
+        scripted = self.server.script(request)
+        if scripted == RESET:
+            return self._reset()
+        status, headers, reply = (*(scripted or self._usual_answer()), b"")[:3]
         self.send_response(status)
         for name, value in {"Content-Length": len(reply), **headers}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(reply)
+        rest = memoryview(reply)[: request.cut_after]
+        for size in self._paced(len(rest)):
+            self.wfile.write(rest[:size])
+            rest = rest[size:]
+        self.close_connection = request.cut_after is not None or "Content-Length" in headers
 
-    do_GET = do_PUT = _serve
+    def _usual_answer(self):
+        objects = self.server.objects
+        if self.command == "PUT":
+            objects[self.path] = self.body
+            return 201, {}
+        if self.command != "GET":
+            return 405, {}
+        if not (stored := objects.get(self.path)):
+            return 404, {}
+        tag = f'"{len(stored)}-{zlib.crc32(stored[-4096:])}"'
+        if self.headers["If-Range"] == tag:
+            return 206, {"ETag": tag}, stored[int(self.headers["Range"][6:-1]) :]
+        return 200, {"ETag": tag}, stored
+
+    def _paced(self, total):
+        """The sizes of the pieces, each when the link would have carried it."""
+        start = time.monotonic()
+        for done in range(0, total, 1 << 16):
+            size = min(1 << 16, total - done)
+            if rate := self.server.bytes_per_second:
+                time.sleep(max(0, start + (done + size) / rate - time.monotonic()))
+            yield size
+
+    def _reset(self):
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        os.close(self.connection.detach())
+        self.close_connection = True
+
+    do_GET = do_PUT = do_POST = do_DELETE = _serve
 
     def log_message(self, *_):
         pass
+
+
+def unreliable(share, delay=0, seed=0):
+    """A script that resets, cuts or throttles that share of the requests."""
+    dice = random.Random(seed)
+
+    def script(request):
+        time.sleep(delay)
+        fault = dice.choice(["reset", "cut", 429, 503]) if dice.random() < share else None
+        request.cut_after = dice.randrange(64) if fault == "cut" else None
+        return RESET if fault == "reset" else isinstance(fault, int) and (fault, {})
+
+    return script

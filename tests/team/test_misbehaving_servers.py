@@ -1,10 +1,9 @@
 import threading
-import time
 
 import pytest
-from support.node import wait_until
+from support.node import COMMAND, wait_until
 from team.frames import stored
-from team.ops import counts, load, prewarm, wait_for_uploads
+from team.ops import counts, load, prewarm, write_op
 from team.servers import PASSWORD, TOKEN
 
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "me", "AWS_SECRET_ACCESS_KEY": PASSWORD}
@@ -19,30 +18,22 @@ def test_a_stalling_store_costs_one_timeout(scripted, reader):
     assert len(server.seen) == 1
 
 
-def test_a_store_that_is_only_slow_is_left_alone_too(scripted, reader):
-    server = scripted(lambda request: time.sleep(0.3))
-    node = reader(OPKILN_REMOTE=server.url, OPKILN_REMOTE_TIMEOUT=1)
-    assert "cannot use the team store" in load(node, 1)
-    requests = len(server.seen)
-    load(node, 2)
-    assert len(server.seen) == requests
-
-
 def test_a_load_does_not_wait_for_its_upload(scripted, publisher):
     allowed = threading.Event()
     server = scripted(lambda request: request.command == "PUT" and not allowed.wait())
     node = publisher(OPKILN_REMOTE=server.url, OPKILN_REMOTE_TIMEOUT=60)
-    load(node)
-    assert not server.objects
+    job = node.start_python(f"import opkiln; opkiln.load_op('{write_op(node)}'); print(flush=True)")
+    job.stdout.readline()
+    assert not server.objects and job.poll() is None
     allowed.set()
-    wait_for_uploads(node)
+    job.communicate()
     assert "/v1/blobs/" in next(iter(server.objects))
 
 
 def test_a_full_store_fails_prewarm_but_not_a_load(scripted, publisher):
     server = scripted(lambda request: request.command == "PUT" and (507, {}))
     node = publisher(OPKILN_REMOTE=server.url)
-    assert load(node) == ""
+    assert "1 of this machine's uploads to the team store is left" in load(node)
     message = prewarm(node, status=1).stderr
     assert "answer" in message and "it is full" in message
     server.script = lambda request: None
@@ -73,11 +64,11 @@ def test_a_late_index_does_not_hide_a_newer_record(scripted, publisher, reader, 
 
     server = scripted(hold_first_index)
     slow = publisher(OPKILN_REMOTE=server.url, OPKILN_REMOTE_TIMEOUT=60)
-    load(slow)
+    job = slow.start(COMMAND, "prewarm", write_op(slow))
     wait_until(held.is_set)
     prewarm(publisher(OPKILN_REMOTE=server.url), OPKILN_SIGNING_KEY=keys / "other.key")
     released.set()
-    wait_for_uploads(slow)
+    job.communicate()
     for key in ("team.pub", "other.pub"):
         server.seen.clear()
         load(reader(OPKILN_REMOTE=server.url), OPKILN_TRUSTED_KEYS=keys / key, OPKILN_NO_COMPILE=1)

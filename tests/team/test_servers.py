@@ -1,6 +1,7 @@
 """Loads through a shared folder, nginx and SeaweedFS's S3."""
 
 import platform
+import time
 from pathlib import Path
 
 import opkiln
@@ -30,7 +31,7 @@ def s3(starting_s3, keys, tmp_path_factory):
 
 def settings_for(request, kind):
     if kind == "folder":
-        return {"OPKILN_REMOTE": f"file://{request.getfixturevalue('tmp_path')}/shared"}
+        return request.getfixturevalue("shared")
     if kind == "basic":
         port = request.getfixturevalue("nginx").plain_port
         return {"OPKILN_REMOTE": f"http://me:{PASSWORD}@127.0.0.1:{port}/basic"}
@@ -145,3 +146,35 @@ def test_s3_checks_credentials(s3, publisher, reader):
     profile = f"[ci]\naws_access_key_id = reader\naws_secret_access_key = {S3_SECRET}\n"
     load(node, AWS_SHARED_CREDENTIALS_FILE=node.write("credentials", profile), AWS_PROFILE="ci")
     assert counts(node, "remote_hits", "remote_errors") == (1, 1)
+
+
+@pytest.mark.parametrize("kind", ["folder", "nginx", "s3"])
+def test_a_withdrawn_record_stays_withdrawn_until_that_is_lifted(request, kind, publisher, reader):
+    settings = settings_for(request, kind)
+    builder, early = publisher(**settings), reader(**settings, OPKILN_NO_COMPILE=1)
+    operator = publisher(**{**settings, "AWS_ACCESS_KEY_ID": "operator"})
+    prewarm(builder)
+    builder.opkiln("prewarm", builder.write("other.cpp", 'extern "C" void other() {}'))
+    load(early)
+    (listed,) = operator.report("ls", "--remote", "answer.cpp")
+    assert listed["trusted"] and abs(listed["published"] - time.time()) < 600
+    assert listed["id"][:12] in operator.opkiln("ls", "--remote").stdout
+    doctor = operator.report("doctor", status=None)["team"]
+    assert doctor["rights"] == ["read", "write", "list"] and doctor["signers"][0]["records"] == 2
+
+    assert "stay" not in operator.opkiln("rm", "--remote", "answer.cpp").stdout
+    withdrawal, other = sorted(operator.report("ls", "--remote"), key=lambda row: row["op"])
+    assert (withdrawal["kind"], other["op"]) == ("withdrawal", "other.cpp")
+    refusal = prewarm(builder, status=1).stderr
+    assert f"opkiln rm --remote {withdrawal['id'][:12]}" in refusal
+    load(reader(**settings, OPKILN_NO_COMPILE=1), status=1)
+    prewarm(early, "--check", status=1)
+    assert early.report("ls") == []
+
+    time.sleep(2)  # Servers tell whole seconds.
+    assert "Removed 0" in operator.opkiln("rm", "--remote", "--older-than=1h").stdout
+    assert "Removed 1" in operator.opkiln("rm", "--remote", "--older-than=1s").stdout
+    assert operator.report("ls", "--remote") == [withdrawal]
+    operator.opkiln("rm", "--remote", withdrawal["id"])
+    prewarm(builder)
+    load(early)

@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import signal
 import threading
 from contextlib import suppress
 
@@ -158,9 +159,11 @@ def test_what_a_killed_build_leaves_goes_with_the_next(kiln, watched):
     client = kiln.start(kiln.op("1", compiler="system"))
     watched.wait_for(1)
     assert kiln.value(kiln.op("2", "beside"), {"MAX_JOBS": 2}) == 2
+    daemon = kiln.status()["pid"]
+    os.kill(daemon, signal.SIGSTOP)  # Or it would tidy up once the client has gone.
     client.kill()
     client.communicate()
-    kill(kiln.status()["pid"])
+    kill(daemon)
     assert len(list(scratch.glob("opkiln-*/*"))) == 1
     assert kiln.value(kiln.op("3", "next")) == 3
     assert not list(scratch.glob("opkiln-*/*"))

@@ -13,6 +13,10 @@ def main() -> None:
         "_OPKILN_PREFIX": sys.prefix,
         "_OPKILN_PACKAGE_DIRS": ":".join(sys.path),
     }
+    if "--file" in "".join(sys.argv):  # A list may have been recorded in another environment.
+        import sysconfig
+
+        environment["_OPKILN_PYTHON_INCLUDE"] = sysconfig.get_path("include", "posix_prefix")
     # Python ignores these, and exec would pass that on.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

@@ -38,6 +38,8 @@ struct CudaInstall {
   std::string builtins;           // NVRTC's companion library.
 
   std::string label() const;  // "NVRTC 12.4"
+
+  OPKILN_FIELDS(compiler, path, version, origin, include_dirs, capabilities, builtins)
 };
 
 struct CudaPlan {
@@ -46,6 +48,8 @@ struct CudaPlan {
   std::string target;         // "sm_90", or "compute_75" for PTX.
   int min_driver = 0;
   std::string reason;
+
+  OPKILN_FIELDS(toolchain, host_compiler, target, min_driver, reason)
 };
 
 // Throws Error, naming what to install, if nothing fits. `required` is the op's wish, and

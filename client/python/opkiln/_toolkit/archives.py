@@ -71,7 +71,9 @@ def install_parts(folder: Folder, place: Path, cuda: str, parts: Iterable[str]) 
     _download(listing, file)
     try:
         release = json.loads(file.read_bytes())
-        archives = {release[p][system]["relative_path"]: release[p][system]["sha256"] for p in parts}
+        archives = {
+            release[p][system]["relative_path"]: release[p][system]["sha256"] for p in parts
+        }
     except (ValueError, LookupError, TypeError) as error:
         raise ToolkitError(
             f"{SITE}/{listing} is not a list of the archives for {system} ({error!r}). Check"

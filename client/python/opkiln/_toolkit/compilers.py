@@ -38,7 +38,8 @@ def _from_wheels(folder: Folder, place: Path, cuda: str) -> Path:
 
 
 def _from_conda(folder: Folder, place: Path, cuda: str) -> Path:
-    parts = "nvcc-impl nvcc-tools cudart-dev cudart-static driver-dev cccl profiler-api".split()
+    parts = ["nvcc-impl", "nvcc-tools", "cccl", "profiler-api"]
+    parts += ["cudart-dev", "cudart-static", "driver-dev"]
     conda.install(folder, place, [f"cuda-version {cuda}.*", *(f"cuda-{part}" for part in parts)])
     (target,) = place.glob("targets/*")
     # The prefix's own folders hold only some of the files, among those of other packages.

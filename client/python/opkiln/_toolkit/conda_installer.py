@@ -1,4 +1,4 @@
-"""A script for machines with no conda or micromamba: installs SPEC... from conda-forge in PREFIX."""
+"""A script for machines without conda or micromamba: puts SPEC... from conda-forge in PREFIX."""
 
 from __future__ import annotations
 

@@ -120,14 +120,28 @@ def _bind(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any
 
 
 def _obtain(arguments: dict[str, Any], fields: dict[str, Any], recipes: Recipes) -> Any:
-    path, digest = _native.extension(fields, False, bool(arguments["verbose"]))
-    try:
-        return _deliver(arguments, fields, recipes, path, digest)
-    except (OSError, ImportError):
-        if os.path.exists(path):
-            raise
-    # The store's file was evicted before we had opened it.
-    return _deliver(arguments, fields, recipes, *_native.extension(fields, True))
+    refused: list[bytes] = []
+    in_memory = False
+    fault = ""
+    while True:
+        try:
+            served = _native.extension(fields, refused, in_memory, bool(arguments["verbose"]))
+        except Error as error:
+            if not fault:
+                raise
+            raise Error(f"cannot load {arguments['name']}: {fault}.\n{error}") from None
+        path, digest, is_foreign = served
+        try:
+            return _deliver(arguments, fields, recipes, path, digest)
+        except (OSError, ImportError) as error:
+            # The store's file may have been evicted, or be on a noexec disk.
+            if not in_memory and not os.access(path, os.X_OK):
+                in_memory = True
+            elif is_foreign and getattr(error, "errno", None) is None:
+                refused.append(digest.lstrip("v").encode())
+                fault = fault or str(error)
+            else:
+                raise
 
 
 def _deliver(
@@ -147,7 +161,7 @@ def _deliver(
             renamed = {**arguments, "name": f"{name}_v{len(versions)}"}
             versions[identity] = _obtain(renamed, describe(renamed, recipes), recipes)
         elif is_new:
-            versions[identity] = _open(arguments, fields, path, digest, len(versions))
+            versions[identity] = _open(arguments, path, digest, len(versions))
         # Libraries import it by name afterwards. A module of that name that is not ours stays.
         if arguments["is_python_module"] and sys.modules.get(name) in (None, *versions.values()):
             sys.modules[name] = versions[identity]
@@ -160,9 +174,7 @@ def _names_its_ops(fields: dict[str, Any]) -> bool:
     return any(re.search(_OPS_UNDER_ITS_NAME, text) for text in texts)
 
 
-def _open(
-    arguments: dict[str, Any], fields: dict[str, Any], path: bytes, digest: str, version: int
-) -> Any:
+def _open(arguments: dict[str, Any], path: bytes, digest: str, version: int) -> Any:
     name, directory = arguments["name"], build_directory(arguments)
     if not arguments["is_python_module"]:
         library = by_usual_name(place(path, digest, directory, name, ".so"), digest, f"{name}.so")
@@ -178,8 +190,6 @@ def _open(
             # The disk may be noexec, and some libraries have every rank delete the folder.
             if os.access(own, os.X_OK):
                 raise
-    if not os.access(path, os.X_OK):
-        path, _ = _native.extension(fields, True)
     return _import(unique, os.fsdecode(path))
 
 

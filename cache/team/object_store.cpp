@@ -1,0 +1,27 @@
+#include "cache/team/object_store.hpp"
+
+#include <condition_variable>
+#include <random>
+
+namespace opkiln::cache {
+
+void Patience::pause(Clock::duration time) const {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any().wait_for(lock, stop, time, [] { return false; });
+  if (stop.stop_requested()) {
+    fail<RemoteFault>("the transfer was called off");
+  }
+}
+
+std::unique_ptr<ObjectStore> ObjectStore::open(const Remote& remote, const Patience& patience) {
+  return remote.kind == Remote::Kind::folder ? open_folder_store(remote, patience)
+                                             : open_http_store(remote, patience);
+}
+
+Clock::duration random_time(Clock::duration least, Clock::duration most) {
+  std::random_device entropy;
+  return Clock::duration(std::uniform_int_distribution(least.count(), most.count())(entropy));
+}
+
+}  // namespace opkiln::cache
