@@ -22,7 +22,7 @@ CASES = {
     "C++ with <regex>": (
         ["g++"],
         "text.cpp",
-        '#include <regex>\nbool f(char* s) { return EDIT + std::regex_match(s, std::regex("a*")); }',
+        '#include <regex>\nint f(char* s) { return EDIT + std::regex_match(s, std::regex("a*")); }',
         5,
     ),
     "CUDA with CUB": (
