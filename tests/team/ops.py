@@ -1,5 +1,6 @@
 """A tiny op, which each node has under a path of its own."""
 
+import json
 import random
 from pathlib import Path
 
@@ -32,12 +33,12 @@ def wait_for_uploads(node):
 
 def write_large_op(node, size):
     """Its library has that many bytes that do not compress."""
-    data = node.folder / "noise.bin"
-    noise = random.Random(0)
-    with data.open("wb") as file:
-        for done in range(0, size, 1 << 20):
-            file.write(noise.randbytes(min(1 << 20, size - done)))
-    embed = f'asm(".section .rodata\\n.incbin \\"{data}\\"\\n.text");'
+    noise, piece, lines = random.Random(0), 32 << 20, [".section .rodata"]
+    for done in range(0, size, piece):
+        data = node.folder / f"noise{done}.bin"
+        data.write_bytes(noise.randbytes(min(piece, size - done)))
+        lines.append(f'.incbin "{data}"')
+    embed = "asm({});".format(json.dumps("\n".join([*lines, ".text"])))
     return node.write("large.cpp", f'#include <cstdlib>\n{embed}\nextern "C" void nothing() {{}}')
 
 
