@@ -25,6 +25,6 @@ tracked 'py|pyi' | xargs -r .venv/bin/ruff format --check --quiet
 tracked 'py|pyi' | xargs -r .venv/bin/ruff check --quiet
 [[ -z $(tracked 'py|pyi' | grep -E '^(cache|client)/') ]] || .venv/bin/mypy --no-error-summary
 tracked cpp | tidy_units | xargs -r -L 1 -P "${MAX_JOBS:-$(nproc)}" clang-tidy-19 -p build --quiet \
-  --extra-arg="-I$PWD/kernels/"{common,norms,optimizers} --extra-arg="-isystem$python_headers" \
+  --extra-arg="-I$PWD/kernels/"{common,norms,optimizers,softmax} --extra-arg="-isystem$python_headers" \
   --extra-arg="-isystem$(llvm-config-19 --includedir)" --extra-arg=-Wno-shadow 2>&1 |
   { grep -v ' generated\.$' || true; }

@@ -11,6 +11,7 @@ OP_H = "kernels/include/opkiln/op.h"
 # The longest folder that a file is in says what it may include.
 MAY_INCLUDE = {
     "kernels/norms/": ("kernels/norms/", "kernels/common/", OP_H),
+    "kernels/softmax/": ("kernels/softmax/", "kernels/common/", OP_H),
     "kernels/optimizers/": ("kernels/optimizers/", "kernels/common/", OP_H),
     "kernels/include/": (),
     "kernels/common/": ("kernels/common/", OP_H),

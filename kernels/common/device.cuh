@@ -189,6 +189,16 @@ OPKILN_DEVICE float fast_reciprocal(float value) {
 #endif
 }
 
+// A result that would be subnormal is zero.
+OPKILN_DEVICE float fast_exp2(float value) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return value < -126 ? 0 : __builtin_exp2f(value);
+#endif
+}
+
 OPKILN_DEVICE float fast_rsqrt(float value) {
 #ifdef __CUDA_ARCH__
   asm("rsqrt.approx.f32 %0, %0;" : "+f"(value));

@@ -8,12 +8,14 @@ namespace opkiln {
 namespace norm {
 
 // A thread's share of one row, on its way through the two passes.
-template <bool Centered, class T, class W, int N, int Packs, bool FromOutput>
+template <bool Centered, class T, class W, int N, int Packs, bool FromOutput, class Sum = void>
 class GradientRow {
  public:
+  using Held = typename Fusion<T, Sum>::Held;
+  static constexpr bool k_is_fused = Fusion<T, Sum>::k_is_on;
   static constexpr bool k_shifts = Centered && !FromOutput;
   // The saved mean's rounding error shows only beside inputs that are as precise.
-  static constexpr bool k_recentres = k_shifts && sizeof(T) == sizeof(float);
+  static constexpr bool k_recentres = k_shifts && sizeof(Held) == sizeof(float);
   // The row needs the means of scaled * deviation, scaled and deviation, or the first few.
   static constexpr int k_means = 1 + Centered + k_recentres;
 
@@ -21,17 +23,22 @@ class GradientRow {
       : m_call(call), m_start(row * call.width), m_share(row < call.rows ? call.width : 0, thread) {
 #pragma unroll
     for (int pack = 0; pack < Packs; ++pack) {
-      m_saved[pack] = m_share.template load<T>(call.saved, m_start, pack);
+      m_saved[pack] = m_share.template load<Held>(call.saved, m_start, pack);
       m_dy[pack] = m_share.template load<T>(call.dy, m_start, pack);
     }
-    m_mean = k_shifts && row < call.rows ? static_cast<const float*>(call.mean.data)[row] : 0;
+    m_mean = k_shifts && is_centered() && row < call.rows
+                 ? static_cast<const float*>(call.mean.data)[row]
+                 : 0;
     m_rstd = row < call.rows ? static_cast<const float*>(call.rstd.data)[row] : 0;
   }
 
   OPKILN_DEVICE void prefetch_row(i64 row) const {
-    m_share.template prefetch_row<T>(m_call.saved, row * m_call.width);
+    m_share.template prefetch_row<Held>(m_call.saved, row * m_call.width);
     m_share.template prefetch_row<T>(m_call.dy, row * m_call.width);
-    if (k_shifts) {
+    if (k_is_fused && m_call.dsum.data != nullptr) {
+      m_share.template prefetch_row<Held>(m_call.dsum, row * m_call.width);
+    }
+    if (k_shifts && is_centered()) {
       prefetch(static_cast<const float*>(m_call.mean.data) + row);
     }
     prefetch(static_cast<const float*>(m_call.rstd.data) + row);
@@ -60,8 +67,8 @@ class GradientRow {
   template <class Sums>
   OPKILN_DEVICE void finish(const float (&means)[k_means], Sums& column_sums) const {
     const float scale = FromOutput ? 1 : m_rstd;
-    const float offset = Centered ? means[Centered] : 0;
-    const float residual = k_recentres ? means[2 * k_recentres] : 0;
+    const float offset = is_centered() ? means[Centered] : 0;
+    const float residual = k_recentres && is_centered() ? means[2 * k_recentres] : 0;
     const float slope = (k_recentres ? means[0] - residual * offset : means[0]) * scale;
 #pragma unroll
     for (int pack = 0; pack < Packs; ++pack) {
@@ -69,15 +76,21 @@ class GradientRow {
         break;
       }
       const Terms terms = terms_of(pack);
+      const Pack<Held, N> dsum = m_share.template load<Held>(
+          m_call.dsum, m_start, pack, k_is_fused && m_call.dsum.data != nullptr);
       float dx[N];
       float dweight[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const float normalised = (terms.deviation[i] - residual) * scale;
         dx[i] = (terms.scaled[i] - offset - normalised * slope) * m_rstd;
+        dx[i] = k_is_fused ? dx[i] + dsum[i] : dx[i];
         dweight[i] = terms.dy[i] * normalised;
       }
       m_share.template store<T>(m_call.dx, m_start, pack, dx);
+      if (k_is_fused && m_call.dresidual.data != nullptr) {
+        m_share.template store<Held>(m_call.dresidual, m_start, pack, dx);
+      }
       column_sums.add(pack, 0, dweight);
       if (Centered) {
         column_sums.add(pack, 1, terms.dy);
@@ -92,6 +105,10 @@ class GradientRow {
     float deviation[N];  // x - mean, or the normalised value itself if it comes from the output
   };
 
+  OPKILN_DEVICE bool is_centered() const {
+    return k_is_fused ? m_call.affinity.centered : Centered;
+  }
+
   // A branch after every two packs stops the compiler from hoisting loads until it spills.
   OPKILN_DEVICE bool is_past_end(int pack) const {
     return pack > 0 && pack % 2 == 0 && !m_share.has(pack);
@@ -99,7 +116,8 @@ class GradientRow {
 
   OPKILN_DEVICE Terms terms_of(int pack) const {
     const Pack<T, N>& dy = m_dy[pack];
-    const Pack<W, N> weight = m_share.template load_parameter<W>(m_call.weight, pack, 1);
+    const Pack<W, N> weight = m_share.template load_parameter<W>(
+        m_call.weight, pack, 1, k_is_fused ? i64(blockIdx.y) * m_call.width : 0);
     const Pack<W, N> bias =
         m_share.template load_parameter<W>(Centered && FromOutput ? m_call.bias : Array{}, pack, 0);
     const float shift = !k_recentres || m_share.has(pack) ? m_mean : 0;
@@ -107,7 +125,8 @@ class GradientRow {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       terms.dy[i] = dy[i];
-      terms.scaled[i] = dy[i] * weight[i];
+      terms.scaled[i] =
+          dy[i] * (k_is_fused ? weight[i] + m_call.affinity.weight_offset : weight[i]);
       terms.deviation[i] = FromOutput ? (m_saved[pack][i] - bias[i]) * invert_weight(weight[i])
                                       : m_saved[pack][i] - shift;
     }
@@ -117,14 +136,15 @@ class GradientRow {
   const Backward& m_call;
   i64 m_start;
   Share<N, Packs> m_share;
-  Pack<T, N> m_saved[Packs];
+  Pack<Held, N> m_saved[Packs];
   Pack<T, N> m_dy[Packs];
   float m_mean;
   float m_rstd;
 };
 
 // A team of one or two blocks stays resident and strides over the rows, which keeps the partial
-// sums few. Each team writes its own to partials[team][kind][column], unless that is null.
+// sums few. Each team writes its own to partials[sample][team][kind][column], unless that is null.
+// The grid's y dimension is the sample.
 template <int TeamSize, class Row, class Means, class Sums>
 OPKILN_DEVICE void stride_over_rows(const Backward& call, float* partials, bool prefetches) {
   Means row_means(call.width);
@@ -132,22 +152,26 @@ OPKILN_DEVICE void stride_over_rows(const Backward& call, float* partials, bool 
   const u32 thread = blockIdx.x % TeamSize * blockDim.x + threadIdx.x;
   const i64 team = blockIdx.x / TeamSize;
   const int step = gridDim.x / TeamSize * blockDim.y;
-  for (i64 first = team * blockDim.y; first < call.rows; first += step) {
-    const i64 index = first + threadIdx.y;
+  const i64 sample = Row::k_is_fused ? blockIdx.y : 0;
+  const i64 end = Row::k_is_fused ? (sample + 1) * call.affinity.sample_rows : call.rows;
+  for (i64 first = sample * call.affinity.sample_rows + team * blockDim.y; first < end;
+       first += step) {
+    const i64 index =
+        Row::k_is_fused && first + threadIdx.y >= end ? call.rows : first + threadIdx.y;
     float means[Row::k_means] = {};
     if (TeamSize == 2 && !OPKILN_HAS_PAIRS) {
       Row(call, index, (thread + blockDim.x) % (2 * blockDim.x)).add_terms(means);
     }
     Row row(call, index, thread);
     row.add_terms(means);
-    if (prefetches && index + step < call.rows) {
+    if (prefetches && index + step < end) {
       row.prefetch_row(index + step);
     }
     row_means(means);
     row.finish(means, column_sums);
   }
   if (partials != nullptr) {
-    column_sums.write(partials, team, call.width, thread);
+    column_sums.write(partials, sample * gridDim.x + team, call.width, thread);
   }
 }
 
@@ -165,6 +189,14 @@ __global__ void OPKILN_IN_PAIRS __launch_bounds__(Threads, 1)
   using Row = GradientRow<Centered, T, W, N, Packs, FromOutput>;
   using Sums = ColumnSums<1 + Centered, N, Packs, Kept>;
   stride_over_rows<2, Row, PairMeans<Row::k_means>, Sums>(call, partials, prefetches);
+}
+
+template <class T, class W, int N, int Packs, int Kept, int Threads, class Sum>
+__global__ void __launch_bounds__(Threads, 1)
+    fused_backward(Backward call, float* partials, bool prefetches) {
+  using Row = GradientRow<true, T, W, N, Packs, false, Sum>;
+  stride_over_rows<1, Row, RowMeans<float>, ColumnSums<2, N, Packs, Kept>>(call, partials,
+                                                                           prefetches);
 }
 
 }  // namespace norm

@@ -2,7 +2,8 @@
 // its first `Kept` packs are in registers, and the others in dynamic shared memory.
 #pragma once
 
-#include "share.cuh"
+#include "problem.h"
+#include "rowwise/share.cuh"
 
 namespace opkiln {
 namespace norm {

@@ -2,12 +2,12 @@
 // so that the memory bus stays busy. Real is the type of the arithmetic and T that of the row.
 #pragma once
 
-#include "cpu_lanes.h"
+#include "problem.h"
+#include "rowwise/cpu_tasks.h"
 
 namespace opkiln::norm::cpu {
 
-// How many elements ahead of the stores their cache lines are fetched.
-constexpr i64 k_store_lead = 256;
+using namespace rowwise::cpu;
 
 template <class Real>
 struct Statistics {
@@ -23,15 +23,25 @@ struct ForwardRow {
   const void* x;
   void* y;
   const Real* weight;
-  const Real* bias;
+  const Real* bias;  // May be null unless Centered.
   i64 width;
   Real eps;
+  bool streams;
+  const void* residual;  // Null for neither.
+  void* sum;
 };
 
 template <bool Centered, class Real, class T>
 Statistics<Real> forward_row(ForwardRow<Real> row) {
-  const auto* const x = static_cast<const T*>(row.x);
+  const auto* const given = static_cast<const T*>(row.x);
+  const auto* const added = static_cast<const T*>(row.residual);
+  auto* const sum = static_cast<T*>(row.sum);
+  const T* const x = added != nullptr ? sum : given;
   auto* const y = static_cast<T*>(row.y);
+  for_each_lanes<Real>(0, added != nullptr ? row.width : 0, [&](auto lanes) OPKILN_INLINE_LAMBDA {
+    prefetch(lanes, given + row.width);
+    lanes.store_to_even(sum, lanes.load(given) + lanes.load(added));
+  });
 
   // Moments about zero are accurate unless the mean is large. Then they are taken again, about the
   // mean, whose rounding error turns up as the residual.
@@ -54,15 +64,17 @@ Statistics<Real> forward_row(ForwardRow<Real> row) {
   const Real rstd = inverse_sqrt((variance < 0 ? 0 : variance) + row.eps);
 
   for_each_lanes<Real>(0, row.width, [&](auto lanes) OPKILN_INLINE_LAMBDA {
-    prefetch<k_l2>(lanes, x + row.width);
-    prefetch<k_l1>(lanes, y + k_store_lead);
-    const auto weight = lanes.load(row.weight);
-    if constexpr (Centered) {
-      const auto normalised = (lanes.load(x) - shift) * rstd - residual * rstd;
-      lanes.store(y, normalised * weight + lanes.load(row.bias));
-    } else {
-      lanes.store(y, lanes.load(x) * rstd * weight);
+    prefetch(lanes, x + row.width);
+    if (added != nullptr) {
+      prefetch(lanes, added + row.width);
     }
+    const auto normalised =
+        Centered ? (lanes.load(x) - shift) * rstd - residual * rstd : lanes.load(x) * rstd;
+    const auto weight = lanes.load(row.weight);
+    lanes.output(y,
+                 Centered || row.bias != nullptr ? normalised * weight + lanes.load(row.bias)
+                                                 : normalised * weight,
+                 row.streams);
   });
   return {shift + residual, rstd};
 }
@@ -72,13 +84,15 @@ struct BackwardRow {
   const void* dy;
   const void* x;
   void* dx;
+  const void* dsum;  // May be null.
   const Real* weight;
   Real* dweight;  // Running sums, or null for neither.
-  Real* dbias;
+  Real* dbias;    // May be null unless Centered.
   i64 width;
   Real mean;  // The normalised row is (x - mean) * scale.
   Real scale;
   Real rstd;
+  bool streams;
   bool recentre;  // Whether to make up for the mean's rounding error, if T is precise enough to
                   // show it.
 };
@@ -88,6 +102,7 @@ void backward_row(BackwardRow<Real> row) {
   const auto* const dy = static_cast<const T*>(row.dy);
   const auto* const x = static_cast<const T*>(row.x);
   auto* const dx = static_cast<T*>(row.dx);
+  const auto* const dsum = static_cast<const T*>(row.dsum);
   const Real mean = Centered ? row.mean : 0;
 
   Real means[3];
@@ -103,15 +118,19 @@ void backward_row(BackwardRow<Real> row) {
   const Real slope = (means[0] - residual * offset) * row.scale;
 
   for_each_lanes<Real>(0, row.width, [&](auto lanes) OPKILN_INLINE_LAMBDA {
-    prefetch<k_l2>(lanes, x + row.width);
-    prefetch<k_l2>(lanes, dy + row.width);
-    prefetch<k_l1>(lanes, dx + k_store_lead);
+    prefetch(lanes, x + row.width);
+    prefetch(lanes, dy + row.width);
     const auto gradient = lanes.load(dy);
     const auto normalised = (lanes.load(x) - mean - residual) * row.scale;
-    lanes.store(dx, (gradient * lanes.load(row.weight) - offset - normalised * slope) * row.rstd);
+    auto result = (gradient * lanes.load(row.weight) - offset - normalised * slope) * row.rstd;
+    if (dsum != nullptr) {
+      prefetch(lanes, dsum + row.width);
+      result += lanes.load(dsum);
+    }
+    lanes.output(dx, result, row.streams);
     if (row.dweight != nullptr) {
       lanes.store(row.dweight, gradient * normalised + lanes.load(row.dweight));
-      if constexpr (Centered) {
+      if (Centered || row.dbias != nullptr) {
         lanes.store(row.dbias, lanes.load(row.dbias) + gradient);
       }
     }

@@ -1,48 +1,48 @@
 // Launches the kernels for a call.
 #pragma once
 
-#include "kernel_name.h"
 #include "tiles.h"
 
 namespace opkiln::norm::gpu {
 
 constexpr i64 k_static_shared_bytes = 1024;
 
-template <class... Arrays>
-bool start_at_packs(const Arrays&... arrays) {
-  return (reinterpret_cast<u64>(arrays.data) | ...) % k_pack_bytes == 0;
-}
-
 class Launcher {
  public:
-  Launcher(const Context& context, bool centered, bool float64)
-      : m_context(context),
-        m_centered(centered),
-        m_kinds(centered ? 2 : 1),
-        m_real(float64 ? Type::float64 : Type::float32) {}
+  // `is_fused` says that the call has something that only the fused and streaming kernels look at.
+  Launcher(const Context& context, bool float64, bool is_fused)
+      : m_context(context), m_is_fused(is_fused), m_real(float64 ? Type::float64 : Type::float32) {}
 
   void forward(const Forward& call) const {
-    const bool aligned = start_at_packs(call.x, call.y, call.weight, call.bias);
+    const bool aligned =
+        start_at_packs(call.x, call.y, call.weight, call.bias, call.residual, call.sum);
     const Layout layout = layout_of(call.x.type, call.weight, call.bias, call.width, aligned);
-    const bool fast = call.x.type == call.y.type && has_fast_types(layout, call.bias);
-    const Tile tile = fast ? forward_tile(layout) : Tile{};
+    const Type held = call.sum.data != nullptr ? call.sum.type : call.x.type;
+    const bool fast = call.x.type == call.y.type && has_fast_types(layout, call.bias, held) &&
+                      is_absent_or(held, call.residual);
+    const Tile tile = !fast ? Tile{} : (m_is_fused ? fused_tile(layout) : forward_tile(layout));
     if (tile.packs == 0) {
-      KernelName name("stream_forward");
-      name << m_centered << m_real;
+      KernelName name("norm::stream_forward");
+      name << m_real;
       launch(name, row_grid(call.rows, streaming_block(call.width)), call,
              aligned && call.width % k_chunk == 0);
       return;
     }
-    const i64 lookahead = has_large_cache(m_context.gpu) * k_lookahead_bytes *
-                          m_context.gpu.multiprocessors / (call.width * size_of(call.x.type));
-    KernelName name = fast_name("forward", layout);
+    KernelName name =
+        fast_name(m_is_fused ? "norm::fused_forward" : "norm::forward", call.affinity, layout);
     name << tile.packs << tile.threads;
-    launch(name, row_grid(call.rows, tile.block(layout)), call, static_cast<i32>(lookahead));
+    if (m_is_fused) {
+      name << held;
+    }
+    LaunchShape shape = row_grid(call.affinity.sample_rows, tile.block(layout));
+    shape.grid.y = call.affinity.samples;
+    const i64 bytes = size_of(call.x.type) + (call.residual.data != nullptr ? size_of(held) : 0);
+    launch(name, shape, call, lookahead_rows(m_context.gpu, call.width * bytes));
   }
 
   void backward(const Backward& call) const {
     if (call.rows == 0) {
-      add_partials(call, nullptr, 0);
+      add_partials(call, nullptr, 0, 2);
       return;
     }
     launch_backward(call);
@@ -54,12 +54,19 @@ class Launcher {
  private:
   void launch_backward(const Backward& call) const {
     const Array bias = call.from_output ? call.bias : Array{};
-    const bool aligned = start_at_packs(call.dy, call.saved, call.dx, call.weight, bias);
+    const bool aligned =
+        start_at_packs(call.dy, call.saved, call.dx, call.weight, bias, call.dsum, call.dresidual);
     const Layout layout = layout_of(call.dy.type, call.weight, bias, call.width, aligned);
-    const bool fast = call.dy.type == call.saved.type && call.dy.type == call.dx.type &&
-                      has_fast_types(layout, bias);
-    const Tile tile = fast ? backward_tile(layout, call.from_output, m_context.gpu) : Tile{};
-    if (tile.packs > 0 && resident_blocks(layout, tile) > 0) {
+    const Type held = m_is_fused ? call.saved.type : call.dy.type;
+    const bool fast = held == call.saved.type && call.dy.type == call.dx.type &&
+                      has_fast_types(layout, bias, held) && is_absent_or(held, call.dsum) &&
+                      is_absent_or(held, call.dresidual);
+    Tile tile{};
+    if (fast) {
+      tile =
+          m_is_fused ? fused_tile(layout) : backward_tile(layout, call.from_output, m_context.gpu);
+    }
+    if (tile.packs > 0 && resident_blocks(layout, tile, kinds_of(call)) > 0) {
       fast_backward(call, layout, tile);
     } else {
       stream_backward(call, aligned && call.width % k_chunk == 0);
@@ -91,69 +98,74 @@ class Launcher {
   static Layout layout_of(Type type, const Array& weight, const Array& bias, i64 width,
                           bool aligned) {
     const Type of_bias = bias.data != nullptr ? bias.type : type;
-    const i64 widest = k_pack_bytes / size_of(type);
-    const i64 elements = aligned && width % widest == 0 ? widest : 1;
-    return {type, weight.data != nullptr ? weight.type : of_bias, static_cast<i32>(elements),
-            width / elements};
+    const i32 elements = pack_elements(type, width, aligned);
+    return {type, weight.data != nullptr ? weight.type : of_bias, elements, width / elements};
   }
 
-  bool has_fast_types(const Layout& layout, const Array& bias) const {
-    return m_real == Type::float32 && (bias.data == nullptr || bias.type == layout.parameters) &&
-           (layout.is_uniform() || layout.parameters == Type::float32);
+  bool has_fast_types(const Layout& layout, const Array& bias, Type held) const {
+    return m_real == Type::float32 && is_absent_or(layout.parameters, bias) &&
+           (layout.is_uniform() || layout.parameters == Type::float32) &&
+           (held == layout.activations || held == Type::float32);
   }
 
-  KernelName fast_name(const char* kernel, const Layout& layout) const {
+  KernelName fast_name(const char* kernel, const Affinity& affinity, const Layout& layout) const {
     KernelName name(kernel);
-    name << m_centered << layout.activations << layout.parameters << layout.elements;
+    if (!m_is_fused) {
+      name << affinity.centered;
+    }
+    name << layout.activations << layout.parameters << layout.elements;
     return name;
   }
 
-  static LaunchShape row_grid(i64 rows, Dim3 block) {
-    return {{static_cast<u32>(ceil_div(rows, block.y))}, block};
-  }
-
-  static Dim3 streaming_block(i64 width) {
-    return block_for(smaller(ceil_div(width, k_chunk), 2L * k_streaming_threads), 2, 128);
-  }
+  // Of sums that a fast kernel has for each column: the weight's gradient, and the bias's.
+  i64 kinds_of(const Backward& call) const { return m_is_fused || call.affinity.centered ? 2 : 1; }
 
   // The dynamic shared memory that add_across_rows needs.
   u32 bytes_to_add(Dim3 block, i64 sums) const {
     return static_cast<u32>(block.y / 2 * sums * block.x * size_of(m_real));
   }
 
-  u32 column_sum_bytes(const Layout& layout, const Tile& tile) const {
+  u32 column_sum_bytes(const Layout& layout, const Tile& tile, i64 kinds) const {
     const Dim3 block = tile.block(layout);
-    const i64 sums = (tile.packs - tile.kept) * m_kinds * layout.elements * block.x * block.y;
+    const i64 sums = (tile.packs - tile.kept) * kinds * layout.elements * block.x * block.y;
     return bytes_to_add(block, layout.elements) + static_cast<u32>(sums * sizeof(float));
   }
 
   // How many of the backward kernel's blocks a multiprocessor has room for.
-  i64 resident_blocks(const Layout& layout, const Tile& tile) const {
+  i64 resident_blocks(const Layout& layout, const Tile& tile, i64 kinds) const {
     const Dim3 block = tile.block(layout);
-    return smaller(
-        tile.threads / (block.x * block.y),
-        m_context.gpu.max_shared_bytes / (column_sum_bytes(layout, tile) + k_static_shared_bytes));
+    return smaller(tile.threads / (block.x * block.y),
+                   m_context.gpu.max_shared_bytes /
+                       (column_sum_bytes(layout, tile, kinds) + k_static_shared_bytes));
   }
 
   void fast_backward(const Backward& call, const Layout& layout, const Tile& tile) const {
     const Dim3 block = tile.block(layout);
-    const i64 room = resident_blocks(layout, tile) * m_context.gpu.multiprocessors;
-    const i64 teams = smaller(ceil_div(call.rows, block.y), larger(room / tile.team_size, 1));
+    const Affinity& affinity = call.affinity;
+    const i64 kinds = kinds_of(call);
+    const i64 room = resident_blocks(layout, tile, kinds) * m_context.gpu.multiprocessors;
+    const i64 teams = smaller(ceil_div(affinity.sample_rows, block.y),
+                              larger(room / tile.team_size / affinity.samples, 1));
     void* partials = nullptr;
     if (has_column_sums(call)) {
-      partials = partials_for(call, partial_bytes(call, teams));
+      partials = partials_for(call, partial_bytes(call, teams, kinds));
       if (partials == nullptr) {
         return;
       }
     }
-    KernelName name = fast_name(tile.team_size == 2 ? "paired_backward" : "backward", layout);
-    name << tile.packs << tile.kept << tile.threads << call.from_output;
+    const char* plain = tile.team_size == 2 ? "norm::paired_backward" : "norm::backward";
+    KernelName name = fast_name(m_is_fused ? "norm::fused_backward" : plain, affinity, layout);
+    name << tile.packs << tile.kept << tile.threads;
+    m_is_fused ? name << call.saved.type : name << call.from_output;
     const LaunchShape shape{
-        {static_cast<u32>(teams * tile.team_size)}, block, column_sum_bytes(layout, tile)};
+        {static_cast<u32>(teams * tile.team_size), static_cast<u32>(affinity.samples)},
+        block,
+        column_sum_bytes(layout, tile, kinds)};
 
-    const bool prefetches = has_large_cache(m_context.gpu) && (m_centered || !tile.crowds_cache());
+    const bool prefetches =
+        has_large_cache(m_context.gpu) && (affinity.centered || !tile.crowds_cache());
     if (launch(name, shape, call, partials, prefetches)) {
-      add_partials(call, partials, teams);
+      add_partials(call, partials, teams, kinds);
     }
   }
 
@@ -161,56 +173,57 @@ class Launcher {
     const i64 chunks = ceil_div(call.width, k_chunk);
     const Dim3 block = block_for(smaller(chunks, k_warp), 1, k_column_threads);
     const i64 column_blocks = ceil_div(chunks, block.x);
-    const i64 parts = smaller(ceil_div(call.rows, block.y),
-                              ceil_div(8L * m_context.gpu.multiprocessors, column_blocks));
+    const i64 samples = call.affinity.samples;
+    const i64 parts =
+        smaller(ceil_div(call.affinity.sample_rows, block.y),
+                ceil_div(8L * m_context.gpu.multiprocessors, column_blocks * samples));
     char* partials = nullptr;
     char* residuals = nullptr;
     if (has_column_sums(call)) {
-      const i64 residual_bytes = m_centered ? call.rows * size_of(m_real) : 0;
-      partials =
-          static_cast<char*>(partials_for(call, partial_bytes(call, parts) + residual_bytes));
+      const i64 bytes = partial_bytes(call, parts, 2);
+      partials = static_cast<char*>(partials_for(call, bytes + call.rows * size_of(m_real)));
       if (partials == nullptr) {
         return;
       }
-      residuals = m_centered ? partials + partial_bytes(call, parts) : nullptr;
+      residuals = partials + bytes;
     }
 
-    KernelName rows_name("stream_backward");
-    rows_name << m_centered << m_real;
+    KernelName rows_name("norm::stream_backward");
+    rows_name << m_real;
     const LaunchShape rows_shape = row_grid(call.rows, streaming_block(call.width));
     if (!launch(rows_name, rows_shape, call, aligned, residuals) || partials == nullptr) {
       return;
     }
-    KernelName columns_name("stream_columns");
-    columns_name << m_centered << m_real;
-    const LaunchShape columns_shape{{static_cast<u32>(column_blocks), static_cast<u32>(parts)},
-                                    block,
-                                    bytes_to_add(block, m_kinds * k_chunk)};
-    if (launch(columns_name, columns_shape, call, aligned, residuals, partials)) {
-      add_partials(call, partials, parts);
+    KernelName columns_name("norm::stream_columns");
+    columns_name << m_real;
+    const Dim3 grid{static_cast<u32>(column_blocks), static_cast<u32>(parts),
+                    static_cast<u32>(samples)};
+    if (launch(columns_name, {grid, block, bytes_to_add(block, 2L * k_chunk)}, call, aligned,
+               residuals, partials)) {
+      add_partials(call, partials, parts, 2);
     }
   }
 
-  i64 partial_bytes(const Backward& call, i64 parts) const {
-    return parts * m_kinds * call.width * size_of(m_real);
+  i64 partial_bytes(const Backward& call, i64 parts, i64 kinds) const {
+    return call.affinity.samples * parts * kinds * call.width * size_of(m_real);
   }
 
-  void add_partials(const Backward& call, const void* partials, i64 parts) const {
+  void add_partials(const Backward& call, const void* partials, i64 parts, i64 kinds) const {
     if (!has_column_sums(call)) {
       return;
     }
     const Dim3 block{k_warp, static_cast<u32>(smaller(
                                  power_of_two_from(ceil_div(parts, k_parts_in_flight)), 32))};
-    const Dim3 grid{static_cast<u32>(ceil_div(call.width, k_warp)), static_cast<u32>(m_kinds)};
-    KernelName name("add_partials");
+    const Dim3 grid{static_cast<u32>(ceil_div(call.width, k_warp)), static_cast<u32>(kinds),
+                    static_cast<u32>(call.affinity.samples)};
+    KernelName name("norm::add_partials");
     name << m_real;
     launch(name, {grid, block, bytes_to_add(block, 1)}, partials, static_cast<i32>(parts),
            call.width, call.dweight, call.dbias);
   }
 
   const Context& m_context;
-  bool m_centered;
-  i64 m_kinds;  // Of sums for each column: the weight's gradient, and the bias's.
+  bool m_is_fused;
   Type m_real;
   bool m_only_loads = false;
 };

@@ -1,16 +1,39 @@
 // The forward and backward calls that layer_norm and rms_norm expose.
 #pragma once
 
-#include "arguments.h"
 #include "cpu.h"
 #include "gpu.h"
 
 namespace opkiln::norm {
 
+// What a call may have beyond the norm itself. The two tensors are the residual and the sum, or in
+// the backward pass the gradients of the sum and of the residual.
+struct Surroundings {
+  const Tensor* input;
+  Tensor* output;
+  double weight_offset;
+  i32 samples;
+
+  bool has_any() const {
+    return input != nullptr || output != nullptr || weight_offset != 0 || samples != 0;
+  }
+
+  Affinity affinity(Arguments& arguments, bool centered, const Tensor* weight) const {
+    arguments.split_into(samples);
+    if (weight_offset != 0 && weight == nullptr) {
+      arguments.refuse(Failure::value, "weight_offset is added to a weight, and there is none");
+    }
+    const i32 count = samples > 0 ? samples : 1;
+    return {arguments.rows() / count, count, static_cast<float>(weight_offset), centered};
+  }
+};
+
 template <bool Centered>
 void forward(const Context& context, const Tensor& x, Tensor& y, const Tensor* weight,
-             const Tensor* bias, Tensor* mean, Tensor* rstd, double eps, i32 dims) {
+             const Tensor* bias, Tensor* mean, Tensor* rstd, double eps, i32 dims,
+             const Surroundings& more) {
   Arguments arguments(context, "x", x, dims);
+  const Affinity affinity = more.affinity(arguments, Centered, weight);
   const Forward call = {
       arguments.input("x", &x, Extent::element),
       arguments.output("y", &y, Extent::element),
@@ -21,7 +44,13 @@ void forward(const Context& context, const Tensor& x, Tensor& y, const Tensor* w
       arguments.rows(),
       arguments.width(),
       eps,
+      arguments.input("residual", more.input, Extent::element),
+      arguments.output("sum", more.output, Extent::element),
+      affinity,
   };
+  if (more.input != nullptr && more.output == nullptr) {
+    arguments.refuse(Failure::value, "a residual needs the output sum");
+  }
   if (!(eps >= 0)) {
     arguments.refuse(Failure::value, "eps must be zero or more, not %g", eps);
   }
@@ -29,7 +58,8 @@ void forward(const Context& context, const Tensor& x, Tensor& y, const Tensor* w
     return;
   }
   if (x.device.is_cuda()) {
-    gpu::Launcher(context, Centered, arguments.any_float64()).forward(call);
+    const bool is_fused = more.has_any() || (!Centered && bias != nullptr);
+    gpu::Launcher(context, arguments.any_float64(), is_fused).forward(call);
   } else if (arguments.any_float64()) {
     cpu::forward<Centered, double>(context, call);
   } else {
@@ -40,8 +70,10 @@ void forward(const Context& context, const Tensor& x, Tensor& y, const Tensor* w
 template <bool Centered>
 void backward(const Context& context, const Tensor& dy, const Tensor& saved, const Tensor* mean,
               const Tensor& rstd, Tensor& dx, const Tensor* weight, const Tensor* bias,
-              Tensor* dweight, Tensor* dbias, i32 dims, bool from_output) {
+              Tensor* dweight, Tensor* dbias, i32 dims, bool from_output,
+              const Surroundings& more) {
   Arguments arguments(context, "dy", dy, dims);
+  const Affinity affinity = more.affinity(arguments, Centered, weight);
   const Backward call = {
       arguments.input("dy", &dy, Extent::element),
       arguments.input("saved", &saved, Extent::element),
@@ -55,7 +87,14 @@ void backward(const Context& context, const Tensor& dy, const Tensor& saved, con
       arguments.rows(),
       arguments.width(),
       from_output,
+      arguments.input("dsum", more.input, Extent::element),
+      arguments.output("dresidual", more.output, Extent::element),
+      affinity,
   };
+  const bool is_fused = more.has_any() || (!Centered && dbias != nullptr);
+  if (from_output && is_fused) {
+    arguments.refuse(Failure::value, "from_output takes none of the arguments that follow it");
+  }
   if (Centered && !from_output && mean == nullptr) {
     arguments.refuse(Failure::value, "mean is needed unless from_output is set");
   }
@@ -63,7 +102,7 @@ void backward(const Context& context, const Tensor& dy, const Tensor& saved, con
     return;
   }
   if (dy.device.is_cuda()) {
-    gpu::Launcher(context, Centered, arguments.any_float64()).backward(call);
+    gpu::Launcher(context, arguments.any_float64(), is_fused).backward(call);
   } else if (arguments.any_float64()) {
     cpu::BackwardPass<Centered, double>(context, call).run();
   } else {

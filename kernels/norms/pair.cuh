@@ -2,7 +2,7 @@
 // share a row that is too wide for one multiprocessor's registers.
 #pragma once
 
-#include "block.cuh"
+#include "moments.cuh"
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 && defined(__cluster_dims__) && \
     __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201

@@ -2,24 +2,10 @@
 // Hopper. Every choice that this can make must be among the variants in both ops' op.toml.
 #pragma once
 
-#include "arguments.h"
+#include "problem.h"
+#include "rowwise/launch.h"
 
 namespace opkiln::norm::gpu {
-
-constexpr i64 k_warp = 32;
-constexpr i64 k_pack_bytes = 16;
-
-inline i64 power_of_two_from(i64 value) {
-  return value <= 1 ? 1 : 2L << (63 - __builtin_clzl(value - 1));
-}
-
-// A block for rows of `items`, of which each thread takes `share` if the row needs whole warps. It
-// has as many rows as fit in `threads`, and at least one.
-inline Dim3 block_for(i64 items, i64 share, i64 threads) {
-  const i64 x =
-      items <= k_warp ? power_of_two_from(items) : ceil_div(items, k_warp * share) * k_warp;
-  return {static_cast<u32>(x), static_cast<u32>(power_of_two_from(threads / x / 2 + 1))};
-}
 
 struct Layout {
   Type activations;
@@ -99,10 +85,10 @@ inline Tile backward_tile(const Layout& layout, bool from_output, const Gpu& gpu
   return is_float32 && k_wide_pair.holds(layout) ? k_wide_pair : Tile{};
 }
 
-// Prefetching needs an L2 cache of tens of megabytes, or it evicts rows before they are used.
-inline bool has_large_cache(const Gpu& gpu) { return gpu.capability == 80 || gpu.capability >= 89; }
-
-// How far ahead the forward kernel prefetches, for each multiprocessor.
-constexpr i64 k_lookahead_bytes = 40960;
+// For a call with a residual, samples or an offset. Its rows may be float32 beside 16-bit ones.
+inline Tile fused_tile(const Layout& layout) {
+  constexpr Tile k_only{4, 1, 512, 128};
+  return layout.is_aligned() && k_only.holds(layout) ? k_only : Tile{};
+}
 
 }  // namespace opkiln::norm::gpu

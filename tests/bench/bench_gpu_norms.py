@@ -1,4 +1,4 @@
-"""The norms on a GPU, against its copy bandwidth, torch eager and torch.compile.
+"""The norms and softmax on a GPU, against its copy bandwidth, torch eager and torch.compile.
 
 "forward" and "backward" are the GPU's time alone. "both" is wall time, with the host's work, so it
 is judged against torch but not against the bandwidth.
@@ -7,7 +7,9 @@ is judged against torch but not against the bandwidth.
 import multiprocessing
 import os
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
 
 import opkiln.torch
 import torch
@@ -18,27 +20,73 @@ WIDTHS = {
     torch.bfloat16: [64, 128, 768, 1024, 2048, 4096, 5120, 8192, 16384, 32768],
     torch.float32: [64, 128, 768, 4096, 16384, 32768],
 }
+SAMPLES = 8
+
+
+def plain(norm):
+    return lambda x, *parameters: norm(x, x.shape[-1:], *parameters, eps=1e-5)
+
+
+def their_residual_norm(x, residual, weight):
+    total = x + residual
+    return F.rms_norm(total, weight.shape, weight, 1e-5), total
+
+
+def their_causal_softmax(x):
+    future = torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device)
+    future = future.triu(x.shape[-1] - x.shape[-2] + 1)
+    return (x * 0.1).masked_fill(future, -10000).softmax(-1)
+
+
+class Op(NamedTuple):
+    ours: Callable
+    theirs: Callable
+    # What each input has a value for: an element, a column, or a column of each sample.
+    inputs: str
+    # The traffic of each pass, in copies of x.
+    copies: tuple = (1, 1.5)
+
+
+OPS = {
+    "layer_norm": Op(plain(opkiln.torch.layer_norm), plain(F.layer_norm), "ecc"),
+    "rms_norm": Op(plain(opkiln.torch.rms_norm), plain(F.rms_norm), "ec"),
+    "rms_norm with a residual": Op(
+        lambda x, residual, w: opkiln.torch.rms_norm(x, w.shape, w, 1e-5, residual=residual),
+        their_residual_norm,
+        "eec",
+        (2, 2),
+    ),
+    "modulated layer_norm": Op(
+        lambda x, a, b: opkiln.torch.layer_norm(x, x.shape[-1:], scale=a, shift=b),
+        lambda x, a, b: F.layer_norm(x, x.shape[-1:]) * (1 + a) + b,
+        "ess",
+    ),
+    "softmax": Op(
+        lambda x: opkiln.torch.scaled_softmax(x, 0.1), lambda x: (x * 0.1).softmax(-1), "e"
+    ),
+    "causal softmax": Op(
+        lambda x: opkiln.torch.scaled_softmax(x, 0.1, causal=True), their_causal_softmax, "e"
+    ),
+}
+PLAIN_NORMS = list(OPS)[:2]
 CASES = [
-    (name, dtype, width)
-    for name in ("layer_norm", "rms_norm")
-    for dtype, widths in WIDTHS.items()
-    for width in widths
+    (name, dtype, width) for name in PLAIN_NORMS for dtype in WIDTHS for width in WIDTHS[dtype]
 ]
-BANDWIDTH_TARGET, BANDWIDTH_FROM_WIDTH = 0.9, 4096
+CASES += [(name, torch.bfloat16, width) for name in list(OPS)[2:] for width in (1024, 4096, 8192)]
+BANDWIDTH_TARGET = 0.9
 BYTES_FOR_A_CASE = 10 << 30
 
 
 def problem(name, dtype, width):
     # Narrow rows, as in the norms of attention heads, must be many to outgrow the GPU's cache.
     rows = 2**26 // width if width <= 128 else min(32768, 2**29 // width)
-    shapes = [(rows, width), (width,), (width,)][: 3 if name == "layer_norm" else 2]
-    inputs = [torch.randn(shape, device="cuda", dtype=dtype).requires_grad_() for shape in shapes]
-    return inputs, torch.randn_like(inputs[0])
-
-
-def call_of(home, name):
-    norm = getattr(home, name)
-    return lambda x, *parameters: norm(x, x.shape[-1:], *parameters, eps=1e-5)
+    shapes = {"e": (SAMPLES, rows // SAMPLES, width), "c": (width,), "s": (SAMPLES, 1, width)}
+    inputs = [
+        torch.randn(shapes[kind], device="cuda", dtype=dtype).requires_grad_()
+        for kind in OPS[name].inputs
+    ]
+    # Each input with a value for each element has an output.
+    return inputs, [torch.randn_like(inputs[0]) for _ in range(OPS[name].inputs.count("e"))]
 
 
 def compiled(name):
@@ -51,12 +99,12 @@ def compiled(name):
     # Choices made while other processes shared the GPU must not be kept.
     torch._inductor.config.autotune_local_cache = False
     torch._inductor.config.compile_threads = 1
-    return torch.compile(call_of(F, name), fullgraph=True, dynamic=False)
+    return torch.compile(OPS[name].theirs, fullgraph=True, dynamic=False)
 
 
 def fill_caches(case):
     inputs, dy = problem(*case)
-    for call in (compiled(case[0]), call_of(opkiln.torch, case[0])):
+    for call in (compiled(case[0]), OPS[case[0]].ours):
         torch.autograd.grad(call(*inputs), inputs, dy)
     del inputs, dy
     torch.cuda.empty_cache()
@@ -99,21 +147,26 @@ def contenders_for(label, call, inputs, dy):
 
 def compare(name, dtype, width, peers):
     inputs, dy = problem(name, dtype, width)
-    contenders = {"copy": on_gpu(dy.clone)}
-    for label, call in {"ours": call_of(opkiln.torch, name), **peers}.items():
+    contenders = {"copy": on_gpu(dy[0].clone)}
+    for label, call in {"ours": OPS[name].ours, **peers}.items():
         contenders.update(contenders_for(label, call, inputs, dy))
     times = interleave(contenders, rounds=3)
 
-    for part, copies in (("forward", 1), ("backward", 1.5), ("both", 2.5)):
+    forward, backward = OPS[name].copies
+    for part, copies in (
+        ("forward", forward),
+        ("backward", backward),
+        ("both", forward + backward),
+    ):
         ours = times[part, "ours"]
         bandwidth = copies * times["copy"] / ours
         ratios = {label: times[part, label] / ours for label in peers}
         missed = min(ratios.values()) < 1
-        if part != "both" and width >= BANDWIDTH_FROM_WIDTH:
+        if part != "both" and width >= (4096 if name in PLAIN_NORMS else 1024):
             missed |= bandwidth < BANDWIDTH_TARGET
         against = ", ".join(f"{label} {ratio:.2f}x" for label, ratio in ratios.items())
         print(
-            f"{name} {str(dtype)[6:]} {len(dy)}x{width} {part}: {duration(ours)},"
+            f"{name} {str(dtype)[6:]} {dy[0].numel() // width}x{width} {part}: {duration(ours)},"
             f" {bandwidth:.0%} of copy, {against}{' MISSED' * missed}",
             flush=True,
         )
@@ -129,7 +182,7 @@ def main():
     with ProcessPoolExecutor(max(workers, 1), multiprocessing.get_context("spawn")) as pool:
         list(pool.map(fill_caches, CASES))
     for name, dtype, width in CASES:
-        compare(name, dtype, width, {"eager": call_of(F, name), "compile": compiled(name)})
+        compare(name, dtype, width, {"eager": OPS[name].theirs, "compile": compiled(name)})
 
 
 if __name__ == "__main__":

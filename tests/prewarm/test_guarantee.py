@@ -27,7 +27,8 @@ BUILT_INS = """
         import itertools
         from support.devices import SimulatedGpu
         from support.driver import Driver
-        from support.norms import NORMS, Case
+        from support import softmax
+        from support.norms import NORMS, Case, FusedCase
 
         fused = opkiln.load_op("fused_optim")
         optimizers = {
@@ -47,6 +48,9 @@ BUILT_INS = """
             for norm, width, weight in itertools.product(NORMS, widths, {dtype, "float32"}):
                 if dtype != "float64" or weight == dtype:
                     Case(device, norm, 2, width, dtype, weight=weight).check()
+                    FusedCase(device, norm, 2, 1, width, dtype, residual=weight).check()
+            for width in widths:
+                softmax.Case(device, (2, width), dtype, mask=(width,)).check()
 """
 
 

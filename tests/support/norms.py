@@ -31,6 +31,12 @@ def reference(norm, x, weight, bias, dy, eps=EPS):
     }
 
 
+def _assert_result(name, actual, dtype, values, size, arithmetic):
+    """Half a step for the result's own rounding, and a few of the arithmetic's."""
+    rtol = 0.51 * EPSILON[dtype] + arithmetic
+    assert_close(actual, values, dtype, rtol=rtol, scale=size * arithmetic / rtol, what=name)
+
+
 class Case:
     """One problem on one device. Keywords name the dtypes that differ from `dtype`; None omits."""
 
@@ -81,17 +87,83 @@ class Case:
     def verify(self, names="y mean rstd dx dweight dbias", from_output=False):
         expected = reference(self.norm, **self.values)
         for name in filter(self.dtypes.__contains__, names.split()):
-            dtype = self.dtypes[name]
-            # Half a step for the result's own rounding, and a few of the arithmetic's.
             arithmetic = 8 * EPSILON[self.dtypes["rstd"]]
             if from_output and name in ("dx", "dweight"):
                 arithmetic += EPSILON[self.dtypes["y"]]
-            rtol = 0.51 * EPSILON[dtype] + arithmetic
-            values, size = expected[name]
-            scale = size * arithmetic / rtol
-            assert_close(self.read(name), values, dtype, rtol=rtol, scale=scale, what=name)
+            _assert_result(name, self.read(name), self.dtypes[name], *expected[name], arithmetic)
 
     def check(self, from_output=False):
         self.forward()
         self.backward(from_output)
         self.verify(from_output=from_output)
+
+
+class FusedCase:
+    """It has a bias under either norm. `rows` are those of a sample, or with no samples of all."""
+
+    def __init__(
+        self,
+        device,
+        norm,
+        samples,
+        rows,
+        width,
+        dtype,
+        *,
+        residual=None,
+        parameters=None,
+        offset=0.0,
+    ):
+        self.device, self.norm = device, norm
+        self.options = {"samples": samples, "weight_offset": offset}
+        whole, columns = (max(samples, 1), rows, width), (samples, width) if samples else (width,)
+        parameters, statistics = parameters or dtype, "float64" if dtype == "float64" else "float32"
+        self.dtypes = {
+            **dict.fromkeys(["x", "y", "dy", "dx"], dtype),
+            **dict.fromkeys(["residual", "sum", "dsum"] if residual else [], residual),
+            **dict.fromkeys(["dresidual"] if residual not in (None, dtype) else [], residual),
+            **dict.fromkeys(["weight", "bias", "dweight", "dbias"], parameters),
+            **dict.fromkeys(["rstd", "mean"] if norm == "layer_norm" else ["rstd"], statistics),
+        }
+        random = np.random.default_rng(rows + width)
+        self.values, self.tensors = {"residual": 0.0, "dsum": np.zeros(whole)}, {}
+        for name, its in self.dtypes.items():
+            shape = (
+                columns
+                if name.endswith(("weight", "bias"))
+                else whole[: 2 if name in ("mean", "rstd") else 3]
+            )
+            if name in ("x", "residual", "dy", "dsum", "weight", "bias"):
+                self.values[name] = rounded(random.normal(0.3, 1.5, shape), its)
+                self.tensors[name] = device.tensor(self.values[name], its)
+            else:
+                self.tensors[name] = device.empty(shape, its)
+
+    def run(self):
+        def given(names):
+            return {name: self.tensors[name] for name in names.split() if name in self.tensors}
+
+        op = opkiln.load_op(self.norm)
+        op.forward(**given("x y weight bias mean rstd residual sum"), eps=EPS, **self.options)
+        saved = self.tensors.get("sum", self.tensors["x"])
+        names = "dy mean rstd dx weight dweight dbias dsum dresidual"
+        op.backward(**given(names), saved=saved, **self.options)
+
+    def check(self):
+        self.run()
+        values, arithmetic = self.values, 8 * EPSILON[self.dtypes["rstd"]]
+        results = {name: self.device.read(tensor) for name, tensor in self.tensors.items()}
+        total = values["x"] + values["residual"]
+        if "sum" in results:
+            exact = total if self.dtypes["sum"] == "float64" else rounded(total, "float32")
+            total = rounded(exact, self.dtypes["sum"])
+            assert (results["sum"] == total).all(), "it is torch's sum, to the bit"
+        for sample, (x, dy, dsum) in enumerate(zip(total, values["dy"], values["dsum"])):
+            own = sample if self.options["samples"] else ...
+            weight = values["weight"][own] + self.options["weight_offset"]
+            expected = reference(self.norm, x, weight, values["bias"][own], dy)
+            dx, size = expected["dx"]
+            expected["dx"] = expected["dresidual"] = dx + dsum, size + abs(dsum)
+            for name in expected.keys() & results.keys():
+                actual = results[name][own if name in ("dweight", "dbias") else sample]
+                _assert_result(name, actual, self.dtypes[name], *expected[name], arithmetic)

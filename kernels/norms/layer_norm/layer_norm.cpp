@@ -8,11 +8,17 @@ using opkiln::Tensor;
 /// A row is the last `dims` dimensions of x, and that is the shape of weight and bias. The outputs
 /// mean and rstd, which backward needs, have one float32 or float64 element for each row. The other
 /// tensors may each be float16, bfloat16, float32 or float64. All are contiguous.
+///
+/// With `sum`, that gets x + residual and is normalised in place of x. weight_offset is added to
+/// each weight. With `samples`, the rows are that many equal runs, and weight and bias have a first
+/// dimension with one row for each.
 extern "C" void forward(const Context& context, const Tensor& x, Tensor& y,
                         const Tensor* weight = nullptr, const Tensor* bias = nullptr,
                         Tensor* mean = nullptr, Tensor* rstd = nullptr, double eps = 1e-5,
-                        int dims = 1) {
-  opkiln::norm::forward<true>(context, x, y, weight, bias, mean, rstd, eps, dims);
+                        int dims = 1, const Tensor* residual = nullptr, Tensor* sum = nullptr,
+                        double weight_offset = 0, int samples = 0) {
+  opkiln::norm::forward<true>(context, x, y, weight, bias, mean, rstd, eps, dims,
+                              {residual, sum, weight_offset, samples});
 }
 
 /// Writes the gradients dx, dweight and dbias for the output's gradient dy.
@@ -20,11 +26,15 @@ extern "C" void forward(const Context& context, const Tensor& x, Tensor& y,
 /// `saved` is forward's x. With from_output it is forward's y instead, mean may be None, and bias
 /// must be given if forward had one. That loses the columns whose weight is zero or tiny beside its
 /// bias; opkiln.torch.layer_norm keeps x for such weights.
+///
+/// If forward had a `sum`, that is `saved`, and dsum is its gradient. dresidual gets the same
+/// values as dx, in a dtype of its own.
 extern "C" void backward(const Context& context, const Tensor& dy, const Tensor& saved,
                          const Tensor* mean, const Tensor& rstd, Tensor& dx,
                          const Tensor* weight = nullptr, const Tensor* bias = nullptr,
                          Tensor* dweight = nullptr, Tensor* dbias = nullptr, int dims = 1,
-                         bool from_output = false) {
+                         bool from_output = false, const Tensor* dsum = nullptr,
+                         Tensor* dresidual = nullptr, double weight_offset = 0, int samples = 0) {
   opkiln::norm::backward<true>(context, dy, saved, mean, rstd, dx, weight, bias, dweight, dbias,
-                               dims, from_output);
+                               dims, from_output, {dsum, dresidual, weight_offset, samples});
 }

@@ -106,12 +106,16 @@ class Builder:
         return list({re.sub(r"(?m)^# .*\n", "", source): source for source in sources}.values())
 
     def _find_source(self, name):
-        function = name.partition("<")[0].rpartition("::")[2]
+        *namespaces, function = name.partition("<")[0].split("::")
         defines_it = re.compile(rf"\b__global__\b[^;{{]*\b{function}\s*\(").search
         for op in reversed(self._registered):
             if op[0].exists() and defines_it(source := self._preprocess(*op)):
                 return source
-        sources = list(filter(defines_it, self._built_ins))
+        sources = [
+            source
+            for source in filter(defines_it, self._built_ins)
+            if all(f"namespace {namespace} {{" in source for namespace in namespaces)
+        ]
         if len(sources) != 1:
             reason = f"{len(sources)} built-in ops define {name}; give the test driver its source"
             raise DriverError(Result.UNKNOWN, reason)

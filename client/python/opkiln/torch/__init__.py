@@ -3,6 +3,8 @@
 from ._extensions import load, load_inline
 from ._norm import LayerNorm, RMSNorm, layer_norm, rms_norm
 from ._optimizers import LAMB, SGD, Adagrad, Adam, AdamW, Lion
+from ._softmax import scaled_softmax
+from ._swap import swap_norms
 
 __all__ = [
     "LAMB",
@@ -17,4 +19,6 @@ __all__ = [
     "load",
     "load_inline",
     "rms_norm",
+    "scaled_softmax",
+    "swap_norms",
 ]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from ._fused_norm import normalize_fused
 from ._norm_op import normalize
 from ._row_routes import is_in_dynamo, shortcut_to
 
@@ -37,12 +38,25 @@ def layer_norm(
     eps: float = 1e-5,
     *,
     memory_efficient: bool = False,
-) -> Tensor:
+    residual: Optional[Tensor] = None,
+    weight_offset: float = 0.0,
+    scale: Optional[Tensor] = None,
+    shift: Optional[Tensor] = None,
+) -> Any:
     """As `torch.nn.functional.layer_norm`, for any mix of floating-point dtypes.
 
     With `memory_efficient`, the backward pass works from the output, so the input can be freed.
+
+    The other keywords join the same pass. With `residual`, it normalises `input + residual`, and
+    returns `(y, input + residual)`. `weight_offset` is added to the weight. `scale` and `shift`
+    have a row for each sample, and make the result `y * (1 + scale) + shift`.
     """
     dtype = torch.float32 if is_autocast(input) else None
+    if weight_offset or not (residual is None and scale is None and shift is None):
+        more = residual, weight_offset, scale, shift
+        return normalize_fused(
+            True, input, as_tuple(normalized_shape), weight, bias, eps, dtype, *more
+        )
     if dtype is None and not is_in_dynamo():
         y = _try_layer_norm(normalized_shape, input, weight, bias, None, None, eps)
         if y is not None:
@@ -58,16 +72,25 @@ def rms_norm(
     eps: Optional[float] = None,
     *,
     memory_efficient: bool = False,
-) -> Tensor:
+    residual: Optional[Tensor] = None,
+    weight_offset: float = 0.0,
+    scale: Optional[Tensor] = None,
+    shift: Optional[Tensor] = None,
+) -> Any:
     """As `torch.nn.functional.rms_norm`, for any mix of floating-point dtypes.
 
-    `eps` defaults to the machine epsilon of float32, or of float64 for such an input. With
-    `memory_efficient`, the backward pass works from the output, so the input can be freed.
+    `eps` defaults to the machine epsilon of float32, or of float64 for such an input. The
+    keywords are those of `layer_norm`.
     """
     # A graph of torch.fx leaves the default to torch, which knows the dtype when it runs.
     if eps is None and not isinstance(input, Proxy):
         eps = 2.0**-52 if input.dtype in (torch.float64, torch.complex128) else 2.0**-23
     dtype = torch.float32 if is_autocast(input) else None
+    if weight_offset or not (residual is None and scale is None and shift is None):
+        more = residual, weight_offset, scale, shift
+        return normalize_fused(
+            False, input, as_tuple(normalized_shape), weight, None, eps, dtype, *more
+        )
     if dtype is None and not is_in_dynamo():
         y = _try_rms_norm(normalized_shape, input, weight, None, eps)
         if y is not None:
@@ -82,27 +105,38 @@ class _NormModule(torch.nn.Module):
     They skip those modules' constructors, which differ between versions of torch.
     """
 
+    # For a module that an earlier release pickled, or that swap_norms converts.
+    memory_efficient = False
+    weight_offset = 0.0
+
     def __init__(
-        self, shape: Shape, eps: Any, affine: bool, memory_efficient: bool, **placement: Any
+        self,
+        shape: Shape,
+        eps: Any,
+        affine: bool,
+        memory_efficient: bool,
+        weight_offset: float,
+        **placement: Any,
     ) -> None:
         torch.nn.Module.__init__(self)
         self.normalized_shape = as_tuple(shape)
         self.eps = eps
         self.elementwise_affine = affine
         self.memory_efficient = memory_efficient
-        ones = torch.ones(self.normalized_shape, **placement)
-        self.register_parameter("weight", torch.nn.Parameter(ones) if affine else None)
+        self.weight_offset = weight_offset
+        weight = torch.ones(self.normalized_shape, **placement) - weight_offset
+        self.register_parameter("weight", torch.nn.Parameter(weight) if affine else None)
 
     def reset_parameters(self) -> None:
         for name, parameter in self.named_parameters(recurse=False):
-            torch.nn.init.constant_(parameter, 0 if name == "bias" else 1)
+            torch.nn.init.constant_(parameter, 0 if name == "bias" else 1 - self.weight_offset)
 
     def extra_repr(self) -> str:
         return (
             f"{self.normalized_shape}, eps={self.eps},"
             f" elementwise_affine={self.elementwise_affine},"
             f" memory_efficient={self.memory_efficient}"
-        )
+        ) + (f", weight_offset={self.weight_offset}" if self.weight_offset else "")
 
 
 class LayerNorm(_NormModule, torch.nn.LayerNorm):
@@ -118,15 +152,29 @@ class LayerNorm(_NormModule, torch.nn.LayerNorm):
         dtype: Optional[torch.dtype] = None,
         *,
         memory_efficient: bool = False,
+        weight_offset: float = 0.0,
     ) -> None:
         super().__init__(
-            normalized_shape, eps, elementwise_affine, memory_efficient, device=device, dtype=dtype
+            normalized_shape,
+            eps,
+            elementwise_affine,
+            memory_efficient,
+            weight_offset,
+            device=device,
+            dtype=dtype,
         )
         has_bias = elementwise_affine and bias
         zeros = torch.nn.Parameter(torch.zeros_like(self.weight)) if has_bias else None
         self.register_parameter("bias", zeros)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        residual: Optional[Tensor] = None,
+        scale: Optional[Tensor] = None,
+        shift: Optional[Tensor] = None,
+    ) -> Any:
         return layer_norm(
             input,
             self.normalized_shape,
@@ -134,6 +182,10 @@ class LayerNorm(_NormModule, torch.nn.LayerNorm):
             self.bias,
             self.eps,
             memory_efficient=self.memory_efficient,
+            residual=residual,
+            weight_offset=self.weight_offset,
+            scale=scale,
+            shift=shift,
         )
 
 
@@ -154,16 +206,34 @@ class RMSNorm(_NormModule, _TorchRMSNorm):  # type: ignore[misc]
         dtype: Optional[torch.dtype] = None,
         *,
         memory_efficient: bool = False,
+        weight_offset: float = 0.0,
     ) -> None:
         super().__init__(
-            normalized_shape, eps, elementwise_affine, memory_efficient, device=device, dtype=dtype
+            normalized_shape,
+            eps,
+            elementwise_affine,
+            memory_efficient,
+            weight_offset,
+            device=device,
+            dtype=dtype,
         )
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        residual: Optional[Tensor] = None,
+        scale: Optional[Tensor] = None,
+        shift: Optional[Tensor] = None,
+    ) -> Any:
         return rms_norm(
             input,
             self.normalized_shape,
             self.weight,
             self.eps,
             memory_efficient=self.memory_efficient,
+            residual=residual,
+            weight_offset=self.weight_offset,
+            scale=scale,
+            shift=shift,
         )

@@ -16,6 +16,12 @@ def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
+def new_statistics(centered: bool, x: Tensor, dims: int) -> List[Tensor]:
+    """Room for rstd and, if `centered`, the mean."""
+    rstd = x.new_empty(x.shape[:-dims].numel(), dtype=statistics_dtype(x.dtype))
+    return [rstd, torch.empty_like(rstd)] if centered else [rstd]
+
+
 def _like(tensor: Tensor, dtype: Optional[torch.dtype]) -> Tensor:
     """torch takes half as long again to read a call that has the keyword."""
     if dtype is None or dtype is tensor.dtype:
@@ -57,8 +63,7 @@ def forward(
     dtype: torch.dtype,
 ) -> List[Tensor]:
     """Returns y, rstd and, if `centered`, the mean. The last two have one dimension."""
-    rstd = x.new_empty(x.shape[:-dims].numel(), dtype=statistics_dtype(x.dtype))
-    statistics = [rstd, torch.empty_like(rstd)] if centered else [rstd]
+    statistics = new_statistics(centered, x, dims)
     return [output(centered, x, weight, bias, dims, eps, dtype, *statistics), *statistics]
 
 

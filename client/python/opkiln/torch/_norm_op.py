@@ -9,7 +9,7 @@ from . import _norm_formulas as formulas
 from . import _norm_kernels as kernels
 from ._norm_memory import NormFromOutput
 from ._row_op import RowOp, WrongTypeError, check_shape
-from ._row_routes import CUSTOM_OP, FUNCTION, KERNEL, TORCH, route_for
+from ._row_routes import CUSTOM_OP, KERNEL, TORCH, route_for
 
 _PARAMETERS = (
     "bool centered",
@@ -23,7 +23,7 @@ _PARAMETERS = (
 
 NORM = RowOp(_PARAMETERS, kernels, formulas)
 NORM_FROM_OUTPUT = NormFromOutput(_PARAMETERS, kernels, formulas)
-_custom_op = NORM.define_custom_op("norm")
+NORM.define_custom_op("norm")
 
 
 def normalize(
@@ -52,12 +52,9 @@ def normalize(
     dims = check_shape(x, shape)
     if route is KERNEL:
         return kernels.output(centered, x, weight, bias, dims, eps, dtype)
-    arguments = centered, x, weight, bias, dims, eps, dtype or x.dtype
-    if route is CUSTOM_OP:
-        y: Tensor = _custom_op(*arguments)[0]
-        return y
-    op = NORM_FROM_OUTPUT if memory_efficient else NORM
-    return op.apply(route is FUNCTION, *arguments)
+    op = NORM_FROM_OUTPUT if memory_efficient and route is not CUSTOM_OP else NORM
+    y: Tensor = op.run(route, centered, x, weight, bias, dims, eps, dtype or x.dtype)
+    return y
 
 
 def _explain_failure(x: Any, shape: Sequence[int]) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ._row_routes import is_traced_by_compiler, may_run_kernel
+from ._row_routes import CUSTOM_OP, FUNCTION, KERNEL, Route, is_traced_by_compiler, may_run_kernel
 from ._support import HAS_CUSTOM_OPS
 
 Tensors = Sequence[Optional[Tensor]]
@@ -45,11 +45,11 @@ class Passes(Protocol):
 
     @property
     def forward(self) -> Callable[..., List[Tensor]]:
-        """Takes the op's arguments. Gives its result, and then any extras for backward."""
+        """Takes the op's arguments. Gives its outputs, and then any extras for backward."""
 
     @property
     def backward(self) -> Callable[..., Tensors]:
-        """Takes dy, what was saved, `wanted`, and those of the op's arguments that are no tensors.
+        """Takes each output's gradient, what was saved, `wanted`, and the op's other arguments.
 
         For each tensor argument, `wanted` has a flag, and the result has a gradient or None.
         """
@@ -58,7 +58,10 @@ class Passes(Protocol):
 class RowOp:
     """`parameters` are those of the forward pass, each as a custom op's schema spells it."""
 
-    def __init__(self, parameters: Sequence[str], kernels: Passes, formulas: Passes) -> None:
+    def __init__(
+        self, parameters: Sequence[str], kernels: Passes, formulas: Passes, outputs: int = 1
+    ) -> None:
+        self._outputs = outputs
         self._parameters, self._kernels, self._formulas = parameters, kernels, formulas
         is_tensor = [parameter.startswith("Tensor") for parameter in parameters]
         self._tensor_places = [place for place, flag in enumerate(is_tensor) if flag]
@@ -68,25 +71,37 @@ class RowOp:
             forward = staticmethod(self.forward)
 
             @staticmethod
-            def backward(ctx: Any, dy: Tensor) -> Tuple[Optional[Tensor], ...]:
+            def backward(ctx: Any, *dys: Tensor) -> Tuple[Optional[Tensor], ...]:
                 wanted = self._tensors_of(ctx.needs_input_grad[1:])
-                return (None, *self._in_places(self.backward(ctx, dy, wanted)))
+                return (None, *self._in_places(self.backward(ctx, dys, wanted, self.gradients)))
 
         # Function.apply is a wrapper for torch.func, which costs as much as the rest of a call.
-        self.apply: Callable[..., Tensor] = super(torch.autograd.Function, RowOpFunction).apply
+        self.apply: Callable[..., Any] = super(torch.autograd.Function, RowOpFunction).apply
 
     def passes_for(self, *tensors: Optional[Tensor]) -> Passes:
         return self._kernels if may_run_kernel(*tensors) else self._formulas
 
-    def forward(self, ctx: Any, with_kernel: bool, *arguments: Any) -> Tensor:
+    def forward(self, ctx: Any, with_kernel: bool, *arguments: Any) -> Any:
         """The forward pass of an autograd.Function. `apply` takes what follows `ctx`."""
         results = (self._kernels if with_kernel else self._formulas).forward(*arguments)
         self.save(ctx, arguments, results)
-        return results[0]
+        return results[0] if self._outputs == 1 else tuple(results[: self._outputs])
 
-    def backward(self, ctx: Any, dy: Tensor, wanted: Sequence[bool]) -> Tensors:
+    def backward(
+        self, ctx: Any, dys: Sequence[Tensor], wanted: Sequence[bool], run: Callable[..., Tensors]
+    ) -> Tensors:
         saved, options = self.restore(ctx)
-        return self.passes_for(dy, *saved).backward(dy, saved, wanted, *options)
+        return run(dys, saved, wanted, options)
+
+    def gradients(self, dys: Any, saved: Tensors, wanted: Sequence[bool], options: Any) -> Tensors:
+        return self.passes_for(*dys, *saved).backward(*dys, saved, wanted, *options)
+
+    def run(self, route: Route, *arguments: Any) -> Any:
+        """Gives the output, or all of them, by any route but TORCH."""
+        if route is KERNEL or route is CUSTOM_OP:
+            results = (self._kernels.forward if route is KERNEL else self._custom_op)(*arguments)
+            return results[0] if self._outputs == 1 else tuple(results[: self._outputs])
+        return self.apply(route is FUNCTION, *arguments)
 
     def save(self, ctx: Any, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
         """Keeps the op's tensors and then the extras. An op that needs others overrides this."""
@@ -96,32 +111,36 @@ class RowOp:
     def restore(self, ctx: Any) -> Tuple[Tensors, Sequence[Any]]:
         return ctx.saved_tensors, ctx.options
 
-    def define_custom_op(self, name: str) -> Any:
-        """Gives opkiln::NAME, whose results are the forward pass's, or None with an old torch."""
+    def define_custom_op(self, name: str) -> None:
+        """Defines opkiln::NAME, whose results are the forward pass's, unless torch is too old."""
         if not HAS_CUSTOM_OPS:
-            return None
+            return
 
-        def kernels_backward(dy: Tensor, *arguments: Any) -> List[Tensor]:
+        def kernels_backward(*arguments: Any) -> List[Tensor]:
             # The graph was traced before anyone could know of this.
-            if forward_ad._current_level >= 0 and forward_ad.unpack_dual(dy).tangent is not None:
+            if forward_ad._current_level >= 0 and any(
+                forward_ad.unpack_dual(dy).tangent is not None for dy in arguments[: self._outputs]
+            ):
                 raise RuntimeError(
                     f"the compiled backward pass of opkiln::{name} has no forward-mode derivative;"
                     " run the forward pass inside dual_level() too, or without torch.compile"
                 )
-            return _present(self._kernels.backward(dy, *arguments))
+            return _present(self._kernels.backward(*arguments))
 
         def formulas_backward(*arguments: Any) -> List[Tensor]:
             return _present(self._formulas.backward(*arguments))
 
-        def backward(ctx: Any, of_results: Sequence[Tensor]) -> Tuple[Optional[Tensor], ...]:
-            dy, wanted = of_results[0], self._tensors_of(ctx.needs_input_grad)
-            if not is_traced_by_compiler(dy):
-                return self._in_places(self.backward(ctx, dy, wanted))
-            saved, options = self.restore(ctx)
-            gradients = iter(gradients_op(dy, list(saved), wanted, *options))
-            return self._in_places([next(gradients) if flag else None for flag in wanted])
+        def traced(dys: Any, saved: Tensors, wanted: Sequence[bool], options: Any) -> Tensors:
+            gradients = iter(gradients_op(*dys, list(saved), wanted, *options))
+            return [next(gradients) if flag else None for flag in wanted]
 
-        parameters = ["Tensor dy", "Tensor?[] saved", "bool[] wanted"]
+        def backward(ctx: Any, of_results: Sequence[Tensor]) -> Tuple[Optional[Tensor], ...]:
+            dys, wanted = of_results[: self._outputs], self._tensors_of(ctx.needs_input_grad)
+            run = traced if all(map(is_traced_by_compiler, dys)) else self.gradients
+            return self._in_places(self.backward(ctx, dys, wanted, run))
+
+        parameters = [f"Tensor dy{output or ''}" for output in range(self._outputs)]
+        parameters += ["Tensor?[] saved", "bool[] wanted"]
         parameters += self._options_of(self._parameters)
         gradients_op = _define(f"{name}_gradients", parameters, kernels_backward, formulas_backward)
         _define(
@@ -129,7 +148,7 @@ class RowOp:
         ).register_autograd(
             backward, setup_context=lambda ctx, inputs, output: self.save(ctx, inputs, output)
         )
-        return getattr(torch.ops.opkiln, name).default
+        self._custom_op = getattr(torch.ops.opkiln, name).default
 
     def _tensors_of(self, arguments: Sequence[Any]) -> List[Any]:
         return [arguments[place] for place in self._tensor_places]

@@ -73,6 +73,11 @@ def route_for(*tensors: Any) -> Route:
     return KERNEL
 
 
+def is_plain_mask(mask: Optional[Tensor]) -> bool:
+    """For a tensor that is no float, and so cannot be given to route_for."""
+    return mask is None or (type(mask) in _PLAIN_TYPES and mask.layout is torch.strided)
+
+
 def shortcut_to(op: str) -> Callable[..., Optional[Tensor]]:
     """Gives f(shape, x, *rest), which runs the op's forward(x, y, *rest, dims) and returns y.
 

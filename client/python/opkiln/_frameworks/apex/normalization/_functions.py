@@ -25,14 +25,16 @@ def _forward(
     from_output = memory_efficient and route in (KERNEL, FUNCTION_IN_TORCH)
     ctx.op = op = NORM_FROM_OUTPUT if from_output else NORM
     dims = check_shape(tensors[0], shape)
-    return op.forward(ctx, route is KERNEL, centered, *tensors, dims, float(eps), like.dtype)
+    y: Tensor = op.forward(ctx, route is KERNEL, centered, *tensors, dims, float(eps), like.dtype)
+    return y
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Tuple[Optional[Tensor], ...]:
         # In every signature the tensors come first, and autograd ignores surplus Nones.
-        return (*ctx.op.backward(ctx, dy, ctx.needs_input_grad), None, None, None)
+        gradients = ctx.op.backward(ctx, [dy], ctx.needs_input_grad, ctx.op.gradients)
+        return (*gradients, None, None, None)
 
 
 class FusedLayerNormAffineFunction(_Function):

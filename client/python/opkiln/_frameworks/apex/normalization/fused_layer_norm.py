@@ -123,7 +123,7 @@ class FusedLayerNorm(_ApexNorm):
         memory_efficient: bool = False,
     ) -> None:
         shape = torch.Size(as_tuple(normalized_shape))
-        super().__init__(shape, eps, elementwise_affine, memory_efficient)
+        super().__init__(shape, eps, elementwise_affine, memory_efficient, weight_offset=0.0)
         bias = torch.nn.Parameter(torch.zeros(shape)) if elementwise_affine else None
         self.register_parameter("bias", bias)
 
@@ -147,7 +147,7 @@ class FusedRMSNorm(_ApexNorm):
         memory_efficient: bool = False,
     ) -> None:
         shape = torch.Size(as_tuple(normalized_shape))
-        super().__init__(shape, eps, elementwise_affine, memory_efficient)
+        super().__init__(shape, eps, elementwise_affine, memory_efficient, weight_offset=0.0)
 
     def forward(self, input: Tensor) -> Tensor:
         shape, weight = self.normalized_shape, self.weight

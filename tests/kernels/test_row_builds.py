@@ -1,4 +1,4 @@
-"""The norms' variants, their machine code, and their CPU code for each target."""
+"""The row ops' variants, their machine code, and their CPU code for each target."""
 
 import itertools
 import platform
@@ -14,32 +14,38 @@ from support.norms import NORMS
 TESTS = str(Path(__file__).parents[1])
 
 
-@pytest.mark.parametrize("norm", NORMS)
-def test_the_variants_are_exactly_what_calls_can_launch(norm):
-    source = Path(__file__).with_name("norm_launches.cpp")
-    op = opkiln.load_op(source, include_dirs=[KERNELS / "norms", KERNELS / "common"])
+@pytest.mark.parametrize("name", [*NORMS, "softmax"])
+def test_the_variants_are_exactly_what_calls_can_launch(name):
+    source = Path(__file__).with_name("row_launches.cpp")
+    op = opkiln.load_op(source, include_dirs=[KERNELS.parent, KERNELS / "common"])
     text, launched = np.zeros(1 << 20, np.uint8), set()
     widths = [2**power + step for power in range(19) for step in (0, 1, 4, 8)]
     for width, aligned, shared_kib in itertools.product(widths, [True, False], [48, 99, 227]):
         rows = 1 if shared_kib == 99 else 2**33 // width
-        size = op.launches(text, norm == "layer_norm", rows, width, aligned, shared_kib << 10)
+        if name == "softmax":
+            size = op.softmax_launches(text, rows, width, aligned)
+        else:
+            size = op.launches(text, name == "layer_norm", rows, width, aligned, shared_kib << 10)
         launched.update(text[:size].tobytes().decode().splitlines())
-    assert launched == set(variants(norm))
+    assert launched == set(variants(name))
 
 
-# RMSNorm's kernels are LayerNorm's with less in their registers.
-@pytest.mark.parametrize("norm", ["layer_norm", pytest.param("rms_norm", marks=pytest.mark.slow)])
-def test_no_spills_and_whole_packs_on_the_aligned_path(norm):
+# RMSNorm's kernels are LayerNorm's with less in their registers. Only a row's statistics move
+# singly, and a mask has one byte for each element of a pack.
+@pytest.mark.parametrize(
+    "name, most_narrow",
+    [("layer_norm", 2), ("softmax", 4), pytest.param("rms_norm", 2, marks=pytest.mark.slow)],
+)
+def test_no_spills_and_whole_packs_on_the_aligned_path(name, most_narrow):
     faults = []
-    for variant in variants(norm):
-        ptx, local_bytes = compile_variant(norm, variant)
+    for variant in variants(name):
+        ptx, local_bytes = compile_variant(name, variant)
         if local_bytes:
             faults.append(f"{variant} uses {local_bytes} bytes of local memory")
-        if re.search(r"::(paired_)?(for|back)ward<\w+,[\w:]+,[\w:]+,[48],", variant):
+        if re.search(r"(half|bfloat16|float),[48],", variant):
             accesses = re.findall(r"\b(?:ld|st)\.global\.(?:nc\.)?(\S+)", ptx)
             narrow = [access for access in accesses if not re.fullmatch(r"v4\.\w32", access)]
-            # Only the row's one or two statistics move singly.
-            if not accesses or len(narrow) > 1 + (norm == "layer_norm"):
+            if not accesses or len(narrow) > most_narrow:
                 faults.append(f"{variant} has the accesses {narrow}")
     assert not faults
 
@@ -49,13 +55,16 @@ def test_no_spills_and_whole_packs_on_the_aligned_path(norm):
 def test_narrower_vectors(node, cpu):
     code = """
         from support.devices import Cpu
-        from support.norms import NORMS, Case
+        from support import softmax
+        from support.norms import NORMS, Case, FusedCase
 
         for norm in NORMS:
             for dtype in ("float16", "bfloat16", "float32", "float64"):
                 for width in (1, 3, 4, 9, 1001, 70_000):
                     Case(Cpu(), norm, 3, width, dtype).check()
                     Case(Cpu(), norm, 3, width, "float32", y=dtype).check(from_output=True)
+                    FusedCase(Cpu(), norm, 2, 2, width, dtype, residual=dtype).check()
+                    softmax.Case(Cpu(), (3, width), dtype, mask=(3, width), causal=True).check()
     """
     node.python(code, OPKILN_CPU=cpu, PYTHONPATH=TESTS)
 

@@ -1,13 +1,13 @@
 // Spells the name of an instantiation, such as "opkiln::norm::add_partials<float>".
 #pragma once
 
-#include "problem.h"
+#include "array.h"
 
-namespace opkiln::norm::gpu {
+namespace opkiln::rowwise {
 
 class KernelName {
  public:
-  explicit KernelName(const char* name) { append("opkiln::norm::").append(name).append("<"); }
+  explicit KernelName(const char* name) { append("opkiln::").append(name).append("<"); }
 
   KernelName& operator<<(const char* argument) { return append(argument).append(","); }
   KernelName& operator<<(bool flag) { return *this << (flag ? "true" : "false"); }
@@ -45,4 +45,4 @@ class KernelName {
   int m_size = 0;
 };
 
-}  // namespace opkiln::norm::gpu
+}  // namespace opkiln::rowwise

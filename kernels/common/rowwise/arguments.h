@@ -1,9 +1,9 @@
-// Checks a call's tensors before anything is written, and turns them into a Forward or Backward.
+// Checks a call's tensors before anything is written, and turns them into Arrays.
 #pragma once
 
-#include "problem.h"
+#include "array.h"
 
-namespace opkiln::norm {
+namespace opkiln::rowwise {
 
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
@@ -13,8 +13,8 @@ constexpr i64 size_of(Type type) {
   return type == Type::float64 ? 8 : (type == Type::float32 ? 4 : 2);
 }
 
-inline bool has_column_sums(const Backward& call) {
-  return call.dweight.data != nullptr || call.dbias.data != nullptr;
+inline bool is_absent_or(Type type, const Array& array) {
+  return array.data == nullptr || array.type == type;
 }
 
 // What a tensor has one element for.
@@ -47,6 +47,22 @@ class Arguments {
     return add(name, tensor, extent, true);
   }
 
+  // From here on, a tensor with an element for each column has that for each of `samples` too.
+  void split_into(i32 samples) {
+    m_samples = samples;
+    if (samples < 0 || samples > k_max_samples || (samples > 0 && m_rows % samples != 0)) {
+      refuse(Failure::value, "samples must be from 0 to %d and divide the %ld rows of %s, not %d",
+             k_max_samples, m_rows, m_model_name, samples);
+    }
+  }
+
+  // For an input of any type and layout, which spans that many bytes.
+  void note_input(const char* name, const Tensor& tensor, i64 bytes) {
+    check_device(name, tensor);
+    const u64 begin = reinterpret_cast<u64>(tensor.data);
+    check_overlap({name, begin, begin + bytes, false});
+  }
+
   template <class... Values>
   void refuse(Failure failure, const char* format, Values... values) {
     m_context.fail(failure, format, values...);
@@ -62,7 +78,8 @@ class Arguments {
 
  private:
   static constexpr i64 k_max_width = 1L << 30;
-  static constexpr int k_max_tensors = 9;
+  static constexpr int k_max_tensors = 11;
+  static constexpr i32 k_max_samples = 65535;  // A grid's height.
 
   struct Region {
     const char* name;
@@ -77,9 +94,7 @@ class Arguments {
       return {nullptr, Type::float32};
     }
     const Type type = check_type(name, tensor->dtype, extent);
-    if (tensor->device != m_model.device) {
-      refuse(Failure::value, "%s must be on the same device as %s", name, m_model_name);
-    }
+    check_device(name, *tensor);
     check_shape(name, *tensor, extent);
     if (!tensor->is_contiguous()) {
       refuse(Failure::value, "%s must be contiguous; pass a contiguous copy", name);
@@ -90,6 +105,12 @@ class Arguments {
     }
     check_overlap({name, begin, begin + tensor->numel() * tensor->dtype.bytes(), written});
     return {tensor->data, type};
+  }
+
+  void check_device(const char* name, const Tensor& tensor) {
+    if (tensor.device != m_model.device) {
+      refuse(Failure::value, "%s must be on the same device as %s", name, m_model_name);
+    }
   }
 
   Type check_type(const char* name, DType dtype, Extent extent) {
@@ -116,17 +137,18 @@ class Arguments {
       }
       return;
     }
-    const i32 ndim = extent == Extent::element ? m_model.ndim : m_dims;
+    const i32 leading = extent == Extent::column && m_samples > 0 ? 1 : 0;
+    const i32 ndim = extent == Extent::element ? m_model.ndim : leading + m_dims;
     if (tensor.ndim != ndim) {
       refuse(Failure::value, "%s must have %d dimensions to match %s, not %d", name, ndim,
              m_model_name, tensor.ndim);
       return;
     }
-    const i64* const expected = m_model.shape + (m_model.ndim - ndim);
     for (i32 axis = 0; axis < ndim; ++axis) {
-      if (tensor.shape[axis] != expected[axis]) {
+      const i64 expected = axis < leading ? m_samples : m_model.shape[m_model.ndim - ndim + axis];
+      if (tensor.shape[axis] != expected) {
         refuse(Failure::value, "dimension %d of %s must be %ld to match %s, not %ld", axis, name,
-               expected[axis], m_model_name, tensor.shape[axis]);
+               expected, m_model_name, tensor.shape[axis]);
       }
     }
   }
@@ -147,6 +169,7 @@ class Arguments {
   const char* m_model_name;
   const Tensor& m_model;
   i32 m_dims;
+  i32 m_samples = 0;
   i64 m_rows = 1;
   i64 m_width = 1;
   bool m_valid = true;
@@ -155,4 +178,4 @@ class Arguments {
   int m_region_count = 0;
 };
 
-}  // namespace opkiln::norm
+}  // namespace opkiln::rowwise

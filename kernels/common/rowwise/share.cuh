@@ -8,7 +8,20 @@
 #include "block.cuh"
 
 namespace opkiln {
-namespace norm {
+namespace rowwise {
+
+// Left alone, the compiler keeps 16-bit values widened from one pass to the next, and eight packs
+// would spill. Mixing in a zero that it cannot foresee makes it widen them again.
+template <class T, int Packs>
+OPKILN_DEVICE void keep_packed(Pack<T, 8, true> (&packs)[Packs], u32 zero) {
+#pragma unroll
+  for (int i = 0; i < 4 * Packs; ++i) {
+    packs[i / 4].pairs[i % 4] ^= zero;
+  }
+}
+
+template <class Packs>
+OPKILN_DEVICE void keep_packed(Packs& /*packs*/, u32 /*zero*/) {}
 
 // A thread's share of a row. Its packs lie a warp apart, so their offsets are constants.
 template <int N, int Packs>
@@ -23,22 +36,26 @@ class Share {
 
   OPKILN_DEVICE bool has(int pack) const { return pack * k_stride < m_remaining; }
 
+  OPKILN_DEVICE int column(int pack) const { return m_first + pack * k_stride; }
+
   template <class T>
   OPKILN_DEVICE T* at(const Array& array, i64 row_start, int pack) const {
     return static_cast<T*>(array.data) + (row_start + m_first) + pack * k_stride;
   }
 
   template <class T>
-  OPKILN_DEVICE Pack<T, N> load(const Array& array, i64 row_start, int pack) const {
+  OPKILN_DEVICE Pack<T, N> load(const Array& array, i64 row_start, int pack,
+                                bool is_given = true) const {
     Pack<T, N> values = {};
-    if (has(pack)) {
+    if (is_given && has(pack)) {
       values = load_pack<N>(at<T>(array, row_start, pack));
     }
     return values;
   }
 
   template <class W>
-  OPKILN_DEVICE Pack<W, N> load_parameter(const Array& array, int pack, float absent) const {
+  OPKILN_DEVICE Pack<W, N> load_parameter(const Array& array, int pack, float absent,
+                                          i64 start = 0) const {
     float defaults[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -47,7 +64,7 @@ class Share {
     Pack<W, N> values;
     values.assign(defaults);
     if (array.data != nullptr && has(pack)) {
-      values = load_pack<N>(at<W>(array, 0, pack));
+      values = load_pack<N>(at<W>(array, start, pack));
     }
     return values;
   }
@@ -77,5 +94,5 @@ class Share {
   int m_remaining;
 };
 
-}  // namespace norm
+}  // namespace rowwise
 }  // namespace opkiln

@@ -9,7 +9,19 @@
 
 #define OPKILN_INLINE_LAMBDA __attribute__((always_inline))
 
-namespace opkiln::norm::cpu {
+namespace opkiln::rowwise::cpu {
+
+// A store that bypasses the cache spares reading the line first. Others see it only after a fence.
+#if defined(__x86_64__)
+constexpr bool k_can_stream = true;
+OPKILN_INLINE void finish_streaming() { __builtin_ia32_sfence(); }
+#else
+constexpr bool k_can_stream = false;
+OPKILN_INLINE void finish_streaming() {}
+#endif
+
+// How many elements ahead of ordinary stores their cache lines are fetched.
+constexpr i64 k_store_lead = 256;
 
 // A vector's worth of columns: all of its lanes, or for a Tail only the first `count`.
 template <class Real, bool Tail>
@@ -76,11 +88,49 @@ struct Lanes<float, Tail> {
     if constexpr (Tail) {
       store<bfloat16>(row, values);
     } else {
-      const simd::Words even = simd::bit_cast<simd::Words>(values.lo) + 0x8000U;
-      const simd::Words odd = simd::bit_cast<simd::Words>(values.hi) + 0x8000U;
-      const simd::Words pairs = even >> 16 | (odd & 0xffff0000U);
+      const simd::Words pairs = in_pairs(values, 0x8000U, 0x8000U);
       __builtin_memcpy(static_cast<void*>(row + column), &pairs, sizeof pairs);
     }
+  }
+
+  // For a result that must be torch's to the bit. Ties are common among sums.
+  template <class T>
+  OPKILN_INLINE void store_to_even(T* row, Values values) const {
+    if constexpr (__is_same(T, UnorderedBfloat16) && !Tail) {
+      const auto carry = [](simd::Floats half) OPKILN_INLINE_LAMBDA {
+        return 0x7fffU + (simd::bit_cast<simd::Words>(half) >> 16 & 1U);
+      };
+      const simd::Words pairs = in_pairs(values, carry(values.lo), carry(values.hi));
+      __builtin_memcpy(static_cast<void*>(row + column), &pairs, sizeof pairs);
+    } else {
+      store(row, values);
+    }
+  }
+
+  // Stores what the op will not read again. With `streams`, the row is aligned to a cache line.
+  template <class T>
+  OPKILN_INLINE void output(T* row, Values values, bool streams) const {
+    if (Tail || !streams) {
+      for (i64 offset = 0; offset < k_count; offset += 64 / sizeof(T)) {
+        __builtin_prefetch(row + column + offset + k_store_lead);
+      }
+      store(row, values);
+    } else if constexpr (__is_same(T, UnorderedBfloat16)) {
+      stream(row + column, in_pairs(values, 0x8000U, 0x8000U));
+    } else {
+      stream(row + column, simd::Codec<T>::narrow(values.lo));
+      stream(row + column + k_half, simd::Codec<T>::narrow(values.hi));
+    }
+  }
+
+  template <class Packed>
+  static OPKILN_INLINE void stream(void* to, Packed packed) {
+    __builtin_nontemporal_store(packed, static_cast<Packed*>(to));
+  }
+
+  static OPKILN_INLINE simd::Words in_pairs(Values values, simd::Words even, simd::Words odd) {
+    return (simd::bit_cast<simd::Words>(values.lo) + even) >> 16 |
+           ((simd::bit_cast<simd::Words>(values.hi) + odd) & 0xffff0000U);
   }
 
   // Zeroes the lanes past the row's end.
@@ -111,6 +161,11 @@ struct Lanes<double, Tail> {
     __builtin_memcpy(row + column, &values, Tail ? sizeof(double) : sizeof values);
   }
 
+  OPKILN_INLINE void store_to_even(double* row, Values values) const { store(row, values); }
+  OPKILN_INLINE void output(double* row, Values values, bool /*streams*/) const {
+    store(row, values);
+  }
+
   OPKILN_INLINE Values trim(Values values) const { return {values.x, Tail ? 0 : values.y}; }
 };
 
@@ -133,21 +188,19 @@ OPKILN_INLINE void for_each_lanes(i64 begin, i64 end, const Body& body) {
   }
 }
 
-enum Cache { k_l2 = 2, k_l1 = 3 };
-
-// Starts loading the lanes' columns of `row`, which need not exist.
-template <Cache Level, class Real, bool Tail, class T>
+// Starts loading the lanes' columns of `row`, which need not exist, into the L2 cache.
+template <class Real, bool Tail, class T>
 OPKILN_INLINE void prefetch(Lanes<Real, Tail> lanes, const T* row) {
   constexpr i64 k_line = 64 / sizeof(T);
   for (i64 offset = 0; offset < lanes.k_count; offset += k_line) {
-    __builtin_prefetch(row + lanes.column + offset, 0, Level);
+    __builtin_prefetch(row + lanes.column + offset, 0, 2);
   }
 }
 
-// Finds the row's means of the terms that body(lanes, sums) adds. Summing in blocks keeps wide rows
+// Finds the row's sums of the terms that body(lanes, sums) adds. Summing in blocks keeps wide rows
 // accurate, and lets the processor overlap the blocks' chains of additions.
 template <class Real, int Count, class Body>
-OPKILN_INLINE void row_means(i64 width, Real (&means)[Count], const Body& body) {
+OPKILN_INLINE void row_sums(i64 width, Real (&results)[Count], const Body& body) {
   constexpr i64 k_block = 16 * Lanes<Real, false>::k_count;
   Values<Real> totals[Count] = {};
   for (i64 begin = 0; begin < width; begin += k_block) {
@@ -159,7 +212,15 @@ OPKILN_INLINE void row_means(i64 width, Real (&means)[Count], const Body& body) 
     }
   }
   for (int i = 0; i < Count; ++i) {
-    means[i] = sum(totals[i]) / static_cast<Real>(width);
+    results[i] = sum(totals[i]);
+  }
+}
+
+template <class Real, int Count, class Body>
+OPKILN_INLINE void row_means(i64 width, Real (&means)[Count], const Body& body) {
+  row_sums(width, means, body);
+  for (int i = 0; i < Count; ++i) {
+    means[i] /= static_cast<Real>(width);
   }
 }
 
@@ -252,4 +313,4 @@ __attribute__((noinline)) inline void write(const Array& to, i64 start, i64 coun
   }
 }
 
-}  // namespace opkiln::norm::cpu
+}  // namespace opkiln::rowwise::cpu

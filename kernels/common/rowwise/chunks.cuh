@@ -4,7 +4,7 @@
 #include "block.cuh"
 
 namespace opkiln {
-namespace norm {
+namespace rowwise {
 
 // The columns that a thread handles at one time: adjacent if the rows are aligned for packs, else
 // interleaved with the other threads' so that accesses still coalesce.
@@ -21,6 +21,7 @@ struct Columns {
   OPKILN_DEVICE bool adjacent() const { return step == 0; }
   OPKILN_DEVICE int operator[](int i) const { return first + i * step; }
   OPKILN_DEVICE bool has(int i) const { return (*this)[i] < width; }
+  OPKILN_DEVICE int number(int i) const { return first + i * (adjacent() ? 1 : step); }
 };
 
 template <class Real>
@@ -137,5 +138,5 @@ OPKILN_DEVICE void store_element(Array array, i64 index, Real value) {
   }
 }
 
-}  // namespace norm
+}  // namespace rowwise
 }  // namespace opkiln
