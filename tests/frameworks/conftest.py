@@ -48,3 +48,10 @@ def build_binary():
             library.unlink()
 
     return build
+
+
+@pytest.fixture
+def toolkit(node):
+    nvcc = node.write("cuda/bin/nvcc", "#!/bin/sh\necho 'Cuda tools, release 11.7, V11.7.99'\n")
+    nvcc.chmod(0o755)
+    return nvcc.parents[1]

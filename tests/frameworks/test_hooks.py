@@ -103,6 +103,22 @@ def test_other_modules_are_left_alone(node):
     assert (result.stdout, result.stderr) == ("b'data' SourceFileLoader\n", "")
 
 
+def test_megatrons_and_flash_attentions_modules_win_over_binaries(node):
+    names = ["scaled_softmax_cuda", "scaled_masked_softmax_cuda", "apex_C", "dropout_layer_norm"]
+    names += ["scaled_upper_triang_masked_softmax_cuda", "fused_weight_gradient_mlp_cuda"]
+    for name in [*names, "scaled_other"]:
+        node.write(f"{name}.py", "")
+    assert where(node, *names, "scaled_other") == ["ours"] * len(names) + ["theirs"]
+
+
+def test_fused_dense_is_served_only_to_metaseq_and_where_there_is_none(node):
+    node.write("metaseq/__init__.py", "")
+    assert where(node, "fused_dense_cuda") == ["absent"]
+    assert hooked(node, f"import metaseq\n{WHERE}", "fused_dense_cuda").stdout == "ours\n"
+    node.write("fused_dense_cuda.py", "")
+    assert hooked(node, f"import metaseq\n{WHERE}", "fused_dense_cuda").stdout == "theirs\n"
+
+
 def test_rocm_keeps_its_own_gpu_modules(node, light_torch):
     light_torch.write_text("hip = '6.2'")
     node.write("colossalai/__init__.py", "")
@@ -281,7 +297,7 @@ def test_deepspeed_imports_with_a_gpu_and_no_toolkit(node, light_torch):
         "deepspeed/ops/op_builder/all_ops.py",
         """
         from .builder import OpBuilder
-        names = "cpu_adam cpu_adagrad cpu_lion fused_adam fused_lamb fused_lion fp_quantizer"
+        names = "cpu_adam cpu_adagrad cpu_lion fused_adam fused_lamb fused_lion utils fp_quantizer"
         ALL_OPS = {name: OpBuilder(name) for name in names.split()}
         """,
     )

@@ -12,10 +12,10 @@ from support.frameworks import (
     COLOSSALAI,
     colossalai_path,
     deepspeed_environment,
-    release,
+    old_stack,
     search_path,
+    unpacked,
 )
-from support.toolchains import packages, python_38
 
 HYBRID_ADAM = """
     import torch
@@ -86,13 +86,6 @@ STALE_NORM = """
 
 
 @pytest.fixture
-def toolkit(node):
-    nvcc = node.write("cuda/bin/nvcc", "#!/bin/sh\necho 'Cuda tools, release 11.7, V11.7.99'\n")
-    nvcc.chmod(0o755)
-    return nvcc.parents[1]
-
-
-@pytest.fixture
 def apex_without_binaries(node):
     node.write("site/apex/__init__.py", "")
     node.write("site/apex/normalization/__init__.py", APEX_NORM)
@@ -141,30 +134,19 @@ def test_opendit_with_apex_for_another_torch(user, apex_without_binaries, build_
     user.succeeds("opendit.py", PYTHONPATH=apex_without_binaries)
 
 
-def test_metaseq_with_apex_half_installed_or_missing(user, apex_without_binaries):
-    error = user.fails("metaseq.py", PYTHONPATH=apex_without_binaries)
-    assert "expects all parameters to have same dtype" in error
-    user.succeeds("metaseq.py", PYTHONPATH=apex_without_binaries)
-    user.succeeds("metaseq.py", apex=True)
-
-
-# The first two name their extensions' methods differently from the later ones.
-@pytest.mark.parametrize(
-    "version",
-    [
-        pytest.param("0.3.5", marks=pytest.mark.slow),
-        "0.3.6",
-        pytest.param("0.3.7", marks=pytest.mark.slow),
-        COLOSSALAI,
-    ],
-)
-def test_colossalai_with_loaders_trains_as_torch_does(user, version):
-    user.succeeds("colossalai_loaders.py", PYTHONPATH=colossalai_path(version))
+def test_metaseq_needs_no_build_of_apex_or_megatron(user, node, apex_without_binaries):
+    """Its assertion on dtypes is no such failure: that comes from its model, with any apex."""
+    site = node.write("metaseq-site/metaseq/modules/megatron/__init__.py", "").parents[3]
+    with_apex = search_path(site, apex_without_binaries)
+    error = user.fails("metaseq_layers.py", PYTHONPATH=with_apex)
+    assert "No module named 'fused_layer_norm_cuda'" in error
+    user.succeeds("metaseq_layers.py", PYTHONPATH=with_apex)
+    user.succeeds("metaseq_layers.py", apex=True, PYTHONPATH=site)
 
 
 def test_current_deepspeed_trains_as_torch_does(user, tmp_path):
     user.succeeds("deepspeed_optimizers.py", **deepspeed_environment(tmp_path), CXX="/absent")
-    assert not list(tmp_path.rglob("build.ninja"))
+    assert not list(tmp_path.rglob("*.so"))
 
 
 def test_a_failed_load_under_deepspeed_prints_one_error(node, tmp_path):
@@ -184,7 +166,7 @@ def test_a_failed_load_under_deepspeed_prints_one_error(node, tmp_path):
 
 def test_zero_engine_on_two_ranks(user, tmp_path):
     user.succeeds("deepspeed_zero.py", **deepspeed_environment(tmp_path))
-    assert not list(tmp_path.rglob("build.ninja"))
+    assert not list(tmp_path.rglob("*.so"))
 
 
 @pytest.mark.slow
@@ -193,39 +175,17 @@ def test_current_colossalai_fails_alone(user):
     assert "No usable kernel found for CPUAdamLoader" in error
 
 
-@pytest.fixture(scope="module")
-def old_stack():
-    """Python 3.8, which has no opkiln installed, and a folder with torch 1.12 for CUDA 10.2."""
-    python = python_38()
-    needs = "click contexttimer einops fabric hjson ninja numpy packaging psutil py-cpuinfo"
-    needs += " pydantic<2 pynvml rich safetensors setuptools torch==1.12.1 tqdm"
-    return python, packages("torch-1.12", "--python", python, *needs.split())
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_colossalai_030_on_the_old_stack(user, toolkit):
+    python, site = old_stack()
+    path = search_path(unpacked("colossalai", "0.3.0"), site)
+    replay_toolkit_mismatch(user, "10.2", python=python, PYTHONPATH=path, CUDA_HOME=toolkit)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
-def test_colossalai_on_the_old_stack(user, old_stack, toolkit, version):
-    python, site = old_stack
-    path = search_path(release("colossalai", version), site)
-    setting = {"python": python, "PYTHONPATH": path, "CUDA_HOME": toolkit}
-    if version == "0.3.0":
-        replay_toolkit_mismatch(user, "10.2", **setting)
-    else:
-        user.succeeds("colossalai_builders.py", **setting)
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(1800)
-def test_deepspeed_0142_on_the_old_stack(user, old_stack):
-    python, site = old_stack
-    path = search_path(release("deepspeed", "0.14.2"), site)
-    user.succeeds("deepspeed_optimizers.py", python=python, PYTHONPATH=path, DS_ACCELERATOR="cpu")
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(1800)
-def test_old_and_new_stacks_share_one_compile(node, old_stack, toolkit):
+def test_old_and_new_stacks_share_one_compile(node, toolkit):
     def use_every_op(python, site):
         scripts = Path(__file__).with_name("scripts")
         command = "run", "--apex", "--", python
@@ -234,8 +194,8 @@ def test_old_and_new_stacks_share_one_compile(node, old_stack, toolkit):
         )
         return node.opkiln(*command, scripts / "every_op.py", PYTHONPATH=site).stdout
 
-    python, site = old_stack
-    assert use_every_op(python, search_path(release("colossalai", "0.3.0"), site)).startswith(
+    python, site = old_stack()
+    assert use_every_op(python, search_path(unpacked("colossalai", "0.3.0"), site)).startswith(
         "1.12"
     )
     compiles = node.stats()["compiles"]

@@ -1,4 +1,4 @@
-"""A user of ColossalAI 0.2 or 0.3.0, on a GPU machine whose toolkit is not torch's."""
+"""A user of ColossalAI 0.2.0 to 0.3.4, on a GPU machine whose toolkit is not torch's."""
 
 import os
 from unittest import mock
@@ -7,9 +7,10 @@ import colossalai_setting  # noqa: F401
 import torch
 import torch.utils.cpp_extension
 from colossalai.kernel import LayerNorm
+from colossalai.kernel.cuda_native import scaled_softmax
 from colossalai.kernel.op_builder import CPUAdamBuilder, FusedOptimBuilder, LayerNormBuilder
 from colossalai.nn.optimizer import CPUAdam, FusedAdam, HybridAdam
-from training import assert_follows, assert_is_layer_norm
+from training import assert_follows, assert_is_colossalai_softmax, assert_is_layer_norm
 
 # torch ignores the variable where it finds no GPU.
 torch.utils.cpp_extension.CUDA_HOME = os.environ["CUDA_HOME"]
@@ -23,3 +24,6 @@ for optimizer in (CPUAdam, HybridAdam, FusedAdam):
     assert_follows(optimizer, torch.optim.AdamW, adamw_mode=True)
     assert_follows(optimizer, torch.optim.Adam, adamw_mode=False)
 assert_is_layer_norm(LayerNorm(24))
+# The causal softmax of 0.2.0 imports a name that the release does not define.
+if hasattr(scaled_softmax, "scaled_upper_triang_masked_softmax"):
+    assert_is_colossalai_softmax(scaled_softmax)

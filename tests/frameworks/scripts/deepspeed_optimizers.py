@@ -1,18 +1,20 @@
-"""DeepSpeed's own optimizer classes, on a machine that has no compiler."""
+"""The optimizer classes of any DeepSpeed, on a machine that has no compiler and no GPU."""
 
 import multiprocessing
+import re
 
+import deepspeed_setting  # noqa: F401
+
+# isort: split
 import deepspeed
 import torch
-from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
+from deepspeed.ops import op_builder
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.ops.lamb import FusedLamb
-from deepspeed.ops.lion import DeepSpeedCPULion, FusedLion
-from deepspeed.ops.op_builder import AsyncIOBuilder, CPUAdamBuilder
 from deepspeed.ops.op_builder.builder import OpBuilder
 from training import OPTIONS, assert_follows, assert_trained_as, make_model, train
 
-VERSION = deepspeed.__version_major__, deepspeed.__version_minor__, deepspeed.__version_patch__
+VERSION = tuple(map(int, re.findall(r"\d+", deepspeed.__version__)[:3]))
 
 
 class Judge(torch.optim.Optimizer):
@@ -72,11 +74,13 @@ def check_adam():
     assert_follows(DeepSpeedCPUAdam, torch.optim.AdamW)
 
 
-# DeepSpeed asks this in every constructor, and each answer takes a second.
-import cpuinfo  # noqa: E402
+def check_utils():
+    utils, tensors = op_builder.UtilsBuilder().load(), [torch.randn(2, 3), torch.randn(4)]
+    flat = utils.flatten(tensors)
+    assert torch.equal(flat, torch.cat([tensors[0].view(-1), tensors[1]]))
+    assert all(map(torch.equal, utils.unflatten(flat, tensors), tensors))
+    assert bytes(utils.cast_to_byte_tensor(flat).tolist()) == flat.numpy().tobytes()
 
-cpuinfo.get_cpu_info = dict
-deepspeed.ops.adam.cpu_adam.get_cpu_info = deepspeed.ops.lion.cpu_lion.get_cpu_info = dict
 
 # torch's own OpenMP threads do not survive a fork.
 torch.set_num_threads(1)
@@ -84,10 +88,22 @@ check_adam()
 assert_follows(DeepSpeedCPUAdam, torch.optim.Adam, adamw_mode=False)
 assert_follows(FusedAdam, torch.optim.AdamW)
 assert_follows(FusedAdam, torch.optim.Adam, adam_w_mode=False)
-assert_follows(DeepSpeedCPUAdagrad, torch.optim.Adagrad if VERSION >= (0, 19, 8) else EarlyAdagrad)
-assert_follows(DeepSpeedCPULion, Lion)
-assert_follows(FusedLion, Lion)
 assert_follows(FusedLamb, Lamb)
+served = ["cpu_adam", "fused_adam", "fused_lamb"]
+if VERSION >= (0, 5, 5):
+    from deepspeed.ops.adagrad.cpu_adagrad import DeepSpeedCPUAdagrad
+
+    judge = torch.optim.Adagrad if VERSION >= (0, 19, 8) else EarlyAdagrad
+    assert_follows(DeepSpeedCPUAdagrad, judge)
+    served += ["cpu_adagrad"]
+if VERSION >= (0, 11):
+    from deepspeed.ops.lion import DeepSpeedCPULion, FusedLion
+
+    assert_follows(DeepSpeedCPULion, Lion)
+    assert_follows(FusedLion, Lion)
+    served += ["cpu_lion", "fused_lion"]
+if not (0, 9, 5) <= VERSION < (0, 17, 1):
+    check_utils()
 if hasattr(DeepSpeedCPUAdam, "copy_supported"):
     check_pieces()
 
@@ -96,13 +112,13 @@ child.start()
 child.join(120)
 assert child.exitcode == 0
 
-for name in ("cpu_adam", "cpu_adagrad", "cpu_lion", "fused_adam", "fused_lamb", "fused_lion"):
-    assert deepspeed.ops.__compatible_ops__[name] is True, name
-assert not hasattr(CPUAdamBuilder().load(), "zenflow_adam_ctrl_size")
+if VERSION >= (0, 3, 9):
+    assert all(deepspeed.ops.__compatible_ops__[name] is True for name in served)
+assert not hasattr(op_builder.CPUAdamBuilder().load(), "zenflow_adam_ctrl_size")
 
 # What opkiln lacks goes to DeepSpeed's own builder.
 OpBuilder.jit_load = lambda builder, verbose: f"its own {builder.name}"
-zenflow = {"__name__": "deepspeed.runtime.zenflow.zenflow_utils", "builder": CPUAdamBuilder()}
-assert eval("builder.load()", zenflow) == "its own cpu_adam"
-if AsyncIOBuilder.NAME == "async_io":
-    assert AsyncIOBuilder().load() == "its own async_io"
+zenflow = {"__name__": "deepspeed.runtime.zenflow.zenflow_utils"}
+assert eval("it.load()", zenflow, {"it": op_builder.CPUAdamBuilder()}) == "its own cpu_adam"
+if op_builder.TransformerBuilder.NAME == "transformer":
+    assert op_builder.TransformerBuilder().load() == "its own transformer"

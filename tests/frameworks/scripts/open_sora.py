@@ -3,7 +3,7 @@
 import sys
 
 import torch
-from training import assert_close
+from training import assert_close, assert_is_opkilns
 from transformers import AutoTokenizer, T5ForConditionalGeneration
 from transformers.models.t5 import modeling_t5
 
@@ -22,7 +22,7 @@ if sys.argv[1] == "record":
 norm = model.encoder.final_layer_norm
 assert norm.__class__.__name__ == "FusedRMSNorm", "Recovering T5LayerNorm needs apex's FusedRMSNorm"
 assert (norm.normalized_shape, norm.eps) == ((512,), 1e-6)
-assert "opkiln" in sys.modules[modeling_t5.T5LayerNorm.__module__].__file__
+assert_is_opkilns(sys.modules[modeling_t5.T5LayerNorm.__module__].__file__)
 
 stock_tokens, stock_logits, stock_encoded = torch.load("stock.pt")
 assert tokenizer.decode(tokens[0], skip_special_tokens=True) == "Das Haus ist wunderbar."

@@ -1,11 +1,15 @@
 """Trains a small model, with torch's optimizer in float64 as the judge. Runs on torch 1.12."""
 
 import copy
+import functools
+import os
+import pathlib
 
 import torch
 
 OPTIONS = {"lr": 1e-2, "weight_decay": 0.1}
 STEPS = 6
+SCALE = 0.75
 
 
 def make_model():
@@ -59,3 +63,56 @@ def assert_is_layer_norm(norm, dtype=torch.float32, tolerance=2e-5):
     actual = y, *torch.autograd.grad(y, inputs, dy)
     for one, other in zip(actual, (expected, *torch.autograd.grad(expected, wide, dy.double()))):
         assert_close(one, other, tolerance)
+
+
+def causal_mask():
+    return torch.ones(32, 32, dtype=torch.bool).triu(1)
+
+
+def function_of(module, *mask):
+    """A native softmax module, differentiated as its callers do it."""
+    scale = torch.tensor([SCALE])[0]
+
+    class Softmax(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            y = module.forward(x, *mask, scale)
+            ctx.save_for_backward(y)
+            return y
+
+        @staticmethod
+        def backward(ctx, dy):
+            return module.backward(dy, *ctx.saved_tensors, scale)
+
+    return Softmax.apply
+
+
+def assert_is_softmax(softmax, hidden=None, shape=(2, 4, 32, 32), dtype=torch.float16):
+    """The output and gradient of a softmax of SCALE * x, which leaves out what is `hidden`."""
+    torch.manual_seed(0)
+    x, dy = (3 * torch.randn(shape)).to(dtype).requires_grad_(), torch.randn(shape).to(dtype)
+    wide = x.detach().double().requires_grad_()
+    scores = SCALE * wide if hidden is None else (SCALE * wide).masked_fill(hidden, -torch.inf)
+    y, expected = softmax(x), scores.softmax(-1)
+    y.backward(dy)
+    expected.backward(dy.double())
+    step = torch.finfo(dtype).eps
+    assert y.dtype == x.grad.dtype == dtype
+    torch.testing.assert_close(y.double(), expected, rtol=step, atol=1e-7)
+    assert_close(x.grad, wide.grad, step)
+
+
+def assert_is_colossalai_softmax(layers):
+    """`layers` is its scaled_softmax module. With no mask function, only the fused path works."""
+    mask = torch.rand(2, 1, 32, 32) < 0.3
+    for kind, hidden in (("padding", mask), ("causal", causal_mask())):
+        settings = True, False, layers.AttnMaskType[kind], True, None, True, SCALE
+        layer = layers.FusedScaleMaskSoftmax(*settings)
+        assert_is_softmax(functools.partial(layer, mask=mask), hidden)
+
+
+def assert_is_opkilns(path):
+    """The name of some folder above proves nothing, as a clone may have it."""
+    import opkiln
+
+    assert os.path.dirname(opkiln.__file__) in map(str, pathlib.Path(path).parents), path

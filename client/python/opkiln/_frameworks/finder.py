@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 _FOLDER = os.path.dirname(__file__)
+_METASEQ_KERNELS = "metaseq.modules.megatron.fused_kernels"
 
 # Native modules, and the files that take their place whether or not they exist.
 CPU_MODULES = {
@@ -29,8 +30,21 @@ GPU_MODULES = {
     "colossalai._C.layer_norm": "colossalai/layer_norm.py",
     "colossalai._C.layernorm": "colossalai/layer_norm.py",
     "colossalai._C.layernorm_cuda": "colossalai/layer_norm.py",
+    "colossalai._C.scaled_masked_softmax": "softmax/masked.py",
+    "colossalai._C.scaled_masked_softmax_cuda": "softmax/masked.py",
+    "colossalai._C.scaled_upper_triang_masked_softmax": "softmax/causal.py",
+    "colossalai._C.scaled_upper_triangle_masked_softmax": "softmax/causal.py",
+    "colossalai._C.scaled_upper_triangle_masked_softmax_cuda": "softmax/causal.py",
     "amp_C": "amp_c.py",
+    "apex_C": "apex_c.py",
+    "dropout_layer_norm": "dropout_layer_norm.py",
     "fused_layer_norm_cuda": "fused_layer_norm_cuda.py",
+    "fused_weight_gradient_mlp_cuda": "weight_gradient.py",
+    "scaled_masked_softmax_cuda": "softmax/masked.py",
+    "scaled_softmax_cuda": "softmax/plain.py",
+    "scaled_upper_triang_masked_softmax_cuda": "softmax/causal.py",
+    f"{_METASEQ_KERNELS}.scaled_masked_softmax_cuda": "softmax/masked.py",
+    f"{_METASEQ_KERNELS}.scaled_upper_triang_masked_softmax_cuda": "softmax/causal.py",
 }
 
 # Modules that are changed once they have run, by a function in a module of opkiln.
@@ -39,13 +53,14 @@ _PATCHES = {
     "colossalai": (_COLOSSALAI, "check_package"),
     "colossalai.kernel.kernel_loader": (_COLOSSALAI, "patch_loaders"),
     "colossalai.kernel.op_builder.builder": (_COLOSSALAI, "patch_builder"),
+    "colossalai.nn.layer.scaled_softmax": (_COLOSSALAI, "patch_softmax"),
     "deepspeed": (_DEEPSPEED, "check_package"),
     "deepspeed.accelerator.cpu_accelerator": (_DEEPSPEED, "patch_cpu_accelerator"),
     "deepspeed.git_version_info": (_DEEPSPEED, "patch_installed_ops"),
     "deepspeed.ops.op_builder.all_ops": (_DEEPSPEED, "patch_probes"),
     "deepspeed.ops.op_builder.builder": (_DEEPSPEED, "patch_builder"),
     "op_builder.builder": (_DEEPSPEED, "patch_checkout_builder"),
-    "torch.utils.cpp_extension": ("torch._extensions", "stand_in"),
+    "torch.utils.cpp_extension": ("_frameworks.jit", "stand_in"),
 }
 
 # The patching modules that have met a version which they do not recognise.
@@ -70,8 +85,12 @@ def find_spec(hook: Any, name: str, path: Any, target: Any) -> ModuleSpec | None
         if spec is not None and hasattr(spec.loader, "exec_module"):
             spec.loader = _PatchingLoader(spec.loader)  # type: ignore[assignment]
         return spec
-    if name == "colossalai._C":
+    if name in ("colossalai._C", _METASEQ_KERNELS):
+        # An install without binaries may lack the folder that would hold them.
         return find_theirs() or ModuleSpec(name, None, is_package=True)
+    if name == "fused_dense_cuda" and "metaseq" in sys.modules and not _is_on_rocm():
+        # metaseq wants Megatron's module. Everyone else means apex's, which has other functions.
+        return find_theirs() or _ours(name, "weight_gradient.py")
     if name == "apex" and hook.serves_apex and not _is_on_rocm():
         spec = find_theirs()
         return spec if has_folder(spec, "normalization") else _ours(name, "apex/__init__.py")

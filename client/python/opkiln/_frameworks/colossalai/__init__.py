@@ -16,10 +16,15 @@ from ..recognition import bound_names, missing_from
 _EXTENSIONS = {
     "CPUAdamLoader": (
         f"cpu_adam_{'arm' if platform.machine() == 'aarch64' else 'x86'}",
-        "cpu_adam",
+        ".cpu_adam",
     ),
-    "FusedOptimizerLoader": ("fused_optim_cuda", "fused_optim"),
-    "LayerNormLoader": ("layernorm_cuda", "layer_norm"),
+    "FusedOptimizerLoader": ("fused_optim_cuda", ".fused_optim"),
+    "LayerNormLoader": ("layernorm_cuda", ".layer_norm"),
+    "ScaledMaskedSoftmaxLoader": ("scaled_masked_softmax_cuda", "..softmax.masked"),
+    "ScaledUpperTriangleMaskedSoftmaxLoader": (
+        "scaled_upper_triangle_masked_softmax_cuda",
+        "..softmax.causal",
+    ),
 }
 
 
@@ -61,7 +66,7 @@ def patch_loaders(loaders: Any) -> None:
         if torch.version.hip and name.endswith("_cuda"):
             continue
         registry = getattr(loaders, loader).REGISTRY
-        shim = importlib.import_module(f"{__name__}.{shim_name}")
+        shim = importlib.import_module(shim_name, __name__)
         for extension in registry:
             sources = extension().sources_files() if hasattr(extension, "sources_files") else ()
             if missing := missing_from(shim, bound_names(sources)):
@@ -73,6 +78,16 @@ def patch_loaders(loaders: Any) -> None:
         replacements.append((registry, ours))
     for registry, extension in replacements:
         registry[:] = [extension]
+
+
+def patch_softmax(layer: Any) -> None:
+    """From 0.3.5 it never loads the causal op, and before 0.3.7 not the masked one either."""
+    import torch
+
+    if not torch.version.hip:
+        layer.scaled_masked_softmax = importlib.import_module("..softmax.masked", __name__)
+        causal = importlib.import_module("..softmax.causal", __name__)
+        layer.scaled_upper_triang_masked_softmax = causal
 
 
 class _BuiltOnFirstUse:

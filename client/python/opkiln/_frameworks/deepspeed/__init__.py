@@ -20,6 +20,7 @@ OPS = {
     "fused_adam": ("FusedAdamBuilder", "deepspeed.ops.adam.fused_adam_op"),
     "fused_lamb": ("FusedLambBuilder", "deepspeed.ops.lamb.fused_lamb_op"),
     "fused_lion": ("FusedLionBuilder", "deepspeed.ops.lion.fused_lion_op"),
+    "utils": ("UtilsBuilder", "deepspeed.ops.utils_op"),
 }
 
 _unrecognised: set[str] = set()
@@ -34,7 +35,7 @@ def check_package(package: Any) -> None:
 def _serves(name: str) -> bool:
     if name not in OPS or name in _unrecognised:
         return False
-    if name.startswith("cpu_"):
+    if not name.startswith("fused_"):
         return True
     import torch
 

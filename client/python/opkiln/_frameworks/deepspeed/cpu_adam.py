@@ -9,31 +9,42 @@ from torch import Tensor
 
 from ..calls import adam_options, cpu_adam, fused, upload
 
-# Whether each optimizer is AdamW. The other settings come again with every step.
-_is_adamw: dict[int, bool] = {}
+# Each optimizer's betas, eps and weight decay, and whether it is AdamW.
+_created: dict[int, tuple[tuple[float, ...], bool]] = {}
 
 
 def create_adam(
     number: int,
     _lr: float,
-    _beta1: float,
-    _beta2: float,
-    _eps: float,
-    _weight_decay: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
     adamw_mode: bool,
     _should_log: bool = False,
 ) -> int:
-    _is_adamw[number] = bool(adamw_mode)
+    _created[number] = (beta1, beta2, eps, weight_decay), bool(adamw_mode)
     return 0
 
 
 def destroy_adam(number: int) -> int:
-    _is_adamw.pop(number, None)
+    _created.pop(number, None)
     return 0
 
 
-def adam_update(
-    number: int,
+def adam_update(number: int, step: int, lr: float, *rest: Any) -> int:
+    if number not in _created:
+        raise RuntimeError(f"there is no optimizer {number}; call create_adam first")
+    settings, adamw = _created[number]
+    # Before 0.3.8 only the four tensors follow, and the bias is always corrected.
+    if len(rest) == 4:
+        rest = *settings, True, *rest
+    _update(adamw, step, lr, *rest)
+    return 0
+
+
+def _update(
+    adamw: bool,
     step: int,
     lr: float,
     beta1: float,
@@ -47,13 +58,10 @@ def adam_update(
     v: Tensor,
     grad_scale: float = 1.0,
     copy: Tensor | None = None,
-) -> int:
-    if number not in _is_adamw:
-        raise RuntimeError(f"there is no optimizer {number}; call create_adam first")
+) -> None:
     options = adam_options(step, lr, beta1, beta2, eps, weight_decay, bias_correction)
     options["grad_multiplier"] = float(grad_scale)
-    cpu_adam(p, g, m, v, adamw=_is_adamw[number], copy_to=copy, **options)
-    return 0
+    cpu_adam(p, g, m, v, adamw=adamw, copy_to=copy, **options)
 
 
 adam_update_scaled = adam_update_scaled_copy = adam_update

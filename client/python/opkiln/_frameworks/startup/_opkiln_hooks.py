@@ -9,9 +9,14 @@ _WATCHED = (
     "colossal",
     "cpu_adam",
     "deepspeed",
+    "dropout_layer_norm",
+    "fused_dense_cuda",
     "fused_layer_norm_cuda",
+    "fused_weight_gradient_mlp_cuda",
+    "metaseq.modules.megatron.fused_kernels",
     "op_builder",
     "opkiln",
+    "scaled_",
     "torch.utils.cpp_extension",
 )
 
