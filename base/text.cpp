@@ -72,7 +72,12 @@ std::string quote_words(const Words& words) {
   };
   Words quoted = words;
   for (std::string& word : quoted) {
-    if (word.empty() || !std::ranges::all_of(word, is_plain)) {
+    if (std::ranges::any_of(word, [](unsigned char c) { return c >= 0x80; })) {
+      // Python shows a byte that is no UTF-8 as \xe9, which a shell reads back in these quotes.
+      replace_all(word, "\\", "\\\\");
+      replace_all(word, "'", "\\'");
+      word = "$'" + word + "'";
+    } else if (word.empty() || !std::ranges::all_of(word, is_plain)) {
       replace_all(word, "'", "'\\''");
       word = "'" + word + "'";
     }

@@ -285,6 +285,8 @@ void Cache::unpack(const Access& access, Entry& entry) {
   }
 }
 
+void Cache::expect_plain_files(const Access& access) { m_state->trim_due_to = access.max_size / 2; }
+
 void Cache::add(const Access& access, const Record& record, const std::string& artifact) {
   Store& local = *m_state->local;
   local.count(Counter::compiles);

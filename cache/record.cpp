@@ -59,6 +59,9 @@ Digest Record::id() const {
   if (version > 1) {
     encode_later_inputs(encoder, *this);
   }
+  if (kind == k_kernel_set) {
+    encoder.string(variant);
+  }
   return Digest::of(encoder.take());
 }
 

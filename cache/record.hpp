@@ -23,7 +23,11 @@ enum class Compiler : std::uint8_t {
   nvrtc,
   nvcc,
   nvcc_for_nvrtc,  // Where NVRTC could not. It serves callers whose own choice is NVRTC.
+  foreign,         // Triton or Inductor, in the caller's process.
 };
+
+// The kind of a record whose variant lists its kernels. A key has one for each set of them.
+constexpr const char* k_kernel_set = "device set";
 
 // One build. A key has a record for each target, toolchain and set of headers it was built with,
 // so that one lookup finds everything that might serve.

@@ -17,7 +17,7 @@ namespace {
 
 constexpr std::size_t k_public_key_size = 32;
 constexpr std::size_t k_signature_size = 64;
-constexpr std::size_t k_max_key_file_size = 4096;
+constexpr std::size_t k_max_key_file_size = 1 << 20;
 
 template <class Object, auto release>
 using Owned = std::unique_ptr<Object, decltype([](Object* object) { release(object); })>;
@@ -44,11 +44,10 @@ std::string read_key_file(const std::string& path) {
   }
 }
 
-EVP_PKEY* parse_key(const std::string& text, bool is_private) {
-  const Bio bio(BIO_new_mem_buf(text.data(), static_cast<int>(text.size())));
+EVP_PKEY* parse_next_key(const Bio& text, bool is_private) {
   const auto no_passphrase = [](char*, int, int, void*) { return -1; };
   const auto parse = is_private ? PEM_read_bio_PrivateKey : PEM_read_bio_PUBKEY;
-  EVP_PKEY* key = parse(bio.get(), nullptr, no_passphrase, nullptr);
+  EVP_PKEY* key = parse(text.get(), nullptr, no_passphrase, nullptr);
   ERR_clear_error();
   if (key != nullptr && EVP_PKEY_get_id(key) != EVP_PKEY_ED25519) {
     EVP_PKEY_free(key);
@@ -90,27 +89,32 @@ SigningKey::SigningKey(EVP_PKEY* owned)
   }
 }
 
-SigningKey SigningKey::read_private(const std::string& path) { return read(path, true); }
+SigningKey SigningKey::read_private(const std::string& path) { return read(path, true).front(); }
 
-SigningKey SigningKey::read_public(const std::string& path) { return read(path, false); }
+std::vector<SigningKey> SigningKey::read_public(const std::string& path) {
+  return read(path, false);
+}
 
-SigningKey SigningKey::read(const std::string& path, bool is_private) {
+std::vector<SigningKey> SigningKey::read(const std::string& path, bool is_private) {
   // Parsing takes OpenSSL several times as long as a whole hit.
-  static BoundedCache<std::pair<Digest, bool>, SigningKey> parsed(256);
+  static BoundedCache<std::pair<Digest, bool>, std::vector<SigningKey>> parsed(256);
 
   const std::string text = read_key_file(path);
   const std::pair identity(Digest::of(text), is_private);
   if (const auto known = parsed.find(identity)) {
     return *known;
   }
-  EVP_PKEY* key = parse_key(text, is_private);
-  if (key == nullptr) {
+  const Bio bio(BIO_new_mem_buf(text.data(), static_cast<int>(text.size())));
+  std::vector<SigningKey> keys;
+  while (EVP_PKEY* key = parse_next_key(bio, is_private)) {
+    keys.push_back(SigningKey(key));
+  }
+  if (keys.empty()) {
     fail("{} is not an Ed25519 {} key, like the {} file of `opkiln keygen NAME`", path,
          is_private ? "private" : "public", is_private ? "NAME.key" : "NAME.pub");
   }
-  const SigningKey result(key);
-  parsed.put(identity, result);
-  return result;
+  parsed.put(identity, keys);
+  return keys;
 }
 
 SigningKey SigningKey::generate(const std::string& name) {

@@ -13,7 +13,9 @@ const std::vector<std::string>& Trust::keys() {
   m_keys.emplace();
   const auto add = [&](auto read, const std::string& path, const char* setting) {
     try {
-      m_keys->push_back(read(path).public_key());
+      for (const SigningKey& key : std::vector<SigningKey>{read(path)}) {
+        m_keys->push_back(key.public_key());
+      }
     } catch (const Error& error) {
       warn(m_access,
            fmt::format("{}. What it signed is not used. Check {}.", error.what(), setting));

@@ -11,10 +11,11 @@ tracked() {
 # time, as one unit. Two files of a folder must therefore not define one name, even privately.
 tidy_units() {
   awk '{
-    unit = $0
+    unit = family = $0
+    sub(/\/[^\/]*\/[^\/]*$/, "", family)
     if (unit ~ /^(base|cache|client|daemon|tests\/fuzz)\// || unit ~ /_test\.cpp$/) sub(/\/[^\/]*$/, "", unit)
     if (unit in words) words[unit] = words[unit] " --extra-arg=--include=" ENVIRON["PWD"] "/" $0
-    else words[unit] = $0
+    else words[unit] = $0 (unit ~ /^kernels\// ? " --extra-arg-before=-I" ENVIRON["PWD"] "/" family : "")
   } END { for (unit in words) print words[unit] }'
 }
 
@@ -25,6 +26,6 @@ tracked 'py|pyi' | xargs -r .venv/bin/ruff format --check --quiet
 tracked 'py|pyi' | xargs -r .venv/bin/ruff check --quiet
 [[ -z $(tracked 'py|pyi' | grep -E '^(cache|client)/') ]] || .venv/bin/mypy --no-error-summary
 tracked cpp | tidy_units | xargs -r -L 1 -P "${MAX_JOBS:-$(nproc)}" clang-tidy-19 -p build --quiet \
-  --extra-arg="-I$PWD/kernels/"{common,norms,optimizers,softmax} --extra-arg="-isystem$python_headers" \
+  --extra-arg="-I$PWD/kernels/"{common,optimizers} --extra-arg="-isystem$python_headers" \
   --extra-arg="-isystem$(llvm-config-19 --includedir)" --extra-arg=-Wno-shadow 2>&1 |
   { grep -v ' generated\.$' || true; }

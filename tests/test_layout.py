@@ -6,20 +6,20 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-OP_H = "kernels/include/opkiln/op.h"
+OP_HEADERS = "kernels/include/opkiln/"
 
 # The longest folder that a file is in says what it may include.
 MAY_INCLUDE = {
-    "kernels/norms/": ("kernels/norms/", "kernels/common/", OP_H),
-    "kernels/softmax/": ("kernels/softmax/", "kernels/common/", OP_H),
-    "kernels/optimizers/": ("kernels/optimizers/", "kernels/common/", OP_H),
-    "kernels/include/": (),
-    "kernels/common/": ("kernels/common/", OP_H),
+    "kernels/norms/": ("kernels/norms/", "kernels/common/", OP_HEADERS),
+    "kernels/softmax/": ("kernels/softmax/", "kernels/common/", OP_HEADERS),
+    "kernels/optimizers/": ("kernels/optimizers/", "kernels/common/", OP_HEADERS),
+    "kernels/include/": (OP_HEADERS,),
+    "kernels/common/": ("kernels/common/", OP_HEADERS),
     "base/": ("base/",),
     "cache/": ("cache/", "base/"),
-    "client/": ("client/", "base/", OP_H),
-    "client/include/": ("client/include/", OP_H),
-    "daemon/": ("daemon/", "cache/", "base/", "client/protocol/", OP_H),
+    "client/": ("client/", "base/", OP_HEADERS),
+    "client/include/": ("client/include/", OP_HEADERS),
+    "daemon/": ("daemon/", "cache/", "base/", "client/protocol/", OP_HEADERS),
     # The daemon itself must never initialise CUDA, but the command may.
     "daemon/cli/": ("daemon/", "cache/", "base/", "client/protocol/", "client/runtime/gpus.hpp"),
 }

@@ -1,5 +1,7 @@
 #include "cache/local/unpacked.hpp"
 
+#include <sys/stat.h>
+
 #include <filesystem>
 
 #include "base/error.hpp"
@@ -17,6 +19,21 @@ constexpr std::size_t k_most_plain_files = 2048;
 std::string unpacked_path(const std::string& store, const Record& record) {
   return fmt::format("{}/{}.{}.so", unpacked_dir(store), name_of(record.op).substr(0, 100),
                      record.artifact.hex());
+}
+
+// A folder, such as that of a Triton kernel, counts as one file.
+FileStamp age_and_size(const std::filesystem::directory_entry& entry) {
+  struct stat status{};
+  lstat(entry.path().c_str(), &status);
+  FileStamp whole{};
+  whole.size = status.st_size;
+  whole.modified_ns = status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec;
+  std::error_code gone;
+  for (std::filesystem::directory_iterator inner(entry.path(), gone), end; inner != end;
+       inner.increment(gone)) {
+    whole.size += file_stamp(inner->path()).value_or(FileStamp{}).size;
+  }
+  return whole;
 }
 
 }  // namespace
@@ -65,7 +82,7 @@ void trim_plain_files(const std::string& store, std::uint64_t most_bytes) {
   for (const std::string& folder : {unpacked_dir(store), precompiled_dir(store)}) {
     for (std::filesystem::directory_iterator entry(folder, absent), end; entry != end;
          entry.increment(absent)) {
-      files.emplace_back(file_stamp(entry->path()).value_or(FileStamp{}), entry->path());
+      files.emplace_back(age_and_size(*entry), entry->path());
     }
   }
   std::ranges::sort(files, std::greater(), [](auto& file) { return file.first.modified_ns; });
@@ -73,7 +90,7 @@ void trim_plain_files(const std::string& store, std::uint64_t most_bytes) {
   for (std::size_t index = 0; index < files.size(); ++index) {
     bytes += files[index].first.size;
     if (bytes > most_bytes || index >= k_most_plain_files) {
-      unlink(files[index].second.c_str());
+      std::filesystem::remove_all(files[index].second, absent);
     }
   }
 }

@@ -165,7 +165,8 @@ opkiln_status opkiln_launch(const opkiln_op* op, const char* kernel,
     const client::Function& found =
         client::required(op, "op")->find(client::required(kernel, "kernel"));
     client::Arena arena;
-    op->launch(found, kernel, std::bit_cast<opkiln::LaunchShape>(*client::required(shape, "shape")),
+    op->launch(found, kernel,
+               {std::bit_cast<opkiln::LaunchShape>(*client::required(shape, "shape"))},
                client::read_arguments(arguments, count, false, arena), {.stream = stream}, arena);
   });
 }

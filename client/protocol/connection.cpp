@@ -206,19 +206,22 @@ Descriptor connect_to(const std::string& path) {
 }
 
 std::string ask_daemon(MessageKind kind, std::string_view spec, ReplyOptions options,
-                       const Requester& requester) {
+                       const Requester& requester, Descriptor* kept) {
   const Caller caller = requester.describe();
   const std::string store = read_settings(caller).cache_dir;
   Wait wait(requester);
   for (int lost = 0; lost < k_most_lost_daemons; ++lost) {
     const std::string socket = socket_path(caller, store);
-    if (const Descriptor connection = connect_or_start(socket, store, wait)) {
+    if (Descriptor connection = connect_or_start(socket, store, wait)) {
       // A daemon that refuses the request may answer and hang up before all of it is sent.
       send_message(connection.get(), kind, {pack(caller), spec, pack(options)});
       bool is_uploading = false;
       if (auto reply = await_reply(connection.get(), socket, wait, is_uploading)) {
         if (is_uploading && requester.awaits_uploads_at_exit) {
           await_uploads_at_exit(caller);
+        }
+        if (kept != nullptr) {
+          *kept = std::move(connection);
         }
         return std::move(reply->part(0));
       }

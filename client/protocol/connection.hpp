@@ -21,8 +21,8 @@ sockaddr_un socket_address(const std::string& path);
 Descriptor connect_to(const std::string& path);
 
 // Returns the packed reply. Requests are idempotent, so one that loses its daemon is simply put to
-// the next.
+// the next. With `kept`, the connection stays open in that.
 std::string ask_daemon(MessageKind kind, std::string_view spec, ReplyOptions options,
-                       const Requester& requester);
+                       const Requester& requester, Descriptor* kept = nullptr);
 
 }  // namespace opkiln::client

@@ -26,4 +26,16 @@ CompileReply request_compile(const CompileSpec& spec, const Requester& requester
   return unpack<CompileReply>(ask_daemon(MessageKind::compile, pack(spec), {}, requester));
 }
 
+FoundFiles find_files(const FilesSpec& spec, Descriptor& turn, const Requester& requester) {
+  return unpack<FoundFiles>(ask_daemon(MessageKind::find_files, pack(spec), {}, requester, &turn));
+}
+
+FoundFiles keep_files(const FilesSpec& spec, const Requester& requester) {
+  return unpack<FoundFiles>(ask_daemon(MessageKind::keep_files, pack(spec), {}, requester));
+}
+
+std::string files_folder(const Requester& requester) {
+  return ask_daemon(MessageKind::files_folder, "", {}, requester);
+}
+
 }  // namespace opkiln::client

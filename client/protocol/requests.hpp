@@ -2,6 +2,7 @@
 // death, work from any thread and after fork, and throw Error.
 #pragma once
 
+#include "base/descriptor.hpp"
 #include "client/protocol/caller.hpp"
 #include "client/protocol/signature.hpp"
 
@@ -52,10 +53,10 @@ struct GpuTarget {
 
 struct KernelsSpec {
   std::string device_sources;
-  std::string instantiation;  // If empty, all of the op's kernels that are not templates.
+  Words kernels;  // Normalised instantiations. An empty name stands for all that are no templates.
   GpuTarget gpu;
 
-  OPKILN_FIELDS(device_sources, instantiation, gpu)
+  OPKILN_FIELDS(device_sources, kernels, gpu)
 };
 
 struct CompileSpec {
@@ -75,6 +76,31 @@ struct CompileReply {
   std::map<std::string, std::string> files;
 
   OPKILN_FIELDS(run_instead, has_nvcc_flags, status, printed, messages, files)
+};
+
+using NamedFiles = std::map<std::string, std::string>;
+
+// Files that another compiler, such as Triton, makes in the caller's process under its own key.
+struct FilesSpec {
+  std::string kind;  // "triton", "inductor graph", ...
+  std::string name;
+  std::string target;
+  std::string toolchain;
+  Words key;
+  bool is_native = false;   // They suit only this CPU and C library.
+  bool takes_turn = false;  // On a miss, others who ask wait for this caller to make them.
+  std::string known;        // The digest of a copy that the caller has.
+  NamedFiles files;
+  std::uint64_t compile_ms = 0;
+
+  OPKILN_FIELDS(kind, name, target, toolchain, key, is_native, takes_turn, known, files, compile_ms)
+};
+
+struct FoundFiles {
+  std::string digest;  // Empty for a miss.
+  NamedFiles files;    // Left out if the caller has them.
+
+  OPKILN_FIELDS(digest, files)
 };
 
 struct ReplyOptions {
@@ -99,7 +125,7 @@ struct ServedFile {
 struct LoadedOp {
   std::string name;
   ServedFile library;
-  Functions functions;         // Host functions, kernels and kernel templates.
+  Functions functions;         // Host functions, kernels, kernel templates and variables.
   std::string device_sources;  // Opaque. Every later kernel is built from exactly this.
 
   OPKILN_FIELDS(name, library, functions, device_sources)
@@ -107,7 +133,7 @@ struct LoadedOp {
 
 struct LoadedKernels {
   std::string image;  // A cubin, or PTX with its final NUL, for cuModuleLoadData.
-  Functions kernels;  // Just one for an instantiation, however its name was spaced.
+  Functions kernels;  // Those that were asked for, perhaps more, and the op's variables.
 
   OPKILN_FIELDS(image, kernels)
 };
@@ -127,5 +153,10 @@ LoadedKernels request_kernels(const KernelsSpec& spec, const Requester& requeste
 ServedFile request_extension(const ExtensionSpec& spec, ReplyOptions options,
                              const Requester& requester);
 CompileReply request_compile(const CompileSpec& spec, const Requester& requester);
+
+// The turn, if the caller takes one, ends when `turn` is closed.
+FoundFiles find_files(const FilesSpec& spec, Descriptor& turn, const Requester& requester);
+FoundFiles keep_files(const FilesSpec& spec, const Requester& requester);
+std::string files_folder(const Requester& requester);
 
 }  // namespace opkiln::client

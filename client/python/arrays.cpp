@@ -117,6 +117,19 @@ Exported export_numpy(PyObject* object, client::Arena& arena) {
   return exported;
 }
 
+Ref export_struct(PyObject* object) {
+  static PyObject* const ctypes_mark = interned("_b_needsfree_");
+  static PyObject* const dtype_name = interned("dtype");
+  static PyObject* const names_name = interned("names");
+  const Ref dtype = optional_attribute(object, dtype_name);
+  const Ref fields = dtype ? optional_attribute(dtype.get(), names_name) : nullptr;
+  const bool is_record =
+      fields && fields.get() != Py_None && attribute(dtype.get(), "hasobject").get() == Py_False;
+  return is_record || PyBytes_Check(object) || optional_attribute(object, ctypes_mark)
+             ? own(PyBytes_FromObject(object))
+             : nullptr;
+}
+
 bool speaks_dlpack(PyObject* object) {
   static PyObject* const name = interned("__dlpack__");
   return optional_attribute(object, name) != nullptr;

@@ -15,6 +15,9 @@ struct Exported {
 // No capsule if `object` is not from NumPy.
 Exported export_numpy(PyObject* object, client::Arena& arena);
 
+// The bytes of a ctypes value, a NumPy record or a bytes object; else null.
+Ref export_struct(PyObject* object);
+
 bool speaks_dlpack(PyObject* object);
 
 // Has the producer make the data ready for work on `stream`.

@@ -13,12 +13,6 @@ namespace {
 constinit client::Immortal<client::LazyMap<std::string>> g_memory_files;   // By digest.
 constinit client::Immortal<client::LazyMap<std::string>> g_first_digests;  // By name.
 
-void read_field(PyObject* value, std::string& text) { text = view_bytes(value); }
-void read_field(PyObject* value, Words& words) { words = read_strings(value); }
-void read_field(PyObject* value, std::map<std::string, std::string>& texts) {
-  texts = read_string_map(value);
-}
-
 // g++ makes the statics of inline functions and templates unique in the process, which would hand
 // an edited extension the values of its earlier self. Only torch's own must stay shared.
 void unshare_statics(std::string& library, const std::string& torch_dir) {
@@ -60,10 +54,7 @@ Ref obtain_extension(PyObject* arguments) {
   if (PyArg_ParseTuple(arguments, "OOpp", &fields, &refused, &in_memory, &with_warnings) == 0) {
     throw PythonError{};
   }
-  client::ExtensionSpec spec;
-  for_each_named_field(spec, [&](const std::string& name, auto& field) {
-    read_field(own(PyMapping_GetItemString(fields, name.c_str())).get(), field);
-  });
+  const auto spec = read_struct<client::ExtensionSpec>(fields);
   const client::ServedFile file =
       obtain_file(spec, {in_memory != 0, with_warnings != 0, read_strings(refused)});
   return own(Py_BuildValue("ysi", file.path.c_str(), file.digest.c_str(), file.is_foreign ? 1 : 0));

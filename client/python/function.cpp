@@ -4,6 +4,7 @@
 
 #include "client/python/boxed.hpp"
 #include "client/python/invocation.hpp"
+#include "client/runtime/scalar.hpp"
 
 namespace opkiln::python {
 namespace {
@@ -15,13 +16,14 @@ struct FunctionState {
   const client::Op& op;
   const client::Function& function;
   std::string name;  // With any template arguments.
+  LaunchOptions options;
 };
 
 struct LaunchState {
   Ref function;
   LaunchShape shape;
   std::optional<void*> stream;
-  Ref stream_owner;
+  Ref configuration;  // It owns the stream.
 };
 
 PyTypeObject* g_launch_type = nullptr;
@@ -58,7 +60,8 @@ Dim3 read_dim3(PyObject* object, const char* what) {
 // The protocol of cuda-python, and the attributes of torch's and CuPy's streams.
 void* read_stream(PyObject* stream) {
   static PyObject* const protocol_name = interned("__cuda_stream__");
-  static PyObject* const attribute_names[] = {interned("cuda_stream"), interned("ptr")};
+  static PyObject* const attribute_names[] = {interned("cuda_stream"), interned("ptr"),
+                                              interned("native_handle")};
   Ref number = PyLong_Check(stream) ? share(stream) : nullptr;
   for (PyObject* name : attribute_names) {
     number = number ? std::move(number) : optional_attribute(stream, name);
@@ -78,14 +81,18 @@ PyObject* new_function(PyTypeObject* type, PyObject* arguments, PyObject*) {
   return guarded([&] {
     PyObject* handle = nullptr;
     const char* name = nullptr;
-    if (PyArg_ParseTuple(arguments, "Os", &handle, &name) == 0) {
+    int cooperative = 0;
+    PyObject* cluster = Py_None;
+    if (PyArg_ParseTuple(arguments, "Os|pO", &handle, &name, &cooperative, &cluster) == 0) {
       throw PythonError{};
     }
     const auto* op = static_cast<client::Op*>(PyCapsule_GetPointer(handle, k_handle_name));
     if (op == nullptr) {
       throw PythonError{};
     }
-    return Boxed<FunctionState>::make(type, {share(handle), *op, op->find(name), name});
+    const LaunchOptions options{cooperative != 0,
+                                cluster == Py_None ? Dim3{} : read_dim3(cluster, "cluster")};
+    return Boxed<FunctionState>::make(type, {share(handle), *op, op->find(name), name, options});
   });
 }
 
@@ -111,13 +118,13 @@ PyObject* configure_launch(PyObject* self, PyObject* key) {
     }
     LaunchState launch{
         .function = share(self),
-        .shape = {
-            .grid = read_dim3(PyTuple_GetItem(key, 0), "grid"),
-            .block = read_dim3(PyTuple_GetItem(key, 1), "block"),
-            .shared_bytes = count > 2 ? read_extent(PyTuple_GetItem(key, 2), "shared_bytes") : 0}};
+        .shape = {.grid = read_dim3(PyTuple_GetItem(key, 0), "grid"),
+                  .block = read_dim3(PyTuple_GetItem(key, 1), "block"),
+                  .shared_bytes =
+                      count > 2 ? read_extent(PyTuple_GetItem(key, 2), "shared_bytes") : 0},
+        .configuration = share(key)};
     if (PyObject* stream = count > 3 ? PyTuple_GetItem(key, 3) : Py_None; stream != Py_None) {
       launch.stream = read_stream(stream);
-      launch.stream_owner = share(stream);
     }
     return Boxed<LaunchState>::make(g_launch_type, std::move(launch));
   });
@@ -129,41 +136,95 @@ PyObject* call_launch(PyObject* self, PyObject* positional, PyObject* keywords) 
     const FunctionState& target = Boxed<FunctionState>::of(launch.function.get());
     Invocation(positional, keywords, launch.stream)
         .run([&](auto arguments, const auto& framework, auto& arena) {
-          target.op.launch(target.function, target.name, launch.shape, arguments, framework, arena);
+          target.op.launch(target.function, target.name, {launch.shape, target.options}, arguments,
+                           framework, arena);
         });
     return share(Py_None);
   });
+}
+
+PyObject* parts_of_launch(PyObject* self, void*) {
+  const LaunchState& launch = Boxed<LaunchState>::of(self);
+  return PyTuple_Pack(2, launch.function.get(), launch.configuration.get());
 }
 
 PyObject* refuse_new_launch(PyTypeObject*, PyObject*, PyObject*) {
   return PyErr_Format(PyExc_TypeError, "a launch is made by kernel[grid, block]");
 }
 
-// (name, C++ type, default), where the last is left out if there is none.
+// (name, C++ type, whether it is written, default), where the last is left out if there is none.
 Ref describe_param(const client::Param& param) {
   const Ref name = make_text(param.name);
   const Ref type = make_text(param.type);
   const Ref value =
       param.default_value ? make_scalar(client::to_value(*param.default_value)) : nullptr;
-  return own(PyTuple_Pack(value ? 3 : 2, name.get(), type.get(), value.get()));
+  return own(PyTuple_Pack(value ? 4 : 3, name.get(), type.get(),
+                          param.writable ? Py_True : Py_False, value.get()));
 }
 
-// (doc, is a kernel, parameters or None for a template, the result's dtype or "").
+// (kind, doc, parameters or None if they are not known, the result's dtype or "").
+Ref describe(const client::Function& function) {
+  constexpr std::array k_kinds{"host", "kernel", "template", "variable", "constant"};
+  const Ref params = function.symbol.empty() ? share(Py_None) : own(PyList_New(0));
+  for (const client::Param& param : function.params) {
+    if (param.kind != client::ParamKind::context &&
+        PyList_Append(params.get(), describe_param(param).get()) != 0) {
+      throw PythonError{};
+    }
+  }
+  return own(Py_BuildValue("sOOs", k_kinds.at(static_cast<std::size_t>(function.kind)),
+                           make_text(function.doc).get(), params.get(),
+                           function.result ? client::dtype_name(*function.result).c_str() : ""));
+}
+
 PyObject* describe_function(PyObject* self, PyObject*) {
+  return guarded([&] { return describe(Boxed<FunctionState>::of(self).function); });
+}
+
+std::optional<int> read_gpu(PyObject* index) {
+  return index == Py_None ? std::nullopt : std::optional(static_cast<int>(to_integer(index)));
+}
+
+PyObject* describe_overloads(PyObject* self, PyObject* index) {
   return guarded([&] {
-    const client::Function& function = Boxed<FunctionState>::of(self).function;
-    const bool is_template = function.kind == client::FunctionKind::kernel_template;
-    const Ref params = is_template ? share(Py_None) : own(PyList_New(0));
-    for (const client::Param& param : function.params) {
-      if (param.kind != client::ParamKind::context &&
-          PyList_Append(params.get(), describe_param(param).get()) != 0) {
+    const FunctionState& target = Boxed<FunctionState>::of(self);
+    const client::Functions overloads = [&, gpu = read_gpu(index)] {
+      GilReleased gil;
+      return target.op.signatures(target.name, gpu, gil.requester());
+    }();
+    Ref list = own(PyList_New(0));
+    for (const client::Function& overload : overloads) {
+      if (PyList_Append(list.get(), describe(overload).get()) != 0) {
         throw PythonError{};
       }
     }
-    return own(Py_BuildValue("OOOs", make_text(function.doc).get(),
-                             function.kind == client::FunctionKind::host ? Py_False : Py_True,
-                             params.get(),
-                             function.result ? client::dtype_name(*function.result).c_str() : ""));
+    return list;
+  });
+}
+
+PyObject* read_variable(PyObject* self, PyObject* index) {
+  return guarded([&] {
+    const FunctionState& target = Boxed<FunctionState>::of(self);
+    const auto [declared, bytes] = [&, gpu = read_gpu(index)] {
+      GilReleased gil;
+      return target.op.read(target.function, gpu, gil.requester());
+    }();
+    const client::Param& value = declared.params.at(0);
+    return value.kind == client::ParamKind::scalar
+               ? make_scalar(client::load_scalar(value.dtype, bytes.data()).value())
+               : make_bytes(bytes);
+  });
+}
+
+PyObject* write_variable(PyObject* self, PyObject* value_and_index) {
+  return guarded([&] {
+    const FunctionState& target = Boxed<FunctionState>::of(self);
+    const std::optional<int> gpu = read_gpu(own(PySequence_GetItem(value_and_index, 1)).get());
+    Invocation(own(PyTuple_GetSlice(value_and_index, 0, 1)).get(), nullptr, std::nullopt)
+        .run([&](auto arguments, const auto& framework, auto& arena) {
+          target.op.write(target.function, gpu, arguments, framework, arena);
+        });
+    return share(Py_None);
   });
 }
 
@@ -177,16 +238,25 @@ Ref make_handle(std::unique_ptr<client::Op> op) {
   return handle;
 }
 
-Ref make_function_type() {
-  PyType_Slot launch_slots[] = {slot(Py_tp_new, refuse_new_launch),
-                                slot(Py_tp_call, call_launch),
-                                slot(Py_tp_dealloc, Boxed<LaunchState>::destroy),
-                                {}};
+Ref make_launch_type() {
+  static PyGetSetDef properties[] = {{"_parts", parts_of_launch}, {}};
+  PyType_Slot slots[] = {slot(Py_tp_new, refuse_new_launch),
+                         slot(Py_tp_call, call_launch),
+                         slot(Py_tp_getset, properties),
+                         slot(Py_tp_dealloc, Boxed<LaunchState>::destroy),
+                         {}};
   PyType_Spec launch{"opkiln._native.Launch", sizeof(Boxed<LaunchState>), 0, Py_TPFLAGS_DEFAULT,
-                     launch_slots};
+                     slots};
   g_launch_type = reinterpret_cast<PyTypeObject*>(own(PyType_FromSpec(&launch)).release());
+  return share(reinterpret_cast<PyObject*>(g_launch_type));
+}
 
-  static PyMethodDef methods[] = {{"_describe", describe_function, METH_NOARGS}, {}};
+Ref make_function_type() {
+  static PyMethodDef methods[] = {{"_describe", describe_function, METH_NOARGS},
+                                  {"_describe_overloads", describe_overloads, METH_O},
+                                  {"_read", read_variable, METH_O},
+                                  {"_write", write_variable, METH_VARARGS},
+                                  {}};
   PyType_Slot slots[] = {slot(Py_tp_new, new_function),
                          slot(Py_tp_call, call_function),
                          slot(Py_mp_subscript, configure_launch),

@@ -9,7 +9,8 @@ namespace opkiln::python {
 // A capsule that owns `op`.
 Ref make_handle(std::unique_ptr<client::Op> op);
 
-// Function(handle, name), to be subclassed in Python. Call this once.
+// Call each of these once. Function is subclassed in Python.
+Ref make_launch_type();
 Ref make_function_type();
 
 // None, a bool, an int or a float.

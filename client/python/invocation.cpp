@@ -68,17 +68,28 @@ void Invocation::convert(PyObject* object, Argument::Value& value, bool in_list)
   } else if (const Column* column = Column::of(object)) {
     convert_column(*column, object, value);
   } else if (Exported array = export_numpy(object, m_arena); array.capsule) {
-    value = adopt(std::move(array));
+    const bool is_numeric = std::holds_alternative<client::TensorArgument>(array.tensor_or_reason);
+    Ref record = is_numeric ? nullptr : export_struct(object);
+    value = record ? client::Bytes{view_bytes(keep(std::move(record)))} : adopt(std::move(array));
   } else if (const Torch* torch = Torch::of(object)) {
     convert_tensor(*torch, object, value);
   } else if (speaks_dlpack(object)) {
     m_producers.push_back({object, &value});
   } else if (PyFloat_Check(object)) {
     value = PyFloat_AsDouble(object);
+  } else if (PyComplex_Check(object)) {
+    const std::span<double> parts = m_arena.make<double>(2);
+    parts[0] = PyComplex_RealAsDouble(object);
+    parts[1] = PyComplex_ImagAsDouble(object);
+    value = client::TensorArgument{
+        {.data = parts.data(), .device = {Device::k_cpu, 0}, .dtype = {DType::k_complex, 128, 1}},
+        true};
+  } else if (Ref bytes = export_struct(object)) {
+    value = client::Bytes{view_bytes(keep(std::move(bytes)))};
   } else {
     value = refusal(ErrorKind::type,
-                    fmt::format("cannot be of type {}; ops take numbers, None, tensors, arrays "
-                                "and lists of them",
+                    fmt::format("cannot be of type {}; ops take numbers, None, tensors, arrays, "
+                                "lists of them, and ctypes structures",
                                 type_name(object)));
   }
 }

@@ -94,7 +94,12 @@ void translate_exception() {
   if (PyErr_Occurred() != nullptr) {
     return;
   }
-  const auto raise = [](PyObject* type, const char* message) { PyErr_Format(type, "%s", message); };
+  const auto raise = [](PyObject* type, const char* message) {
+    if (const Ref text{PyUnicode_DecodeUTF8(message, std::ssize(std::string_view(message)),
+                                            "backslashreplace")}) {
+      PyErr_SetObject(type, text.get());
+    }
+  };
   try {
     throw;
   } catch (const Error& error) {

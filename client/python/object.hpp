@@ -54,6 +54,29 @@ std::string to_string(PyObject* object);
 std::string type_name(PyObject* object);
 Ref make_text(std::string_view text);
 
+inline Ref make_bytes(std::string_view bytes) {
+  return own(PyBytes_FromStringAndSize(bytes.data(), std::ssize(bytes)));
+}
+
+// From a dictionary that has each field by name, with bytes for its texts.
+template <class Struct>
+Struct read_struct(PyObject* fields) {
+  Struct whole;
+  for_each_named_field(whole, [&]<class Field>(const std::string& name, Field& field) {
+    const Ref value = own(PyMapping_GetItemString(fields, name.c_str()));
+    if constexpr (std::is_integral_v<Field>) {
+      field = static_cast<Field>(to_integer(value.get()));
+    } else if constexpr (std::is_same_v<Field, std::string>) {
+      field = view_bytes(value.get());
+    } else if constexpr (std::is_same_v<Field, Words>) {
+      field = read_strings(value.get());
+    } else {
+      field = read_string_map(value.get());
+    }
+  });
+  return whole;
+}
+
 // Clears the exception that is set and gives its first line. One such as KeyboardInterrupt is
 // thrown on.
 std::string take_exception_text();

@@ -20,6 +20,13 @@ std::string dtype_name(DType dtype) {
   if (dtype.code == DType::k_bool) {
     return "bool" + lanes;
   }
+  for (const auto& [small, name] : {std::pair(k_float8_e4m3, "float8_e4m3fn"),
+                                    {k_float8_e5m2, "float8_e5m2"},
+                                    {k_float8_e8m0, "float8_e8m0fnu"}}) {
+    if (dtype.code == small.code) {
+      return name + lanes;
+    }
+  }
   if (dtype.code < k_families.size()) {
     return fmt::format("{}{}{}", k_families[dtype.code], dtype.bits, lanes);
   }

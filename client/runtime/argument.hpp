@@ -47,9 +47,14 @@ struct ReadyList {
   bool written = false;  // As in TensorArgument.
 };
 
+// A struct, as the caller has laid it out.
+struct Bytes {
+  std::string_view bytes;
+};
+
 struct Argument {
   using Value = std::variant<std::monostate, bool, Integer, double, TensorArgument, ListArgument,
-                             Refusal, ReadyList>;
+                             Refusal, ReadyList, Bytes>;
 
   Value value;
   std::string_view keyword;  // Empty for a positional argument.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 
 #include "base/text.hpp"
@@ -23,8 +24,8 @@ std::string kind_of(const Argument::Value& value) {
     return fmt::format("a {}-dimensional {} tensor on {}", given->tensor.ndim,
                        dtype_name(given->tensor.dtype), device_name(given->tensor.device));
   }
-  constexpr std::array k_kinds{"None", "a bool", "an integer", "a float",
-                               "",     "a list", "",           "a list"};
+  constexpr std::array k_kinds{"None",   "a bool", "an integer", "a float", "",
+                               "a list", "",       "a list",     "a struct"};
   return k_kinds[value.index()];
 }
 
@@ -32,7 +33,14 @@ const char* expected_scalar(DType dtype) {
   if (dtype.code == DType::k_bool) {
     return "a bool";
   }
-  return dtype.code == DType::k_float ? "a number" : "an integer";
+  return dtype.code <= DType::k_uint ? "an integer" : "a number";
+}
+
+// A float4 takes float32 data, and a float2 also complex64, which CUDA keeps in one.
+bool holds(DType declared, DType given) {
+  const bool is_pair = declared.code == DType::k_float && declared.lanes == 2;
+  return declared.bits == 0 || given == DType{declared.code, declared.bits, 1} ||
+         (is_pair && given == DType{DType::k_complex, static_cast<u8>(2 * declared.bits), 1});
 }
 
 class Binder {
@@ -44,7 +52,6 @@ class Binder {
         m_takes_context(std::ranges::any_of(m_params, is_context)) {}
 
   Binding bind(std::span<Argument> arguments, const Context* context) {
-    refuse_opaque_parameters();
     const std::span<Argument::Value*> given = match(arguments);
     const std::span<u64> slots = m_arena.make<u64>(m_params.size());
     const std::span<void*> values = m_arena.make<void*>(m_params.size());
@@ -53,6 +60,8 @@ class Binder {
       values[index] = &slots[index];
       if (is_context(param)) {
         slots[index] = reinterpret_cast<std::uintptr_t>(context);
+      } else if (given[index] != nullptr && param.kind == ParamKind::opaque && !param.nullable) {
+        values[index] = by_value(param, *given[index]);
       } else if (given[index] != nullptr) {
         slots[index] = convert(param, *given[index]);
       } else if (param.default_value) {
@@ -87,16 +96,6 @@ class Binder {
       refuse(refusal->kind, place, refusal->reason);
     }
     refuse(ErrorKind::type, place, fmt::format("must be {}, not {}", expected, kind_of(value)));
-  }
-
-  void refuse_opaque_parameters() const {
-    for (const Param& param : m_params) {
-      if (param.kind == ParamKind::opaque) {
-        refuse(ErrorKind::type, {param},
-               fmt::format("has type {}, which only a host function's Context::launch can pass",
-                           param.type));
-      }
-    }
   }
 
   // The value given for each parameter, or null.
@@ -181,6 +180,44 @@ class Binder {
     return bytes;
   }
 
+  void* by_value(const Param& param, const Argument::Value& value) {
+    constexpr std::size_t k_strictest_alignment = 128;
+    const auto* given = std::get_if<TensorArgument>(&value);
+    std::string_view bytes;
+    if (const auto* laid_out = std::get_if<Bytes>(&value)) {
+      bytes = laid_out->bytes;
+    } else if (given != nullptr && usable_device(given->tensor.device).type == Device::k_cpu) {
+      bytes = bytes_of(param, normalised({param}, given->tensor));
+    } else {
+      refuse_kind(
+          {param},
+          fmt::format("a ctypes structure or an array on the CPU, for {}", param.type).c_str(),
+          value);
+    }
+    if (bytes.size() != param.size) {
+      refuse(ErrorKind::value, {param},
+             fmt::format("must have the {} bytes of {}, not {}. Check its fields and their padding",
+                         param.size, param.type, bytes.size()));
+    }
+    return std::memcpy(m_arena.resource()->allocate(param.size, k_strictest_alignment),
+                       bytes.data(), bytes.size());
+  }
+
+  std::string_view bytes_of(const Param& param, Tensor given) {
+    constexpr DType k_complex64{DType::k_complex, 64, 1};
+    // Python's own complex numbers are of two doubles.
+    if (given.ndim == 0 && given.dtype == DType{DType::k_complex, 128, 1} &&
+        param.dtype.bits != 0 && holds(param.dtype, k_complex64)) {
+      const std::span<float> parts = m_arena.make<float>(2);
+      std::copy_n(static_cast<const double*>(given.data), 2, parts.data());
+      given.data = parts.data();
+      given.dtype = k_complex64;
+    }
+    check_elements(param, given);
+    return {static_cast<const char*>(given.data),
+            static_cast<std::size_t>(given.numel() * given.dtype.bytes())};
+  }
+
   const TensorList* list(const Param& param, Argument::Value& value) {
     if (auto* ready = std::get_if<ReadyList>(&value)) {
       ready->written = param.writable;
@@ -218,7 +255,7 @@ class Binder {
     const Tensor result = normalised(place, given->tensor);
     note_device(place, result.device);
     if (result.device.is_cuda()) {
-      check_alignment(place, result);
+      check_alignment(place, result, alignment_of(result.dtype));
     }
     return result;
   }
@@ -261,10 +298,12 @@ class Binder {
     m_device = device;
   }
 
-  void check_alignment(Place place, const Tensor& checked, u64 lanes = 1) const {
-    // Only the parts of a complex number need be aligned.
-    const u64 bytes =
-        lanes * checked.dtype.bytes() / (checked.dtype.code == DType::k_complex ? 2 : 1);
+  // Only the parts of a complex number need be aligned.
+  static u64 alignment_of(DType dtype) {
+    return dtype.lanes * dtype.bytes() / (dtype.code == DType::k_complex ? 2 : 1);
+  }
+
+  void check_alignment(Place place, const Tensor& checked, u64 bytes) const {
     if (bytes > 1 && (reinterpret_cast<std::uintptr_t>(checked.data) & (bytes - 1)) != 0 &&
         checked.numel() != 0) {
       refuse(ErrorKind::value, place,
@@ -272,14 +311,20 @@ class Binder {
     }
   }
 
-  void check_pointee(const Param& param, const Tensor& pointee) const {
-    // A float4* takes float32 data.
-    const DType element{param.dtype.code, param.dtype.bits, 1};
-    if (element.bits != 0 && pointee.dtype != element) {
+  void check_elements(const Param& param, const Tensor& given) const {
+    if (param.dtype.code != k_struct_code && !holds(param.dtype, given.dtype)) {
       refuse(ErrorKind::type, {param},
-             fmt::format("must have dtype {} ({}), not {}", dtype_name(element), param.type,
-                         dtype_name(pointee.dtype)));
+             fmt::format("must have dtype {} ({}), not {}",
+                         dtype_name({param.dtype.code, param.dtype.bits, 1}), param.type,
+                         dtype_name(given.dtype)));
     }
+    if (!given.is_contiguous()) {
+      refuse(ErrorKind::value, {param}, "must be contiguous, in row-major order");
+    }
+  }
+
+  void check_pointee(const Param& param, const Tensor& pointee) const {
+    check_elements(param, pointee);
     const bool is_host = m_function.kind == FunctionKind::host;
     if (!is_host && !pointee.device.is_cuda()) {
       refuse(ErrorKind::value, {param}, "is on the CPU, but a kernel takes CUDA tensors");
@@ -289,11 +334,19 @@ class Binder {
           ErrorKind::value, {param},
           fmt::format("is on {}, but the function runs on the CPU", device_name(pointee.device)));
     }
-    if (!pointee.is_contiguous()) {
-      refuse(ErrorKind::value, {param}, "must be contiguous, in row-major order");
-    }
-    if (param.dtype.bits != 0) {
-      check_alignment({param}, pointee, param.dtype.lanes);
+    const DType element = param.dtype;
+    if (element.code == k_struct_code) {
+      check_alignment({param}, pointee, element.bits);
+      if (pointee.numel() * pointee.dtype.bytes() % element.lanes != 0) {
+        refuse(ErrorKind::value, {param},
+               fmt::format("must hold whole items of {} bytes, for {}", element.lanes, param.type));
+      }
+    } else if (element.code == DType::k_complex && !is_host) {
+      check_alignment({param}, pointee, element.bytes());
+    } else {
+      // Vectors of three are aligned as their lanes are, and none needs more than 16 bytes.
+      const u64 whole = alignment_of(element);
+      check_alignment({param}, pointee, element.lanes == 3 ? whole / 3 : std::min<u64>(whole, 16));
     }
   }
 

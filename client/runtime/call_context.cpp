@@ -56,7 +56,7 @@ bool CallContext::attempt(const Action& action) {
 }
 
 void CallContext::open(Device used) {
-  size = sizeof(Context);
+  size = sizeof(LaunchContext);
   device = used;
   stream = nullptr;
   gpu = {};
@@ -70,11 +70,17 @@ void CallContext::open(Device used) {
   parallel_for_fn = [](const Context* context, i64 tasks, Task task, const void* closure) {
     from(context).run_tasks(tasks, task, closure);
   };
-  launch_fn = [](const Context* context, const char* kernel, const LaunchShape* shape,
-                 const void* const* arguments, const u32* sizes, i32 count) {
+  launch_with_fn = [](const Context* context, const char* kernel, const LaunchShape* shape,
+                      const LaunchOptions* options, const void* const* arguments, const u32* sizes,
+                      i32 count) {
     CallContext& self = from(context);
     return self.attempt(
-        [&] { self.launch_kernel(kernel, *shape, arguments, {sizes, sizes + count}); });
+        [&] { self.launch_kernel(kernel, {*shape, *options}, arguments, {sizes, sizes + count}); });
+  };
+  launch_fn = [](const Context* context, const char* kernel, const LaunchShape* shape,
+                 const void* const* arguments, const u32* sizes, i32 count) {
+    const LaunchOptions none;
+    return from(context).launch_with_fn(context, kernel, shape, &none, arguments, sizes, count);
   };
   workspace_fn = [](const Context* context, u64 bytes) {
     void* memory = nullptr;
@@ -133,15 +139,19 @@ void CallContext::run_tasks(i64 tasks, Task task, const void* closure) {
   }
 }
 
-void CallContext::launch_kernel(const char* name, const LaunchShape& shape,
+void CallContext::launch_kernel(const char* name, const Launch& launch,
                                 const void* const* arguments, std::span<const u32> sizes) const {
   if (m_gpu == nullptr) {
     throw Error(ErrorKind::value,
                 fmt::format("cannot launch {}, as no argument is on a GPU", name));
   }
-  const Kernel& kernel = m_op.kernels().find(*m_gpu, name, m_framework.requester);
-  check_sizes(kernel.signature(), sizes);
-  kernel.launch(shape, stream, const_cast<void**>(arguments));
+  const Kernels::Found found = m_op.kernels().find(*m_gpu, name, stream, m_framework.requester);
+  if (found.overloads.size() > 1) {
+    base::fail("the kernel {} is overloaded, and launch() sees no types. Give each its own name",
+               name);
+  }
+  check_sizes(found.overloads.front().signature(), sizes);
+  found.overloads.front().launch(launch, stream, const_cast<void**>(arguments));
 }
 
 void* CallContext::allocate(u64 bytes) {

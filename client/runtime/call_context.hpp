@@ -6,18 +6,16 @@
 #include <memory>
 #include <optional>
 
-#include "client/runtime/gpu_device.hpp"
+#include "client/runtime/kernel.hpp"
 #include "client/runtime/op.hpp"
 
 namespace opkiln::client {
 
 // Of the structs in op.h, only Context may grow, since only it carries its size. It grows at its
-// end, by multiples of 8 bytes, so that an op can tell from `size` whether a member is there.
-// Gpu lies in its middle, so a new fact about the GPU becomes a member of Context. LaunchShape
-// arrives without a size, so a new launch option needs a new function there.
+// end, as launch.h shows, so that an op can tell from `size` whether a member is there.
 //
 // Any edit of op.h, even of a comment, makes every stored op that includes it a miss.
-class CallContext : public Context {
+class CallContext : public LaunchContext {
  public:
   CallContext(const Op& op, const Function& function, const Framework& framework)
       : m_op(op), m_function(function), m_framework(framework) {}
@@ -44,7 +42,7 @@ class CallContext : public Context {
 
   void record(ErrorKind kind, std::string_view message);
   void run_tasks(i64 tasks, Task task, const void* closure);
-  void launch_kernel(const char* name, const LaunchShape& shape, const void* const* arguments,
+  void launch_kernel(const char* name, const Launch& launch, const void* const* arguments,
                      std::span<const u32> sizes) const;
   void* allocate(u64 bytes);
 

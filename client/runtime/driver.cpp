@@ -22,7 +22,7 @@ void resolve_required(void* library, Entries&... entries) {
   resolve_optional(library, entries...);
   for (const char* missing : {entries.unchecked == nullptr ? entries.symbol : nullptr...}) {
     if (missing != nullptr) {
-      fail("libcuda.so.1 has no {}; install an NVIDIA driver for CUDA 10.2 or later", missing);
+      fail_for_lack_of(missing);
     }
   }
 }
@@ -40,7 +40,10 @@ Driver open_driver() {
                    api.context_get_device, api.context_push, api.context_pop, api.module_load,
                    api.module_get_function, api.kernel_get_attribute, api.kernel_set_attribute,
                    api.launch, api.allocate);
-  resolve_optional(library, api.allocate_async, api.free_async, api.stream_get_green_context);
+  resolve_optional(library, api.launch_cooperative, api.blocks_per_multiprocessor,
+                   api.module_get_global, api.copy_to_device, api.copy_to_host, api.synchronize,
+                   api.stream_is_capturing, api.launch_with_attributes, api.allocate_async,
+                   api.free_async, api.stream_get_green_context);
   return api;
 }
 
@@ -70,6 +73,10 @@ const char* remedy_for(Result result) {
 }
 
 }  // namespace
+
+void fail_for_lack_of(const char* symbol) {
+  fail("libcuda.so.1 has no {}; install an NVIDIA driver for CUDA 10.2 or later", symbol);
+}
 
 void fail_call(const char* symbol, Result result) {
   const char* name = nullptr;

@@ -1,6 +1,9 @@
 // The part of the CUDA driver API that we use, opened at run time.
 #pragma once
 
+#include <opkiln/op.h>
+
+#include <array>
 #include <cstddef>
 
 namespace opkiln::client::cuda {
@@ -22,8 +25,27 @@ enum class Attribute : int {
   memory_pools_supported = 115,
 };
 
-enum class KernelAttribute : int { static_shared_bytes = 1, max_dynamic_shared_bytes = 8 };
+enum class KernelAttribute : int {
+  static_shared_bytes = 1,
+  max_dynamic_shared_bytes = 8,
+  allows_large_clusters = 14,
+};
 
+// CUlaunchAttribute.
+struct LaunchAttribute {
+  enum Id : int { k_cooperative = 2, k_cluster = 4 } id;
+  alignas(8) std::array<unsigned, 16> value;
+};
+
+// CUlaunchConfig.
+struct LaunchConfig {
+  LaunchShape shape;
+  Handle stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+[[noreturn]] void fail_for_lack_of(const char* symbol);
 [[noreturn]] void fail_call(const char* symbol, Result result);
 
 // A driver function whose failure is thrown as an Error.
@@ -33,6 +55,9 @@ struct Entry {
   Result (*unchecked)(Parameters...) = nullptr;
 
   void operator()(Parameters... arguments) const {
+    if (unchecked == nullptr) [[unlikely]] {
+      fail_for_lack_of(symbol);
+    }
     if (const Result result = unchecked(arguments...); result != 0) [[unlikely]] {
       fail_call(symbol, result);
     }
@@ -60,6 +85,18 @@ struct Driver {
   Entry<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle,
         void**, void**>
       launch{"cuLaunchKernel"};
+  Entry<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle,
+        void**>
+      launch_cooperative{"cuLaunchCooperativeKernel"};
+  Entry<int*, Handle, int, std::size_t> blocks_per_multiprocessor{
+      "cuOccupancyMaxActiveBlocksPerMultiprocessor"};
+  Entry<Address*, std::size_t*, Handle, const char*> module_get_global{"cuModuleGetGlobal_v2"};
+  Entry<Address, const void*, std::size_t> copy_to_device{"cuMemcpyHtoD_v2"};
+  Entry<void*, Address, std::size_t> copy_to_host{"cuMemcpyDtoH_v2"};
+  Entry<> synchronize{"cuCtxSynchronize"};
+  Entry<Handle, int*> stream_is_capturing{"cuStreamIsCapturing"};
+  // Null before CUDA 11.8, which brought clusters.
+  Entry<const LaunchConfig*, Handle, void**, void**> launch_with_attributes{"cuLaunchKernelEx"};
   Entry<Address*, std::size_t> allocate{"cuMemAlloc_v2"};
   // These two are null before CUDA 11.2.
   Entry<Address*, std::size_t, Handle> allocate_async{"cuMemAllocAsync"};

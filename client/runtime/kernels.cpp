@@ -1,107 +1,134 @@
 #include "client/runtime/kernels.hpp"
 
-#include <algorithm>
-
 #include "base/error.hpp"
 
 namespace opkiln::client {
 namespace {
 
-constexpr Dim3 k_largest_grid{0x7fffffff, 65535, 65535};
-constexpr Dim3 k_largest_block{1024, 1024, 64};
-constexpr u64 k_most_threads = 1024;
-
 constinit Immortal<LazyMap<Kernels>> g_kernels;
 
-bool fits(Dim3 size, Dim3 limit) {
-  return size.x <= limit.x && size.y <= limit.y && size.z <= limit.z;
+std::string name_in_image(std::string_view name) {
+  return is_instantiation(name) ? normalise_instantiation(name) : std::string(name);
 }
-
-bool is_empty(Dim3 size) { return size.x == 0 || size.y == 0 || size.z == 0; }
-
-std::string to_text(Dim3 size) { return fmt::format("({}, {}, {})", size.x, size.y, size.z); }
 
 }  // namespace
 
-Kernel::Kernel(const GpuDevice& gpu, cuda::Handle module, Function signature)
-    : m_signature(std::move(signature)) {
-  const cuda::Driver& driver = cuda::driver();
-  driver.module_get_function(&m_handle, module, m_signature.symbol.c_str());
-  int bytes = 0;
-  driver.kernel_get_attribute(&bytes, cuda::KernelAttribute::static_shared_bytes, m_handle);
-  m_static_shared_bytes = bytes;
-  m_dynamic_shared_limit = gpu.properties.max_shared_bytes - bytes;
+Kernels::Kernels(const LoadedOp& op)
+    : m_device_sources(op.device_sources),
+      m_has_variables(std::ranges::any_of(op.functions, &Function::is_variable)),
+      m_needs_one_image(needs_one_image(op.functions)) {}
+
+const Kernels& Kernels::of(const LoadedOp& op) {
+  return g_kernels->get(op.device_sources, [&] { return Kernels(op); });
 }
 
-void Kernel::check_shape(const LaunchShape& shape) const {
-  std::string fault;
-  if (!fits(shape.grid, k_largest_grid)) {
-    fault = fmt::format("grid {} is larger than {}", to_text(shape.grid), to_text(k_largest_grid));
-  } else if (is_empty(shape.block) || !fits(shape.block, k_largest_block) ||
-             u64{shape.block.x} * shape.block.y * shape.block.z > k_most_threads) {
-    fault = fmt::format("block {} must have 1 to {} threads, and at most {} along z",
-                        to_text(shape.block), k_most_threads, k_largest_block.z);
-  } else if (shape.shared_bytes > m_dynamic_shared_limit) {
-    fault = fmt::format(
-        "{} bytes of dynamic shared memory are more than the {} that this GPU has for it",
-        shape.shared_bytes, m_dynamic_shared_limit);
-  } else {
-    return;
-  }
-  throw Error(ErrorKind::value, fmt::format("cannot launch {}: {}", m_signature.name, fault));
+Image Kernels::load(const GpuDevice& gpu, const Words& kernels, const Requester& requester) const {
+  return {gpu, request_kernels({m_device_sources, kernels, gpu.target}, requester)};
 }
 
-void Kernel::launch(const LaunchShape& shape, cuda::Handle stream, void** arguments) const {
-  if (is_empty(shape.grid)) {
-    return;
-  }
-  check_shape(shape);
-  const cuda::Driver& driver = cuda::driver();
-  try {
-    if (m_static_shared_bytes + shape.shared_bytes > cuda::k_default_shared_bytes &&
-        !m_opted_into_shared.load()) {
-      driver.kernel_set_attribute(m_handle, cuda::KernelAttribute::max_dynamic_shared_bytes,
-                                  static_cast<int>(m_dynamic_shared_limit));
-      m_opted_into_shared.store(true);
-    }
-    driver.launch(m_handle, shape.grid.x, shape.grid.y, shape.grid.z, shape.block.x, shape.block.y,
-                  shape.block.z, shape.shared_bytes, stream, arguments, nullptr);
-  } catch (const Error& error) {
-    fail("cannot launch {}: {}", m_signature.name, error.what());
-  }
+Kernels::Sharing& Kernels::sharing(const GpuDevice& gpu) const {
+  return m_sharing[gpu.index].get([] { return Sharing(); });
 }
 
-const Kernels& Kernels::of(const std::string& device_sources) {
-  return g_kernels->get(device_sources, [&] { return Kernels(device_sources); });
-}
-
-Kernels::Module Kernels::load(const GpuDevice& gpu, std::string_view instantiation,
-                              const Requester& requester) const {
-  LoadedKernels loaded =
-      request_kernels({m_device_sources, std::string(instantiation), gpu.target}, requester);
-  cuda::Handle module = nullptr;
-  cuda::driver().module_load(&module, loaded.image.data());
-  return {module, std::move(loaded.kernels)};
-}
-
-const Kernel& Kernels::find(const GpuDevice& gpu, std::string_view name,
+void Kernels::replace_image(const GpuDevice& gpu, const std::string& name,
                             const Requester& requester) const {
-  const OnGpu& loaded = m_gpus[gpu.index].get([] { return OnGpu(); });
-  return loaded.by_name.get(name, [&] {
-    if (is_instantiation(name)) {
-      const Module module = load(gpu, name, requester);
-      return Kernel(gpu, module.handle, module.kernels.at(0));
+  Sharing& shared = sharing(gpu);
+  const Image* earlier = shared.images.empty() ? nullptr : &shared.images.front();
+  const auto refuse = [&](std::string_view reason) {
+    fail(
+        "cannot load {} now: the op's __device__ variables would have to move, and {}. Launch it "
+        "once at the start, where an empty grid will do.",
+        name, reason);
+  };
+  if (shared.is_in_graph) {
+    refuse("a CUDA graph uses them");
+  }
+  Words wanted = earlier != nullptr ? earlier->instantiations() : Words();
+  wanted.push_back(is_instantiation(name) ? name : "");
+  Image fuller = load(gpu, wanted, requester);
+  fuller.note_initial_values();
+  try {
+    if (earlier != nullptr) {
+      fuller.take_variables_from(*earlier);
     }
-    const Module& module = loaded.non_templates.get([&] { return load(gpu, "", requester); });
-    const auto found = std::ranges::find(module.kernels, name, &Function::name);
-    if (found == module.kernels.end()) {
-      fail(
-          "the op has no kernel named '{0}' for this GPU; a template needs its arguments, as in "
-          "'{0}<float>'",
-          name);
+  } catch (const Error& error) {
+    refuse(error.what());
+  }
+  shared.by_name.clear();
+  shared.images.clear();
+  shared.images.push_back(std::move(fuller));
+}
+
+const Image& Kernels::image_with(const GpuDevice& gpu, const std::string& name,
+                                 const Requester& requester) const {
+  Sharing& shared = sharing(gpu);
+  for (const Image& image : shared.images) {
+    if (image.has(name) ||
+        (!is_instantiation(name) && (m_needs_one_image || image.instantiations().empty()))) {
+      return image;
     }
-    return Kernel(gpu, module.handle, *found);
-  });
+  }
+  if (m_needs_one_image) {
+    replace_image(gpu, name, requester);
+    return shared.images.front();
+  }
+  Image image = load(gpu, {is_instantiation(name) ? name : ""}, requester);
+  for (const auto& [constant, bytes] : shared.constants) {
+    image.write(image.variable(constant), bytes);
+  }
+  return shared.images.emplace_back(std::move(image));
+}
+
+Kernels::Found Kernels::find(const GpuDevice& gpu, std::string_view name,
+                             std::optional<cuda::Handle> stream, const Requester& requester) const {
+  if (!m_has_variables) {
+    const Independent& loaded = m_independent[gpu.index].get([] { return Independent(); });
+    return {loaded.by_name.get(name, [&] {
+      const std::string exact = name_in_image(name);
+      return is_instantiation(name)
+                 ? load(gpu, {exact}, requester).kernels(exact)
+                 : loaded.non_templates.get([&] { return load(gpu, {""}, requester); })
+                       .kernels(exact);
+    })};
+  }
+  Sharing& shared = sharing(gpu);
+  std::unique_lock lock(shared.mutex);
+  auto known = shared.by_name.find(name);
+  if (known == shared.by_name.end()) {
+    const std::string exact = name_in_image(name);
+    Overloads overloads = image_with(gpu, exact, requester).kernels(exact);
+    known = shared.by_name.emplace(name, std::move(overloads)).first;
+  }
+  if (m_needs_one_image && stream && !shared.is_in_graph) {
+    int status = 0;
+    cuda::driver().stream_is_capturing(*stream, &status);
+    shared.is_in_graph = status != 0;
+  }
+  return {known->second, std::move(lock)};
+}
+
+std::pair<Function, std::string> Kernels::read(const GpuDevice& gpu, const std::string& name,
+                                               const Requester& requester) const {
+  const std::lock_guard lock(sharing(gpu).mutex);
+  const Image& image = image_with(gpu, name, requester);
+  cuda::driver().synchronize();
+  return {image.variable(name), image.read(image.variable(name))};
+}
+
+void Kernels::write(const GpuDevice& gpu, const std::string& name,
+                    const std::function<std::string_view(const Function&)>& value_for,
+                    const Requester& requester) const {
+  Sharing& shared = sharing(gpu);
+  const std::lock_guard lock(shared.mutex);
+  const Function& variable = image_with(gpu, name, requester).variable(name);
+  const std::string_view bytes = value_for(variable);
+  cuda::driver().synchronize();
+  for (const Image& image : shared.images) {
+    image.write(image.variable(name), bytes);
+  }
+  if (variable.kind == FunctionKind::constant) {
+    shared.constants[name] = bytes;
+  }
 }
 
 }  // namespace opkiln::client

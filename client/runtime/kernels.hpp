@@ -1,61 +1,66 @@
-// An op's kernels, compiled and loaded into each GPU on first use.
+// An op's kernels and variables, compiled and loaded into each GPU on first use. All but `of` need
+// a ContextScope for that GPU.
 #pragma once
 
-#include <span>
+#include <mutex>
 
-#include "client/runtime/gpu_device.hpp"
+#include "client/runtime/image.hpp"
 #include "client/runtime/lazy.hpp"
 
 namespace opkiln::client {
 
-// Needs a ContextScope for its GPU.
-class Kernel {
- public:
-  Kernel(const GpuDevice& gpu, cuda::Handle module, Function signature);
-
-  const Function& signature() const { return m_signature; }
-
-  // Does nothing for an empty grid.
-  void launch(const LaunchShape& shape, cuda::Handle stream, void** arguments) const;
-
- private:
-  void check_shape(const LaunchShape& shape) const;
-
-  Function m_signature;
-  cuda::Handle m_handle = nullptr;
-  u32 m_static_shared_bytes = 0;
-  u32 m_dynamic_shared_limit = 0;
-  mutable std::atomic<bool> m_opted_into_shared{false};
-};
-
 class Kernels {
  public:
-  // Handles of the same code share one. It is never unloaded, since a CUDA graph may still use it.
-  static const Kernels& of(const std::string& device_sources);
+  struct Found {
+    const Overloads& overloads;
+    std::unique_lock<std::mutex> lock;  // Keeps the op's variables where they are.
+  };
 
-  // Needs a ContextScope for `gpu`.
-  const Kernel& find(const GpuDevice& gpu, std::string_view name, const Requester& requester) const;
+  // Handles of the same code share one.
+  static const Kernels& of(const LoadedOp& op);
+
+  // For a launch on `stream`, if there is one.
+  Found find(const GpuDevice& gpu, std::string_view name, std::optional<cuda::Handle> stream,
+             const Requester& requester) const;
+
+  // These two wait for the GPU. `value_for` gives the bytes for the variable as it is declared.
+  std::pair<Function, std::string> read(const GpuDevice& gpu, const std::string& name,
+                                        const Requester& requester) const;
+  void write(const GpuDevice& gpu, const std::string& name,
+             const std::function<std::string_view(const Function&)>& value_for,
+             const Requester& requester) const;
 
  private:
-  struct Module {
-    cuda::Handle handle;
-    std::vector<Function> kernels;
+  // An op with no variables takes no lock.
+  struct Independent {
+    Lazy<Image> non_templates;
+    LazyMap<Overloads> by_name;
   };
 
-  struct OnGpu {
-    Lazy<Module> non_templates;
-    LazyMap<Kernel> by_name;
+  // Constants are written to each image. If
+  // kernels can write a variable there is just one, which a fuller one replaces when need be.
+  struct Sharing {
+    std::mutex mutex;
+    std::list<Image> images;
+    std::map<std::string, Overloads, std::less<>> by_name;
+    std::map<std::string, std::string> constants;
+    bool is_in_graph = false;
   };
 
-  explicit Kernels(std::string device_sources) : m_device_sources(std::move(device_sources)) {}
+  explicit Kernels(const LoadedOp& op);
 
-  Module load(const GpuDevice& gpu, std::string_view instantiation,
-              const Requester& requester) const;
+  Image load(const GpuDevice& gpu, const Words& kernels, const Requester& requester) const;
+  Sharing& sharing(const GpuDevice& gpu) const;
+  const Image& image_with(const GpuDevice& gpu, const std::string& name,
+                          const Requester& requester) const;
+  void replace_image(const GpuDevice& gpu, const std::string& name,
+                     const Requester& requester) const;
 
   std::string m_device_sources;
-  std::array<Lazy<OnGpu>, k_max_gpus> m_gpus;
+  bool m_has_variables;
+  bool m_needs_one_image;
+  std::array<Lazy<Independent>, k_max_gpus> m_independent;
+  std::array<Lazy<Sharing>, k_max_gpus> m_sharing;
 };
-
-inline bool is_instantiation(std::string_view name) { return name.find('<') != name.npos; }
 
 }  // namespace opkiln::client

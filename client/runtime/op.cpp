@@ -19,28 +19,69 @@ template <class... Values>
   throw Error(ErrorKind::type, fmt::format(format, std::forward<Values>(values)...));
 }
 
-// A template's signature is known only once it is compiled, and the GPU decides for what.
-const GpuDevice& gpu_for_template(std::string_view name, std::span<const Argument> arguments) {
-  const Argument* on_cpu = nullptr;
-  for (const Argument& argument : arguments) {
-    if (const auto* given = std::get_if<TensorArgument>(&argument.value)) {
-      if (const Device device = usable_device(given->tensor.device); device.is_cuda()) {
-        return gpu_device(device.index);
-      }
-      on_cpu = on_cpu == nullptr && given->tensor.ndim > 0 ? &argument : on_cpu;
-    }
+void refuse_variable(const Function& function) {
+  if (function.is_variable()) {
+    refuse_use("{} is a variable, which has get() and set()", function.name);
   }
-  if (on_cpu != nullptr) {
-    throw Error(ErrorKind::value,
-                fmt::format("{}() argument {} is on the CPU, but a kernel takes CUDA tensors", name,
-                            on_cpu->keyword.empty() ? std::to_string(on_cpu - arguments.data() + 1)
-                                                    : fmt::format("'{}'", on_cpu->keyword)));
-  }
-  return current_gpu_device();
 }
 
-auto passing_of(const Param& param) {
-  return std::tie(param.kind, param.dtype, param.writable, param.default_value);
+const GpuDevice& gpu_numbered(std::optional<int> index) {
+  return index ? gpu_device(*index) : current_gpu_device();
+}
+
+std::optional<int> gpu_among(std::span<const Argument> arguments) {
+  for (const Argument& argument : arguments) {
+    const auto* given = std::get_if<TensorArgument>(&argument.value);
+    if (given != nullptr && usable_device(given->tensor.device).is_cuda()) {
+      return given->tensor.device.index;
+    }
+  }
+  return std::nullopt;
+}
+
+// For a kernel whose parameters are not known until it is built, which would need a GPU.
+void refuse_cpu_tensors(std::string_view name, std::span<const Argument> arguments) {
+  for (const Argument& argument : arguments) {
+    const auto* given = std::get_if<TensorArgument>(&argument.value);
+    if (given != nullptr && given->tensor.ndim > 0) {
+      throw Error(
+          ErrorKind::value,
+          fmt::format("{}() argument {} is on the CPU, but a kernel takes CUDA tensors", name,
+                      argument.keyword.empty() ? std::to_string(&argument - arguments.data() + 1)
+                                               : fmt::format("'{}'", argument.keyword)));
+    }
+  }
+}
+
+std::string parameter_list(const Kernel& kernel) {
+  Words types;
+  std::ranges::transform(kernel.signature().params, std::back_inserter(types), &Param::type);
+  return fmt::format("({})", join(types, ", "));
+}
+
+const Kernel& choose_overload(const Overloads& overloads, std::span<Argument> arguments,
+                              Arena& arena) {
+  if (overloads.size() == 1) {
+    return overloads.front();
+  }
+  std::vector<const Kernel*> fitting;
+  Words verdicts;
+  for (const Kernel& kernel : overloads) {
+    try {
+      bind_arguments(kernel.signature(), arguments, nullptr, arena);
+      fitting.push_back(&kernel);
+      verdicts.push_back(parameter_list(kernel) + " takes them");
+    } catch (const Error& error) {
+      verdicts.push_back(parameter_list(kernel) + ": " + error.what());
+    }
+  }
+  if (fitting.size() != 1) {
+    refuse_use("{} is overloaded, and {}:\n  {}", overloads.front().signature().name,
+               fitting.empty() ? "none takes these arguments"
+                               : "these arguments fit several. Give each its own name",
+               join(verdicts, "\n  "));
+  }
+  return *fitting.front();
 }
 
 }  // namespace
@@ -74,7 +115,8 @@ Op::Op(const OpSpec& spec, const Requester& requester) : m_loaded(request_op(spe
 std::vector<std::string> Op::public_names() const {
   std::vector<std::string> names;
   for (const Function& function : functions()) {
-    if (!function.name.starts_with('_') && !function.name.starts_with("opkiln::")) {
+    if (!function.name.starts_with('_') && !function.name.starts_with("opkiln::") &&
+        std::ranges::count(names, function.name) == 0) {
       names.push_back(function.name);
     }
   }
@@ -86,9 +128,13 @@ const Function& Op::find(std::string_view wanted) const {
   stem = stem.substr(0, stem.find_last_not_of(' ') + 1);
   for (const Function& function : functions()) {
     if (function.name == stem &&
-        (!is_instantiation(wanted) || function.kind == FunctionKind::kernel_template)) {
+        is_instantiation(wanted) == (function.kind == FunctionKind::kernel_template)) {
       return function;
     }
+  }
+  const auto bare_template = std::ranges::find(functions(), wanted, &Function::name);
+  if (bare_template != functions().end()) {
+    return *bare_template;
   }
   const std::vector<std::string> known = public_names();
   throw Error(ErrorKind::value,
@@ -114,13 +160,14 @@ const Kernels& Op::kernels() const {
     if (m_loaded.device_sources.empty()) {
       fail("op {} has no kernels; list its .cu files in op.toml's `sources`", name());
     }
-    return &Kernels::of(m_loaded.device_sources);
+    return &Kernels::of(m_loaded);
   });
 }
 
 Argument::Value Op::call(const Function& function, std::span<Argument> arguments,
                          const Framework& framework, Arena& arena) const {
   if (function.kind != FunctionKind::host) {
+    refuse_variable(function);
     refuse_use("{0} is a kernel, so it needs a grid and a block: {0}[grid, block](...)",
                function.name);
   }
@@ -138,37 +185,67 @@ Argument::Value Op::call(const Function& function, std::span<Argument> arguments
   return function.result ? load_scalar(*function.result, &result).value() : Argument::Value{};
 }
 
-void Op::launch(const Function& function, std::string_view kernel_name, const LaunchShape& shape,
+void Op::launch(const Function& function, std::string_view kernel_name, const Launch& launch,
                 std::span<Argument> arguments, const Framework& framework, Arena& arena) const {
   if (function.kind == FunctionKind::host) {
     refuse_use("{} is a host function, so it takes no grid and block", function.name);
   }
+  refuse_variable(function);
   const bool is_template = function.kind == FunctionKind::kernel_template;
   if (is_template && !is_instantiation(kernel_name)) {
     refuse_use("{0} is a template, so it needs its arguments, as in op[\"{0}<float>\"]",
                function.name);
   }
-  std::optional<Binding> binding;
-  if (!is_template) {
-    binding = bind_arguments(function, arguments, nullptr, arena);
+  // Only the build for the GPU knows the parameters for sure. The list's serve to tell a caller
+  // without a GPU what is wrong.
+  const std::optional<int> index = gpu_among(arguments);
+  if (!index && function.symbol.empty()) {
+    refuse_cpu_tensors(kernel_name, arguments);
+  } else if (!index && std::ranges::count(functions(), function.name, &Function::name) == 1) {
+    bind_arguments(function, arguments, nullptr, arena);
   }
-  const GpuDevice& gpu = !binding                    ? gpu_for_template(kernel_name, arguments)
-                         : binding->device.is_cuda() ? gpu_device(binding->device.index)
-                                                     : current_gpu_device();
+  const GpuDevice& gpu = gpu_numbered(index);
   ContextScope scope(gpu);
-  const Kernel& kernel =
-      kernels().find(gpu, is_template ? kernel_name : function.name, framework.requester);
-  if (is_template) {
-    binding = bind_arguments(kernel.signature(), arguments, nullptr, arena);
-  } else if (!std::ranges::equal(function.params, kernel.signature().params, {}, passing_of,
-                                 passing_of)) {
-    fail(
-        "the parameters of {} are not the same for every GPU or compiler. Make it a template, or "
-        "declare them outside any #if.",
-        function.name);
-  }
-  kernel.launch(shape, framework.stream, binding->values.data());
+  const Kernels::Found found = kernels().find(gpu, is_template ? kernel_name : function.name,
+                                              framework.stream, framework.requester);
+  const Kernel& kernel = choose_overload(found.overloads, arguments, arena);
+  kernel.launch(launch, framework.stream,
+                bind_arguments(kernel.signature(), arguments, nullptr, arena).values.data());
   scope.close();
+}
+
+Functions Op::signatures(std::string_view kernel_name, std::optional<int> index,
+                         const Requester& requester) const {
+  const GpuDevice& gpu = gpu_numbered(index);
+  const ContextScope scope(gpu);
+  const Kernels::Found found = kernels().find(gpu, kernel_name, std::nullopt, requester);
+  Functions declared;
+  std::ranges::transform(found.overloads, std::back_inserter(declared), &Kernel::signature);
+  return declared;
+}
+
+std::pair<Function, std::string> Op::read(const Function& variable, std::optional<int> index,
+                                          const Requester& requester) const {
+  const GpuDevice& gpu = gpu_numbered(index);
+  const ContextScope scope(gpu);
+  return kernels().read(gpu, variable.name, requester);
+}
+
+void Op::write(const Function& variable, std::optional<int> index, std::span<Argument> value,
+               const Framework& framework, Arena& arena) const {
+  const GpuDevice& gpu = gpu_numbered(index ? index : gpu_among(value));
+  const ContextScope scope(gpu);
+  const auto value_for = [&](Function declared) {
+    declared.name += ".set";
+    const Binding binding = bind_arguments(declared, value, nullptr, arena);
+    if (binding.device.is_cuda() && binding.device.index != gpu.index) {
+      throw Error(ErrorKind::value,
+                  fmt::format("{}() for cuda:{} got a tensor on {}", declared.name, gpu.index,
+                              device_name(binding.device)));
+    }
+    return std::string_view(static_cast<char*>(binding.values[0]), declared.params[0].size);
+  };
+  kernels().write(gpu, variable.name, value_for, framework.requester);
 }
 
 }  // namespace opkiln::client

@@ -5,6 +5,7 @@
 
 #include "client/protocol/requests.hpp"
 #include "client/runtime/argument.hpp"
+#include "client/runtime/kernel.hpp"
 #include "client/runtime/lazy.hpp"
 
 namespace opkiln::client {
@@ -38,8 +39,19 @@ class Op {
                        const Framework& framework, Arena& arena) const;
 
   // `function` is find(name).
-  void launch(const Function& function, std::string_view name, const LaunchShape& shape,
+  void launch(const Function& function, std::string_view name, const Launch& launch,
               std::span<Argument> arguments, const Framework& framework, Arena& arena) const;
+
+  // What launch() chooses among on that GPU, for which they are built if need be. With no `gpu`,
+  // here and below, it is that of the thread's context.
+  Functions signatures(std::string_view name, std::optional<int> gpu,
+                       const Requester& requester) const;
+
+  // A variable as it is declared for that GPU, and its bytes once all queued work is done.
+  std::pair<Function, std::string> read(const Function& variable, std::optional<int> gpu,
+                                        const Requester& requester) const;
+  void write(const Function& variable, std::optional<int> gpu, std::span<Argument> value,
+             const Framework& framework, Arena& arena) const;
 
   const Kernels& kernels() const;
 

@@ -28,7 +28,52 @@ Stored store_real(double value, void* bytes) {
   return Stored::yes;
 }
 
+// The formats of 16 bits: a sign, an exponent, and then `fraction_bits`.
+struct ShortFloat {
+  int fraction_bits;
+
+  static std::optional<ShortFloat> of(DType dtype) {
+    return dtype == k_float16    ? std::optional(ShortFloat{10})
+           : dtype == k_bfloat16 ? std::optional(ShortFloat{7})
+                                 : std::nullopt;
+  }
+
+  int infinity() const { return 0x7fff >> fraction_bits << fraction_bits; }
+  int least_exponent() const { return 2 - (1 << (14 - fraction_bits)); }
+
+  Stored store(double value, void* bytes) const {
+    int magnitude = infinity() + (std::isnan(value) ? 1 << (fraction_bits - 1) : 0);
+    if (std::isfinite(value)) {
+      // A fraction that rounds up to a power of two carries into the exponent, as it should.
+      const int exponent = std::max(std::ilogb(value), least_exponent());
+      magnitude =
+          (exponent - least_exponent()) * (1 << fraction_bits) +
+          static_cast<int>(std::rint(std::ldexp(std::abs(value), fraction_bits - exponent)));
+      if (magnitude >= infinity()) {
+        return Stored::out_of_range;
+      }
+    }
+    const auto bits = static_cast<u16>(magnitude | (std::signbit(value) ? 0x8000 : 0));
+    std::memcpy(bytes, &bits, sizeof bits);
+    return Stored::yes;
+  }
+
+  double load(u16 bits) const {
+    const int magnitude = bits & 0x7fff;
+    const int steps = std::max((magnitude >> fraction_bits) - 1, 0);
+    const double size = magnitude > infinity() ? NAN
+                        : magnitude == infinity()
+                            ? INFINITY
+                            : std::ldexp(magnitude - (steps << fraction_bits),
+                                         least_exponent() + steps - fraction_bits);
+    return bits == magnitude ? size : -size;
+  }
+};
+
 Stored store_real(double value, DType dtype, void* bytes) {
+  if (const auto format = ShortFloat::of(dtype)) {
+    return format->store(value, bytes);
+  }
   if (dtype == k_float32) {
     return store_real<float>(value, bytes);
   }
@@ -36,7 +81,7 @@ Stored store_real(double value, DType dtype, void* bytes) {
 }
 
 Stored store_integer(long double value, DType dtype, void* bytes) {
-  if (dtype.code == DType::k_float) {
+  if (dtype.code == DType::k_float || dtype.code == DType::k_bfloat) {
     return std::isfinite(value) ? store_real(static_cast<double>(value), dtype, bytes)
                                 : Stored::out_of_range;
   }
@@ -59,6 +104,9 @@ std::optional<Argument::Value> load_scalar(DType dtype, const void* bytes) {
   }
   if (dtype == k_float64) {
     return read_as<double>(bytes);
+  }
+  if (const auto format = ShortFloat::of(dtype)) {
+    return format->load(read_as<u16>(bytes));
   }
   if (dtype.code == DType::k_bool) {
     return read_as<u8>(bytes) != 0;

@@ -7,7 +7,7 @@
 
 namespace opkiln::client {
 
-// Nothing unless `dtype` is bool, an integer, float32 or float64.
+// Nothing unless `dtype` is bool, an integer or a float of 16 to 64 bits.
 std::optional<Argument::Value> load_scalar(DType dtype, const void* bytes);
 
 enum class Stored { yes, wrong_type, out_of_range };

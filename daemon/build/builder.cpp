@@ -53,24 +53,6 @@ const cache::Access& access_for(const Session& session, const Need& need, cache:
   return copy;
 }
 
-void complete(Built& built, const Need& need, std::uint64_t compile_ms) {
-  cache::Record& record = built.record;
-  record.key = need.key.digest();
-  record.key_parts = need.key.text();
-  record.op = need.op;
-  record.kind = need.kind;
-  record.variant = need.variant;
-  record.target = record.target.empty() ? need.target : record.target;
-  record.artifact = cache::Digest::of(built.artifact);
-  record.artifact_size = built.artifact.size();
-  record.compile_ms = compile_ms;
-  if (need.remake_key) {
-    if (const auto changes = need.remake_key().differences(record.key_parts); !changes.empty()) {
-      built.doubt.spoil(changes.front());
-    }
-  }
-}
-
 }  // namespace
 
 Obtained Builder::obtain(const Session& session, const Need& need) {
@@ -249,7 +231,7 @@ Obtained Builder::compile(const Session& session, const Need& need) {
     throw;
   }
 
-  complete(built, need, (Clock::now() - start) / 1ms);
+  need.complete(built, (Clock::now() - start) / 1ms);
   cache::Record& record = built.record;
   m_log(fmt::format("built {} with {} in {} ms", need.description(), record.toolchain,
                     record.compile_ms));

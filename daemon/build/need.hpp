@@ -27,7 +27,6 @@ struct Doubt {
 };
 
 struct Built {
-  // The builder fills in the key, the names that Need has, the artifact's digest and the time.
   cache::Record record;
   std::string artifact;
   Doubt doubt;
@@ -64,6 +63,9 @@ struct Need {
                ? Verdict{.objection = "the build by " + record.toolchain + " does not load here"}
                : judge(record);
   }
+
+  // Fills in the record's key, its names, its artifact's digest and the time.
+  void complete(Built& built, std::uint64_t compile_ms) const;
 
   std::string description() const {
     return op + (variant.empty() ? "" : " " + variant) + (target.empty() ? "" : " for " + target);

@@ -69,34 +69,6 @@ Words image_arguments(const ToolRun& run) {
   return words + linked_root_arguments(run, run.unit.set.roots);
 }
 
-// Says what to do about a header that the compiler's own message only calls missing.
-std::string advice_on(const CudaInstall& toolchain, const std::string& log) {
-  if (contains(log, "device-side kernel launch")) {
-    return "\nA .cu file holds device code only. Launch its kernels from Python, or with "
-           "Context::launch from a .cpp file of the same op.";
-  }
-  if (contains(log, "_t\" is undefined")) {
-    return "\nFor int64_t and its like, #include <stdint.h>.";
-  }
-  const bool lacks_header = contains(log, "open source file");
-  if (toolchain.compiler != CudaCompiler::nvrtc || !lacks_header) {
-    return "";
-  }
-  const int major = toolchain.version / 1000;
-  const std::string ending =
-      fmt::format("{}=={}.{}.*", major < 13 ? fmt::format("-cu{}", major) : "", major,
-                  toolchain.version % 1000 / 10);
-  const std::string from =
-      major < 11
-          ? "install NVIDIA's toolkit"
-          : fmt::format("pip install 'nvidia-cuda-runtime{0}' 'nvidia-cuda-cccl{0}'", ending);
-  return fmt::format(
-      "\nIf that is one of CUDA's headers, it must be of the compiler's version: {}. The C++ "
-      "standard library needs nvcc, which is tried by itself if it is installed and OPKILN_NVRTC "
-      "is not set.",
-      from);
-}
-
 std::string check_image(const ToolRun& run, const Outcome& outcome) {
   const CudaPlan& plan = *run.unit.toolchain.cuda;
   std::string log = within(run, with_real_folders(outcome.output, run.unit.set.roots));
@@ -105,14 +77,9 @@ std::string check_image(const ToolRun& run, const Outcome& outcome) {
     return log;
   }
   const std::string message =
-      fmt::format("{} failed to compile for {}:\n{}{}", plan.toolchain.label(), plan.target, log,
-                  advice_on(plan.toolchain, log));
-  // NVRTC has only its words to tell that it lacks a header, or fails inside one of the toolkit's.
-  const auto starts_log = [&](const std::string& folder) { return log.starts_with(folder); };
-  if (plan.toolchain.compiler == CudaCompiler::nvrtc &&
-      (contains(log, "open source file") ||
-       std::ranges::any_of(plan.toolchain.include_dirs, starts_log))) {
-    throw NeedsAnotherCompiler(message);
+      fmt::format("{} failed to compile for {}:\n{}", plan.toolchain.label(), plan.target, log);
+  if (plan.toolchain.compiler == CudaCompiler::nvrtc) {
+    throw NeedsAnotherCompiler(message + "\n" + k_nvcc_advice);
   }
   throw Error(message);
 }
@@ -149,7 +116,7 @@ std::string image_wrapper(const ToolRun& run) {
   text += fmt::format("#include \"{}\"\n", unit.set.sources[0].place.name);
   for (std::size_t index = 0; index < unit.kernels.size(); ++index) {
     text +=
-        fmt::format("__device__ auto {}{} = &{};\n", k_address_prefix, index, unit.kernels[index]);
+        fmt::format("__device__ auto {}{} = {};\n", k_address_prefix, index, unit.kernels[index]);
   }
   return text;
 }
@@ -161,7 +128,8 @@ std::string symbols_in_ptx(const CompileUnit& unit, const std::string& ptx) {
     if (rest.empty()) {
       fail("{} built no kernel named {}", unit.toolchain.label, unit.kernels[index]);
     }
-    symbols += rest.substr(0, rest.find(';')) + "\n";
+    // A variable's is spelled generic(NAME).
+    symbols += split(rest.substr(0, rest.find(';')), "()").back() + "\n";
   }
   return symbols;
 }
@@ -211,6 +179,7 @@ ToolResult run_nvrtc(const ToolRun& run) {
     arguments.emplace_back("--no-cache");  // Its cache would load the driver and call cuInit.
   }
   append(arguments, image_arguments(run) + unit.set.options.defines + host_macros_in(unit.flags));
+  arguments.emplace_back("--pre-include=opkiln_implied.h");
   for (const std::string& header : unit.set.options.forced_includes) {
     arguments.push_back("--pre-include=" + within(run, header));
   }

@@ -5,14 +5,15 @@
 
 namespace opkiln::daemon {
 
-WorkerResult run_worker(const ToolRun& run, WorkerTask task) {
+WorkerResult run_worker(const ToolRun& run, WorkerTask task, const Words& toolkit_dirs) {
   const CompileUnit& unit = run.unit;
   WorkerJob job{
       .task = task,
       .architecture = unit.architecture,
       .arguments = unit.flags + unit.set.options.macro_arguments() + root_arguments(unit.set.roots),
-      .instantiation = unit.kernels.empty() ? "" : unit.kernels[0],
-      .library = run.output};
+      .library = run.output,
+      .kernels = unit.kernels,
+      .toolkit_dirs = toolkit_dirs};
   for (const Source& source : unit.set.sources) {
     job.sources.push_back({source.place.path(unit.set.roots), source.text});
   }
@@ -32,16 +33,12 @@ WorkerResult run_worker(const ToolRun& run, WorkerTask task) {
   return result;
 }
 
-// For device code, Clang does not take the branches that NVRTC or nvcc will.
 ToolResult run_embedded(const ToolRun& run) {
-  const bool is_device = run.unit.step == Step::kernel_list;
-  WorkerResult result =
-      run_worker(run, is_device ? WorkerTask::scan_device : WorkerTask::build_host);
-  return {
-      result.warnings,
-      {.files = result.files_read, .is_partial = is_device, .header_tests = result.header_tests},
-      pack(result.functions),
-      features_of_macros(result.macros)};
+  WorkerResult result = run_worker(run, WorkerTask::build_host);
+  return {result.warnings,
+          {.files = result.files_read, .header_tests = result.header_tests},
+          pack(result.functions),
+          features_of_macros(result.macros)};
 }
 
 }  // namespace opkiln::daemon

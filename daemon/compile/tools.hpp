@@ -19,12 +19,14 @@ struct ToolResult {
   Readings readings;
   std::string signatures;
   Words cpu_features;
+  std::string target;
 };
 
 ToolResult run_cxx(const ToolRun& run);
 ToolResult run_command(const ToolRun& run);
 ToolResult run_linker(const ToolRun& run);
 ToolResult run_embedded(const ToolRun& run);
+ToolResult run_kernel_scan(const ToolRun& run);
 ToolResult run_nvrtc(const ToolRun& run);
 ToolResult run_nvcc(const ToolRun& run);
 
@@ -38,11 +40,15 @@ void add_assemblers_readings(const ToolRun& run, const std::string& directory, R
 
 // Reads declarations for another compiler: nothing of it is stored. Throws Error with Clang's
 // message if the unit does not compile.
-WorkerResult run_worker(const ToolRun& run, WorkerTask task);
+WorkerResult run_worker(const ToolRun& run, WorkerTask task, const Words& toolkit_dirs = {});
 
 // Throws CompileError if the tool failed to `verb` the unit. Returns its messages.
 std::string check_tool(const ToolRun& run, const Outcome& outcome,
                        std::string_view verb = "compile");
+
+constexpr const char* k_nvcc_advice =
+    "If nvcc would accept this, `opkiln toolkit install` installs it with all of CUDA's headers. "
+    "It is tried where NVRTC fails, unless OPKILN_NVRTC is set.";
 
 // The macros that an image's `flags` define, which are those inside -Xcompiler.
 Words host_macros_in(const Words& flags);

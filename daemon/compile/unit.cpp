@@ -17,7 +17,7 @@ ToolResult run_tool(const ToolRun& run) {
   }
   switch (run.unit.toolchain.compiler) {
     case cache::Compiler::embedded:
-      return run_embedded(run);
+      return run.unit.step == Step::kernel_list ? run_kernel_scan(run) : run_embedded(run);
     case cache::Compiler::system:
       return run.unit.step == Step::link ? run_linker(run) : run_cxx(run);
     case cache::Compiler::nvrtc:
@@ -115,6 +115,7 @@ Built run_unit(const Session& session, const CompileUnit& unit, const ScratchDir
   if (unit.output.empty() && unit.step != Step::kernel_list) {
     built.artifact = client::read_output(run.output);
   }
+  built.record.target = result.target;
   built.record.signatures = std::move(result.signatures);
   built.record.requirements = requirements_of(unit, result, built.artifact);
   result.messages.erase(result.messages.find_last_not_of(" \n") + 1);

@@ -27,18 +27,19 @@ struct CompileUnit {
 
   std::string architecture;  // Of the CPU.
   std::string epilogue;      // Generated code that follows the source.
-  Words kernels;             // What an image must hold: "scale", or "fill<float,4>".
+  Words kernels;             // A list's instantiations, or the addresses that an image must hold.
   Words other_inputs;        // A link's objects, or what a precompiled header was made from.
   std::string precompiled;   // A header that has a .gch beside it, to read first.
   std::string directory;     // Where a link or a command runs.
   std::string output;        // If set, the artifact stays in this file.
   bool hides_warnings = false;
+  bool needs_nvcc = false;  // A list is for nvcc, whether or not there is an NVRTC.
 
   Roots all_roots() const { return set.roots + toolchain.roots; }
   std::string source_path() const { return set.sources.at(0).place.path(set.roots); }
 
   OPKILN_FIELDS(step, name, toolchain, set, flags, architecture, epilogue, kernels, other_inputs,
-                precompiled, directory, output, hides_warnings)
+                precompiled, directory, output, hides_warnings, needs_nvcc)
 };
 
 // The tool failed, and gave this status.
@@ -72,7 +73,7 @@ struct NeedsAnotherCompiler : Error {
 };
 
 // Returns the output, with the tool's messages and all that it read, and shows its warnings. An
-// image's signatures are its kernels' symbols, a line each.
+// image's signatures are the symbols of its addresses, a line each.
 Built run_unit(const Session& session, const CompileUnit& unit, const ScratchDir& scratch);
 
 // Makes a link's record cover one of its objects, so that a warm load looks at no object.

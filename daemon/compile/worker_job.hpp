@@ -25,10 +25,12 @@ struct WorkerJob {
   std::string architecture;
   std::vector<WorkerSource> sources;
   Words arguments;
-  std::string instantiation;  // The one kernel to scan, in place of all.
-  std::string library;        // Where build_host writes.
+  std::string library;  // Where build_host writes.
 
-  OPKILN_FIELDS(task, architecture, sources, arguments, instantiation, library)
+  Words kernels;       // Instantiations to scan. An empty name stands for all that is declared.
+  Words toolkit_dirs;  // The headers of the compiler that Clang imitates, which are not reported.
+
+  OPKILN_FIELDS(task, architecture, sources, arguments, library, kernels, toolkit_dirs)
 };
 
 struct WorkerResult {
@@ -41,8 +43,12 @@ struct WorkerResult {
   std::vector<Directive> header_tests;
   Words macros;  // Those that tell of CPU features.
 
+  Words addresses;  // For each function, C++ that gives its address, if any can.
+  Words missing_headers;
+  std::string unread;  // Clang's errors, if they kept it from understanding a declaration.
+
   OPKILN_FIELDS(error, needs_system_compiler, warnings, functions, epilogues, files_read,
-                header_tests, macros)
+                header_tests, macros, addresses, missing_headers, unread)
 };
 
 }  // namespace opkiln::daemon

@@ -46,26 +46,37 @@ std::string target_built_for(const Session& session, const DeviceSources& source
   return target_name(gpu.arch);
 }
 
+std::vector<Words> images_for(const DeviceSources& sources, const std::set<std::string>& kernels) {
+  std::vector<Words> images;
+  for (const std::string& kernel : kernels) {
+    (sources.needs_one_image && !images.empty() ? images.back() : images.emplace_back())
+        .push_back(kernel);
+  }
+  return images;
+}
+
 std::vector<Batch> kernel_batches(Builder& builder, const Session& session, const OpWish& wish,
                                   const cache::Entry& scan) {
   const auto sources = std::make_shared<DeviceSources>(device_sources(*wish.op, *scan.record));
-  const bool has_plain_kernels =
+  const bool has_plain_image =
+      sources->has_variables ||
       std::ranges::count(unpack<client::Functions>(scan.record->signatures),
                          client::FunctionKind::kernel, &client::Function::kind) > 0;
   std::map<std::pair<std::string, std::string>, Batch> batches;
   for (auto [machine, kernels] : wish.kernels) {
     const GpuWish gpu{machine.first, machine.second};
     const std::string target = target_built_for(session, *sources, gpu);
-    if (has_plain_kernels) {
+    if (has_plain_image) {
       kernels.emplace();
     }
     std::uint64_t ticket = wish.ticket + ticket_of(target_name(gpu.arch));
-    for (const std::string& kernel : kernels) {
+    for (const Words& image : images_for(*sources, kernels)) {
+      const std::string& kernel = image.front();
       Batch& batch = batches.try_emplace({target, kernel}, Batch{ticket++}).first->second;
       batch.tasks.push_back({fmt::format("{} {} for {}", sources->name,
                                          kernel.empty() ? "kernels" : kernel, gpu_name(gpu)),
-                             [&builder, sources, kernel, gpu](const Session& asking) {
-                               return obtain_kernels(builder, asking, *sources, kernel, gpu);
+                             [&builder, sources, image, gpu](const Session& asking) {
+                               return obtain_kernels(builder, asking, *sources, image, gpu);
                              }});
     }
   }

@@ -15,10 +15,12 @@ namespace fs = std::filesystem;
 
 void add_source(OpDescription& op, const std::string& path, std::optional<std::string> text = {}) {
   const std::string ending = fs::path(path).extension();
-  if (ending != ".cu" && ending != ".cpp" && ending != ".cc" && ending != ".cxx") {
-    fail("{} is neither C++ (.cpp, .cc, .cxx) nor CUDA (.cu). Give it one of those endings.", path);
+  const bool is_device = ending == ".cu" || ending == ".cuh";
+  if (!is_device && ending != ".cpp" && ending != ".cc" && ending != ".cxx") {
+    fail("{} is neither C++ (.cpp, .cc, .cxx) nor CUDA (.cu, .cuh). Give it one of those endings.",
+         path);
   }
-  SourceSet& set = ending == ".cu" ? op.device : op.host;
+  SourceSet& set = is_device ? op.device : op.host;
   const std::string folder = parent_of(path);
   auto root = std::ranges::find(set.roots, folder, &Root::path);
   if (root == set.roots.end()) {
@@ -32,7 +34,7 @@ void add_shared_options(OpDescription& op, const std::map<std::string, std::stri
                         const Words& include_dirs, const std::string& directory) {
   for (CompileOptions* options : {&op.host.options, &op.device.options}) {
     for (const auto& [name, value] : defines) {
-      options->defines.push_back(fmt::format("-D{}={}", name, value));
+      options->add_macro(fmt::format("-D{}={}", name, value));
     }
     for (const std::string& folder : include_dirs) {
       options->include_roots.push_back({absolute(folder, directory), Root::include});

@@ -1,24 +1,52 @@
 #include "daemon/recipes/op_kernel_list.hpp"
 
 #include "daemon/compile/judge.hpp"
-#include "daemon/compile/tools.hpp"
+#include "daemon/compile/kernel_scan.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
-// A load does not know the GPU, so it lists the kernels that a recent one would have.
-constexpr int k_listed_capability = 90;
-constexpr int k_listed_version = 13000;
-
 CompileUnit listing_unit(const Session& session, const OpDescription& op) {
-  const CudaCompiler compiler = op.compiler == "nvcc" ? CudaCompiler::nvcc : CudaCompiler::nvrtc;
-  return {Step::kernel_list,
-          op.name,
-          embedded_toolchain(),
-          op.device,
-          device_scan_arguments(op.device.options.flags, k_listed_capability, compiler,
-                                k_listed_version),
-          session.caller.cpu.architecture};
+  return {.step = Step::kernel_list,
+          .name = op.name,
+          .toolchain = embedded_toolchain(),
+          .set = op.device,
+          .flags = op.device.options.flags,
+          .architecture = session.caller.cpu.architecture,
+          .kernels = {""},
+          .needs_nvcc = op.compiler == "nvcc"};
+}
+
+bool seems_to_have_variables(const Snapshot& snapshot) {
+  for (const auto& [name, text] : snapshot.files) {
+    for (const char* keyword : {"__device__", "__constant__", "__managed__"}) {
+      for (size_t at = 0; (at = text.find(keyword, at)) != text.npos; ++at) {
+        if (const size_t end = text.find_first_of("(;", at); end != text.npos && text[end] == ';') {
+          return true;
+        }
+      }
+    }
+  }
+  return false;
+}
+
+// Why a list that suits the sources should be made again, where that is allowed.
+std::string shortcoming_of(const Session& session, const OpDescription& op,
+                           const cache::Record& list) {
+  if (list.target == k_partial_list &&
+      list.fingerprint != listing_toolkits(session, listing_unit(session, op))) {
+    return "it was made without a header that may be here";
+  }
+  if (list.version > 1) {
+    return "";
+  }
+  // The first release kept the sources as a list's artifact, and those must not be published.
+  if (list.artifact_size > 0 && session.purpose == Purpose::prewarm && publishes(session.access)) {
+    return "it holds the sources";
+  }
+  return seems_to_have_variables(take_snapshot(op.device, decode_inputs(list.inputs)))
+             ? "an earlier opkiln made it, and listed no variables"
+             : "";
 }
 
 }  // namespace
@@ -27,15 +55,22 @@ Obtained obtain_kernel_list(Builder& builder, const Session& session, const OpDe
   // Any worker's list will do, since each kernel's own build confirms its signature.
   const Expectation expected{.roots = op.device.roots,
                              .units = [&] { return std::vector{listing_unit(session, op)}; }};
-  // The first release kept the sources as a list's artifact, and those must not be published.
   const auto judge_list = [&](const cache::Record& record) {
-    return record.artifact_size > 0 && session.purpose == Purpose::prewarm &&
-                   session.may_compile() && publishes(session.access)
-               ? Verdict::other_toolchain("it holds the sources")
-               : judge(session, record, expected);
+    const Verdict verdict = judge(session, record, expected);
+    const std::string shortcoming =
+        verdict.rank && session.may_compile() ? shortcoming_of(session, op, record) : "";
+    if (!shortcoming.empty()) {
+      return Verdict::other_toolchain(shortcoming);
+    }
+    return verdict.rank ? Verdict{record.target == k_partial_list ? 0 : record.version} : verdict;
   };
   const auto build = [&](const Session& shared) {
-    return run_unit(shared, listing_unit(shared, op), ScratchDir(shared.caller));
+    const CompileUnit unit = listing_unit(shared, op);
+    Built built = run_unit(shared, unit, ScratchDir(shared.caller));
+    if (built.record.target == k_partial_list) {
+      built.record.fingerprint = listing_toolkits(shared, unit);
+    }
+    return built;
   };
   RequestKey key = op.device.key("scan");
   key.add("compiler", op.compiler == "nvcc" ? "nvcc" : "auto");
@@ -50,25 +85,16 @@ Obtained obtain_kernel_list(Builder& builder, const Session& session, const OpDe
 }
 
 DeviceSources device_sources(const OpDescription& op, const cache::Record& list) {
+  const auto declared = unpack<client::Functions>(list.signatures);
   return {.name = op.name,
           .built_in = op.built_in,
+          .has_variables = std::ranges::any_of(declared, &client::Function::is_variable),
+          .needs_one_image = client::needs_one_image(declared),
           .needs_nvcc = op.compiler == "nvcc",
           .flags = op.device.options.flags,
           .defines = op.device.options.defines,
           .unaccounted = op.device.options.unaccounted,
           .snapshot = pack(take_snapshot(op.device, decode_inputs(list.inputs)))};
-}
-
-Words device_scan_arguments(const Words& flags, int capability, CudaCompiler compiler,
-                            int version) {
-  Words words{"-std=c++17", fmt::format("-D__CUDA_ARCH__={}0", capability),
-              fmt::format("-D__CUDACC_VER_MAJOR__={}", version / 1000),
-              fmt::format("-D__CUDACC_VER_MINOR__={}", version % 1000 / 10),
-              compiler == CudaCompiler::nvrtc ? "-D__CUDACC_RTC__" : "-D__NVCC__"};
-  if (value_of(parse_flags(flags, Dialect::nvcc), "-std") == "c++20") {
-    words.emplace_back("-std=c++20");
-  }
-  return words + host_macros_in(flags);
 }
 
 }  // namespace opkiln::daemon

@@ -7,8 +7,7 @@
 
 #include "client/protocol/limits.hpp"
 #include "daemon/compile/judge.hpp"
-#include "daemon/compile/tools.hpp"
-#include "daemon/recipes/op_kernel_list.hpp"
+#include "daemon/compile/kernel_scan.hpp"
 #include "daemon/toolchain/cuda/arch.hpp"
 
 namespace opkiln::daemon {
@@ -35,15 +34,45 @@ std::string inputs_outside(const CompileUnit& unit, std::string_view inputs) {
   return encode_inputs(outside);
 }
 
+// Clang's symbols may differ from the compiler's, which names anonymous namespaces in its own way.
+client::Functions with_symbols(const WorkerResult& scan, const Words& symbols) {
+  client::Functions functions = scan.functions;
+  for (size_t index = 0, next = 0; index < functions.size(); ++index) {
+    if (!scan.addresses[index].empty()) {
+      functions[index].symbol = symbols.at(next++);
+    }
+  }
+  std::erase_if(functions,
+                [](const client::Function& function) { return function.symbol.empty(); });
+  return functions;
+}
+
+std::string variant_of(Words kernels) {
+  std::erase(kernels, "");
+  return join(kernels, ";");
+}
+
+// An image serves if it has all that is wanted. The fullest spares the process the most reloads.
+Verdict with_contents_judged(const Verdict& verdict, const Words& held, const Words& wanted) {
+  constexpr int k_ranked_sizes = 64;
+  for (const std::string& kernel : wanted) {
+    if (!kernel.empty() && std::ranges::count(held, kernel) == 0) {
+      return Verdict::other_headers("it lacks " + kernel);
+    }
+  }
+  const int size = std::min(static_cast<int>(held.size()), k_ranked_sizes - 1);
+  return verdict.rank ? Verdict{*verdict.rank * k_ranked_sizes + size} : verdict;
+}
+
 // By one choice of compiler.
 class KernelImage {
  public:
   KernelImage(const Session& session, const DeviceSources& sources, const Snapshot& snapshot,
-              const std::string& instantiation, const GpuWish& wish, bool needs_nvcc)
+              const Words& kernels, const GpuWish& wish, bool needs_nvcc)
       : m_session(session),
         m_sources(sources),
         m_snapshot(snapshot),
-        m_instantiation(instantiation),
+        m_kernels(kernels),
         m_wish(wish),
         m_required(needs_nvcc ? std::optional(CudaCompiler::nvcc) : std::nullopt) {}
 
@@ -71,40 +100,28 @@ class KernelImage {
   Built build(const Session& session) {
     const ScratchDir scratch(session.caller);
     unpack_snapshot(m_snapshot, scratch.path());
-    CompileUnit unit{
-        .step = Step::kernel_list,
-        .name = m_sources.name + (m_instantiation.empty() ? "" : " " + m_instantiation),
-        .toolchain = toolchain(),
-        .set = sources_in(scratch),
-        .flags =
-            device_scan_arguments(m_sources.flags, parse_target(plan().target).value().capability,
-                                  plan().toolchain.compiler, plan().toolchain.version),
-        .architecture = session.caller.cpu.architecture,
-        .kernels = {m_instantiation},
-        .hides_warnings = m_sources.built_in};
-    WorkerResult scan = run_worker({session, unit, scratch}, WorkerTask::scan_device);
-    client::Functions& kernels = scan.functions;
-    std::erase_if(kernels,
-                  [](auto& kernel) { return kernel.kind != client::FunctionKind::kernel; });
-
-    unit.step = Step::image;
-    unit.flags = m_sources.flags;
-    unit.kernels.clear();
-    std::ranges::transform(kernels, std::back_inserter(unit.kernels), &client::Function::name);
+    const std::string variant = variant_of(m_kernels);
+    CompileUnit unit{.step = Step::image,
+                     .name = m_sources.name + (variant.empty() ? "" : " " + variant),
+                     .toolchain = toolchain(),
+                     .set = sources_in(scratch),
+                     .flags = m_sources.flags,
+                     .architecture = session.caller.cpu.architecture,
+                     .kernels = m_kernels,
+                     .hides_warnings = m_sources.built_in};
+    WorkerResult scan = scan_for_image({session, unit, scratch}, plan());
+    unit.kernels = scan.addresses;
+    std::erase(unit.kernels, "");
     write_file(unit.source_path(), unit.set.sources[0].text + scan.epilogues[0]);
     reset_times(scratch.path());
     Built built = run_unit(session, unit, scratch);
-    // Clang's symbols may differ: int64_t is `long long` to NVRTC, and nvcc names anonymous
-    // namespaces in its own way.
-    const Words symbols = split(built.record.signatures, "\n");
-    for (size_t index = 0; index < kernels.size(); ++index) {
-      kernels[index].symbol = symbols.at(index);
-    }
-    built.record.signatures = pack(kernels);
+    built.record.signatures = pack(with_symbols(scan, split(built.record.signatures, "\n")));
     built.record.inputs = inputs_outside(unit, built.record.inputs);
     built.record.target = plan().target;
     return built;
   }
+
+  bool uses_nvrtc() { return plan().toolchain.compiler == CudaCompiler::nvrtc; }
 
   bool has_plan() try {
     plan();
@@ -158,7 +175,7 @@ class KernelImage {
   const Session& m_session;
   const DeviceSources& m_sources;
   const Snapshot& m_snapshot;
-  const std::string& m_instantiation;
+  const Words& m_kernels;
   GpuWish m_wish;
   std::optional<CudaCompiler> m_required;
   std::optional<CudaPlan> m_plan;
@@ -167,7 +184,11 @@ class KernelImage {
 }  // namespace
 
 Obtained obtain_kernels(Builder& builder, const Session& asking, const DeviceSources& sources,
-                        const std::string& instantiation, const GpuWish& wish) {
+                        Words kernels, const GpuWish& wish) {
+  std::ranges::sort(kernels);
+  if (sources.needs_one_image && !kernels.at(0).empty()) {
+    kernels.insert(kernels.begin(), "");
+  }
   // Include paths are in the snapshot already, and built-ins ignore compiler variables.
   Session session = asking;
   std::erase_if(session.caller.environment, [&](const auto& entry) {
@@ -176,17 +197,20 @@ Obtained obtain_kernels(Builder& builder, const Session& asking, const DeviceSou
            (sources.built_in && name.starts_with("NVCC_") && name.ends_with("_FLAGS"));
   });
   const auto snapshot = unpack<Snapshot>(sources.snapshot);
-  KernelImage chosen(session, sources, snapshot, instantiation, wish, sources.needs_nvcc);
-  KernelImage fallback(session, sources, snapshot, instantiation, wish, true);
+  KernelImage chosen(session, sources, snapshot, kernels, wish, sources.needs_nvcc);
+  KernelImage fallback(session, sources, snapshot, kernels, wish, true);
   const auto judge_image = [&](const cache::Record& record) {
     KernelImage& image = record.compiler == cache::Compiler::nvcc_for_nvrtc ? fallback : chosen;
-    return judge(session, record, image.expectation_of(record));
+    const Verdict verdict = judge(session, record, image.expectation_of(record));
+    return sources.needs_one_image
+               ? with_contents_judged(verdict, split(record.variant, ";"), kernels)
+               : verdict;
   };
   const auto build = [&](const Session& shared) {
     try {
       return chosen.build(shared);
     } catch (const NeedsAnotherCompiler&) {
-      if (!session.settings.nvrtc.empty() || !fallback.has_plan()) {
+      if (!chosen.uses_nvrtc() || !session.settings.nvrtc.empty() || !fallback.has_plan()) {
         throw;
       }
       Built built = fallback.build(shared);
@@ -196,13 +220,16 @@ Obtained obtain_kernels(Builder& builder, const Session& asking, const DeviceSou
     }
   };
   RequestKey key("device");
-  key.add("kernel", instantiation);
+  key.add("kernel", kernels.at(0));
+  if (sources.has_variables) {
+    key.add("variables", "named");
+  }
   key.add("compiler", sources.needs_nvcc ? "nvcc" : "auto");
   key.add_content("source", cache::Digest::of(snapshot.identity));
   return builder.obtain(session, {.key = key,
                                   .op = sources.name,
-                                  .kind = "device",
-                                  .variant = instantiation,
+                                  .kind = sources.needs_one_image ? cache::k_kernel_set : "device",
+                                  .variant = variant_of(kernels),
                                   .target = target_name(wish.arch),
                                   .circumstances = std::to_string(wish.driver),
                                   .may_travel = session.purpose == Purpose::prewarm,

@@ -7,9 +7,9 @@
 
 namespace opkiln::daemon {
 
-// The artifact is a cubin or PTX, and the signatures are its kernels: the one `instantiation`,
-// which must be normalised, or if that is empty all that are not templates.
+// The artifact is a cubin or PTX, and the signatures are its kernels and the op's variables.
+// `kernels` is as in KernelsSpec. It has one name, unless the op needs one image.
 Obtained obtain_kernels(Builder& builder, const Session& session, const DeviceSources& sources,
-                        const std::string& instantiation, const GpuWish& wish);
+                        Words kernels, const GpuWish& wish);
 
 }  // namespace opkiln::daemon

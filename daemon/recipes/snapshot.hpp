@@ -22,6 +22,8 @@ struct Snapshot {
 struct DeviceSources {
   std::string name;
   bool built_in = false;
+  bool has_variables = false;
+  bool needs_one_image = false;
   bool needs_nvcc = false;
   Words flags;
   Words defines;
@@ -32,7 +34,8 @@ struct DeviceSources {
   client::OpSpec spec;
   std::string directory;
 
-  OPKILN_FIELDS(name, built_in, needs_nvcc, flags, defines, unaccounted, snapshot, spec, directory)
+  OPKILN_FIELDS(name, built_in, has_variables, needs_one_image, needs_nvcc, flags, defines,
+                unaccounted, snapshot, spec, directory)
 };
 
 // Of the files among `inputs`, as they are now.

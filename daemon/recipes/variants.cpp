@@ -1,21 +1,40 @@
 #include "daemon/recipes/variants.hpp"
 
 #include <algorithm>
-#include <cctype>
+#include <cstdio>
 
 #include "base/error.hpp"
+#include "client/protocol/signature.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
 constexpr size_t k_most_variants = 10'000;
 
-bool continues_word(char c) { return std::isalnum(static_cast<unsigned char>(c)) || c == '_'; }
+// The alternatives of "{a,b}", of "{1..3}" or of "{2..8..2}", given the texts between its commas.
+Words alternatives_in(const Words& pieces) {
+  int first = 0;
+  int last = 0;
+  int step = 1;
+  // NOLINTNEXTLINE(cert-err34-c)
+  if (pieces.size() > 1 ||
+      std::sscanf(pieces[0].c_str(), "%9d..%9d..%9d", &first, &last, &step) < 2) {
+    return pieces;
+  }
+  step = std::max(std::abs(step), 1) * (last < first ? -1 : 1);
+  Words numbers;
+  for (int number = first;
+       (step > 0 ? number <= last : number >= last) && numbers.size() <= k_most_variants;
+       number += step) {
+    numbers.push_back(std::to_string(number));
+  }
+  return numbers;
+}
 
 void expand_braces(const std::string& pattern, Words& names) {
   const size_t open = pattern.find('{');
   if (open == std::string::npos) {
-    names.push_back(normalise_instantiation(pattern));
+    names.push_back(client::normalise_instantiation(pattern));
     if (names.size() > k_most_variants) {
       fail("op.toml's variants expand to more than {} kernels. List fewer.", k_most_variants);
     }
@@ -32,35 +51,16 @@ void expand_braces(const std::string& pattern, Words& names) {
   if (depth > 0) {
     fail("the variant '{}' in op.toml has a '{{' that is never closed.", pattern);
   }
+  Words pieces;
   for (size_t index = 1; index < cuts.size(); ++index) {
-    const size_t start = cuts[index - 1] + 1;
-    expand_braces(pattern.substr(0, open) + pattern.substr(start, cuts[index] - start) +
-                      pattern.substr(cuts.back() + 1),
-                  names);
+    pieces.push_back(pattern.substr(cuts[index - 1] + 1, cuts[index] - cuts[index - 1] - 1));
+  }
+  for (const std::string& alternative : alternatives_in(pieces)) {
+    expand_braces(pattern.substr(0, open) + alternative + pattern.substr(cuts.back() + 1), names);
   }
 }
 
 }  // namespace
-
-std::string normalise_instantiation(std::string_view name) {
-  std::string normal;
-  bool after_blank = false;
-  for (const char c : name) {
-    if (std::isspace(static_cast<unsigned char>(c))) {
-      after_blank = true;
-      continue;
-    }
-    if (!continues_word(c) && std::string_view("<>,:*&()+-.").find(c) == std::string_view::npos) {
-      fail("'{}' is not the name of a kernel, such as 'fill<float, 4>'.", name);
-    }
-    if (after_blank && !normal.empty() && continues_word(normal.back()) && continues_word(c)) {
-      normal += ' ';
-    }
-    normal += c;
-    after_blank = false;
-  }
-  return normal;
-}
 
 Words expand_variants(const Words& patterns) {
   Words names;

@@ -3,29 +3,14 @@
 #include "daemon/prewarm/recording.hpp"
 #include "daemon/recipes/command.hpp"
 #include "daemon/recipes/extension.hpp"
+#include "daemon/recipes/jit_files.hpp"
 #include "daemon/recipes/op_comments.hpp"
 #include "daemon/recipes/op_kernel_list.hpp"
 #include "daemon/recipes/op_kernels.hpp"
 #include "daemon/recipes/op_library.hpp"
-#include "daemon/recipes/variants.hpp"
 
 namespace opkiln::daemon {
 namespace {
-
-using client::ParamKind;
-
-// With no host code to launch it, a kernel must be callable from outside.
-void refuse_opaque_params(const OpDescription& op, const client::Functions& kernels) {
-  for (const client::Function& kernel : kernels) {
-    const auto opaque = std::ranges::find(kernel.params, ParamKind::opaque, &client::Param::kind);
-    if (opaque != kernel.params.end()) {
-      fail(
-          "{}: the kernel {} cannot be called: its parameter '{}' has the unsupported type '{}'. "
-          "Use a number or a pointer to numbers, or launch it from host code.",
-          op.name, kernel.name, opaque->name, opaque->type);
-    }
-  }
-}
 
 client::ServedFile served(cache::Entry entry) {
   return {entry.record->artifact.hex(), std::move(entry.file), std::move(entry.artifact),
@@ -52,9 +37,6 @@ client::LoadedOp load_op(Builder& builder, const Session& session, const client:
     device.directory = session.caller.directory;
     loaded.device_sources = pack(device);
   }
-  if (op.host.sources.empty()) {
-    refuse_opaque_params(op, loaded.functions);
-  }
   if (loaded.functions.empty()) {
     fail(R"({} has nothing to call. Declare its functions extern "C", or its kernels __global__.)",
          op.name);
@@ -71,13 +53,12 @@ std::string answer_load(Builder& builder, const Session& session, const client::
 std::string answer_kernels(Builder& builder, const Session& session,
                            const client::KernelsSpec& spec) {
   const auto sources = unpack<DeviceSources>(spec.device_sources);
-  const std::string kernel = normalise_instantiation(spec.instantiation);
   const GpuWish gpu{.arch = {.capability = spec.gpu.capability}, .driver = spec.gpu.driver};
   const auto entry = [&] {
-    return entry_for(session, {sources.spec, sources.directory, {kernel}}, gpu);
+    return entry_for(session, {sources.spec, sources.directory, spec.kernels}, gpu);
   };
   return serve_recorded(session, entry, [&] {
-    cache::Entry code = obtain_kernels(builder, session, sources, kernel, gpu).entry;
+    cache::Entry code = obtain_kernels(builder, session, sources, spec.kernels, gpu).entry;
     return pack(client::LoadedKernels{
         std::move(code.artifact),
         documented_functions(*code.record, unpack<Snapshot>(sources.snapshot))});
@@ -96,7 +77,8 @@ std::string answer_extension(Builder& builder, const Session& session,
 
 }  // namespace
 
-std::string answer(Builder& builder, const Session& session, client::Message& request) {
+std::string answer(Builder& builder, const Session& session, client::Message& request,
+                   std::shared_ptr<void>& turn) {
   switch (request.kind) {
     case client::MessageKind::load:
       return answer_load(builder, session, unpack<client::OpSpec>(request.part(1)));
@@ -106,6 +88,13 @@ std::string answer(Builder& builder, const Session& session, client::Message& re
       return answer_extension(builder, session, unpack<client::ExtensionSpec>(request.part(1)));
     case client::MessageKind::compile:
       return pack(answer_command(builder, session, unpack<client::CompileSpec>(request.part(1))));
+    case client::MessageKind::find_files:
+      return pack(
+          find_jit_files(builder, session, unpack<client::FilesSpec>(request.part(1)), turn));
+    case client::MessageKind::keep_files:
+      return pack(keep_jit_files(builder, session, unpack<client::FilesSpec>(request.part(1))));
+    case client::MessageKind::files_folder:
+      return jit_files_folder(session);
     default:
       fail("the daemon does not know this kind of request. Reinstall opkiln.");
   }

@@ -7,6 +7,8 @@
 namespace opkiln::daemon {
 
 // The packed reply. Throws Error.
-std::string answer(Builder& builder, const Session& session, client::Message& request);
+// If `turn` gets set, it must be held until the client hangs up.
+std::string answer(Builder& builder, const Session& session, client::Message& request,
+                   std::shared_ptr<void>& turn);
 
 }  // namespace opkiln::daemon

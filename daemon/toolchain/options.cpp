@@ -50,7 +50,7 @@ void CompileOptions::add(const Words& words, const std::string& directory) {
     const auto path = [&] { return absolute(value, directory); };
     switch (flag.effect) {
       case Effect::macro:
-        defines.push_back(flag.name + value);
+        add_macro(flag.name + value);
         break;
       case Effect::include_dir:
         include_roots.push_back({path(), std::ranges::find(k_root_flags, flag.name, [](auto& it) {
@@ -83,6 +83,22 @@ void CompileOptions::add(const Words& words, const std::string& directory) {
         add_as_text(flag, directory);
     }
   }
+}
+
+// Compilers end a macro at its first line break.
+void CompileOptions::add_macro(std::string macro) {
+  if (const size_t end = macro.find_last_of("\r\n", macro.find_last_not_of(" \t\r\n"));
+      end != macro.npos) {
+    if (macro.find("//") < end) {
+      fail(
+          "the macro {} has several lines, and a // would hide the later ones. Put it on one line.",
+          macro.substr(2, macro.find_first_of("=(") - 2));
+    }
+    replace_all(macro, "\r\n", "\n");
+    replace_all(macro, "\\\n", "");
+    std::ranges::replace_if(macro, [](char c) { return c == '\n' || c == '\r'; }, ' ');
+  }
+  defines.push_back(std::move(macro));
 }
 
 void CompileOptions::add_as_text(const Flag& flag, const std::string& directory) {

@@ -31,6 +31,9 @@ struct CompileOptions {
   // Relative paths are taken from `directory`.
   void add(const Words& words, const std::string& directory);
 
+  // "-DN=4" or "-UN".
+  void add_macro(std::string macro);
+
   // Those of CPATH and its like. As explicit folders they reach every compiler alike, and are keyed
   // by what is found in them.
   void add_variable_roots(const client::Caller& caller, bool is_c = false);

@@ -80,8 +80,12 @@ struct opkiln_takes<void (*)(opkiln_Real...), opkiln_Seen...>
 )";
 
 constexpr const char* k_kernel_check = R"(
-static_assert(opkiln_takes<decltype(&{name}){types}>::opkiln_is,
+static_assert(opkiln_takes<decltype({address}){types}>::opkiln_is,
               "the parameters of {name} depend on the compiler's own macros: declare them once");
+)";
+
+constexpr const char* k_variable_check = R"(
+static_assert(sizeof({0}) == {1}, "the size of {0} depends on the compiler's own macros");
 )";
 
 std::string thunk(const Scanned& scanned) {
@@ -91,7 +95,7 @@ std::string thunk(const Scanned& scanned) {
     const std::string& type = scanned.param_types[index];
     const client::Param& param = scanned.function.params[index];
     arguments.push_back(fmt::format("opkiln_slot<{}>::opkiln_at(opkiln_in[{}])", type, index));
-    if (param.kind == client::ParamKind::scalar) {
+    if (param.kind == client::ParamKind::scalar || param.kind == client::ParamKind::opaque) {
       size_checks += fmt::format(R"(static_assert(sizeof({}) == {}, "");)", type, param.size);
     }
   }
@@ -113,7 +117,7 @@ std::string kernel_check(const Scanned& scanned) {
                          : scanned.param_types[index]);
   }
   return fmt::format(k_kernel_check, fmt::arg("name", scanned.qualified_name),
-                     fmt::arg("types", types));
+                     fmt::arg("address", scanned.address), fmt::arg("types", types));
 }
 
 }  // namespace
@@ -129,7 +133,12 @@ std::string host_epilogue(const std::vector<Scanned>& functions) {
 std::string device_epilogue(const std::vector<Scanned>& kernels) {
   std::string code = k_device_preamble;
   for (const Scanned& kernel : kernels) {
-    code += kernel.function.kind == client::FunctionKind::kernel ? kernel_check(kernel) : "";
+    const client::Function& function = kernel.function;
+    if (!function.symbol.empty()) {
+      code += function.is_variable()
+                  ? fmt::format(k_variable_check, function.name, function.params[0].size)
+                  : kernel_check(kernel);
+    }
   }
   return code;
 }

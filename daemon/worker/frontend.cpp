@@ -67,7 +67,10 @@ class IncludeRecorder : public clang::PPCallbacks {
   IncludeRecorder(FrontendResult& result, bool skip_missing)
       : m_result(result), m_skip_missing(skip_missing) {}
 
-  bool FileNotFound(llvm::StringRef) override { return m_skip_missing; }
+  bool FileNotFound(llvm::StringRef name) override {
+    m_result.missing_headers.push_back(name.str());
+    return m_skip_missing;
+  }
 
   void InclusionDirective(clang::SourceLocation, const clang::Token&, llvm::StringRef, bool,
                           clang::CharSourceRange, clang::OptionalFileEntryRef file, llvm::StringRef,
@@ -146,7 +149,9 @@ void run_action(std::unique_ptr<clang::FrontendAction> action, const WorkerSourc
 FrontendResult scan_source(const WorkerSource& source, const Words& arguments) {
   FrontendResult result;
   Words words = arguments;
-  words.insert(words.end(), {"-fsyntax-only", "-fparse-all-comments", "-ferror-limit=0", "-w"});
+  // Clang would carry on with its guess at a misspelled name.
+  words.insert(words.end(), {"-fsyntax-only", "-fparse-all-comments", "-ferror-limit=0", "-w",
+                             "-fno-spell-checking"});
   run_action(std::make_unique<ScanAction>(result), source, words, result);
   return result;
 }

@@ -26,10 +26,11 @@ struct FrontendResult {
   Words files_read;
   std::vector<Directive> header_tests;
   Words macros;
+  Words missing_headers;
 };
 
-// Skips function bodies. In CUDA it also skips headers that are not found: they are the toolkit's,
-// which a scan does not have.
+// Skips function bodies. In CUDA it also skips headers that are not found, which may be of a
+// toolkit that this machine lacks.
 FrontendResult scan_source(const WorkerSource& source, const Words& arguments);
 
 FrontendResult compile_source(const WorkerSource& source, const Words& arguments,

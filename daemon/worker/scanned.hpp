@@ -22,12 +22,16 @@ struct Scanned {
   unsigned first_line = 0;
   unsigned last_line = 0;
   std::string refusal;  // Why it cannot be called; else empty.
+  std::string address;  // C++ that gives its address, even if it is overloaded.
+  bool is_understood = true;
+  bool is_instantiation = false;
 };
 
-// The variable that a scan for one instantiation points at it.
-constexpr const char* k_instantiation_variable = "opkiln_instantiation";
+// Starts the names of the variables that a scan points at the instantiations that it is asked for.
+constexpr const char* k_instantiation_prefix = "opkiln_instantiation_";
 
-// The extern "C" functions that a unit defines, or in CUDA its kernels, or just the instantiation.
+// The extern "C" functions that a unit defines, or in CUDA its kernels, variables and
+// instantiations, the last of which are named by their numbers.
 std::vector<Scanned> read_signatures(clang::ASTContext& ast);
 
 }  // namespace opkiln::daemon

@@ -2,12 +2,12 @@
 #include <clang/AST/Attr.h>
 #include <clang/AST/DeclTemplate.h>
 #include <clang/AST/Mangle.h>
-#include <clang/AST/QualTypeNames.h>
 #include <clang/Basic/SourceManager.h>
 #include <fmt/core.h>
 
 #include "daemon/compile/comment_place.hpp"
 #include "daemon/worker/scanned.hpp"
+#include "daemon/worker/type_reader.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -18,32 +18,22 @@ using client::ParamKind;
 
 class SignatureReader {
  public:
-  explicit SignatureReader(clang::ASTContext& ast) : m_ast(ast), m_policy(ast.getLangOpts()) {
-    m_policy.SuppressUnwrittenScope = true;
-  }
+  explicit SignatureReader(clang::ASTContext& ast) : m_ast(ast), m_types(ast) {}
 
   std::vector<Scanned> read() && {
-    const clang::TranslationUnitDecl* unit = m_ast.getTranslationUnitDecl();
-    const auto wanted = unit->lookup(&m_ast.Idents.get(k_instantiation_variable));
-    if (wanted.empty()) {
-      read_scope(*unit);
-    } else if (const clang::FunctionDecl* kernel =
-                   kernel_in(*wanted.find_first<clang::VarDecl>())) {
-      m_found.push_back(describe(*kernel, FunctionKind::kernel));
-    }
+    read_scope(*m_ast.getTranslationUnitDecl());
     return std::move(m_found);
   }
 
  private:
-  // By default, Clang would name the host's stub for the kernel.
-  std::string kernel_symbol(const clang::FunctionDecl& kernel) const {
-    if (kernel.isExternC()) {
-      return kernel.getNameAsString();
+  std::string symbol_of(const clang::NamedDecl& declared, clang::GlobalDecl global) const {
+    const std::unique_ptr<clang::MangleContext> mangler(m_ast.createMangleContext());
+    if (!mangler->shouldMangleDeclName(&declared)) {
+      return declared.getNameAsString();
     }
     std::string symbol;
     llvm::raw_string_ostream out(symbol);
-    std::unique_ptr<clang::MangleContext>(m_ast.createMangleContext())
-        ->mangleName(clang::GlobalDecl(&kernel, clang::KernelReferenceKind::Kernel), out);
+    mangler->mangleName(global, out);
     return symbol;
   }
 
@@ -67,6 +57,9 @@ class SignatureReader {
       } else if (function && function->isThisDeclarationADefinition() &&
                  !function->isFunctionTemplateSpecialization()) {
         read_function(*function);
+      } else if (const auto* variable = llvm::dyn_cast<clang::VarDecl>(decl);
+                 variable && m_ast.getLangOpts().CUDA) {
+        read_variable(*variable);
       }
     }
   }
@@ -83,122 +76,117 @@ class SignatureReader {
     }
   }
 
-  Scanned describe(const clang::FunctionDecl& function, FunctionKind kind) const {
+  void read_variable(const clang::VarDecl& variable) {
+    if (const std::string name = variable.getNameAsString();
+        name.starts_with(k_instantiation_prefix)) {
+      if (const clang::FunctionDecl* kernel = kernel_in(variable)) {
+        Scanned& scanned = m_found.emplace_back(describe(*kernel, FunctionKind::kernel));
+        scanned.function.name = name.substr(std::strlen(k_instantiation_prefix));
+        scanned.is_instantiation = true;
+      }
+      return;
+    }
+    const bool is_constant = variable.hasAttr<clang::CUDAConstantAttr>();
+    if ((!is_constant && !variable.hasAttr<clang::CUDADeviceAttr>()) ||
+        variable.hasAttr<clang::CUDASharedAttr>() || variable.getType().isConstant(m_ast) ||
+        variable.isThisDeclarationADefinition() != clang::VarDecl::Definition ||
+        llvm::isa<clang::VarTemplateSpecializationDecl>(variable)) {
+      return;
+    }
+    Scanned& scanned = m_found.emplace_back(
+        locate(variable, is_constant ? FunctionKind::constant : FunctionKind::variable));
+    scanned.is_understood = !variable.isInvalidDecl() && is_understood(variable.getType());
+    if (scanned.is_understood) {
+      scanned.function.symbol = symbol_of(variable, &variable);
+      scanned.function.params.push_back(m_types.describe(variable.getType()));
+      scanned.function.params[0].name = "value";
+      // A managed variable's address is no constant.
+      scanned.address = variable.hasAttr<clang::AnnotateAttr>() ? "" : "&" + scanned.qualified_name;
+    }
+  }
+
+  Scanned locate(const clang::DeclaratorDecl& declared, FunctionKind kind) const {
     const clang::SourceManager& sources = m_ast.getSourceManager();
     Scanned scanned{
         .function = {.kind = kind},
-        .file = sources.getFilename(sources.getExpansionLoc(function.getLocation())).str(),
-        .first_line = sources.getExpansionLineNumber(function.getBeginLoc()),
-        .last_line = sources.getExpansionLineNumber(function.getEndLoc())};
+        .file = sources.getFilename(sources.getExpansionLoc(declared.getLocation())).str(),
+        .first_line = sources.getExpansionLineNumber(declared.getBeginLoc()),
+        .last_line = sources.getExpansionLineNumber(declared.getEndLoc())};
     llvm::raw_string_ostream name(scanned.qualified_name);
-    function.printQualifiedName(name, m_policy);
+    declared.printQualifiedName(name, m_types.policy());
     scanned.function.name =
-        kind == FunctionKind::host ? function.getNameAsString() : scanned.qualified_name;
-    if (const clang::RawComment* comment = m_ast.getRawCommentForAnyRedecl(&function)) {
+        kind == FunctionKind::host ? declared.getNameAsString() : scanned.qualified_name;
+    if (const clang::RawComment* comment = m_ast.getRawCommentForAnyRedecl(&declared)) {
       scanned.function.doc = CommentPlace::of(sources.getFileOffset(comment->getBeginLoc()),
                                               comment->getRawText(sources))
                                  .encoded();
     }
-    if (kind == FunctionKind::kernel_template || function.isInvalidDecl()) {
+    return scanned;
+  }
+
+  Scanned describe(const clang::FunctionDecl& function, FunctionKind kind) const {
+    Scanned scanned = locate(function, kind);
+    scanned.is_understood =
+        !function.isInvalidDecl() &&
+        std::ranges::all_of(function.parameters(), [](const clang::ParmVarDecl* declared) {
+          return !declared->isInvalidDecl() && is_understood(declared->getType());
+        });
+    if (kind == FunctionKind::kernel_template || !scanned.is_understood) {
       return scanned;
     }
-    scanned.function.symbol = kind == FunctionKind::host ? "opkiln_call_" + scanned.function.name
-                                                         : kernel_symbol(function);
+    // By default, Clang would name the host's stub for a kernel.
+    scanned.function.symbol =
+        kind == FunctionKind::host
+            ? "opkiln_call_" + scanned.function.name
+            : symbol_of(function, {&function, clang::KernelReferenceKind::Kernel});
+    scanned.address = address_of(function, scanned.qualified_name);
     describe_result(function, scanned);
     for (const clang::ParmVarDecl* declared : function.parameters()) {
-      const Param& param = scanned.function.params.emplace_back(describe_param(*declared, kind));
-      scanned.param_types.push_back(exact_name(declared->getType()));
-      if (param.kind == ParamKind::opaque && kind == FunctionKind::host) {
+      Param& param = scanned.function.params.emplace_back(m_types.describe(declared->getType()));
+      param.name = declared->getNameAsString();
+      param.default_value = default_of(*declared);
+      scanned.param_types.push_back(m_types.exact_name(declared->getType()));
+      if (param.kind == ParamKind::opaque && kind == FunctionKind::host &&
+          !is_plain_struct(declared->getType())) {
         scanned.refusal = fmt::format(
-            "its parameter '{}' has the unsupported type '{}'. Use a number, a pointer to numbers, "
-            "or "
-            "a pointer or reference to opkiln::Tensor or opkiln::TensorList",
+            "its parameter '{}' has the unsupported type '{}'. Use a number, a plain struct by "
+            "value, a pointer to numbers, or a pointer or reference to opkiln::Tensor or "
+            "opkiln::TensorList",
             param.name, param.type);
       }
     }
     return scanned;
   }
 
+  bool is_plain_struct(clang::QualType type) const {
+    return type->isRecordType() && type.isTriviallyCopyableType(m_ast) &&
+           !m_types.exact_name(type).starts_with("opkiln::");
+  }
+
+  // The types are as they were written, since int64_t is not the same to every compiler.
+  std::string address_of(const clang::FunctionDecl& function, const std::string& name) const {
+    const clang::DeclContext* scope = function.getDeclContext()->getRedeclContext();
+    if (scope->lookup(function.getDeclName()).isSingleResult()) {
+      return "&" + name;
+    }
+    Words types;
+    for (const clang::ParmVarDecl* declared : function.parameters()) {
+      types.push_back(m_types.full_name(declared->getType()));
+    }
+    return fmt::format("static_cast<void (*)({})>(&{})", join(types, ", "), name);
+  }
+
   void describe_result(const clang::FunctionDecl& function, Scanned& scanned) const {
     const clang::QualType result = function.getReturnType();
-    scanned.result_type = exact_name(result);
-    scanned.function.result = scalar_dtype(result);
+    scanned.result_type = m_types.exact_name(result);
+    scanned.function.result = m_types.number_dtype(result);
     if (!result->isVoidType() && !scanned.function.result) {
       scanned.refusal =
           fmt::format("it returns the unsupported type '{}'. Return a number or nothing",
-                      result.getAsString(m_policy));
+                      result.getAsString(m_types.policy()));
     } else if (function.isVariadic()) {
       scanned.refusal = "it takes '...', which cannot be checked. Declare each parameter";
     }
-  }
-
-  Param describe_param(const clang::ParmVarDecl& declared, FunctionKind kind) const {
-    const clang::QualType type = declared.getType();
-    const bool indirect = type->isPointerType() || type->isLValueReferenceType();
-    Param param{.name = declared.getNameAsString(),
-                .type = type.getLocalUnqualifiedType().getAsString(m_policy),
-                .kind = ParamKind::opaque,
-                .writable = indirect && !type->getPointeeType().isConstQualified(),
-                .nullable = type->isPointerType(),
-                .size = static_cast<std::uint32_t>(m_ast.getTypeSize(type) / 8),
-                .default_value = default_of(declared)};
-    const std::string pointee = indirect ? exact_name(type->getPointeeType()) : "";
-    if (const auto scalar = scalar_dtype(type)) {
-      param.kind = ParamKind::scalar;
-      param.dtype = *scalar;
-    } else if (const auto element =
-                   param.nullable ? element_dtype(type->getPointeeType()) : std::nullopt) {
-      param.kind = ParamKind::pointer;
-      param.dtype = *element;
-    } else if (kind == FunctionKind::host) {
-      param.kind = pointee == "opkiln::Tensor"       ? ParamKind::tensor
-                   : pointee == "opkiln::TensorList" ? ParamKind::tensor_list
-                   : pointee == "opkiln::Context"    ? ParamKind::context
-                                                     : ParamKind::opaque;
-    }
-    return param;
-  }
-
-  std::optional<DType> scalar_dtype(clang::QualType type) const {
-    const auto sized = [&](DType::Code code) {
-      return DType{code, static_cast<u8>(m_ast.getTypeSize(type)), 1};
-    };
-    if (type->isBooleanType()) {
-      return sized(DType::k_bool);
-    }
-    if (type->isIntegralOrEnumerationType() && !type->isBitIntType() &&
-        m_ast.getTypeSize(type) <= 64) {
-      return sized(type->isSignedIntegerOrEnumerationType() ? DType::k_int : DType::k_uint);
-    }
-    if (type->isSpecificBuiltinType(clang::BuiltinType::Float) ||
-        type->isSpecificBuiltinType(clang::BuiltinType::Double)) {
-      return sized(DType::k_float);
-    }
-    return std::nullopt;
-  }
-
-  std::optional<DType> element_dtype(clang::QualType type) const {
-    static const std::map<std::string, DType> by_name{
-        {"void", {}},
-        {"opkiln::half", k_float16},
-        {"__half", k_float16},
-        {"_Float16", k_float16},
-        {"__fp16", k_float16},
-        {"opkiln::bfloat16", k_bfloat16},
-        {"__nv_bfloat16", k_bfloat16},
-        {"__bf16", k_bfloat16},
-        {"__half2", {DType::k_float, 16, 2}},
-        {"__nv_bfloat162", {DType::k_bfloat, 16, 2}},
-        {"float2", {DType::k_float, 32, 2}},
-        {"float4", {DType::k_float, 32, 4}},
-        {"double2", {DType::k_float, 64, 2}},
-        {"int2", {DType::k_int, 32, 2}},
-        {"int4", {DType::k_int, 32, 4}},
-        {"uchar4", {DType::k_uint, 8, 4}},
-        {"std::complex<float>", {DType::k_complex, 64, 1}},
-        {"std::complex<double>", {DType::k_complex, 128, 1}}};
-    const auto named = by_name.find(exact_name(type));
-    return named != by_name.end() ? named->second : scalar_dtype(type);
   }
 
   std::optional<client::Constant> default_of(const clang::ParmVarDecl& declared) const {
@@ -210,13 +198,13 @@ class SignatureReader {
       return std::nullopt;
     }
     const clang::APValue& value = result.Val;
-    if (value.isFloat() && scalar_dtype(given->getType())) {
+    if (value.isFloat() && m_types.number_dtype(given->getType())) {
       return value.getFloat().convertToDouble();
     }
     if (value.isInt() && declared.getType()->isBooleanType()) {
       return value.getInt().getBoolValue();
     }
-    if (value.isInt() && scalar_dtype(declared.getType())) {
+    if (value.isInt() && m_types.number_dtype(declared.getType())) {
       return value.getInt().isSigned() ? client::Constant(value.getInt().getSExtValue())
                                        : client::Constant(value.getInt().getZExtValue());
     }
@@ -226,13 +214,8 @@ class SignatureReader {
     return std::nullopt;
   }
 
-  std::string exact_name(clang::QualType type) const {
-    return clang::TypeName::getFullyQualifiedName(type.getCanonicalType().getUnqualifiedType(),
-                                                  m_ast, m_policy);
-  }
-
   clang::ASTContext& m_ast;
-  clang::PrintingPolicy m_policy;
+  TypeReader m_types;
   std::vector<Scanned> m_found;
 };
 

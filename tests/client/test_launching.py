@@ -88,7 +88,7 @@ def test_all_of_the_shared_memory(op, gpu):
         (lambda op, x: op["fill<float, 4>"][1, 4](np.ones(4)), ValueError, "1 is on the CPU"),
         (lambda op, x: op["fill<int,-7>"][1, 4](x), TypeError, "'x' must have dtype int32"),
         (lambda op, x: op["fill<flaot, 4>"][1, 4](x), opkiln.Error, "flaot"),
-        (lambda op, x: op.apply[1, 4](x, 1), TypeError, "'affine' has type Affine"),
+        (lambda op, x: op.apply[1, 4](x, 1), TypeError, "'affine' must be a ctypes structure"),
         (lambda op, x: op.read_on_host(x), ValueError, "'x' is on cuda:0, but the function runs"),
         (lambda op, x: op.launch_wrongly(x, 0), opkiln.Error, "8 bytes for argument 3 (long n)"),
         (lambda op, x: op.launch_wrongly(x, 1), opkiln.Error, "takes 4 arguments"),
@@ -144,13 +144,14 @@ def test_streams_reach_the_driver_and_the_producer(op, gpu):
         stream,
         SimpleNamespace(cuda_stream=stream),
         SimpleNamespace(ptr=stream),
+        SimpleNamespace(native_handle=stream),
         SimpleNamespace(__cuda_stream__=lambda: (0, stream)),
     ]
     with gpu.driver.recording() as calls:
         for spelling in [*spellings, None]:
             op.saxpy[1, 4, 0, spelling](producer, x, 4)
-    assert [call["stream"] for call in calls.named("cuLaunchKernel")] == [stream] * 4 + [0]
-    assert told == [stream] * 4 + [1]
+    assert [call["stream"] for call in calls.named("cuLaunchKernel")] == [stream] * 5 + [0]
+    assert told == [stream] * 5 + [1]
 
 
 def test_graph_capture(op, gpu):
@@ -214,3 +215,46 @@ def test_workspace_on_a_driver_without_stream_ordered_memory(shared_node, tmp_pa
         assert all(name.startswith("cuCtx") for name in calls.names()), calls
     """
     shared_node.python(code, **environment("7.5", "11.0"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cooperative": True},
+        {"cluster": (2, 2)},
+        {"cluster": 16},
+        {"cluster": 2, "cooperative": True},
+    ],
+)
+def test_cooperative_and_cluster_launches(op, gpu, options):
+    out = gpu.zeros(6, "int32")
+    with gpu.driver.recording() as calls:
+        op.report_shape.options(**options)[(16, 2), 4](out)
+    (launch,) = [call for call in calls if "kernel" in call]
+    assert launch["cooperative"] == ("cooperative" in options)
+    assert (
+        launch["cluster"]
+        == {None: None, (2, 2): [2, 2, 1], 16: [16, 1, 1], 2: [2, 1, 1]}[options.get("cluster")]
+    )
+    assert gpu.read(out).tolist() == [16, 2, 1, 4, 1, 1]
+
+
+def test_options_that_the_gpu_cannot_meet_are_named(op, gpu):
+    x, older = gpu.zeros(4), SimulatedGpu(gpu.driver, 1).zeros(4)
+    with pytest.raises(ValueError, match="holds 8 such blocks, not 9"):
+        op.saxpy.options(cooperative=True)[9, 1024](x, x, 4)
+    with pytest.raises(ValueError, match="not made of whole clusters"):
+        op.saxpy.options(cluster=2)[3, 4](x, x, 4)
+    with pytest.raises(ValueError, match="compute capability 9.0"):
+        op.saxpy.options(cluster=2)[2, 4](older, older, 4)
+    with pytest.raises(TypeError, match="add_twelve is not a kernel"):
+        op.add_twelve.options(cooperative=True)
+
+
+def test_host_code_launches_with_options(op, gpu):
+    x = gpu.tensor([1, 2])
+    with gpu.driver.recording() as calls:
+        op.negate_in_clusters(x)
+    (launch,) = calls.named("cuLaunchKernelEx")
+    assert (launch["cooperative"], launch["cluster"]) == (True, [3, 1, 1])
+    assert gpu.read(x).tolist() == [-1, -2]

@@ -22,7 +22,8 @@ def test_import_is_light_and_starts_nothing(node):
         import os, sys
         before = set(sys.modules)
         import opkiln
-        assert set(sys.modules) - before <= {"__future__", "opkiln", "opkiln._native"}
+        ours = {"opkiln", "opkiln._handles", "opkiln._native"}
+        assert set(sys.modules) - before <= {"__future__", *ours}
         assert len(os.listdir("/proc/self/task")) == 1
         assert "libcuda" not in open("/proc/self/maps").read()
         assert issubclass(opkiln.Error, RuntimeError)

@@ -40,13 +40,17 @@ BUILT_INS = {
     },
     "layer_norm": {
         "backward": "dy saved mean rstd dx weight=None bias=None dweight=None dbias=None dims=1"
-        " from_output=False",
-        "forward": "x y weight=None bias=None mean=None rstd=None eps=1e-05 dims=1",
+        " from_output=False dsum=None dresidual=None weight_offset=0.0 samples=0",
+        "forward": "x y weight=None bias=None mean=None rstd=None eps=1e-05 dims=1 residual=None"
+        " sum=None weight_offset=0.0 samples=0",
     },
     "rms_norm": {
-        "backward": "dy saved rstd dx weight=None dweight=None dims=1 from_output=False",
-        "forward": "x y weight=None rstd=None eps=1e-05 dims=1",
+        "backward": "dy saved rstd dx weight=None dweight=None dims=1 from_output=False dsum=None"
+        " dresidual=None weight_offset=0.0 samples=0 dbias=None",
+        "forward": "x y weight=None rstd=None eps=1e-05 dims=1 residual=None sum=None"
+        " weight_offset=0.0 samples=0 bias=None",
     },
+    "softmax": {"backward": "dy y dx scale=1.0", "forward": "x y scale=1.0 mask=None causal=False"},
 }
 TORCH = {
     "LAMB": "params lr=0.001 betas=(0.9, 0.999) eps=1e-06 weight_decay=0.01 *"
@@ -66,19 +70,24 @@ TORCH = {
     "AdamW": "params lr=0.001 betas=(0.9, 0.999) eps=1e-08 weight_decay=0.01 amsgrad=False"
     " **options",
     "LayerNorm": "normalized_shape eps=1e-05 elementwise_affine=True bias=True device=None"
-    " dtype=None * memory_efficient=False",
+    " dtype=None * memory_efficient=False weight_offset=0.0",
     "Lion": "params lr=0.0001 betas=(0.9, 0.99) weight_decay=0 * maximize=False"
     " master_weights=False max_grad_norm=None stochastic_rounding=False fused=None",
     "RMSNorm": "normalized_shape eps=None elementwise_affine=True device=None dtype=None *"
-    " memory_efficient=False",
-    "layer_norm": "input normalized_shape weight=None bias=None eps=1e-05 * memory_efficient=False",
-    "rms_norm": "input normalized_shape weight=None eps=None * memory_efficient=False",
+    " memory_efficient=False weight_offset=0.0",
+    "layer_norm": "input normalized_shape weight=None bias=None eps=1e-05 * memory_efficient=False"
+    " residual=None weight_offset=0.0 scale=None shift=None",
+    "rms_norm": "input normalized_shape weight=None eps=None * memory_efficient=False"
+    " residual=None weight_offset=0.0 scale=None shift=None",
+    "scaled_softmax": "x scale mask=None causal=False",
+    "swap_norms": "model",
 }
 C_FUNCTIONS = "call function_name last_error launch load release version"
 
 # A program or an op that was built against an earlier header has these numbers in it.
 # client/runtime/call_context.hpp says how op.h can grow without changing them.
 LAYOUT = """
+    #include <opkiln/launch.h>
     #include <opkiln/opkiln.hpp>
     using namespace opkiln;
     #define AT(type, member, offset) static_assert(offsetof(type, member) == offset)
@@ -96,7 +105,7 @@ LAYOUT = """
     AT(Gpu, max_threads_per_multiprocessor, 12); AT(Context, size, 0);
     AT(Context, device, 8); AT(Context, stream, 16); AT(Context, gpu, 24); AT(Context, threads, 40);
     AT(Context, parallel_for_fn, 48); AT(Context, launch_fn, 56); AT(Context, workspace_fn, 64);
-    AT(Context, fail_fn, 72);
+    AT(Context, fail_fn, 72); AT(LaunchContext, launch_with_fn, 80); AT(LaunchOptions, cluster, 4);
     static_assert(sizeof(opkiln_value) == 64); AT(opkiln_value, name, 8); AT(opkiln_value, as, 16);
     AT(opkiln_load_options, source, 8); AT(opkiln_load_options, defines, 16);
     AT(opkiln_load_options, include_dirs, 24); AT(opkiln_load_options, flags, 32);
@@ -141,9 +150,9 @@ def test_a_built_in(name):
 
 def test_a_context_tells_an_op_how_large_it_is():
     source = """
-        #include <opkiln/op.h>
+        #include <opkiln/launch.h>
         extern "C" long given(const opkiln::Context& context) { return context.size; }
-        extern "C" long declared() { return sizeof(opkiln::Context); }
+        extern "C" long declared() { return sizeof(opkiln::LaunchContext); }
     """
     op = opkiln.load_op("context_size.cpp", source=source)
     assert op.given() == op.declared()

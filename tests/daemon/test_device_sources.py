@@ -2,7 +2,6 @@
 
 import shutil
 
-import opkiln
 import pytest
 from support.devices import SimulatedGpu
 from support.toolchains import nvcc, nvrtc
@@ -80,16 +79,18 @@ def test_the_real_compiler_confirms_each_signature(node, op):
 
 
 @pytest.mark.parametrize(
-    ("source", "words"),
+    "source",
     [
-        ("struct S { int a; };\n__global__ void k(S config) {}", ["kernel k", "'config'", "'S'"]),
-        ("\n__global__ void k(index_t n) {}", ["k.cu:2:", "index_t"]),
-        ("__global__ void k(int) {}\n__global__ void k(float) {}", ["k is overloaded"]),
+        "\n__global__ void k(index_t n) {}",
+        "\ntypedef index_t size;\n__global__ void k(size* n) {}",
+        "\nstruct S { index_t a; };\n__global__ void k(S config) {}",
+        "template <class T> using Same = T;\nusing A = Same<index_t>;\n__global__ void k(A a) {}",
+        "using index = int;\n__global__ void k(index_t n) {}",
     ],
 )
-def test_what_cannot_be_launched_is_refused_at_load(kiln, source, words):
+def test_an_unknown_type_never_passes_as_another(kiln, source):
     message = kiln.error("k.cu", source=source)
-    assert all(word in message for word in words), message
+    assert "k.cu:2:" in message and "index_t" in message, message
 
 
 @pytest.mark.parametrize(
@@ -137,7 +138,7 @@ def test_a_vector_pointer_takes_aligned_data_of_its_element(kiln, op, driver):
     assert gpu.read(values).tolist() == [4, 2, 3, 4]
 
 
-def test_parameters_that_depend_on_the_gpu_are_refused(kiln, op, driver):
+def test_parameters_are_those_of_the_gpu_at_hand(kiln, op, driver):
     source = """
         #if __CUDA_ARCH__ < 900
         __global__ void k(double* x) {}
@@ -145,8 +146,11 @@ def test_parameters_that_depend_on_the_gpu_are_refused(kiln, op, driver):
         __global__ void k(float* x) {}
         #endif
     """
-    with pytest.raises(opkiln.Error, match="not the same for every GPU"):
-        kiln.load("k.cu", source=source).k[1, 1](SimulatedGpu(driver, 1).tensor([1], "float32"))
+    launch = kiln.load("k.cu", source=source).k[0, 1]
+    launch(SimulatedGpu(driver, 0).tensor([1], "float32"))
+    launch(SimulatedGpu(driver, 1).tensor([1], "float64"))
+    with pytest.raises(TypeError, match="must have dtype float64"):
+        launch(SimulatedGpu(driver, 1).tensor([1], "float32"))
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_the_standard_library_works_and_its_exceptions_surface(kiln):
     ("source", "words"),
     [
         (
-            'struct S { int a; };\nextern "C" void f(int n, S config) {}',
+            'struct S { ~S(); };\nextern "C" void f(int n, S config) {}',
             ["op.cpp:2", "'config'", "'S'"],
         ),
         ('extern "C" void f(float** rows) {}', ["'rows'", "float **"]),

@@ -81,9 +81,9 @@ Seeds part_seeds() {
       pack(client::Caller{{{"CXX", "g++"}}, "/home", {"x86_64", {"avx"}}, 2036, words, "/usr"}),
       pack(client::OpSpec{"a.cpp", "text", texts, words, words}),
       pack(client::ExtensionSpec{.name = "ext", .sources = words, .texts = texts}),
-      pack(client::KernelsSpec{"sources", "k<1>", {90, 12040}}),
+      pack(client::KernelsSpec{"sources", {"k<1>"}, {90, 12040}}),
       pack(client::LoadedOp{"op", {"digest", "path"}, {function, {}}}),
-      pack(daemon::DeviceSources{"op", true, false, words, words, "", "snapshot"}),
+      pack(daemon::DeviceSources{"op", true, true, false, false, words, words, "", "snapshot"}),
       pack(daemon::Snapshot{"identity", texts, words}),
   };
   for (std::size_t index = 0; index < seeds.size(); ++index) {

@@ -1,5 +1,6 @@
 """Packages from PyPI as they were released, on a machine with no toolkit or with a wrong one."""
 
+import json
 import re
 import shutil
 import tarfile
@@ -52,7 +53,7 @@ def test_torchsort(user):
     assert targets_of(user, "torchsort/isotonic_cuda*.so") == {"sm_86"}
     code = "import torchsort; x = torch.tensor([[8.0, 0, 5]]).double()\n"
     code += "print(torchsort.soft_sort(x, regularization_strength=1e-3).round(decimals=6).tolist())"
-    assert user.evaluate(code) == "[[0.0, 5.0, 8.0]]"
+    assert json.loads(user.evaluate(code)) == [[0.0, 5.0, 8.0]]
 
 
 @pytest.mark.slow

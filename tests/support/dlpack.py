@@ -51,6 +51,9 @@ class Tensor:
             axes(*strides),
         )
 
+    def set_type(self, code, bits):
+        self._managed.code, self._managed.bits = code, bits
+
     def __dlpack_device__(self):
         return self.device
 

@@ -35,8 +35,8 @@ class Calls(list):
     """Driver calls in order.
 
     Each is a dict with its `name`, `pid`, `thread`, the GPU whose `context` was current, whether
-    that was a `green` one, and an `error` if it failed. A launch adds `kernel`, `grid`, `block` and
-    `stream`; a load, `target`.
+    that was a `green` one, and an `error` if it failed. A launch adds `kernel`, `grid`, `block`,
+    `stream`, `cooperative` and `cluster`; a load, `target`.
     """
 
     def named(self, name):

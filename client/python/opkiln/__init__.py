@@ -3,89 +3,19 @@
 from __future__ import annotations
 
 import os as _os
-import sys as _sys
 
 from . import _native
+from ._handles import Op as _Op
 from ._native import Error
 
 # Importing typing, types or inspect would take longer than a warm load.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from inspect import Signature
-    from types import ModuleType as _Module
     from typing import Any, Iterable, Mapping
-else:
-    _Module = type(_sys)
 del TYPE_CHECKING
 
 __all__ = ["Error", "load_op"]
 __version__ = _native.VERSION
-
-
-class _Function(_native.Function):
-    def __init__(self, handle: object, name: str) -> None:
-        self.__name__ = self.__qualname__ = name
-
-    def __getattr__(self, name: str) -> Signature:
-        # As a property it would hide the signature of the class from inspect.
-        if name != "__signature__":
-            raise AttributeError(f"function {self.__name__} has no attribute {name!r}")
-        from ._help import signature
-
-        return signature(self)
-
-    @property
-    def __doc__(self) -> str:  # type: ignore[override]
-        from ._help import help_text
-
-        return help_text(self)
-
-    def __get__(self, instance: object, owner: object = None) -> _Function:
-        """Makes help() and inspect see a routine."""
-        return self
-
-    def __deepcopy__(self, memo: object) -> _Function:
-        return self
-
-    def __repr__(self) -> str:
-        return f"<opkiln function {self.__name__}>"
-
-
-# A module, so that help() lists its functions. Every attribute of its own has two underscores,
-# which C++ reserves, so none can hide a function.
-class _Op(_Module):
-    # Beside __getattr__, a module's own would be called by a slow route.
-    __getattribute__ = object.__getattribute__
-
-    def __init__(self, handle: object, name: str, functions: list[str]) -> None:
-        super().__init__(name, "An op that opkiln has loaded.")
-        self.__handle = handle
-        self.__bound: dict[str, _Function] = {}
-        self.__all__ = functions
-
-    def __getitem__(self, name: str) -> _Function:
-        if name not in self.__bound:
-            try:
-                self.__bound[name] = _Function(self.__handle, name)
-            except ValueError as error:
-                raise KeyError(str(error)) from None
-        return self.__bound[name]
-
-    def __getattr__(self, name: str) -> _Function:
-        try:
-            function = self.__dict__[name] = self[name]
-        except KeyError as error:
-            raise AttributeError(*error.args) from None
-        return function
-
-    def __dir__(self) -> list[str]:
-        return self.__all__
-
-    def __deepcopy__(self, memo: object) -> _Op:
-        return self
-
-    def __repr__(self) -> str:
-        return f"<opkiln op {self.__name__}>"
 
 
 def _encode(value: Any, what: str) -> bytes:
@@ -139,11 +69,9 @@ def load_op(
     if source is None and isinstance(op, _os.PathLike) and b"/" not in path:
         path = b"./" + path
     return _Op(
-        *_native.load(
-            path,
-            None if source is None else source.encode(errors="surrogateescape"),
-            _encode_defines(defines),
-            _encode_each(include_dirs, "include_dirs"),
-            _encode_each(flags, "flags"),
-        )
+        path,
+        None if source is None else source.encode(errors="surrogateescape"),
+        _encode_defines(defines),
+        _encode_each(include_dirs, "include_dirs"),
+        _encode_each(flags, "flags"),
     )

@@ -17,7 +17,7 @@ class _CppType(str):
 
 
 def _parameter(position: int, described: tuple[Any, ...], by_position: bool) -> Parameter:
-    name, cpp_type, *default = described
+    name, cpp_type, _, *default = described
     return Parameter(
         name + "_" * keyword.iskeyword(name) if name.isidentifier() else f"arg{position + 1}",
         Parameter.POSITIONAL_ONLY if by_position else Parameter.POSITIONAL_OR_KEYWORD,
@@ -40,9 +40,12 @@ def signature(function: Function) -> Signature:
 
 
 def help_text(function: Function) -> str:
-    doc, is_kernel, params, _ = function._describe()
-    if not is_kernel:
+    kind, doc, params, _ = function._describe()
+    if kind == "host":
         return doc
-    name = function.__name__ + "<...>" * (params is None and "<" not in function.__name__)
+    if kind in ("variable", "constant"):
+        declared = f" of type {params[0][1]}" if params else ""
+        return f"{doc}\n\nA variable{declared} on each GPU, with get() and set(value).".lstrip()
+    name = function.__name__ + "<...>" * (kind == "template" and "<" not in function.__name__)
     kernel = f"op.{name}" if name.isidentifier() else f'op["{name}"]'
     return f"{doc}\n\nLaunch as {kernel}[grid, block, shared_bytes=0, stream=None](...)".lstrip()

@@ -13,6 +13,7 @@ _DLPACK_TYPES = {
     "bool": (6, 8),
     "float8_e4m3fn": (10, 8),
     "float8_e5m2": (12, 8),
+    "float8_e8m0fnu": (14, 8),
     **{
         f"{family}{bits}": (code, bits)
         for family, code in _DLPACK_CODES.items()

@@ -18,12 +18,19 @@ constexpr unsigned k_warp_size = 32;
 // NaN in every float format. Uninitialised memory and undefined results are made of it.
 constexpr unsigned char k_poison = 0xff;
 
+// The library's own copy of a __device__ or __constant__ variable.
+struct Variable {
+  void* address;
+  Bits size;
+};
+
 struct Kernel {
   void (*run)(void* const* arguments);
   unsigned parameter_count;
   const unsigned* parameter_sizes;
   unsigned char* static_shared_begin;
   unsigned char* static_shared_end;
+  const Variable* variables;
 };
 
 struct Exchange {

@@ -174,10 +174,14 @@ struct Entry<void (*)(Parameters...), function> {
     }
   };
 
-  static Kernel describe() {
+  static Kernel describe(const Variable* variables) {
     static const unsigned sizes[] = {sizeof(Parameters)..., 0};
-    return {__make_integer_seq<Call, unsigned, sizeof...(Parameters)>::run, sizeof...(Parameters),
-            sizes, shim_shared_begin, shim_shared_end};
+    return {__make_integer_seq<Call, unsigned, sizeof...(Parameters)>::run,
+            sizeof...(Parameters),
+            sizes,
+            shim_shared_begin,
+            shim_shared_end,
+            variables};
   }
 };
 

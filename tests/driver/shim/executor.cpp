@@ -117,13 +117,24 @@ void serve_launch() {
   const auto launch = receive<Launch>();
   const Kernel& kernel = open_kernel(receive_list<char>().data());
   const auto allocations = receive_list<Range>();
+  const auto variables = receive_list<char*>();
   std::vector<Argument> arguments(receive<std::size_t>());
   for (Argument& argument : arguments) {
     argument = receive_list<char>();
   }
   check_arguments(kernel, arguments);
   expose_memory(launch, allocations);
+  for (std::size_t index = 0; index < variables.size(); ++index) {
+    // A const one cannot be written, and never differs.
+    if (const auto [own, size] = kernel.variables[index];
+        std::memcmp(own, variables[index], size) != 0) {
+      std::memcpy(own, variables[index], size);
+    }
+  }
   run_grid(launch, kernel, arguments);
+  for (std::size_t index = 0; index < variables.size(); ++index) {
+    std::memcpy(variables[index], kernel.variables[index].address, kernel.variables[index].size);
+  }
   mprotect(launch.window.begin, launch.window.size, PROT_NONE);
   std::fflush(stdout);
 }

@@ -4,6 +4,7 @@ What a method returns goes into the record of its call. Work is done before the 
 unless its stream is being captured.
 """
 
+import struct
 from collections import defaultdict, namedtuple
 
 from errors import DriverError, Result, require
@@ -12,10 +13,11 @@ from images import check_loadable, read_image
 
 _DEFAULT_STREAMS = (0, 1, 2)
 _NON_BLOCKING = 1
-_STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 1, 8
+_STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES, _LARGE_CLUSTERS = 1, 8, 14
+_COOPERATIVE, _CLUSTER = 2, 4
 _FIRST_HANDLE = 0x1000
 
-Module = namedtuple("Module", "gpu image")
+Module = namedtuple("Module", "gpu image variables")
 Graph = namedtuple("Graph", "steps")
 # A green context is `green`. It shares all but its default stream with its GPU's primary one.
 Context = namedtuple("Context", "handle gpu default_stream green")
@@ -119,19 +121,38 @@ class Api:
             lambda: self._caller.read_text(address),
         )
         check_loadable(image, gpu, self._version)
-        self._give(out, Module(gpu, image))
+        variables = {}
+        for symbol, initial in image.variables.items():
+            variables[symbol] = self._memory.allocate(gpu.index, len(initial))
+            self._memory.write(variables[symbol], initial)
+        self._give(out, Module(gpu, image, variables))
         return {"target": f"{'compute' if image.is_ptx else 'sm'}_{image.capability}{image.suffix}"}
 
     def cuModuleGetFunction(self, out, handle, name):
         module, symbol = self._find(handle, Module), self._caller.read_text(name)
         require(symbol in module.image.kernels, Result.NOT_FOUND, f"the image has no {symbol}")
-        self._give(out, Function(module.gpu, symbol, module.image.kernels[symbol]))
+        self._give(
+            out, Function(module.gpu, symbol, module.image.kernels[symbol], module.variables)
+        )
+
+    def cuModuleGetGlobal_v2(self, out, size_out, handle, name):
+        module, symbol = self._find_here(handle, Module), self._caller.read_text(name)
+        require(symbol in module.variables, Result.NOT_FOUND, f"the image has no {symbol}")
+        self._caller.write_word(out, module.variables[symbol])
+        self._caller.write_word(size_out, len(module.image.variables[symbol]))
+        return {"symbol": symbol, "address": module.variables[symbol]}
+
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, out, handle, threads: int, shared_bytes):
+        self._caller.write_int(out, self._find_here(handle, Function).resident_blocks(threads))
 
     def cuFuncGetAttribute(self, out, attribute: int, handle):
         require(attribute == _STATIC_SHARED_BYTES, Result.INVALID_VALUE, "unknown attribute")
         self._caller.write_int(out, self._find(handle, Function).kernel.static_shared_bytes)
 
     def cuFuncSetAttribute(self, handle, attribute: int, value: int):
+        if attribute == _LARGE_CLUSTERS:
+            self._find(handle, Function).allows_large_clusters = bool(value)
+            return
         require(attribute == _MAX_DYNAMIC_SHARED_BYTES, Result.INVALID_VALUE, "unknown attribute")
         self._find(handle, Function).allow_dynamic_shared(value)
 
@@ -139,19 +160,50 @@ class Api:
         self, handle, gx: int, gy: int, gz: int, bx: int, by: int, bz: int,
         shared_bytes: int, stream, parameters, extra,
     ):  # fmt: skip
-        function, grid, block = self._find_here(handle, Function), (gx, gy, gz), (bx, by, bz)
-        function.check_launch(grid, block, shared_bytes)
-        sizes = function.kernel.parameter_sizes
         require(not extra, Result.INVALID_VALUE, "the test driver takes no `extra`")
+        return self._launch(handle, (gx, gy, gz), (bx, by, bz), shared_bytes, stream, parameters)
+
+    def cuLaunchCooperativeKernel(
+        self, handle, gx: int, gy: int, gz: int, bx: int, by: int, bz: int,
+        shared_bytes: int, stream, parameters,
+    ):  # fmt: skip
+        shape = (gx, gy, gz), (bx, by, bz), shared_bytes
+        return self._launch(handle, *shape, stream, parameters, cooperative=True)
+
+    def cuLaunchKernelEx(self, config, handle, parameters, extra):
+        *sizes, stream, address, count = struct.unpack("7I2QI", self._caller.read(config, 52))
+        attributes = struct.iter_unpack("I4x3I52x", self._caller.read(address, 72 * count))
+        values = {number: value for number, *value in attributes}
+        require(set(values) <= {_COOPERATIVE, _CLUSTER}, Result.INVALID_VALUE, "unknown attribute")
+        options = bool(values.get(_COOPERATIVE, [0])[0]), values.get(_CLUSTER)
+        return self._launch(handle, sizes[:3], sizes[3:6], sizes[6], stream, parameters, *options)
+
+    def _launch(
+        self, handle, grid, block, shared_bytes, stream, parameters, cooperative=False, cluster=None
+    ):
+        """Blocks still run one by one, so a kernel cannot wait for another block."""
+        function = self._find_here(handle, Function)
+        function.check_launch(grid, block, shared_bytes)
+        function.check_options(grid, block, cooperative, cluster)
+        sizes = function.kernel.parameter_sizes
         require(parameters or not sizes, Result.INVALID_VALUE, "the arguments are missing")
         addresses = self._caller.read_words(parameters, len(sizes))
         require(all(addresses), Result.INVALID_VALUE, f"the kernel has {len(sizes)} parameters")
         arguments = list(map(self._caller.read, addresses, sizes))
-        function.library = function.library or self._builder.library_for(function.symbol)
+        function.library = function.library or self._builder.library_for(
+            function.symbol, function.variables
+        )
         self._queue(
             stream, lambda: self._executor.run(function, grid, block, shared_bytes, arguments)
         )
-        return {"kernel": function.symbol, "grid": grid, "block": block, "stream": stream}
+        options = {"cooperative": cooperative, "cluster": cluster}
+        return {
+            "kernel": function.symbol,
+            "grid": grid,
+            "block": block,
+            "stream": stream,
+            **options,
+        }
 
     def cuMemAlloc_v2(self, out, size):
         self._forbid_capture()

@@ -27,8 +27,9 @@ _FLAGS = [
 _UNIT = """namespace {{
 {source}
 }}
+static const shim::Variable shim_variables[] = {{{variables}{{}}}};
 extern "C" __attribute__((visibility("default"))) const shim::Kernel shim_kernel =
-    shim::Entry<decltype(&{name}), &{name}>::describe();
+    shim::Entry<{pointer}, &{name}>::describe(shim_variables);
 """
 
 _DYNAMIC_SHARED = re.compile(r"\bextern\b([^;{}]*?)\b__shared__\b([^;]*?)(\w+)\s*\[\s*\]")
@@ -65,12 +66,26 @@ class Builder:
     def add_source(self, path, defines, include_dirs):
         self._registered.append((Path(path), defines, include_dirs))
 
-    def library_for(self, symbol):
-        name = _run("c++filt", "--no-params", symbol).strip().replace("(anonymous namespace)::", "")
+    def library_for(self, symbol, variable_symbols):
+        names = _run("c++filt", "--no-params", symbol, *variable_symbols)
+        name, *variables = re.sub(
+            r"\(anonymous namespace\)::|_INTERNAL_\w+::", "", names
+        ).splitlines()
         source = _DYNAMIC_SHARED.sub(
             r"static \1 \2* const \3 = shim::DynamicShared{}", self._find_source(name)
         )
-        unit = _UNIT.format(source=source, name=name)
+        table = "".join(f"{{(void*)&{each}, sizeof {each}}}, " for each in variables)
+        # The parameters tell overloads apart.
+        parameters = _run("c++filt", symbol).strip().partition(name)[2]
+        pointer = (
+            f"void (*){parameters}" if parameters and "<" not in name else f"decltype(&{name})"
+        )
+        unit = _UNIT.format(
+            source=source,
+            name=name,
+            pointer=pointer.replace("(anonymous namespace)::", ""),
+            variables=table,
+        )
         library = self._folder / f"{hashlib.sha256(self._shim + unit.encode()).hexdigest()}.so"
         if not library.exists():
             self._folder.mkdir(exist_ok=True)

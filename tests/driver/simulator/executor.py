@@ -42,6 +42,7 @@ class Executor:
             ),
             _sized(bytes(function.library) + b"\0"),
             _sized(struct.pack(f"{len(allocations)}Q", *allocations)),
+            _sized(struct.pack(f"{len(function.variables)}Q", *function.variables.values())),
             struct.pack("Q", len(arguments)),
             *map(_sized, arguments),
         ]

@@ -3,7 +3,7 @@
 import math
 
 from errors import Result, require
-from gpus import DEFAULT_SHARED_BYTES
+from gpus import DEFAULT_SHARED_BYTES, MULTIPROCESSORS
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
@@ -15,9 +15,11 @@ def _round_up(value, step):
 
 
 class Function:
-    def __init__(self, gpu, symbol, kernel):
+    def __init__(self, gpu, symbol, kernel, variables):
         self.gpu, self.symbol, self.kernel = gpu, symbol, kernel
         self.max_dynamic_shared_bytes = DEFAULT_SHARED_BYTES - kernel.static_shared_bytes
+        self.variables = variables  # The addresses of its module's, by symbol.
+        self.allows_large_clusters = False
         self.library = None  # Built at the first launch.
 
     def allow_dynamic_shared(self, size):
@@ -28,6 +30,22 @@ class Function:
             f"{total} bytes of shared memory exceed the GPU's {self.gpu.max_shared_bytes}",
         )
         self.max_dynamic_shared_bytes = size
+
+    def resident_blocks(self, threads):
+        """On one multiprocessor, by its threads alone."""
+        return min(self.gpu.resident_threads // _round_up(threads, 32), 32)
+
+    def check_options(self, grid, block, cooperative, cluster):
+        most = self.resident_blocks(math.prod(block)) * MULTIPROCESSORS
+        reason = f"only {most} blocks can run at once"
+        require(
+            not cooperative or math.prod(grid) <= most, Result.COOPERATIVE_LAUNCH_TOO_LARGE, reason
+        )
+        if cluster:
+            require(self.gpu.capability >= 90, Result.INVALID_VALUE, "this GPU has no clusters")
+            fits = math.prod(cluster) <= (16 if self.allows_large_clusters else 8)
+            divides = not any(blocks % each for blocks, each in zip(grid, cluster))
+            require(fits and divides, Result.INVALID_CLUSTER_SIZE, f"no cluster can be {cluster}")
 
     def check_launch(self, grid, block, shared_bytes):
         for what, shape, limits in (("grid", grid, _MAX_GRID), ("block", block, _MAX_BLOCK)):

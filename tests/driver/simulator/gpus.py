@@ -7,7 +7,7 @@ _OPT_IN_SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227,
 _RESIDENT_THREADS = {75: 1024, 80: 2048, 86: 1536, 90: 2048, 110: 1536}
 
 # Few, so that small inputs already go round a grid-stride loop.
-_MULTIPROCESSORS = 4
+MULTIPROCESSORS = 4
 
 
 def _latest(table, capability, oldest):
@@ -20,11 +20,12 @@ class Gpu:
         self.capability = capability  # 86 for 8.6.
         self.name = f"Simulated GPU {capability / 10}"
         self.max_shared_bytes = _latest(_OPT_IN_SHARED_KIB, capability, 48) << 10
+        self.resident_threads = _latest(_RESIDENT_THREADS, capability, 2048)
 
     def attribute(self, number, driver_version):
         values = {
-            16: _MULTIPROCESSORS,
-            39: _latest(_RESIDENT_THREADS, self.capability, 2048),
+            16: MULTIPROCESSORS,
+            39: self.resident_threads,
             75: self.capability // 10,
             76: self.capability % 10,
             97: self.max_shared_bytes,

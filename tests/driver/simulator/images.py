@@ -7,8 +7,9 @@ from collections import namedtuple
 
 from errors import Result, require
 
-# `needs` is the oldest driver that loads it, and `suffix` is "", "a" or "f".
-Image = namedtuple("Image", "is_ptx capability suffix needs kernels")
+# `needs` is the oldest driver that loads it, and `suffix` is "", "a" or "f". `variables` has
+# the initial bytes by symbol, and only for a cubin.
+Image = namedtuple("Image", "is_ptx capability suffix needs kernels variables")
 Kernel = namedtuple("Kernel", "parameter_sizes max_threads static_shared_bytes registers")
 _Section = namedtuple("_Section", "name kind flags address offset size link info alignment entry")
 
@@ -74,7 +75,20 @@ def _read_cubin(read):
         shared_bytes = max(shared.size - 1024 * (capability >= 90), 0) if shared else 0
         used = registers.get(sections[f".text.{symbol}"].info & 0xFFFFFF, 0)
         kernels[symbol] = Kernel(*_read_info(content(f".nv.info.{symbol}")), shared_bytes, used)
-    return Image(False, capability, suffix, needs, kernels)
+    variables = _read_variables(sections, content)
+    return Image(False, capability, suffix, needs, kernels, variables)
+
+
+def _read_variables(sections, content):
+    names, section_names, variables = content(".strtab"), list(sections), {}
+    for name, _, index, offset, size in struct.iter_unpack("IHHQQ", content(".symtab")):
+        symbol = names[name : names.index(0, name)].decode()
+        home = section_names[index] if index < len(section_names) else ""
+        is_users = size and not re.search(r"^\$|^__|opkiln_(fits|kernel)|cuda", symbol)
+        if is_users and home in (".nv.global", ".nv.global.init", ".nv.constant3"):
+            zeros = sections[home].kind == _NO_BITS
+            variables[symbol] = bytes(size) if zeros else content(home)[offset : offset + size]
+    return variables
 
 
 def _records(info):
@@ -120,4 +134,4 @@ def _read_ptx(text):
         shared_bytes = sum(_variable_sizes("shared .align", body))
         kernels[symbol] = Kernel(_variable_sizes("param", parameters), max_threads, shared_bytes, 0)
     needs = _driver_for_ptx(int(version[1]), int(version[2]))
-    return Image(True, int(target[1]), target[2], needs, kernels)
+    return Image(True, int(target[1]), target[2], needs, kernels, {})

@@ -49,6 +49,7 @@ GPU_MODULES = {
 
 # Modules that are changed once they have run, by a function in a module of opkiln.
 _COLOSSALAI, _DEEPSPEED = "_frameworks.colossalai", "_frameworks.deepspeed"
+_INDUCTOR, _TRITON = "_frameworks.compilers.inductor", "_frameworks.compilers.triton"
 _PATCHES = {
     "colossalai": (_COLOSSALAI, "check_package"),
     "colossalai.kernel.kernel_loader": (_COLOSSALAI, "patch_loaders"),
@@ -60,7 +61,13 @@ _PATCHES = {
     "deepspeed.ops.op_builder.all_ops": (_DEEPSPEED, "patch_probes"),
     "deepspeed.ops.op_builder.builder": (_DEEPSPEED, "patch_builder"),
     "op_builder.builder": (_DEEPSPEED, "patch_checkout_builder"),
+    "torch._functorch._aot_autograd.autograd_cache": (_INDUCTOR, "patch_autograd_cache"),
+    "torch._inductor.codecache": (_INDUCTOR, "patch_codecache"),
+    "torch._inductor.runtime.triton_heuristics": (_INDUCTOR, "patch_heuristics"),
+    "torch._inductor.utils": (_INDUCTOR, "patch_utils"),
     "torch.utils.cpp_extension": ("_frameworks.jit", "stand_in"),
+    "triton.runtime.autotuner": (_TRITON, "patch_autotuner"),
+    "triton.runtime.cache": (_TRITON, "patch_cache"),
 }
 
 # The patching modules that have met a version which they do not recognise.
@@ -139,6 +146,6 @@ def _patch(module: ModuleType) -> None:
         _withdrawn.add(patcher)
         warnings.warn(
             f"opkiln does not recognise this version of {module.__name__} ({error}), and leaves it"
-            " to build its own ops. Try a newer opkiln.",
+            " to build its own code. Try a newer opkiln.",
             stacklevel=1,
         )

@@ -30,6 +30,14 @@ def is_autocast(x: Tensor) -> bool:
     return x.is_cuda is True and torch.is_autocast_enabled() and x.dtype is not torch.float64
 
 
+def _fused(*arguments: Any) -> Any:
+    """An optional input of a graph of torch.fx may turn out to be None, so the call stays whole."""
+    for argument in arguments:
+        if isinstance(argument, Proxy) and argument.node.op == "placeholder" and argument.node.args:
+            return argument.tracer.create_proxy("call_function", normalize_fused, arguments, {})
+    return normalize_fused(*arguments)
+
+
 def layer_norm(
     input: Tensor,
     normalized_shape: Shape,
@@ -54,9 +62,7 @@ def layer_norm(
     dtype = torch.float32 if is_autocast(input) else None
     if weight_offset or not (residual is None and scale is None and shift is None):
         more = residual, weight_offset, scale, shift
-        return normalize_fused(
-            True, input, as_tuple(normalized_shape), weight, bias, eps, dtype, *more
-        )
+        return _fused(True, input, as_tuple(normalized_shape), weight, bias, eps, dtype, *more)
     if dtype is None and not is_in_dynamo():
         y = _try_layer_norm(normalized_shape, input, weight, bias, None, None, eps)
         if y is not None:
@@ -88,9 +94,7 @@ def rms_norm(
     dtype = torch.float32 if is_autocast(input) else None
     if weight_offset or not (residual is None and scale is None and shift is None):
         more = residual, weight_offset, scale, shift
-        return normalize_fused(
-            False, input, as_tuple(normalized_shape), weight, None, eps, dtype, *more
-        )
+        return _fused(False, input, as_tuple(normalized_shape), weight, None, eps, dtype, *more)
     if dtype is None and not is_in_dynamo():
         y = _try_rms_norm(normalized_shape, input, weight, None, eps)
         if y is not None:

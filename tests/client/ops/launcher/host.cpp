@@ -1,4 +1,4 @@
-#include <opkiln/op.h>
+#include <opkiln/launch.h>
 
 using namespace opkiln;
 
@@ -35,3 +35,7 @@ extern "C" void report_gpu(const Context& context, const Tensor&, i64* out) {
 }
 
 extern "C" float read_on_host(const float* x) { return x[0]; }
+
+extern "C" void negate_in_clusters(const opkiln::Context& context, float* x) {
+  opkiln::launch(context, "inner::negate", {{3}, {2}}, {true, {3}}, x);
+}

@@ -17,7 +17,10 @@ _WATCHED = (
     "op_builder",
     "opkiln",
     "scaled_",
+    "torch._functorch._aot_autograd.autograd_cache",
+    "torch._inductor.",
     "torch.utils.cpp_extension",
+    "triton.runtime.",
 )
 
 

@@ -1,0 +1,121 @@
+#include "client/runtime/image.hpp"
+
+#include <cstring>
+
+#include "base/error.hpp"
+
+namespace opkiln::client {
+namespace {
+
+// A larger variable is taken to hold data, and no addresses from its initialiser.
+constexpr std::size_t k_largest_table = 64 << 10;
+
+}  // namespace
+
+Image::Image(const GpuDevice& gpu, LoadedKernels loaded)
+    : m_gpu(gpu), m_functions(std::move(loaded.kernels)) {
+  cuda::driver().module_load(&m_module, loaded.image.data());
+}
+
+bool Image::has(std::string_view name) const {
+  return std::ranges::count(m_functions, name, &Function::name) > 0;
+}
+
+Words Image::instantiations() const {
+  Words names;
+  for (const Function& function : m_functions) {
+    if (is_instantiation(function.name)) {
+      names.push_back(function.name);
+    }
+  }
+  return names;
+}
+
+Overloads Image::kernels(std::string_view name) const {
+  Overloads found;
+  for (const Function& function : m_functions) {
+    if (function.name == name && !function.is_variable()) {
+      found.emplace_back(m_gpu, m_module, function);
+    }
+  }
+  if (found.empty()) {
+    fail(
+        "the op has no kernel named '{0}' for this GPU; a template needs its arguments, as in "
+        "'{0}<float>'",
+        name);
+  }
+  return found;
+}
+
+const Function& Image::variable(std::string_view name) const {
+  const auto found = std::ranges::find(m_functions, name, &Function::name);
+  if (found == m_functions.end() || !found->is_variable()) {
+    fail("the op has no variable named '{}' for this GPU; declare it outside any #if", name);
+  }
+  return *found;
+}
+
+Image::Storage Image::storage_of(const Function& variable) const {
+  Storage storage;
+  cuda::driver().module_get_global(&storage.address, &storage.size, m_module,
+                                   variable.symbol.c_str());
+  return storage;
+}
+
+std::string Image::read(const Function& variable) const {
+  const Storage storage = storage_of(variable);
+  std::string bytes(storage.size, '\0');
+  cuda::driver().copy_to_host(bytes.data(), storage.address, storage.size);
+  return bytes;
+}
+
+void Image::write(const Function& variable, std::string_view bytes) const {
+  cuda::driver().copy_to_device(storage_of(variable).address, bytes.data(), bytes.size());
+  // The copy may still be under way, and not every stream would wait for it.
+  cuda::driver().synchronize();
+}
+
+void Image::note_initial_values() {
+  for (const Function& function : m_functions) {
+    if (function.is_variable() && function.params.at(0).size <= k_largest_table) {
+      m_initial_values[function.name] = read(function);
+    }
+  }
+}
+
+// Words that nobody has written stay as the new image has them, since they may be its addresses.
+std::string Image::carried_value(const Function& variable, std::string fresh) const {
+  std::vector<Storage> own;
+  for (const Function& other : m_functions) {
+    if (other.is_variable()) {
+      own.push_back(storage_of(other));
+    }
+  }
+  const std::string now = read(variable);
+  const auto initial = m_initial_values.find(variable.name);
+  for (std::size_t at = 0; at < now.size(); at += sizeof(cuda::Address)) {
+    const std::string_view word = std::string_view(now).substr(at, sizeof(cuda::Address));
+    if (initial != m_initial_values.end() && initial->second.compare(at, word.size(), word) == 0) {
+      continue;
+    }
+    cuda::Address address = 0;
+    std::memcpy(&address, word.data(), word.size());
+    if (std::ranges::any_of(own, [&](Storage it) { return address - it.address < it.size; })) {
+      fail("its variable {} holds the address of one", variable.name);
+    }
+    fresh.replace(at, word.size(), word);
+  }
+  return fresh;
+}
+
+void Image::take_variables_from(const Image& earlier) const {
+  cuda::driver().synchronize();
+  for (const Function& function : earlier.m_functions) {
+    if (function.is_variable()) {
+      const Function& own = variable(function.name);
+      write(own, earlier.carried_value(function, read(own)));
+    }
+  }
+}
+
+}  // namespace opkiln::client

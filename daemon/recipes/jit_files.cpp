@@ -1,0 +1,126 @@
+#include "daemon/recipes/jit_files.hpp"
+
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include <thread>
+
+#include "base/bounded_cache.hpp"
+#include "base/file_systems.hpp"
+#include "cache/local/folder.hpp"
+#include "cache/local/unpacked.hpp"
+
+namespace opkiln::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Well within the ten minutes for which NCCL waits for a rank.
+constexpr std::chrono::duration<double> k_longest_wait = 5min;
+constexpr std::uint64_t k_least_room = 64 << 20;
+
+Need need_for(const Session& session, const client::FilesSpec& spec) {
+  RequestKey key(spec.kind);
+  key.add_content("key", cache::Digest::of(pack(spec.key)));
+  key.add("target", spec.target);
+  key.add("toolchain", spec.toolchain);
+  if (spec.is_native) {
+    key.add("cpu", Words{session.caller.cpu.architecture} + session.caller.cpu.features);
+    key.add("glibc", std::to_string(session.caller.glibc));
+  }
+  return {.key = key,
+          .op = spec.name,
+          .kind = spec.kind,
+          .target = spec.target,
+          .judge = [](const cache::Record&) { return Verdict{0}; }};
+}
+
+client::FoundFiles found_in(const cache::Entry& entry, const std::string& known) {
+  const std::string digest = entry.record->artifact.hex();
+  return {digest,
+          digest == known ? client::NamedFiles() : unpack<client::NamedFiles>(entry.artifact)};
+}
+
+// A job with a signing key also publishes what this machine built before it had one.
+std::optional<cache::Entry> find_and_offer(Builder& builder, const Session& session,
+                                           const Need& need) {
+  static BoundedCache<std::string, bool> offered(1 << 14);
+  const std::string offer =
+      publishes(session.access) ? session.access.remote + need.key.text() : "";
+  if (offer.empty() || offered.find(offer)) {
+    return builder.find(session, need, cache::Lookup::local);
+  }
+  offered.put(offer, true);
+  Session offering = session;
+  offering.access.prewarm = true;
+  return builder.find(offering, need, cache::Lookup::local);
+}
+
+// Null if whoever has the turn keeps it too long. The caller then does the work as well.
+std::shared_ptr<void> await_turn(Builder& builder, const Session& session, const Need& need) {
+  const auto limit = std::min(k_longest_wait, session.settings.compile_timeout);
+  const auto patience = std::chrono::steady_clock::now() + limit;
+  const cache::Digest name = need.key.digest();
+  std::shared_ptr<void> turn = builder.cache().try_lock_build(name);
+  if (!turn) {
+    session.progress("waiting for another process's build of " + need.description());
+  }
+  for (; !turn; turn = builder.cache().try_lock_build(name)) {
+    if (std::chrono::steady_clock::now() > patience) {
+      session.access.warn(
+          fmt::format("another process has been at {} for over {} s, so this one does it too",
+                      need.description(), limit.count()));
+      break;
+    }
+    std::this_thread::sleep_for(5ms);
+    session.checkpoint();
+  }
+  return turn;
+}
+
+}  // namespace
+
+client::FoundFiles find_jit_files(Builder& builder, const Session& session,
+                                  const client::FilesSpec& spec, std::shared_ptr<void>& turn) {
+  const Need need = need_for(session, spec);
+  std::optional<cache::Entry> entry = find_and_offer(builder, session, need);
+  if (!entry) {
+    std::shared_ptr<void> taken = spec.takes_turn ? await_turn(builder, session, need) : nullptr;
+    entry = builder.find(session, need, cache::Lookup::everywhere);
+    turn = entry ? nullptr : std::move(taken);
+  }
+  if (!entry || entry->record->artifact.hex() != spec.known) {
+    builder.cache().expect_plain_files(session.access);
+  }
+  return entry ? found_in(*entry, spec.known) : client::FoundFiles();
+}
+
+client::FoundFiles keep_jit_files(Builder& builder, const Session& session,
+                                  const client::FilesSpec& spec) {
+  const Need need = need_for(session, spec);
+  Built built{.record = {.toolchain = spec.toolchain, .compiler = cache::Compiler::foreign},
+              .artifact = pack(spec.files)};
+  need.complete(built, spec.compile_ms);
+  if (const auto earlier = builder.find(session, need, cache::Lookup::local)) {
+    builder.cache().count_compile();
+    return found_in(*earlier, built.record.artifact.hex());
+  }
+  builder.cache().add(session.access, built.record, built.artifact);
+  return {built.record.artifact.hex()};
+}
+
+std::string jit_files_folder(const Session& session) try {
+  const std::string folder = cache::unpacked_dir(session.settings.cache_dir);
+  for (const std::string& path : {session.settings.cache_dir, folder}) {
+    cache::make_private_folder(path);
+    cache::require_private(path);
+  }
+  struct statvfs disk{};
+  const bool is_usable = statvfs(folder.c_str(), &disk) == 0 && (disk.f_flag & ST_NOEXEC) == 0 &&
+                         access(folder.c_str(), W_OK) == 0 && has_room(folder, k_least_room);
+  return is_usable ? folder : "";
+} catch (const std::runtime_error&) {
+  return "";
+}
+
+}  // namespace opkiln::daemon

@@ -1,0 +1,120 @@
+"""__device__ and __constant__ variables, which all of an op's kernels share."""
+
+import itertools
+
+import numpy as np
+import opkiln
+import pytest
+from support import toolchains
+from support.devices import SimulatedGpu
+from support.driver import environment, read_calls
+
+COUNTING = """
+    // What the kernels have added.
+    __device__ int count = 5;
+    namespace inner { static __device__ unsigned long long spare[2]; }
+    __device__ const int fixed = 1;
+    template <int N> __global__ void add(float*) { count += N * fixed; }
+    __global__ void report(float* x) { *x = count + inner::spare[0]; }
+"""
+WEIGHING = """
+    __constant__ float weights[2] = {1, 1};
+    template <int N> __global__ void weigh(float* x) { *x = N * weights[0] + weights[1]; }
+"""
+_names = itertools.count()
+
+
+@pytest.fixture
+def load(cuda_device, tmp_path):
+    def load_fresh(source):
+        path = tmp_path / f"variables{next(_names)}.cu"
+        path.write_text(source)
+        if cuda_device.name == "driver":
+            cuda_device.driver.add_source(path)
+        return opkiln.load_op(path)
+
+    return load_fresh
+
+
+def test_instantiations_and_plain_kernels_share_a_variable(load, cuda_device):
+    op, x = load(COUNTING), cuda_device.zeros(1)
+    assert dir(op) == ["add", "count", "inner::spare", "report"]
+    assert "What the kernels have added" in op.count.__doc__
+    for kernel in ("add<1>", "add<10>", "add< 1 >", "add<100>"):
+        op[kernel][1, 1](x)
+    op.report[1, 1](x)
+    assert cuda_device.read(x) == op.count.get() == 117
+    op.count.set(-20)
+    op["inner::spare"].set(np.uint64([1000, 7]))
+    op["add<2>"][1, 1](x)
+    op.report[1, 1](x)
+    assert cuda_device.read(x) == 982
+    assert np.frombuffer(op["inner::spare"].get(), np.uint64).tolist() == [1000, 7]
+
+
+def test_a_constant_reaches_kernels_loaded_before_and_after_it_is_set(load, cuda_device):
+    op, x = load(WEIGHING), cuda_device.zeros(1)
+
+    def weigh(number):
+        op[f"weigh<{number}>"][1, 1](x)
+        return cuda_device.read(x)
+
+    assert weigh(2) == 3
+    op.weights.set(np.float32([10, 0.5]))
+    assert [weigh(2), weigh(3)] == [20.5, 30.5]
+    for wrong, error in [(np.float32([1]), ValueError), (np.float64([1]), TypeError)]:
+        with pytest.raises(error, match=r"weights.set\(\) argument 'value' must have"):
+            op.weights.set(wrong)
+    with pytest.raises(TypeError, match="weights is a variable"):
+        op.weights[1, 1]()
+    assert weigh(3) == 30.5
+
+
+def test_each_gpu_has_its_own(driver):
+    op = opkiln.load_op("per_gpu.cu", source=COUNTING)
+    op.count.set(9, gpu=1)
+    with driver.current(1):
+        assert [op.count.get(gpu=0), op.count.get()] == [5, 9]
+
+
+def test_variables_that_cannot_move_are_refused_by_name(driver, tmp_path):
+    (tmp_path / "pinned.cu").write_text(COUNTING)
+    driver.add_source(tmp_path / "pinned.cu")
+    op, gpu = opkiln.load_op(tmp_path / "pinned.cu"), SimulatedGpu(driver)
+    x, stream = gpu.zeros(1), driver.stream()
+    with driver.recording() as calls:
+        op["add<1>"][0, 1](x)
+    op["inner::spare"].set(np.uint64([0, calls.named("cuModuleGetGlobal_v2")[0]["address"]]))
+    with pytest.raises(opkiln.Error, match="add<2> now.*inner::spare holds the address"):
+        op["add<2>"][1, 1](x)
+    with driver.current(0), driver.capturing(stream) as replay:
+        op["add<1>"][1, 1, 0, stream](x)
+    with pytest.raises(opkiln.Error, match="add<3> now.*a CUDA graph uses them"):
+        op["add<3>"][1, 1](x)
+    replay()
+    assert op.count.get() == 6
+
+
+@pytest.mark.parametrize("compiler", ["NVRTC", "NVCC"])
+def test_prewarm_builds_one_image_that_serves_any_order(node, compiler):
+    path = node.write("k.cu", COUNTING)
+    chosen = toolchains.nvcc() if compiler == "NVCC" else toolchains.nvrtc("13.0")
+    node.opkiln(
+        "prewarm",
+        path,
+        "--arch",
+        "9.0",
+        "--kernel",
+        "add<{1..3}>",
+        **{f"OPKILN_{compiler}": chosen},
+    )
+    code = f"""
+        import opkiln
+        op = opkiln.load_op({str(path)!r})
+        for number in (3, 1, 2):
+            op[f"add<{{number}}>"][1, 1](None)
+        print(op.count.get(), len(op["inner::spare"].get()))
+    """
+    gpu = environment(log=node.folder / "calls", sources=[path])
+    assert node.python(code, OPKILN_NO_COMPILE=1, **gpu).stdout == "11 16\n"
+    assert len(read_calls(node.folder / "calls").named("cuModuleLoadData")) == 1
