@@ -245,7 +245,7 @@ def test_options_that_the_gpu_cannot_meet_are_named(op, gpu):
         op.saxpy.options(cooperative=True)[9, 1024](x, x, 4)
     with pytest.raises(ValueError, match="not made of whole clusters"):
         op.saxpy.options(cluster=2)[3, 4](x, x, 4)
-    with pytest.raises(ValueError, match="compute capability 9.0"):
+    with pytest.raises(ValueError, match=r"compute capability 9\.0"):
         op.saxpy.options(cluster=2)[2, 4](older, older, 4)
     with pytest.raises(TypeError, match="add_twelve is not a kernel"):
         op.add_twelve.options(cooperative=True)

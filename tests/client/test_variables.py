@@ -85,11 +85,11 @@ def test_variables_that_cannot_move_are_refused_by_name(driver, tmp_path):
     with driver.recording() as calls:
         op["add<1>"][0, 1](x)
     op["inner::spare"].set(np.uint64([0, calls.named("cuModuleGetGlobal_v2")[0]["address"]]))
-    with pytest.raises(opkiln.Error, match="add<2> now.*inner::spare holds the address"):
+    with pytest.raises(opkiln.Error, match=r"add<2> now.*inner::spare holds the address"):
         op["add<2>"][1, 1](x)
     with driver.current(0), driver.capturing(stream) as replay:
         op["add<1>"][1, 1, 0, stream](x)
-    with pytest.raises(opkiln.Error, match="add<3> now.*a CUDA graph uses them"):
+    with pytest.raises(opkiln.Error, match=r"add<3> now.*a CUDA graph uses them"):
         op["add<3>"][1, 1](x)
     replay()
     assert op.count.get() == 6

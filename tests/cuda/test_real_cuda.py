@@ -13,7 +13,9 @@ TYPES = """
     #include <cmath>
     #include <cstdint>
     typedef __nv_fp8_e4m3 small;
-    __global__ void narrow(small* y, const __nv_fp8x4_e5m2*, float* x) { *y = small(std::sinh(*x)); }
+    __global__ void narrow(small* y, const __nv_fp8x4_e5m2*, float* x) {
+      *y = small(std::sinh(*x));
+    }
     __global__ void turn(cuFloatComplex* x, cuDoubleComplex by) { x[0] = cuConjf(x[0]); }
     __global__ void add(__half* x, __half a, __nv_bfloat16 b, uint n) { x[n] = a; }
     __global__ void fetch(float* x, cudaTextureObject_t t) { *x = tex1Dfetch<float>(t, 0); }
@@ -61,7 +63,8 @@ def test_float8_and_complex_tensors_are_told_apart(kiln, on_gpu):
         TYPES
         + """
         #include <cuda/std/complex>
-        __global__ void twice(cuda::std::complex<float>* x, cuda::std::complex<float> by) { *x *= by; }
+        using cuda::std::complex;
+        __global__ void twice(complex<float>* x, complex<float> by) { *x *= by; }
     """
     )
     op = kiln.load("k.cu", source=source)
@@ -70,7 +73,7 @@ def test_float8_and_complex_tensors_are_told_apart(kiln, on_gpu):
     op.turn[0, 1](complex64, 1j)
     op.twice[0, 1](complex64, 2 + 1j)
     op.tiled[0, 1](bytes(128))
-    with pytest.raises(TypeError, match="'y' must have dtype float8_e4m3fn .* not float8_e5m2"):
+    with pytest.raises(TypeError, match=r"'y' must have dtype float8_e4m3fn .* not float8_e5m2"):
         op.narrow[0, 1](e5m2, e5m2, floats)
     with pytest.raises(TypeError, match="'x' must have dtype complex64"):
         op.twice[0, 1](floats, 1j)

@@ -72,12 +72,3 @@ print(load_extension("tiny", ["tiny.cpp"], ["-O3"], build_directory=os.environ["
     path = f"{sys.prefix}/bin:/usr/bin:/bin"
     forbidden = {"OPKILN_NO_COMPILE": "1", "BUILD": job.folder / "three", "PATH": path}
     assert under_run(job, code.replace("-O3", "-O1"), **forbidden) == "built"
-
-
-def test_inductor_compiles_although_compiling_is_forbidden(job):
-    code = """
-        import torch
-        print(torch.compile(lambda x: x.sin() * 0 + x * 2)(torch.arange(3.0)).tolist())
-    """
-    variables = {"OPKILN_NO_COMPILE": "1", "TORCHINDUCTOR_CACHE_DIR": job.folder / "inductor"}
-    assert under_run(job, code, **variables) == "[0.0, 2.0, 4.0]"

@@ -1,0 +1,1 @@
+from team.conftest import keys, publisher, reader, shared  # noqa: F401

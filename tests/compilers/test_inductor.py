@@ -1,0 +1,31 @@
+"""torch.compile on the CPU under `opkiln run`."""
+
+import sys
+
+from support.jit_jobs import run
+
+CONFIGURED = """
+    import torch._inductor.config as config
+    from torch._inductor import codecache, remote_cache, utils
+
+    remote_cache.RedisRemoteCache.backend_override_cls = object
+    for value in (None, True, False):
+        config.fx_graph_remote_cache = value
+        kind = type(codecache.FxGraphCache.get_remote_cache()).__name__
+        print(utils.should_use_remote_fx_graph_cache() and kind)
+"""
+
+
+def test_a_second_node_compiles_neither_graphs_nor_cpp(publisher, reader, shared):
+    first, second = publisher(**shared, OPKILN_NO_COMPILE=1), reader(**shared)
+    assert run(first, "model.py")["graph_hits"] == 0
+    kinds = {row["kind"] for row in first.report("ls")}
+    assert kinds == {"inductor graph", "inductor autograd", "inductor C++"}
+    report = run(second, "model.py")
+    assert (report["graph_hits"], second.stats()["compiles"]) == (2, 0), report["errors"]
+    assert not list(second.folder.rglob("*.gch"))
+
+
+def test_the_users_own_remote_cache_wins(node):
+    printed = node.opkiln("run", "--", sys.executable, node.write("job.py", CONFIGURED)).stdout
+    assert printed.split() == ["_Graphs", "RemoteFxGraphCache", "False"]

@@ -1,0 +1,101 @@
+"""The real Triton under `opkiln run`, compiling for a GPU that is only named."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import triton
+from support.jit_jobs import finish, run, start, together
+
+
+def test_ranks_compile_each_kernel_once_and_the_commands_cover_them(node, make_node, keys):
+    ranks = together([start(node, "kernels.py", 3, "--together") for _ in range(3)])
+    assert sum(rank["compiles"] for rank in ranks) == node.stats()["compiles"] == 3
+    assert len({rank["cubin"] for rank in ranks}) == 1
+    assert Path(ranks[0]["folder"]).parent == node.store / "files"
+    assert not (node.folder / ".triton").exists()
+    assert [(row["op"], row["kind"]) for row in node.report("ls")] == [("softmax", "triton")] * 3
+
+    node.opkiln("export", "kernels.bundle", OPKILN_SIGNING_KEY=keys / "team.key")
+    other = make_node(OPKILN_TRUSTED_KEYS=keys / "team.pub")
+    other.opkiln("import", node.folder / "kernels.bundle")
+    assert run(other, "kernels.py", 3)["compiles"] == 0
+
+    node.opkiln("rm", "softmax")
+    assert run(node, "kernels.py", 1, OPKILN_NO_COMPILE=1)["compiles"] == 1
+    node.opkiln("gc", OPKILN_MAX_SIZE="1K")
+    assert not node.report("ls") and not list((node.store / "files").iterdir())
+
+
+def test_a_warm_up_job_serves_those_who_trust_it(publisher, reader, make_node, shared):
+    warm = publisher()
+    run(warm, "kernels.py", 1)
+    first = run(warm, "kernels.py", 2, **shared)
+    second = run(reader(**shared), "kernels.py", 2)
+    assert (first["compiles"], second["compiles"], second["cubin"]) == (1, 0, first["cubin"])
+    assert run(make_node(**shared), "kernels.py", 1)["compiles"] == 1
+
+
+def test_a_damaged_folder_is_filled_again(node):
+    first = run(node, "kernels.py", 1)
+    os.unlink(first["folder"] + "/softmax.cubin")
+    again = run(node, "kernels.py", 1)
+    assert (again["compiles"], again["cubin"]) == (0, first["cubin"])
+
+
+@pytest.mark.parametrize("fate", ["dies", "hangs", "leaves a child"])
+def test_a_rank_waits_only_while_the_compiling_one_may_finish(node, fate):
+    leader = start(node, "kernels.py", 1, "--pause", *["--fork"] * (fate == "leaves a child"))
+    assert leader.stdout.readline() == "compiling\n"
+    limit = {"OPKILN_COMPILE_TIMEOUT": 1} if fate == "hangs" else {}
+    follower = start(node, "kernels.py", 1, **limit)
+    if fate == "dies":
+        assert any("waiting for another process's build" in line for line in follower.stderr)
+        leader.kill()
+    report = finish(follower)
+    assert report["compiles"] == 1
+    assert ("so this one does it too" in report["errors"]) == (fate == "hangs")
+    printed, _ = leader.communicate("\n")
+    assert fate == "dies" or report["cubin"] in printed
+    assert len(node.report("ls")) == 1
+
+
+def test_a_failed_compile_holds_up_nobody(node):
+    ranks = together([start(node, "kernels.py", 1, "--fail") for _ in range(2)])
+    assert sum(rank["compiles"] for rank in ranks) == 5
+
+
+def test_the_users_settings_win(node):
+    own = run(node, "kernels.py", 1, TRITON_CACHE_MANAGER="triton.runtime.cache:FileCacheManager")
+    assert Path(own["folder"]).is_relative_to(node.folder / ".triton")
+    assert run(node, "kernels.py", 1, TRITON_KERNEL_OVERRIDE=1)["compiles"] == 0
+    assert not node.report("ls")
+    moved = run(node, "kernels.py", 1, TRITON_CACHE_DIR=node.folder / "mine")
+    assert Path(moved["folder"]).parent == node.folder / "mine"
+
+
+def test_a_job_outlives_a_store_that_cannot_be_used(node):
+    report = run(node, "kernels.py", 2, wrapper=["env", "OPKILN_MAX_SIZE=lots"])
+    assert report["compiles"] == 2
+    assert report["errors"].count("do without opkiln's store") == 1
+
+
+def test_another_major_version_is_left_alone_with_one_warning(node):
+    real, copy = Path(triton.__file__), node.folder / "site/triton"
+    shutil.copytree(real.parent, copy, copy_function=os.symlink)
+    (copy / real.name).unlink()
+    (copy / real.name).write_text(real.read_text().replace(triton.__version__, "4.0.0"))
+    report = run(node, "kernels.py", 1, PYTHONPATH=copy.parent)
+    assert report["errors"].count("opkiln does not recognise this version of triton") == 1
+    assert report["compiles"] == 1 and not node.report("ls")
+
+
+@pytest.mark.parametrize("tuner", ["--triton", "--inductor"])
+def test_ranks_take_one_winner_for_each_gpu_model(node, tuner):
+    wishes = [("H100", 32), ("H100", 64), ("H200", 128)]
+    first, second, other = together([start(node, "tuning.py", *wish, tuner) for wish in wishes])
+    assert first["winner"] == second["winner"] in (32, 64)
+    assert sorted([first["measured"], second["measured"]]) == [0, 3]
+    assert other["winner"] == 128
+    assert sorted(row["target"] for row in node.report("ls")) == ["H100", "H200"]
