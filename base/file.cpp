@@ -149,6 +149,8 @@ std::string head_of_file(const std::string& path, std::size_t size) try {
   return "";
 }
 
+bool is_present(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
+
 std::string real_path(const std::string& path) {
   std::error_code absent;
   return std::filesystem::canonical(path, absent);

@@ -76,4 +76,6 @@ std::string real_path(const std::string& path);
 // Hexadecimal digits that no other process or machine will draw.
 std::string unique_token();
 
+bool is_present(const std::string& path);
+
 }  // namespace opkiln::inline base

@@ -34,6 +34,15 @@ Words split(std::string_view text, std::string_view separators) {
   return pieces;
 }
 
+std::string_view trimmed(std::string_view text, std::string_view unwanted) {
+  text.remove_prefix(std::min(text.find_first_not_of(unwanted), text.size()));
+  return text.substr(0, text.find_last_not_of(unwanted) + 1);
+}
+
+std::string trimmed_end(std::string_view text, std::string_view unwanted) {
+  return std::string(text.substr(0, text.find_last_not_of(unwanted) + 1));
+}
+
 std::string join(const Words& pieces, std::string_view separator) {
   std::string text;
   for (size_t index = 0; index < pieces.size(); ++index) {

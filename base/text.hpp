@@ -30,6 +30,8 @@ inline bool contains(std::string_view text, std::string_view part) {
 
 // Leaves out empty pieces.
 Words split(std::string_view text, std::string_view separators);
+std::string_view trimmed(std::string_view text, std::string_view unwanted = " ");
+std::string trimmed_end(std::string_view text, std::string_view unwanted);
 std::string join(const Words& pieces, std::string_view separator);
 
 // Splits at blanks, but for those in quotes or after a backslash. Nothing is expanded.

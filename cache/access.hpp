@@ -21,7 +21,8 @@ struct Access {
   Environment environment;         // For AWS_*, HOME and proxies.
   std::string directory;           // Where relative paths in that start.
   std::vector<Words> aws_helpers;  // Commands that run aws_settings.py, to try in turn.
-  bool prewarm = false;            // Evict last, and publish also what was built earlier.
+  bool prewarm = false;            // Evict last, and offer what was built earlier.
+  bool offers_earlier = false;     // Only the latter.
   bool heeds_withdrawals = false;  // Ask the team store about what was fetched earlier.
   bool withholds = false;          // What is built must not be published.
   Report warn;                     // Tells the user of a fault that was survived. May be empty.

@@ -141,6 +141,9 @@ struct Cache::State {
     std::unique_lock lock(unpacking[row.record->artifact.bytes[0] % unpacking.size()],
                           std::defer_lock);
     Entry entry{.record = row.record, .is_foreign = !row.signature.signer.empty()};
+    if (form == Form::unread) {
+      return entry;
+    }
     if (form == Form::file) {
       lock.lock();
       entry.file = find_unpacked(local->database().directory(), *row.record);
@@ -181,7 +184,7 @@ struct Cache::State {
       count_hit(Counter::local_hits, *row.record);
       if (row.store == local) {
         local->note_use(row.id, access.prewarm);
-        if (access.prewarm && row.signature.signer.empty()) {
+        if ((access.prewarm || access.offers_earlier) && row.signature.signer.empty()) {
           publish_earlier_build(access, *row.record);
         }
       }

@@ -22,8 +22,9 @@ struct Entry {
   bool is_fetched = false;  // From the team store, just now.
 };
 
-// A store that is full or read-only gives bytes in place of a file. `none` only checks it.
-enum class Form { bytes, file, none };
+// A store that is full or read-only gives bytes in place of a file. `none` only checks it, and
+// `unread` not even that.
+enum class Form { bytes, file, none, unread };
 
 enum class Lookup {
   local,       // The local and base stores. Counts a hit.

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <openssl/evp.h>
 
-#include <memory>
 #include <system_error>
 
 #include "base/file.hpp"

@@ -87,10 +87,14 @@ void trim_plain_files(const std::string& store, std::uint64_t most_bytes) {
   }
   std::ranges::sort(files, std::greater(), [](auto& file) { return file.first.modified_ns; });
   std::uint64_t bytes = 0;
-  for (std::size_t index = 0; index < files.size(); ++index) {
-    bytes += files[index].first.size;
-    if (bytes > most_bytes || index >= k_most_plain_files) {
-      std::filesystem::remove_all(files[index].second, absent);
+  // Counted apart, so that the kernels of one tuning cannot push out every library.
+  std::size_t plain_files = 0;
+  std::size_t folders = 0;
+  for (const auto& [stamp, path] : files) {
+    bytes += stamp.size;
+    std::size_t& count = std::filesystem::is_directory(path, absent) ? folders : plain_files;
+    if (++count > k_most_plain_files || bytes > most_bytes) {
+      std::filesystem::remove_all(path, absent);
     }
   }
 }

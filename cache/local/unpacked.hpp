@@ -1,4 +1,5 @@
-// The store's folders of plain files, which callers and compilers map. Any may be deleted.
+// The store's folders of plain files, which callers and compilers map, and of Triton's own folders.
+// Any may be deleted.
 #pragma once
 
 #include <cstdint>
@@ -31,7 +32,7 @@ class UnpackedFile {
   std::optional<PendingFile> m_file;
 };
 
-// Removes the oldest files of both folders. Whoever has mapped one keeps it.
+// Removes the oldest entries of both folders. Whoever has mapped one keeps it.
 void trim_plain_files(const std::string& store, std::uint64_t most_bytes);
 
 }  // namespace opkiln::cache

@@ -25,11 +25,6 @@ std::string first_of(const Environment& variables, std::initializer_list<std::st
   return otherwise;
 }
 
-std::string trimmed(std::string_view text, std::string_view unwanted = " \t\r\n") {
-  text.remove_prefix(std::min(text.find_first_not_of(unwanted), text.size()));
-  return std::string(text.substr(0, text.find_last_not_of(unwanted) + 1));
-}
-
 // Splits the credentials off an HTTP(S) URL. No message repeats the URL, which may hold them.
 void set_url(Remote& remote, const std::string& text, const char* setting) {
   const std::unique_ptr<CURLU, void (*)(CURLU*)> url(curl_url(), curl_url_cleanup);
@@ -113,7 +108,7 @@ void set_network(Remote& remote, const Access& access, const std::string& aws_ca
 
   // Secrets read from files often end in a newline. One inside would start another header.
   for (std::string* secret : {&remote.user, &remote.password, &remote.token}) {
-    *secret = trimmed(*secret, "\r\n");
+    *secret = std::string(trimmed(*secret, "\r\n"));
     if (secret->find_first_of("\r\n") != std::string::npos) {
       fail(
           "a credential for OPKILN_REMOTE holds a line break. Check OPKILN_REMOTE_TOKEN or AWS_*.");
@@ -133,10 +128,11 @@ Remote Remote::of(const Access& access) {
   const std::string& url = access.remote;
   Remote remote;
   if (url.starts_with("file:///")) {
-    remote.queue = remote.root = "/" + trimmed(url.substr(std::size("file://")), "/");
+    remote.queue = remote.root = fmt::format("/{}", trimmed(url.substr(std::size("file://")), "/"));
     remote.who = fmt::format("user {}", geteuid());
   } else if (url.starts_with("s3://")) {
-    remote = s3_remote(trimmed(url.substr(std::size("s3:/")), "/"), access.environment);
+    remote =
+        s3_remote(std::string(trimmed(url.substr(std::size("s3:/")), "/")), access.environment);
     set_network(remote, access, first_of(access.environment, {"AWS_CA_BUNDLE"}));
   } else if (url.starts_with("http://") || url.starts_with("https://")) {
     remote.kind = Kind::http;

@@ -83,7 +83,7 @@ using NamedFiles = std::map<std::string, std::string>;
 // Files that another compiler, such as Triton, makes in the caller's process under its own key.
 struct FilesSpec {
   std::string kind;  // "triton", "inductor graph", ...
-  std::string name;
+  std::string name;  // This and the next are only for showing.
   std::string target;
   std::string toolchain;
   Words key;

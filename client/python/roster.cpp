@@ -72,7 +72,7 @@ class Roster {
     for (std::size_t first = 0; first < table.size(); first += table.width()) {
       present += table[first + k_grad] != nullptr ? '\1' : '\0';
     }
-    const Ref mask = own(PyBytes_FromStringAndSize(present.data(), std::ssize(present)));
+    const Ref mask = make_bytes(present);
     return own(PyTuple_Pack(2, mask.get(), parts.get()));
   }
 

@@ -151,7 +151,7 @@ void CallContext::launch_kernel(const char* name, const Launch& launch,
                name);
   }
   check_sizes(found.overloads.front().signature(), sizes);
-  found.overloads.front().launch(launch, stream, const_cast<void**>(arguments));
+  found.launch(found.overloads.front(), launch, stream, const_cast<void**>(arguments));
 }
 
 void* CallContext::allocate(u64 bytes) {

@@ -93,6 +93,7 @@ struct Driver {
   Entry<Address*, std::size_t*, Handle, const char*> module_get_global{"cuModuleGetGlobal_v2"};
   Entry<Address, const void*, std::size_t> copy_to_device{"cuMemcpyHtoD_v2"};
   Entry<void*, Address, std::size_t> copy_to_host{"cuMemcpyDtoH_v2"};
+  Entry<Address, Address, std::size_t, Handle> copy_on_device{"cuMemcpyDtoDAsync_v2"};
   Entry<> synchronize{"cuCtxSynchronize"};
   Entry<Handle, int*> stream_is_capturing{"cuStreamIsCapturing"};
   // Null before CUDA 11.8, which brought clusters.

@@ -108,6 +108,16 @@ std::string Image::carried_value(const Function& variable, std::string fresh) co
   return fresh;
 }
 
+void Image::copy_variables_from(const Image& other, cuda::Handle stream) const {
+  for (const Function& function : m_functions) {
+    if (function.kind == FunctionKind::variable) {
+      const Storage own = storage_of(function);
+      const Storage theirs = other.storage_of(other.variable(function.name));
+      cuda::driver().copy_on_device(own.address, theirs.address, own.size, stream);
+    }
+  }
+}
+
 void Image::take_variables_from(const Image& earlier) const {
   cuda::driver().synchronize();
   for (const Function& function : earlier.m_functions) {

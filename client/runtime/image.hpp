@@ -32,6 +32,9 @@ class Image {
   // Takes what has been written to the variables of `earlier`.
   void take_variables_from(const Image& earlier) const;
 
+  // Queues a plain copy of the variables, which a CUDA graph can hold.
+  void copy_variables_from(const Image& other, cuda::Handle stream) const;
+
  private:
   struct Storage {
     cuda::Address address = 0;

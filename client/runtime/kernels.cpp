@@ -34,15 +34,6 @@ void Kernels::replace_image(const GpuDevice& gpu, const std::string& name,
                             const Requester& requester) const {
   Sharing& shared = sharing(gpu);
   const Image* earlier = shared.images.empty() ? nullptr : &shared.images.front();
-  const auto refuse = [&](std::string_view reason) {
-    fail(
-        "cannot load {} now: the op's __device__ variables would have to move, and {}. Launch it "
-        "once at the start, where an empty grid will do.",
-        name, reason);
-  };
-  if (shared.is_in_graph) {
-    refuse("a CUDA graph uses them");
-  }
   Words wanted = earlier != nullptr ? earlier->instantiations() : Words();
   wanted.push_back(is_instantiation(name) ? name : "");
   Image fuller = load(gpu, wanted, requester);
@@ -52,7 +43,10 @@ void Kernels::replace_image(const GpuDevice& gpu, const std::string& name,
       fuller.take_variables_from(*earlier);
     }
   } catch (const Error& error) {
-    refuse(error.what());
+    fail(
+        "cannot load {} now: the op's __device__ variables would have to move, and {}. Launch it "
+        "once at the start, where an empty grid will do.",
+        name, error.what());
   }
   shared.by_name.clear();
   shared.images.clear();
@@ -68,7 +62,7 @@ const Image& Kernels::image_with(const GpuDevice& gpu, const std::string& name,
       return image;
     }
   }
-  if (m_needs_one_image) {
+  if (m_needs_one_image && !shared.is_pinned) {
     replace_image(gpu, name, requester);
     return shared.images.front();
   }
@@ -93,18 +87,31 @@ Kernels::Found Kernels::find(const GpuDevice& gpu, std::string_view name,
   }
   Sharing& shared = sharing(gpu);
   std::unique_lock lock(shared.mutex);
+  if (m_needs_one_image && stream && !shared.is_pinned) {
+    int status = 0;
+    cuda::driver().stream_is_capturing(*stream, &status);
+    shared.is_pinned = status != 0;
+  }
   auto known = shared.by_name.find(name);
   if (known == shared.by_name.end()) {
     const std::string exact = name_in_image(name);
-    Overloads overloads = image_with(gpu, exact, requester).kernels(exact);
-    known = shared.by_name.emplace(name, std::move(overloads)).first;
+    const Image& image = image_with(gpu, exact, requester);
+    known = shared.by_name.emplace(name, std::pair(&image, image.kernels(exact))).first;
   }
-  if (m_needs_one_image && stream && !shared.is_in_graph) {
-    int status = 0;
-    cuda::driver().stream_is_capturing(*stream, &status);
-    shared.is_in_graph = status != 0;
+  const auto& [own, overloads] = known->second;
+  const bool borrows = m_needs_one_image && own != &shared.images.front();
+  return {overloads, std::move(lock), borrows ? &shared.images.front() : nullptr, own};
+}
+
+void Kernels::Found::launch(const Kernel& kernel, const Launch& launch, cuda::Handle stream,
+                            void** arguments) const {
+  if (home != nullptr) {
+    own->copy_variables_from(*home, stream);
   }
-  return {known->second, std::move(lock)};
+  kernel.launch(launch, stream, arguments);
+  if (home != nullptr) {
+    home->copy_variables_from(*own, stream);
+  }
 }
 
 std::pair<Function, std::string> Kernels::read(const GpuDevice& gpu, const std::string& name,

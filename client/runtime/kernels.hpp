@@ -14,6 +14,11 @@ class Kernels {
   struct Found {
     const Overloads& overloads;
     std::unique_lock<std::mutex> lock;  // Keeps the op's variables where they are.
+    const Image* home = nullptr;        // Where they are, if that is not in the kernels' own image.
+    const Image* own = nullptr;
+
+    void launch(const Kernel& kernel, const Launch& launch, cuda::Handle stream,
+                void** arguments) const;
   };
 
   // Handles of the same code share one.
@@ -37,14 +42,15 @@ class Kernels {
     LazyMap<Overloads> by_name;
   };
 
-  // Constants are written to each image. If
-  // kernels can write a variable there is just one, which a fuller one replaces when need be.
+  // Constants are written to each image. Variables that kernels can write live in the first, which
+  // a fuller one replaces when need be. Once a CUDA graph pins it, later images borrow them
+  // instead.
   struct Sharing {
     std::mutex mutex;
     std::list<Image> images;
-    std::map<std::string, Overloads, std::less<>> by_name;
+    std::map<std::string, std::pair<const Image*, Overloads>, std::less<>> by_name;
     std::map<std::string, std::string> constants;
-    bool is_in_graph = false;
+    bool is_pinned = false;
   };
 
   explicit Kernels(const LoadedOp& op);

@@ -124,8 +124,7 @@ std::vector<std::string> Op::public_names() const {
 }
 
 const Function& Op::find(std::string_view wanted) const {
-  std::string_view stem = wanted.substr(0, wanted.find('<'));
-  stem = stem.substr(0, stem.find_last_not_of(' ') + 1);
+  const std::string_view stem = trimmed(wanted.substr(0, wanted.find('<')), " ");
   for (const Function& function : functions()) {
     if (function.name == stem &&
         is_instantiation(wanted) == (function.kind == FunctionKind::kernel_template)) {
@@ -209,8 +208,8 @@ void Op::launch(const Function& function, std::string_view kernel_name, const La
   const Kernels::Found found = kernels().find(gpu, is_template ? kernel_name : function.name,
                                               framework.stream, framework.requester);
   const Kernel& kernel = choose_overload(found.overloads, arguments, arena);
-  kernel.launch(launch, framework.stream,
-                bind_arguments(kernel.signature(), arguments, nullptr, arena).values.data());
+  found.launch(kernel, launch, framework.stream,
+               bind_arguments(kernel.signature(), arguments, nullptr, arena).values.data());
   scope.close();
 }
 

@@ -37,7 +37,8 @@ cache::Digest identity_of(const Session& session, const Need& need) {
 }
 
 cache::Form form_for(const Session& session, const Need& need) {
-  return !need.is_loaded                     ? cache::Form::bytes
+  return need.is_at_hand                     ? cache::Form::unread
+         : !need.is_loaded                   ? cache::Form::bytes
          : session.purpose != Purpose::serve ? cache::Form::none
          : session.reply.in_memory           ? cache::Form::bytes
                                              : cache::Form::file;
@@ -175,19 +176,26 @@ void Builder::lead(Session session, const Need& need, const cache::Digest& ident
   flight.promise.set_value(std::move(landing));
 }
 
-Obtained Builder::fetch_or_compile(const Session& session, const Need& need,
-                                   const cache::Digest& identity) {
-  // Another daemon on this store may be at it. One that has been stopped must not stop us.
-  const auto patience = Clock::now() + session.settings.compile_timeout;
-  auto exclusive = m_cache.try_lock_build(identity);
+std::shared_ptr<void> Builder::await_lock(const Session& session, const Need& need,
+                                          const cache::Digest& name,
+                                          std::chrono::duration<double> limit) {
+  const auto patience = Clock::now() + limit;
+  auto exclusive = m_cache.try_lock_build(name);
   if (!exclusive) {
-    session.progress("waiting for another daemon's build of " + need.description());
+    session.progress("waiting for another process's build of " + need.description());
   }
   while (!exclusive && Clock::now() < patience) {
     std::this_thread::sleep_for(10ms);
     session.checkpoint();
-    exclusive = m_cache.try_lock_build(identity);
+    exclusive = m_cache.try_lock_build(name);
   }
+  return exclusive;
+}
+
+Obtained Builder::fetch_or_compile(const Session& session, const Need& need,
+                                   const cache::Digest& identity) {
+  // Another daemon on this store may be at it. One that has been stopped must not stop us.
+  const auto exclusive = await_lock(session, need, identity, session.settings.compile_timeout);
   if (auto hit = find(session, need, cache::Lookup::everywhere)) {
     return {std::move(*hit)};
   }

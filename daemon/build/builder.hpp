@@ -29,6 +29,10 @@ class Builder {
   // that it refers to.
   void obtain_ahead(Session session, Need need);
 
+  // The store's lock of that name, or null if another holds it for longer than `limit`.
+  std::shared_ptr<void> await_lock(const Session& session, const Need& need,
+                                   const cache::Digest& name, std::chrono::duration<double> limit);
+
   bool is_busy() const { return m_working_ahead > 0 || m_cache.is_uploading(); }
   cache::Cache& cache() { return m_cache; }
 

@@ -44,6 +44,7 @@ struct Need {
   std::uint64_t expected_memory = std::uint64_t{300} << 20;
   std::string memory_family;  // If set, what earlier builds of it took replaces that guess.
   bool is_loaded = false;     // By the caller, who therefore gets it as a file.
+  bool is_at_hand = false;    // The caller has a copy, and asks only whether it still counts.
   bool may_travel = false;    // It is worth a Slurm step.
   int cores = 1;              // That such a step needs.
   bool is_withheld = false;   // From the team store.

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 
 #include <array>
-#include <set>
 
 #include "base/bounded_cache.hpp"
 #include "cache/compression.hpp"

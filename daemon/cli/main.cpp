@@ -137,7 +137,7 @@ int dispatch(int argc, char** argv) {
     root.parse(argc, argv);
   } catch (const CLI::CallForHelp&) {
     const std::string help = root.help();
-    fmt::print("{}\n\n", help.substr(0, help.find_last_not_of('\n') + 1));
+    fmt::print("{}\n\n", trimmed_end(help, "\n"));
     print_examples(innermost(root), commands, parsers);
     return 0;
   } catch (const CLI::Success& shown) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "cache/local/store.hpp"
 #include "client/protocol/caller.hpp"

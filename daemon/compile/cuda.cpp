@@ -71,8 +71,8 @@ Words image_arguments(const ToolRun& run) {
 
 std::string check_image(const ToolRun& run, const Outcome& outcome) {
   const CudaPlan& plan = *run.unit.toolchain.cuda;
-  std::string log = within(run, with_real_folders(outcome.output, run.unit.set.roots));
-  log.erase(log.find_last_not_of('\n') + 1);
+  std::string log =
+      trimmed_end(within(run, with_real_folders(outcome.output, run.unit.set.roots)), "\n");
   if (outcome.status == 0) {
     return log;
   }
@@ -97,8 +97,8 @@ void finish_image(const ToolRun& run, const std::string& path) {
   write_file(run.output, makes_ptx(plan) && image.back() != '\0' ? image + '\0' : image);
 }
 
-// Macros go in the file because nvcc splits a -D at commas and hands it to a shell. Taking a
-// kernel's address instantiates it, and leaves its symbol where the PTX shows it.
+// Macros go in the file because nvcc splits a -D at commas and hands it to a shell. Taking an
+// address instantiates a kernel, and leaves its symbol where the PTX shows it.
 std::string image_wrapper(const ToolRun& run) {
   const CompileUnit& unit = run.unit;
   std::string text;
@@ -126,7 +126,7 @@ std::string symbols_in_ptx(const CompileUnit& unit, const std::string& ptx) {
   for (size_t index = 0; index < unit.kernels.size(); ++index) {
     const std::string rest = rest_of_line(ptx, fmt::format("{}{} = ", k_address_prefix, index));
     if (rest.empty()) {
-      fail("{} built no kernel named {}", unit.toolchain.label, unit.kernels[index]);
+      fail("{} built nothing at {}", unit.toolchain.label, unit.kernels[index]);
     }
     // A variable's is spelled generic(NAME).
     symbols += split(rest.substr(0, rest.find(';')), "()").back() + "\n";

@@ -72,7 +72,7 @@ std::string complaint_about(const CompileUnit& unit, const WorkerResult& scan, b
                 scan.missing_headers.front());
   const std::string text = fmt::format("cannot compile {}:\n{}{}{}", unit.name, scan.unread,
                                        missing, had_nvcc ? "" : k_nvcc_advice);
-  return text.substr(0, text.find_last_not_of('\n') + 1);
+  return trimmed_end(text, "\n");
 }
 
 }  // namespace
@@ -83,6 +83,14 @@ cache::Digest listing_toolkits(const Session& session, const CompileUnit& list) 
     labels.push_back(plan.toolchain.label());
   }
   return cache::Digest::of(join(labels, "\n"));
+}
+
+bool can_build_kernels(const Session& session, const CompileUnit& list) try {
+  const auto required = list.needs_nvcc ? std::optional(CudaCompiler::nvcc) : std::nullopt;
+  choose_cuda(session.caller, session.settings, {{k_listed_capability}}, required, list.flags);
+  return true;
+} catch (const Error&) {
+  return false;
 }
 
 // Most sources include nothing of CUDA's, and so are listed without looking for a toolkit.

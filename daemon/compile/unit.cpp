@@ -118,7 +118,7 @@ Built run_unit(const Session& session, const CompileUnit& unit, const ScratchDir
   built.record.target = result.target;
   built.record.signatures = std::move(result.signatures);
   built.record.requirements = requirements_of(unit, result, built.artifact);
-  result.messages.erase(result.messages.find_last_not_of(" \n") + 1);
+  result.messages = trimmed_end(result.messages, " \n");
   if (!result.messages.empty() && !unit.hides_warnings) {
     built.record.messages = fmt::format("{} says of {}:\n{}", unit.toolchain.label, unit.name,
                                         result.messages.substr(0, k_most_kept_message_bytes));

@@ -18,11 +18,6 @@ size_t find_word(std::string_view text, std::string_view word, size_t at) {
   return at;
 }
 
-std::string_view trimmed(std::string_view text, std::string_view unwanted = " ") {
-  text.remove_prefix(std::min(text.find_first_not_of(unwanted), text.size()));
-  return text.substr(0, text.find_last_not_of(unwanted) + 1);
-}
-
 // `rest` is what follows the macro's name.
 HeaderTest read_header_test(const MacroLine& line, std::string_view rest) {
   if (!rest.starts_with('(')) {

@@ -3,9 +3,9 @@
 //
 //   opkiln-nvrtc describe LIBRARY
 //     Prints the version (12040), then each compute capability that it builds for.
-//   opkiln-nvrtc compile LIBRARY BUILTINS SOURCE OUTPUT [KERNEL...] -- [OPTION...]
-//     Writes a cubin if OUTPUT ends in .cubin, else PTX, and the kernels' symbols, one a line, to
-//     OUTPUT.symbols. Prints the compiler's log.
+//   opkiln-nvrtc compile LIBRARY BUILTINS SOURCE OUTPUT [ADDRESS...] -- [OPTION...]
+//     Writes a cubin if OUTPUT ends in .cubin, else PTX, and the symbol of each address, a line
+//     each, to OUTPUT.symbols. Prints the compiler's log.
 #include <dlfcn.h>
 
 #include <algorithm>

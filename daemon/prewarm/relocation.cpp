@@ -1,11 +1,9 @@
 #include "daemon/prewarm/relocation.hpp"
 
-#include <unistd.h>
+#include "base/file.hpp"
 
 namespace opkiln::daemon {
 namespace {
-
-bool is_present(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 
 // The word is a path, or a flag that ends in one.
 void relocate_word(std::string& word, const client::Caller& caller) {

@@ -1,9 +1,8 @@
 #include "daemon/recipes/jit_files.hpp"
 
+#include <sys/auxv.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
-
-#include <thread>
 
 #include "base/bounded_cache.hpp"
 #include "base/file_systems.hpp"
@@ -22,10 +21,12 @@ constexpr std::uint64_t k_least_room = 64 << 20;
 Need need_for(const Session& session, const client::FilesSpec& spec) {
   RequestKey key(spec.kind);
   key.add_content("key", cache::Digest::of(pack(spec.key)));
-  key.add("target", spec.target);
   key.add("toolchain", spec.toolchain);
   if (spec.is_native) {
     key.add("cpu", Words{session.caller.cpu.architecture} + session.caller.cpu.features);
+#ifdef __aarch64__  // Where a caller lists no features.
+    key.add("capabilities", fmt::format("{} {}", getauxval(AT_HWCAP), getauxval(AT_HWCAP2)));
+#endif
     key.add("glibc", std::to_string(session.caller.glibc));
   }
   return {.key = key,
@@ -52,28 +53,18 @@ std::optional<cache::Entry> find_and_offer(Builder& builder, const Session& sess
   }
   offered.put(offer, true);
   Session offering = session;
-  offering.access.prewarm = true;
+  offering.access.offers_earlier = true;
   return builder.find(offering, need, cache::Lookup::local);
 }
 
 // Null if whoever has the turn keeps it too long. The caller then does the work as well.
 std::shared_ptr<void> await_turn(Builder& builder, const Session& session, const Need& need) {
   const auto limit = std::min(k_longest_wait, session.settings.compile_timeout);
-  const auto patience = std::chrono::steady_clock::now() + limit;
-  const cache::Digest name = need.key.digest();
-  std::shared_ptr<void> turn = builder.cache().try_lock_build(name);
+  std::shared_ptr<void> turn = builder.await_lock(session, need, need.key.digest(), limit);
   if (!turn) {
-    session.progress("waiting for another process's build of " + need.description());
-  }
-  for (; !turn; turn = builder.cache().try_lock_build(name)) {
-    if (std::chrono::steady_clock::now() > patience) {
-      session.access.warn(
-          fmt::format("another process has been at {} for over {} s, so this one does it too",
-                      need.description(), limit.count()));
-      break;
-    }
-    std::this_thread::sleep_for(5ms);
-    session.checkpoint();
+    session.access.warn(
+        fmt::format("another process has been at {} for over {} s, so this one does it too",
+                    need.description(), limit.count()));
   }
   return turn;
 }
@@ -83,14 +74,20 @@ std::shared_ptr<void> await_turn(Builder& builder, const Session& session, const
 client::FoundFiles find_jit_files(Builder& builder, const Session& session,
                                   const client::FilesSpec& spec, std::shared_ptr<void>& turn) {
   const Need need = need_for(session, spec);
+  Need confirming = need;
+  confirming.is_at_hand = true;
+  confirming.judge = [&](const cache::Record& record) {
+    return record.artifact.hex() == spec.known ? Verdict{0} : Verdict{.objection = "it is another"};
+  };
+  if (!spec.known.empty() && find_and_offer(builder, session, confirming)) {
+    return {spec.known};
+  }
+  builder.cache().expect_plain_files(session.access);
   std::optional<cache::Entry> entry = find_and_offer(builder, session, need);
   if (!entry) {
     std::shared_ptr<void> taken = spec.takes_turn ? await_turn(builder, session, need) : nullptr;
     entry = builder.find(session, need, cache::Lookup::everywhere);
     turn = entry ? nullptr : std::move(taken);
-  }
-  if (!entry || entry->record->artifact.hex() != spec.known) {
-    builder.cache().expect_plain_files(session.access);
   }
   return entry ? found_in(*entry, spec.known) : client::FoundFiles();
 }

@@ -17,14 +17,13 @@ std::string comment_text(std::string_view comment) {
     if (start != std::string::npos && (line[start] == '/' || line[start] == '*')) {
       line.erase(0, line.find_first_not_of("/*!<", start));
     }
-    line.erase(line.find_last_not_of(" \t") + 1);
+    line = trimmed_end(line, " \t");
     indentation = std::min(indentation, line.find_first_not_of(" \t"));
     if (!line.empty() || !lines.empty()) {
       lines.push_back(line.erase(0, indentation));
     }
   }
-  const std::string text = join(lines, "\n");
-  return text.substr(0, text.find_last_not_of('\n') + 1);
+  return trimmed_end(join(lines, "\n"), "\n");
 }
 
 // Returns whether any comment is still to be found.

@@ -44,7 +44,8 @@ std::string shortcoming_of(const Session& session, const OpDescription& op,
   if (list.artifact_size > 0 && session.purpose == Purpose::prewarm && publishes(session.access)) {
     return "it holds the sources";
   }
-  return seems_to_have_variables(take_snapshot(op.device, decode_inputs(list.inputs)))
+  return seems_to_have_variables(take_snapshot(op.device, decode_inputs(list.inputs))) &&
+                 can_build_kernels(session, listing_unit(session, op))
              ? "an earlier opkiln made it, and listed no variables"
              : "";
 }

@@ -6,7 +6,6 @@
 #include <sys/stat.h>
 
 #include <cstring>
-#include <memory>
 
 #include "base/error.hpp"
 #include "base/text.hpp"

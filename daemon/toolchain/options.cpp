@@ -3,7 +3,6 @@
 #include <array>
 #include <utility>
 
-#include "client/protocol/limits.hpp"
 #include "daemon/inputs/tracker.hpp"
 #include "daemon/toolchain/libraries.hpp"
 

@@ -134,10 +134,10 @@ std::string device_epilogue(const std::vector<Scanned>& kernels) {
   std::string code = k_device_preamble;
   for (const Scanned& kernel : kernels) {
     const client::Function& function = kernel.function;
-    if (!function.symbol.empty()) {
-      code += function.is_variable()
-                  ? fmt::format(k_variable_check, function.name, function.params[0].size)
-                  : kernel_check(kernel);
+    if (!function.is_variable() && !function.symbol.empty()) {
+      code += kernel_check(kernel);
+    } else if (function.is_variable() && function.params[0].size > 0) {
+      code += fmt::format(k_variable_check, function.name, function.params[0].size);
     }
   }
   return code;

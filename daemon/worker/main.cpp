@@ -114,7 +114,8 @@ FrontendResult scan_device(const WorkerJob& job, WorkerSource source, std::strin
   std::string doubts;
   for (Scanned& scanned : scan.functions) {
     const auto is_its = [&](const Complaint& error) { return is_within(error, scanned); };
-    if (!scanned.is_understood || std::ranges::any_of(scan.errors, is_its)) {
+    if (!scanned.function.is_variable() &&
+        (!scanned.is_understood || std::ranges::any_of(scan.errors, is_its))) {
       scanned.function.symbol.clear();
       scanned.function.params.clear();
       doubts += fmt::format("Clang cannot read the declaration of {}.\n", scanned.function.name);

@@ -95,14 +95,18 @@ class SignatureReader {
     }
     Scanned& scanned = m_found.emplace_back(
         locate(variable, is_constant ? FunctionKind::constant : FunctionKind::variable));
-    scanned.is_understood = !variable.isInvalidDecl() && is_understood(variable.getType());
-    if (scanned.is_understood) {
-      scanned.function.symbol = symbol_of(variable, &variable);
-      scanned.function.params.push_back(m_types.describe(variable.getType()));
-      scanned.function.params[0].name = "value";
-      // A managed variable's address is no constant.
-      scanned.address = variable.hasAttr<clang::AnnotateAttr>() ? "" : "&" + scanned.qualified_name;
-    }
+    // Clang rejects a constructor whose body it has skipped, but then the type is still right.
+    const bool is_known = is_understood(variable.getType()) &&
+                          (!variable.isInvalidDecl() ||
+                           variable.getType()->getBaseElementTypeUnsafe()->isRecordType());
+    Param& value = scanned.function.params.emplace_back(
+        is_known && !variable.getType()->isIncompleteType()
+            ? m_types.describe(variable.getType())
+            : Param{.type = "a type that Clang cannot read", .kind = ParamKind::opaque});
+    value.name = "value";
+    scanned.function.symbol = symbol_of(variable, &variable);
+    // A managed variable's address is no constant.
+    scanned.address = variable.hasAttr<clang::AnnotateAttr>() ? "" : "&" + scanned.qualified_name;
   }
 
   Scanned locate(const clang::DeclaratorDecl& declared, FunctionKind kind) const {

@@ -20,13 +20,13 @@ class TypeReader {
 
   // For bool, integers, enums, float and double.
   std::optional<DType> number_dtype(clang::QualType type) const;
-  // Also for the structs in which libraries keep small floats, vectors and complex numbers.
-  std::optional<DType> element_dtype(clang::QualType type) const;
 
   // Leaves the name and the default empty.
   client::Param describe(clang::QualType type) const;
 
  private:
+  // For numbers, and the structs in which libraries keep small floats, vectors and complex numbers.
+  std::optional<DType> element_dtype(clang::QualType type) const;
   std::optional<DType> vector_dtype(const clang::RecordDecl& record) const;
 
   clang::ASTContext& m_ast;

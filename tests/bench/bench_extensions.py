@@ -55,7 +55,8 @@ class Checkouts:
 
     def load(self, loader, checkout, factor):
         command = [sys.executable, "-c", LOAD, loader, f"scale{factor}", str(factor)]
-        env = {**self.env, "TORCH_EXTENSIONS_DIR": str(checkout / "build")}
+        # In a shared folder, ninja would link again whenever opkiln had put its library there.
+        env = {**self.env, "TORCH_EXTENSIONS_DIR": str(checkout / loader)}
         return json.loads(subprocess.check_output(command, cwd=checkout, env=env))
 
     def ccache_misses(self):
@@ -110,6 +111,7 @@ def main():
         checkouts.env["CCACHE_DISABLE"] = "1"
         compare_warm("warm load", "cpp_extension", checkouts, lambda: home, 4)
         del checkouts.env["CCACHE_DISABLE"]
+        checkouts.load(TORCHS, checkouts.new(3), 3)
         misses = checkouts.ccache_misses()
         peer = "cpp_extension with a ccache hit"
         compare_warm("from a second checkout", peer, checkouts, lambda: checkouts.new(3), 50)

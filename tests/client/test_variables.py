@@ -81,18 +81,39 @@ def test_variables_that_cannot_move_are_refused_by_name(driver, tmp_path):
     (tmp_path / "pinned.cu").write_text(COUNTING)
     driver.add_source(tmp_path / "pinned.cu")
     op, gpu = opkiln.load_op(tmp_path / "pinned.cu"), SimulatedGpu(driver)
-    x, stream = gpu.zeros(1), driver.stream()
+    x = gpu.zeros(1)
     with driver.recording() as calls:
         op["add<1>"][0, 1](x)
     op["inner::spare"].set(np.uint64([0, calls.named("cuModuleGetGlobal_v2")[0]["address"]]))
     with pytest.raises(opkiln.Error, match=r"add<2> now.*inner::spare holds the address"):
         op["add<2>"][1, 1](x)
-    with driver.current(0), driver.capturing(stream) as replay:
-        op["add<1>"][1, 1, 0, stream](x)
-    with pytest.raises(opkiln.Error, match=r"add<3> now.*a CUDA graph uses them"):
-        op["add<3>"][1, 1](x)
-    replay()
-    assert op.count.get() == 6
+    assert op.count.get() == 5
+
+
+def test_graphs_and_later_instantiations_share_a_variable(driver, tmp_path):
+    (tmp_path / "graphs.cu").write_text(COUNTING)
+    driver.add_source(tmp_path / "graphs.cu")
+    op, stream, replays = opkiln.load_op(tmp_path / "graphs.cu"), driver.stream(), []
+    for kernel in (op["add<1>"], op["add<10>"]):
+        kernel[1, 1](None)
+        with driver.current(0), driver.capturing(stream) as replay:
+            kernel[1, 1, 0, stream](None)
+        replays.append(replay)
+    assert op.count.get() == 16
+    op.count.set(0)
+    for replay in 2 * replays:
+        replay()
+    assert op.count.get() == 22
+
+
+def test_a_variable_with_a_constructor(load):
+    op = load("""
+        struct Pair { float a, b; __host__ __device__ Pair() {} };
+        __constant__ Pair pairs[2];
+        __global__ void first(float* x) { *x = pairs[0].a; }
+    """)
+    op.pairs.set(np.float32([1, 2, 3, 4]))
+    assert op.pairs.get() == np.float32([1, 2, 3, 4]).tobytes()
 
 
 @pytest.mark.parametrize("compiler", ["NVRTC", "NVCC"])

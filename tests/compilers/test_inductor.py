@@ -5,6 +5,7 @@ import sys
 from support.jit_jobs import run
 
 CONFIGURED = """
+    import subprocess, sys
     import torch._inductor.config as config
     from torch._inductor import codecache, remote_cache, utils
 
@@ -13,6 +14,10 @@ CONFIGURED = """
         config.fx_graph_remote_cache = value
         kind = type(codecache.FxGraphCache.get_remote_cache()).__name__
         print(utils.should_use_remote_fx_graph_cache() and kind)
+
+    worker = "import triton; print(hasattr(triton.compile, '__wrapped__'))"
+    sys.stdout.flush()
+    subprocess.run([sys.executable, "-c", worker], env=utils.python_subprocess_env(), check=True)
 """
 
 
@@ -26,6 +31,6 @@ def test_a_second_node_compiles_neither_graphs_nor_cpp(publisher, reader, shared
     assert not list(second.folder.rglob("*.gch"))
 
 
-def test_the_users_own_remote_cache_wins(node):
+def test_the_users_own_remote_cache_wins_and_workers_have_the_hooks(node):
     printed = node.opkiln("run", "--", sys.executable, node.write("job.py", CONFIGURED)).stdout
-    assert printed.split() == ["_Graphs", "RemoteFxGraphCache", "False"]
+    assert printed.split() == ["_Graphs", "RemoteFxGraphCache", "False", "True"]

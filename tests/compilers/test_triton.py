@@ -15,7 +15,8 @@ def test_ranks_compile_each_kernel_once_and_the_commands_cover_them(node, make_n
     assert len({rank["cubin"] for rank in ranks}) == 1
     assert Path(ranks[0]["folder"]).parent == node.store / "files"
     assert not (node.folder / ".triton").exists()
-    assert [(row["op"], row["kind"]) for row in node.report("ls")] == [("softmax", "triton")] * 3
+    rows = [(row["op"], row["kind"], row["target"]) for row in node.report("ls")]
+    assert rows == [("softmax", "triton", "sm_90")] * 3
 
     node.opkiln("export", "kernels.bundle", OPKILN_SIGNING_KEY=keys / "team.key")
     other = make_node(OPKILN_TRUSTED_KEYS=keys / "team.pub")
@@ -78,7 +79,7 @@ def test_the_users_settings_win(node):
 def test_a_job_outlives_a_store_that_cannot_be_used(node):
     report = run(node, "kernels.py", 2, wrapper=["env", "OPKILN_MAX_SIZE=lots"])
     assert report["compiles"] == 2
-    assert report["errors"].count("do without opkiln's store") == 1
+    assert report["errors"].count("UserWarning: Triton and Inductor do without") == 1
 
 
 def test_another_major_version_is_left_alone_with_one_warning(node):
@@ -99,3 +100,24 @@ def test_ranks_take_one_winner_for_each_gpu_model(node, tuner):
     assert sorted([first["measured"], second["measured"]]) == [0, 3]
     assert other["winner"] == 128
     assert sorted(row["target"] for row in node.report("ls")) == ["H100", "H200"]
+
+
+def test_a_winner_is_not_taken_where_it_may_not_fit_or_ranks_may_talk(node):
+    def winner(favourite, *options, **variables):
+        job = start(node, "tuning.py", "H100", favourite, *options, **variables)
+        return together([job])[0]["winner"]
+
+    assert [winner(128), winner(32), winner(32, DEPTH=256)] == [128, 128, 32]
+    assert winner(64, "--distributed", GLOO_SOCKET_IFNAME="lo") == 64
+
+
+def test_a_bundle_of_version_1_serves(node):
+    """Its files are made up, so that it outlasts this release of Triton."""
+    fixtures = Path(__file__).parent / "fixtures/v1"
+    node.env["OPKILN_TRUSTED_KEYS"] = str(fixtures / "kernel.pub")
+    node.opkiln("import", fixtures / "kernel.bundle")
+    code = """
+        from opkiln._frameworks.compilers.entries import Entry
+        print(Entry("triton", "fill", "Triton 3.9.0", ["KEY"]).find())
+    """
+    assert node.python(code).stdout == f"{ {'fill.cubin': bytes([0, 255]), 'fill.json': b'{}'} }\n"

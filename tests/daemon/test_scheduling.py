@@ -66,7 +66,7 @@ def test_a_daemon_and_a_command_on_one_store_compile_once(kiln, watched):
     prewarm = kiln.node.start(COMMAND, "prewarm", op)
     watched.wait_for(1)
     client = kiln.start(op)
-    assert "waiting for another daemon's build of op" in client.stderr.readline()
+    assert "waiting for another process's build of op" in client.stderr.readline()
     watched.release()
     assert client.communicate()[0] == "8\n"
     assert prewarm.wait() == 0

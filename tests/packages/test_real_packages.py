@@ -9,6 +9,7 @@ import pytest
 from opkiln._packages.library import Library
 from support import toolchains
 from support.installs import sdist
+from support.pages import commands, samples
 
 # Their device code is never run here, and ptxas would take hours over it.
 QUICKLY = {"NVCC_APPEND_FLAGS": "--Ofast-compile=max"}
@@ -54,6 +55,38 @@ def test_torchsort(user):
     code = "import torchsort; x = torch.tensor([[8.0, 0, 5]]).double()\n"
     code += "print(torchsort.soft_sort(x, regularization_strength=1e-3).round(decimals=6).tolist())"
     assert json.loads(user.evaluate(code)) == [[0.0, 5.0, 8.0]]
+
+
+def leave_torchsort_as_another_torch_would(user):
+    source = user.write("aged.cpp", "namespace c10 { int gone(); }\nint used = c10::gone();")
+    (library,) = user.site.glob("torchsort/isotonic_cpu*.so")
+    link = [f"-L{user.site}/torch/lib", "-Wl,--no-as-needed", "-lc10", "-o", library]
+    user.run("g++", "-shared", "-fPIC", source, *link)
+    errors = user.run(user.interpreter, "-c", "import torchsort", status=1).stderr
+    assert "undefined symbol" in errors
+
+
+def test_the_tutorial(user):
+    """All but the wheel, which tests/packaging builds. torchsort's objects are cached by now."""
+    user.offer(sdist("torchsort", "0.1.9"))
+    user.run(user.interpreter, "-m", "pip", "uninstall", "-y", "torchsort")
+    user.script("venv/bin/opkiln", f'exec {user.interpreter} -m opkiln "$@"')
+    variables = {**QUICKLY, "PATH": f"{user.interpreter.parent}:/usr/bin:/bin"}
+    exports = ""
+    for language, text, file in samples("docs/tutorial.md"):
+        if file:
+            user.write(file, text)
+        for command, shown in commands(text) if language == "console" else ():
+            if command.startswith("export "):
+                exports += f"{command}\n"
+                continue
+            if command == "opkiln doctor":
+                leave_torchsort_as_another_torch_would(user)
+            finds_fault = re.search("doctor|explain|double", command)
+            script = f"{exports}exec 2>&1\n{command}"
+            done = user.run("bash", "-c", script, status=int(bool(finds_fault)), **variables)
+            assert all(line in done.stdout for line in shown), f"{command}\n{done.stdout}"
+    user.own("daemon", "stop", OPKILN_CACHE_DIR=user.folder / "second-machine")
 
 
 @pytest.mark.slow

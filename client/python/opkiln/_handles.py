@@ -94,7 +94,7 @@ class Op:
         self.__bound__ = type(sys)("functions")
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """help() lists the functions of a module, but torch.compile cannot index one."""
         compiler = sys.modules.get("torch.compiler")
         is_compiling = compiler is not None and getattr(compiler, "is_compiling", bool)()
@@ -163,7 +163,7 @@ def _configure(self: Function, configuration: tuple[Any, ...]) -> Any:
     return Kernel(self)[configuration]
 
 
-def _launch(self: _native.Launch, /, *arguments: Any, **keywords: Any) -> None:
+def _launch(self: _native.Launch, /, *arguments: Any, **keywords: Any) -> Any:
     if not _is_traced():
         return _native_launch(self, *arguments, **keywords)
     return _configure(*self._parts)(*arguments, **keywords)

@@ -11,6 +11,7 @@ _Description = tuple[str, str, list[tuple[Any, ...]] | None, str]
 
 class Function:
     __name__: str
+    __qualname__: str
     def __new__(
         cls: type[_F], handle: object, name: str, cooperative: bool = ..., cluster: object = ..., /
     ) -> _F: ...

@@ -23,7 +23,7 @@ constexpr int k_oldest_cuda = 10020;
 // A program that fails to answer is asked again next time, since the cause may have passed.
 std::string answer_of(const Command& command) {
   Outcome outcome = run(command);
-  outcome.output.erase(outcome.output.find_last_not_of('\n') + 1);
+  outcome.output = trimmed_end(outcome.output, "\n");
   if (outcome.status != 0) {
     fail("it does not run: {}", outcome.output.substr(0, 400));
   }

@@ -1,7 +1,5 @@
 #include "daemon/toolchain/cuda/locations.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
@@ -14,8 +12,6 @@ namespace opkiln::daemon {
 namespace {
 
 namespace fs = std::filesystem;
-
-bool is_present(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 
 std::string target_dir(const std::string& root) {
 #if defined(__aarch64__)

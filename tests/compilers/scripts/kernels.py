@@ -1,7 +1,6 @@
 """Compiles softmax kernels for an H100 with the real Triton, which needs no GPU for that."""
 
 import argparse
-import contextlib
 import hashlib
 import json
 import os
@@ -57,9 +56,12 @@ parser.add_argument("--fork", action="store_true", help="leave the compile to a 
 parser.add_argument("--fail", action="store_true", help="first fail twice, and wait for a line")
 parser.add_argument("--hits", type=int, default=1, help="how often to time a warm hit")
 options = parser.parse_args()
+failures = []  # Their tracebacks keep Triton's cache managers alive.
 for _ in range(2 * options.fail):
-    with contextlib.suppress(triton.CompilationError):
+    try:
         build(0)
+    except triton.CompilationError as error:
+        failures.append(error)
 triton.runtime.cache.triton_key()  # Half a second of hashing Triton itself, with or without us.
 if options.together or options.fail:
     print("ready", flush=True)

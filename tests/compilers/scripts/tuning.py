@@ -4,6 +4,7 @@ No kernel runs. Each process measures its own favourite configuration as the fas
 """
 
 import json
+import os
 import sys
 import time
 from types import SimpleNamespace
@@ -18,7 +19,9 @@ triton.runtime.driver.set_active(
     SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", 90, 32),
         get_current_device=lambda: 0,
-        get_device_interface=lambda: SimpleNamespace(get_device_name=lambda _: model),
+        get_device_interface=lambda: SimpleNamespace(
+            get_device_name=lambda _: model, synchronize=lambda: None
+        ),
     )
 )
 
@@ -29,7 +32,7 @@ def measure(width):
     return 1.0 if width == favourite else 2.0
 
 
-def fill(x, n, width: tl.constexpr, kind: tl.constexpr):
+def fill(x, n, width: tl.constexpr, kind: tl.constexpr, depth: tl.constexpr):
     tl.store(x + tl.arange(0, width), tl.zeros([width], kind))
 
 
@@ -41,7 +44,7 @@ def with_triton():
     tuner = triton.autotune(
         configs, ["n"], do_bench=lambda run, **_: (run(), [measure(launched[-1])] * 3)[1]
     )(kernel)
-    tuner[(1,)](None, 1000)
+    tuner[(1,)](None, 1000, depth=int(os.environ.get("DEPTH", "1")))
     return launched[-1]
 
 
@@ -65,6 +68,9 @@ tune = with_triton
 if "--inductor" in sys.argv:
     __import__("torch._inductor.runtime.triton_heuristics")
     tune = with_inductor
+if "--distributed" in sys.argv:
+    distributed = __import__("torch").distributed
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
 print("ready", flush=True)
 input()
 print(json.dumps({"winner": tune(), "measured": len(measured)}))

@@ -66,6 +66,7 @@ _PATCHES = {
     "torch._inductor.runtime.triton_heuristics": (_INDUCTOR, "patch_heuristics"),
     "torch._inductor.utils": (_INDUCTOR, "patch_utils"),
     "torch.utils.cpp_extension": ("_frameworks.jit", "stand_in"),
+    "triton.compiler.compiler": (_TRITON, "patch_compiler"),
     "triton.runtime.autotuner": (_TRITON, "patch_autotuner"),
     "triton.runtime.cache": (_TRITON, "patch_cache"),
 }

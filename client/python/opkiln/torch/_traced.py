@@ -69,7 +69,7 @@ _call_for_number.register_fake(
 )
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _effects(
     function: Function, gpu: int | None, count: int, keywords: tuple[str, ...]
 ) -> tuple[tuple[bool, ...], bool, bool]:
@@ -92,7 +92,7 @@ def _with_options(function: Function, cooperative: bool, cluster: Any) -> Functi
     return function if is_plain else function.options(cooperative=cooperative, cluster=cluster)
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def call_with_more_than_tensors_and_numbers(
     kernel: Kernel, configuration: Any, arguments: Any, keywords: Any
 ) -> Any:
@@ -107,7 +107,7 @@ def _can_trace(value: Any) -> bool:
     return value is None or isinstance(value, (torch.Tensor, int, float, complex, bytes))
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _name_plan(function: Function, options: Any, *parts: Any) -> str:
     name = f"{function.__name__} {len(_plans)}"
     _plans[name] = _Plan(_with_options(function, *options), *parts)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 import time
 import warnings
 import weakref
@@ -35,7 +36,6 @@ class Entry:
         toolchain: str,
         key: Iterable[str | bytes],
         *,
-        target: str = "",
         is_native: bool = False,
     ) -> None:
         self._turn = -1
@@ -44,7 +44,7 @@ class Entry:
         self._fields: dict[str, Any] = {
             "kind": kind.encode(),
             "name": os.fsencode(name),
-            "target": target.encode(),
+            "target": b"",
             "toolchain": toolchain.encode(),
             "key": [os.fsencode(part) for part in key],
             "is_native": is_native,
@@ -67,10 +67,11 @@ class Entry:
             self.end_turn()
         return _by_name(files) if self.digest else None
 
-    def keep(self, files: dict[str, bytes]) -> dict[str, bytes]:
+    def keep(self, files: dict[str, bytes], target: str = "") -> dict[str, bytes]:
         """Returns the files that the store now has, which another process may have made first."""
         fields = {
             **self._fields,
+            "target": target.encode(),
             "files": {os.fsencode(name): data for name, data in files.items()},
             "compile_ms": round(1000 * (time.monotonic() - self._started)),
         }
@@ -101,18 +102,38 @@ os.register_at_fork(after_in_child=_leave_turns_to_parent)
 
 
 def shared_timings(
-    entry: Entry, candidates: Sequence[Any], measure: Callable[[], dict[Any, Any]]
+    kind: str,
+    name: str,
+    toolchain: str,
+    key: list[str],
+    candidates: Sequence[Any],
+    measure: Callable[[], dict[Any, Any]],
 ) -> dict[Any, Any]:
-    """Each candidate's timing, as the first process to measure them had it."""
-    files = entry.find()
+    """Each candidate's timing on this model of GPU, as the first process to measure them had it."""
+    driver = sys.modules["triton"].runtime.driver.active
+    if not hasattr(driver, "get_device_interface"):
+        return measure()
+    gpu = driver.get_device_interface()
+    model = gpu.get_device_name(driver.get_current_device())
+    entry = Entry(kind, name, toolchain, [model, *key])
+    files = entry.find(takes_turn=False)
     if files is None:
-        try:
-            measured = measure()
-            if not all(candidate in measured for candidate in candidates):
-                return measured
+        # Measuring waits for the GPU, whose queue may wait for a rank that would wait for our turn.
+        gpu.synchronize()
+        files = entry.find()
+    if files is not None:
+        return dict(zip(candidates, json.loads(files["timings.json"])))
+    try:
+        measured = measure()
+        if all(candidate in measured for candidate in candidates):
             timings = [measured[candidate] for candidate in candidates]
             text = json.dumps(timings, default=lambda array: array.tolist())
-            files = entry.keep({"timings.json": text.encode()})
-        finally:
-            entry.end_turn()
-    return dict(zip(candidates, json.loads(files["timings.json"])))
+            entry.keep({"timings.json": text.encode()}, model)
+        return measured
+    finally:
+        entry.end_turn()
+
+
+def is_distributed() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return distributed is not None and distributed.is_available() and distributed.is_initialized()

@@ -13,10 +13,18 @@ from typing import Any, Callable
 
 import torch
 
-from .entries import Entry, shared_timings
-from .triton import gpu_model
+from .entries import Entry, is_distributed, shared_timings
 
+_STARTUP = str(Path(__file__).parents[1] / "startup")
 _TOOLCHAIN = f"Inductor {torch.__version__}"
+# With these, ranks talk while they compile, so none may wait for another or skip a compile.
+_COLLECTIVE_OPTIONS = (
+    "_functorch.config._sync_decision_cross_ranks",
+    "_inductor.config.aten_distributed_optimizations.enable_overlap_scheduling",
+    "_inductor.config.aten_distributed_optimizations.spmd_check",
+    "_inductor.config.distributed_max_autotune_gemm",
+    "_inductor.config_comms.runtime_estimations_align_across_all_distributed_ranks",
+)
 _is_patched = False
 
 
@@ -49,10 +57,18 @@ class _Graphs:
         entry.keep({"graph.json": json.dumps(value).encode()})
 
 
+def _option(path: str) -> Any:
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
 def _serves_graphs() -> bool:
     """Not if the user has switched Inductor's remote cache on or off, or its local one off."""
     config = torch._inductor.config
-    return _is_patched and config.fx_graph_remote_cache is None and config.fx_graph_cache
+    is_ours = _is_patched and config.fx_graph_remote_cache is None and config.fx_graph_cache
+    return is_ours and not (is_distributed() and any(map(_option, _COLLECTIVE_OPTIONS)))
 
 
 def _serves_autograd() -> bool:
@@ -79,6 +95,17 @@ def _stand_in(cache: Any, serves: Callable[[], bool], kind: str, takes_turn: boo
 
 def patch_utils(module: Any) -> None:
     _switch_on(module, "should_use_remote_fx_graph_cache", _serves_graphs)
+    theirs = getattr(module, "python_subprocess_env", None)
+
+    def environment_with_hooks() -> Any:
+        """Compile workers get their PYTHONPATH from sys.path, which the hooks' folder has left."""
+        environment = theirs()  # type: ignore[misc]
+        if _STARTUP in os.environ.get("PYTHONPATH", "").split(":"):
+            environment["PYTHONPATH"] = f"{_STARTUP}:{environment['PYTHONPATH']}"
+        return environment
+
+    if theirs:
+        module.python_subprocess_env = environment_with_hooks
 
 
 def patch_autograd_cache(module: Any) -> None:
@@ -168,8 +195,10 @@ def patch_heuristics(module: Any) -> None:
             return measure()
         # Not the kernel's whole file, which names the rank's own GPU.
         key = [self.fn.src, str(self.size_hints)]
-        key += [str(self.triton_meta["signature"]), *(str(each.config) for each in self.launchers)]
-        entry = Entry("inductor tuning", "torch.compile", _TOOLCHAIN, key, target=gpu_model())
-        return shared_timings(entry, list(self.launchers), measure)
+        key += [str(self.triton_meta.get(part)) for part in ("signature", "constants")]
+        key += [str(launcher.config) for launcher in self.launchers]
+        return shared_timings(
+            "inductor tuning", "torch.compile", _TOOLCHAIN, key, list(self.launchers), measure
+        )
 
     module.CachingAutotuner.benchmark_all_configs = benchmark_all_configs

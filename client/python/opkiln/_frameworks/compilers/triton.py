@@ -7,17 +7,19 @@ import functools
 import json
 import os
 import sys
+import threading
 from pathlib import Path
 from typing import Any, Callable
 
 from ... import _native
-from .entries import Entry, ask, shared_timings
+from .entries import Entry, ask, is_distributed, shared_timings
 
 _MANAGER_METHODS = {"get_file", "put", "get_group", "put_group"}
 # With these, the user wants a compile to happen, or one key no longer means one kernel.
 _DEBUGGING = ("TRITON_ALWAYS_COMPILE", "TRITON_KERNEL_OVERRIDE", "TRITON_KERNEL_DUMP", "USE_IR_LOC")
 # Holds the digest of the record that a kernel's folder is a copy of.
 _MARK = "__opkiln__"
+_compiling = threading.local()
 
 
 def _toolchain() -> str:
@@ -66,7 +68,7 @@ def _manager_class(theirs: Any) -> Any:
             entry = Entry("triton", os.path.splitext(filename)[0], _toolchain(), [self.key])
             files = entry.find(known if group else b"")
             if files is None:
-                self._entry = entry
+                self._entry = _compiling.entry = entry
                 return None
             return self._copy(filename, files, entry) if files else group
 
@@ -74,9 +76,9 @@ def _manager_class(theirs: Any) -> Any:
             entry, self._entry = self._entry, None
             if entry is not None:
                 files = {name: Path(path).read_bytes() for name, path in group.items()}
-                # The key covers only the path of such a file.
-                if not json.loads(files[filename]).get("ir_override"):
-                    kept = entry.keep(files)
+                metadata = json.loads(files[filename])
+                if not metadata.get("ir_override"):  # The key covers only the path of such a file.
+                    kept = entry.keep(files, str(metadata.get("arch", "")).replace("sm", "sm_"))
                     self._copy(filename, {} if kept is files else kept, entry)
             return super().put_group(filename, group)
 
@@ -103,34 +105,62 @@ def patch_cache(module: Any) -> None:
     )
 
 
-def gpu_model() -> str:
-    driver = sys.modules["triton"].runtime.driver.active
-    return str(driver.get_device_interface().get_device_name(driver.get_current_device()))
+def patch_compiler(module: Any) -> None:
+    """A cache manager is not told of a compile that fails."""
+    theirs = module.compile
+
+    @functools.wraps(theirs)
+    def compile_then_end_turn(*arguments: Any, **options: Any) -> Any:
+        try:
+            return theirs(*arguments, **options)
+        finally:
+            if entry := vars(_compiling).pop("entry", None):
+                entry.end_turn()
+
+    module.compile = compile_then_end_turn
 
 
-def _tuning_entry(tuner: Any, tuning_key: Any, configs: list[Any]) -> Entry:
+def _specialisation(value: Any, is_constant: bool) -> str:
+    """What of an argument can change the kernel's code, and so whether a configuration fits."""
+    if hasattr(value, "data_ptr"):
+        return f"{value.dtype} {value.data_ptr() % 16 == 0}"
+    if isinstance(value, tuple) and not is_constant:
+        return str([_specialisation(item, False) for item in value])
+    if isinstance(value, int) and not is_constant:
+        return f"{value == 1} {value % 16 == 0}"
+    return repr(value) if is_constant else type(value).__name__
+
+
+def _kernel_of(tuner: Any) -> Any:
+    return tuner if hasattr(tuner, "cache_key") else _kernel_of(tuner.fn)
+
+
+def _may_need_all_ranks(tuner: Any) -> bool:
+    """The user's own code runs within such measuring, and may hold a barrier."""
+    names = "user_defined_pre_hook", "user_defined_post_hook", "_do_bench"
+    return any(getattr(tuner, name, None) for name in names) and is_distributed()
+
+
+def _tuning_key(tuner: Any, tuning_key: Any, configs: list[Any]) -> list[str]:
     module = sys.modules["triton.runtime.autotuner"]
     compiler = sys.modules["triton.compiler.compiler"]
-    kernel = tuner.fn
-    while not hasattr(kernel, "cache_key"):
-        kernel = kernel.fn
-    key = [
+    return [
         (getattr(module, "triton_key", None) or compiler.triton_key)(),
         compiler.make_backend(module.driver.active.get_current_target()).hash(),
         str(sorted(compiler.get_cache_invalidating_env_vars().items())),
-        kernel.cache_key,
+        _kernel_of(tuner).cache_key,
         str(tuning_key),
+        *tuner._opkiln_signature,
         *map(str, configs),
     ]
-    return Entry("triton tuning", kernel.__name__, _toolchain(), key, target=gpu_model())
 
 
 def patch_autotuner(module: Any) -> None:
     """Triton's own cache of timings is off by default, ignores the GPU, and skips some configs."""
     tuner = module.Autotuner
-    if not hasattr(tuner, "check_disk_cache"):  # Before 3.4 there is no place to step in.
+    if not hasattr(tuner, "check_disk_cache"):  # An older Triton has no place to step in.
         return
-    initialise, check_theirs = tuner.__init__, tuner.check_disk_cache
+    initialise, prune, check_theirs = tuner.__init__, tuner.prune_configs, tuner.check_disk_cache
 
     @functools.wraps(initialise)
     def initialise_caching(self: Any, *arguments: Any, **options: Any) -> None:
@@ -138,22 +168,36 @@ def patch_autotuner(module: Any) -> None:
         is_off = "TRITON_CACHE_AUTOTUNING" in os.environ or _knob("runtime", "interpret")
         self.cache_results = self.cache_results or not (is_off or _is_left_alone())
 
+    @functools.wraps(prune)
+    def note_arguments_and_prune(self: Any, keywords: dict[str, Any]) -> Any:
+        given = {**self.nargs, **keywords}
+        with contextlib.suppress(AttributeError):  # It wraps something that is no Triton kernel.
+            self._opkiln_signature = [
+                _specialisation(given.get(parameter.name), parameter.is_constexpr)
+                for parameter in _kernel_of(self).params
+            ]
+        return prune(self, keywords)
+
     def check(self: Any, tuning_key: Any, configs: list[Any], measure: Callable[[], None]) -> Any:
-        try:
-            entry = None if _is_left_alone() else _tuning_entry(self, tuning_key, configs)
-        except AttributeError:  # Another kind of kernel or device, of which we know too little.
-            measure()
-            return False
-        if entry is None:
+        if _is_left_alone():
             return check_theirs(self, tuning_key, configs, measure)
-        measured = []
+        has_measured = False
 
         def timings() -> Any:
-            measured.append(measure())  # type: ignore[func-returns-value]
+            nonlocal has_measured
+            has_measured = True
+            measure()
             return self.configs_timings
 
-        self.configs_timings = shared_timings(entry, configs, timings)
-        self.cache[tuning_key] = min(self.configs_timings, key=self.configs_timings.get)
-        return not measured
+        if not hasattr(self, "_opkiln_signature") or _may_need_all_ranks(self):
+            timings()
+        else:
+            key = _tuning_key(self, tuning_key, configs)
+            self.configs_timings = shared_timings(
+                "triton tuning", _kernel_of(self).__name__, _toolchain(), key, configs, timings
+            )
+            self.cache[tuning_key] = min(self.configs_timings, key=self.configs_timings.get)
+        return not has_measured
 
-    tuner.__init__, tuner.check_disk_cache = initialise_caching, check
+    tuner.__init__, tuner.prune_configs = initialise_caching, note_arguments_and_prune
+    tuner.check_disk_cache = check

@@ -20,6 +20,7 @@ _WATCHED = (
     "torch._functorch._aot_autograd.autograd_cache",
     "torch._inductor.",
     "torch.utils.cpp_extension",
+    "triton.compiler.compiler",
     "triton.runtime.",
 )
 
