@@ -8,16 +8,17 @@ DOCS = Path(__file__).resolve().parents[2] / "docs"
 
 # Each bar's label, how its row starts, and the cell that holds its ratio.
 BARS = [
-    ("Edit to result, against cpp_extension", "Edit to result", 3),
-    ("Cold cpu_adam, against DeepSpeed", "Cold `cpu_adam`", 3),
-    ("Cold LayerNorm kernels, against nvcc", "Cold LayerNorm", 3),
+    ("Edit to result, against cpp_extension", "Edit to result", 4),
+    ("Cold cpu_adam, against DeepSpeed", "Cold `cpu_adam`", 4),
     ("Extension in a second checkout, against ccache", "From a second checkout", 3),
-    ("Warm load, against cpp_extension", "Warm `cpu_adam`", 3),
+    ("A package from the team store, against its build", "A package in a second", 4),
+    ("Triton on a second node, against compiling", "Triton on a second", 3),
+    ("Warm load, against cpp_extension", "Warm `cpu_adam`", 4),
+    ("torch.compile on a second node, against cold", "`torch.compile` on a second", 3),
+    ("Later edits of an extension, against torch", "Later edits", 3),
     ("CPU offload step, against DeepSpeed", "Offload", 4),
-    ("A new torch extension, against torch", "A new one after that", 3),
     ("fp32 Adam step, against DeepSpeed", "fp32 | 1", 4),
-    ("Warm torch extension, against torch", "Warm, in a new process", 3),
-    ("The first torch extension, against torch", "The first one", 3),
+    ("Warm Triton hit, against its file cache", "A warm Triton hit", 3),
 ]
 WIDTH, ONE, DECADE, ROW, TOP = 820, 390, 130, 26, 40
 
