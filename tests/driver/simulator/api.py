@@ -190,9 +190,9 @@ class Api:
         addresses = self._caller.read_words(parameters, len(sizes))
         require(all(addresses), Result.INVALID_VALUE, f"the kernel has {len(sizes)} parameters")
         arguments = list(map(self._caller.read, addresses, sizes))
-        function.library = function.library or self._builder.library_for(
-            function.symbol, function.variables
-        )
+        if function.library is None:
+            function.library, used = self._builder.library_for(function.symbol, function.variables)
+            function.variables = {symbol: function.variables[symbol] for symbol in used}
         self._queue(
             stream, lambda: self._executor.run(function, grid, block, shared_bytes, arguments)
         )

@@ -67,6 +67,7 @@ class Builder:
         self._registered.append((Path(path), defines, include_dirs))
 
     def library_for(self, symbol, variable_symbols):
+        """Also returns the symbols of those variables that the source declares for the device."""
         names = _run("c++filt", "--no-params", symbol, *variable_symbols)
         name, *variables = re.sub(
             r"\(anonymous namespace\)::|_INTERNAL_\w+::", "", names
@@ -74,7 +75,13 @@ class Builder:
         source = _DYNAMIC_SHARED.sub(
             r"static \1 \2* const \3 = shim::DynamicShared{}", self._find_source(name)
         )
-        table = "".join(f"{{(void*)&{each}, sizeof {each}}}, " for each in variables)
+        declared = re.findall(r"__(?:device|constant)__[^;(={\[]*?(\w+)\s*[;=\[]", source)
+        shared = {
+            symbol: variable
+            for symbol, variable in zip(variable_symbols, variables)
+            if variable.split("::")[-1] in declared
+        }
+        table = "".join(f"{{(void*)&{each}, sizeof {each}}}, " for each in shared.values())
         # The parameters tell overloads apart.
         parameters = _run("c++filt", symbol).strip().partition(name)[2]
         pointer = (
@@ -92,7 +99,7 @@ class Builder:
             partial = library.with_suffix(f".{os.getpid()}")
             self._compile(unit, partial)
             partial.rename(library)
-        return library
+        return library, list(shared)
 
     def _compile(self, unit, library):
         to_ir = [

@@ -84,8 +84,7 @@ def _read_variables(sections, content):
     for name, _, index, offset, size in struct.iter_unpack("IHHQQ", content(".symtab")):
         symbol = names[name : names.index(0, name)].decode()
         home = section_names[index] if index < len(section_names) else ""
-        is_users = size and not re.search(r"^\$|^__|opkiln_(fits|kernel)|cuda", symbol)
-        if is_users and home in (".nv.global", ".nv.global.init", ".nv.constant3"):
+        if size and home in (".nv.global", ".nv.global.init", ".nv.constant3"):
             zeros = sections[home].kind == _NO_BITS
             variables[symbol] = bytes(size) if zeros else content(home)[offset : offset + size]
     return variables
