@@ -23,7 +23,7 @@ def test_import_is_light_and_starts_nothing(node):
         before = set(sys.modules)
         import opkiln
         ours = {"opkiln", "opkiln._handles", "opkiln._native"}
-        assert set(sys.modules) - before <= {"__future__", *ours}
+        assert set(sys.modules) - before <= {"__future__", "_weakref", *ours}
         assert len(os.listdir("/proc/self/task")) == 1
         assert "libcuda" not in open("/proc/self/maps").read()
         assert issubclass(opkiln.Error, RuntimeError)

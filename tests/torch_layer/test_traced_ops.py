@@ -40,39 +40,42 @@ def fresh_dynamo():
     torch._dynamo.reset()
 
 
-@pytest.fixture
-def op():
-    return opkiln.load_op("traced.cpp", source=SOURCE)
+@pytest.fixture(autouse=True)
+def fresh_op():
+    """A global, as in a user's module, none of whose functions has been looked up."""
+    global op
+    op = opkiln.load_op("traced.cpp", source=SOURCE)
 
 
 def cubed(x):
     return x.detach().cpu().double().numpy() ** 3
 
 
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        y = torch.empty_like(x)
+        op.cube(x, y, x.numel())
+        context.save_for_backward(x)
+        return y
+
+    @staticmethod
+    def backward(context, dy):
+        (x,) = context.saved_tensors
+        dx = torch.empty_like(x)
+        op.cube_slope(x, dy.contiguous(), dx, n=x.numel())
+        return dx
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_training_through_an_autograd_function_at_several_sizes(op, backend):
-    class Cube(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            y = torch.empty_like(x)
-            op.cube(x, y, x.numel())
-            context.save_for_backward(x)
-            return y
-
-        @staticmethod
-        def backward(context, dy):
-            (x,) = context.saved_tensors
-            dx = torch.empty_like(x)
-            op.cube_slope(x, dy.contiguous(), dx, n=x.numel())
-            return dx
-
+def test_training_through_an_autograd_function_at_several_sizes(backend):
     compiled = torch.compile(
         lambda x: Cube.apply(x) + 1, fullgraph=True, backend=backend, dynamic=True
     )
     for size in (5, 9):
         x = torch.rand(size, requires_grad=True)
-        y = compiled(x)
-        y.sum().backward()
+        y, twice = compiled(x), compiled(x)
+        ((y + twice) / 2).sum().backward()
         assert_close(y.detach().numpy(), cubed(x) + 1, "float32")
         assert_close(x.grad.numpy(), 3 * x.detach().double().numpy() ** 2, "float32")
 
@@ -81,7 +84,7 @@ def compiled(function, **options):
     return torch.compile(function, **{"backend": "aot_eager", "fullgraph": True, **options})
 
 
-def test_inputs_and_views_are_written_in_place(op):
+def test_inputs_and_views_are_written_in_place():
     def work(x, y):
         op["cube"](x, y[1], 3, a=2.0)
         op.cube(x, x, 3)
@@ -92,7 +95,8 @@ def test_inputs_and_views_are_written_in_place(op):
     assert (x.tolist(), y.tolist()) == ([1, 8, 27], [[0, 0, 0], [2, 16, 54]])
 
 
-def test_calls_with_hidden_state_keep_their_number_and_order(op):
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_calls_with_hidden_state_keep_their_number_and_order(backend):
     def work():
         a, b, c, unused = (torch.zeros(1) for _ in range(4))
         op.number([a, b], None)
@@ -100,10 +104,10 @@ def test_calls_with_hidden_state_keep_their_number_and_order(op):
         op.number(c, None)
         return torch.cat([c, b, a]) - a
 
-    assert compiled(work)().tolist() == [3, 1, 0]
+    assert compiled(work, backend=backend)().tolist() == [3, 1, 0]
 
 
-def test_results_and_strides(op):
+def test_results_and_strides():
     assert compiled(lambda x: x.sum() + op.stride(x.t()) + op.stride(x))(torch.zeros(2, 7)) == 8
     assert compiled(lambda: op.large())() == 2**64 - 1
 
@@ -119,7 +123,7 @@ def test_two_loads_of_one_name_are_told_apart():
         assert work(op, torch.zeros(1)) == value
 
 
-def test_what_cannot_be_traced_runs_between_graphs(op):
+def test_what_cannot_be_traced_runs_between_graphs():
     pair, array = (ctypes.c_float * 2)(1, 2), np.zeros(1, np.float32)
 
     def work(x):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from _weakref import ref
 
 from . import _native
 
@@ -12,15 +13,22 @@ if TYPE_CHECKING:
     from inspect import Signature
     from typing import Any
 
+# torch.compile passes only constants to the functions that it runs while it traces. So there, an op
+# goes by its name in this table.
+traced_names: dict[str, ref[Op]] = {}
+_numbers = iter(range(sys.maxsize))
+
 
 class Function(_native.Function):
     def __new__(cls, op: Op, name: str, cooperative: bool = False, cluster: Any = None) -> Function:
         self = super().__new__(cls, op.__handle__, name, cooperative, cluster)
         self.__name__ = self.__qualname__ = name
         self._arguments = (op, name, cooperative, cluster)
+        self._as_constants = (op.__traced__, name, cooperative, cluster)
         return self
 
     _arguments: tuple[Op, str, bool, Any]
+    _as_constants: tuple[str, str, bool, Any]
 
     def __getattr__(self, name: str) -> Signature:
         # As a property it would hide the signature of the class from inspect.
@@ -43,9 +51,7 @@ class Function(_native.Function):
     def options(self, *, cooperative: bool = False, cluster: Any = None) -> Function:
         """This kernel, to be launched cooperatively or in clusters of that many blocks."""
         if _is_traced():
-            from .torch._traced import Kernel
-
-            return Kernel(self, cooperative, cluster)  # type: ignore[return-value]
+            return _stand_in(*self._as_constants[:2], cooperative, cluster)  # type: ignore[no-any-return]
         self._require("a kernel", "kernel", "template")
         return Function(self._arguments[0], self.__name__, cooperative, cluster)
 
@@ -90,20 +96,28 @@ class Op:
         self.__handle__, self.__name__, self.__all__, directory = _native.load(*spec, directory)
         self.__doc__ = "An op that opkiln has loaded."
         self.__arguments = (*spec, directory)
-        # No dict, since torch.compile would not see what is added to one while it traces.
-        self.__bound__ = type(sys)("functions")
+        self.__bound__: dict[str, Function] = {}
+        self.__traced__ = name = f"{self.__name__} {next(_numbers)}"
+        traced_names[name] = ref(self, lambda _, forget=traced_names.pop: forget(name))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """help() lists the functions of a module, but torch.compile cannot index one."""
-        compiler = sys.modules.get("torch.compiler")
-        is_compiling = compiler is not None and getattr(compiler, "is_compiling", bool)()
-        return Op if is_compiling else type(sys)
+        asker = sys._getframe().f_back
+        is_torch = asker is not None and asker.f_globals.get("__name__", "").startswith("torch.")
+        return Op if is_torch else type(sys)
 
     def __getitem__(self, name: str) -> Function:
-        if complaint := _bind(self, name):
-            raise KeyError(complaint)
-        return getattr(self.__bound__, "bound_" + name)  # type: ignore[no-any-return]
+        if _is_traced():
+            if complaint := _complaint(self.__traced__, name):
+                raise KeyError(complaint)
+            return _stand_in(self.__traced__, name)  # type: ignore[no-any-return]
+        if name not in self.__bound__:
+            try:
+                self.__bound__[name] = Function(self, name)
+            except ValueError as error:
+                raise KeyError(str(error)) from None
+        return self.__bound__[name]
 
     def __getattr__(self, name: str) -> Function:
         try:
@@ -127,46 +141,51 @@ class Op:
         return f"<opkiln op {self.__name__}>"
 
 
-def _bind(op: Op, name: str) -> str:
-    """Says what is wrong, if the op has no such function."""
+def _complaint(traced_name: str, name: str) -> str:
     try:
-        if f"bound_{name}" not in vars(op.__bound__):
-            setattr(op.__bound__, f"bound_{name}", Function(op, name))
-    except ValueError as error:
-        return str(error)
+        traced_names[traced_name]()[name]  # type: ignore[index]
+    except KeyError as error:
+        return str(error.args[0])
     return ""
+
+
+def _is_recent_torch() -> bool:
+    return bool(sys.modules["torch"].__version__ >= "2.6")
 
 
 def _is_traced() -> bool:
     return False
 
 
-# torch.compile runs the first of these as it is, and reads another function in place of the second.
-_bind._dynamo_marked_constant = True  # type: ignore[attr-defined]
-_is_traced._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
+# torch.compile runs the first two as they are, and reads another function in place of the third.
+_complaint._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_is_recent_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_is_traced._torchdynamo_inline = lambda: _is_recent_torch()  # type: ignore[attr-defined]
 _native_launch = _native.Launch.__call__
 
 
-def _call(self: Function, /, *arguments: Any, **keywords: Any) -> Any:
-    if not _is_traced():
-        return _native.Function.__call__(self, *arguments, **keywords)
-    from .torch._traced import Kernel
+def _stand_in(*constants: Any) -> Any:
+    from .torch._traced import StandIn
 
-    return Kernel(self).call(None, arguments, keywords)
+    return StandIn(*constants)
+
+
+def _call(self: Function, /, *arguments: Any, **keywords: Any) -> Any:
+    if _is_traced():
+        return _stand_in(*self._as_constants)(*arguments, **keywords)
+    return _native.Function.__call__(self, *arguments, **keywords)
 
 
 def _configure(self: Function, configuration: tuple[Any, ...]) -> Any:
-    if not _is_traced():
-        return _native.Function.__getitem__(self, configuration)
-    from .torch._traced import Kernel
-
-    return Kernel(self)[configuration]
+    if _is_traced():
+        return _stand_in(*self._as_constants)[configuration]
+    return _native.Function.__getitem__(self, configuration)
 
 
 def _launch(self: _native.Launch, /, *arguments: Any, **keywords: Any) -> Any:
-    if not _is_traced():
-        return _native_launch(self, *arguments, **keywords)
-    return _configure(*self._parts)(*arguments, **keywords)
+    if _is_traced():
+        return _configure(*self._parts)(*arguments, **keywords)
+    return _native_launch(self, *arguments, **keywords)
 
 
 # torch.compile can follow these, where it cannot follow native code.

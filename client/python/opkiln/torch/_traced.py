@@ -8,8 +8,9 @@ from __future__ import annotations
 from typing import Any, Callable, NamedTuple, Tuple
 
 import torch
+from torch._higher_order_ops import effects
 
-from .._handles import Function
+from .._handles import Function, traced_names
 
 _READ, _WRITTEN, _INTEGER, _REAL, _CONSTANT, _LIST = range(6)
 _Layout = Tuple[int, Any]
@@ -23,10 +24,6 @@ class _Plan(NamedTuple):
 
 
 _plans: dict[str, _Plan] = {}
-
-# Writing this keeps a call in its place, where it may have an effect beyond its tensors.
-with torch.inference_mode(False):
-    _order = torch.zeros((), device="cpu")
 
 
 def _run(plan_name: str, *values: list[Any]) -> Any:
@@ -69,11 +66,36 @@ _call_for_number.register_fake(
 )
 
 
+# A call that may have effects beyond its tensors writes a ticket that the first of these hands out
+# and the second takes back. Those two keep their order, so the call can be neither moved nor dropped.
+@torch.library.custom_op("opkiln::take_ticket", mutates_args=(), schema="(Device device) -> Tensor")
+def _take_ticket(device: torch.device) -> torch.Tensor:
+    return torch.empty(1, device=device)
+
+
+@torch.library.custom_op("opkiln::return_ticket", mutates_args=(), schema="(Tensor ticket) -> ()")
+def _return_ticket(ticket: torch.Tensor) -> None:
+    pass
+
+
+_take_ticket.register_fake(lambda device: torch.empty(1, device=device))
+_return_ticket.register_fake(lambda ticket: None)
+for _ordered in (torch.ops.opkiln.take_ticket, torch.ops.opkiln.return_ticket):
+    effects._register_effectful_op(_ordered.default, effects._EffectType.ORDERED)
+
+
+def _function(op_name: str, name: str, cooperative: bool, cluster: Any) -> Function:
+    function = traced_names[op_name]()[name]  # type: ignore[index]
+    is_plain = not cooperative and cluster is None
+    return function if is_plain else function.options(cooperative=cooperative, cluster=cluster)
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _effects(
-    function: Function, gpu: int | None, count: int, keywords: tuple[str, ...]
+    constants: Any, gpu: int | None, count: int, keywords: tuple[str, ...]
 ) -> tuple[tuple[bool, ...], bool, bool]:
     """Whether it writes each argument, whether it may have other effects, and has a result."""
+    function = _function(*constants)
     described = function._describe()
     kind, _, _, result = described
     written: set[int | str] = set()
@@ -87,18 +109,18 @@ def _effects(
     return tuple(each in written for each in (*range(count), *keywords)), has_state, bool(result)
 
 
-def _with_options(function: Function, cooperative: bool, cluster: Any) -> Function:
-    is_plain = not cooperative and cluster is None
-    return function if is_plain else function.options(cooperative=cooperative, cluster=cluster)
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def call_with_more_than_tensors_and_numbers(
+    constants: Any, configuration: Any, arguments: Any, keywords: Any
+) -> Any:
+    """Its name tells the user why the graph breaks."""
+    function = _function(*constants)
+    return (function if configuration is None else function[configuration])(*arguments, **keywords)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def call_with_more_than_tensors_and_numbers(
-    kernel: Kernel, configuration: Any, arguments: Any, keywords: Any
-) -> Any:
-    """Its name tells the user why the graph breaks."""
-    function = _with_options(kernel.function, *kernel.options)
-    return (function if configuration is None else function[configuration])(*arguments, **keywords)
+def use_a_device_variable(constants: Any, method: str, arguments: Any, keywords: Any) -> Any:
+    return getattr(_function(*constants), method)(*arguments, **keywords)
 
 
 def _can_trace(value: Any) -> bool:
@@ -108,9 +130,9 @@ def _can_trace(value: Any) -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _name_plan(function: Function, options: Any, *parts: Any) -> str:
-    name = f"{function.__name__} {len(_plans)}"
-    _plans[name] = _Plan(_with_options(function, *options), *parts)
+def _name_plan(constants: Any, *parts: Any) -> str:
+    name = f"{constants[1]} {len(_plans)}"
+    _plans[name] = _Plan(_function(*constants), *parts)
     return name
 
 
@@ -132,19 +154,32 @@ def _gpu_among(values: Any) -> int | None:
         if isinstance(value, (list, tuple)):
             index = _gpu_among(value)
         else:
-            is_on_gpu = isinstance(value, torch.Tensor) and value.is_cuda
+            is_on_gpu = isinstance(value, torch.Tensor) and value.device.type == "cuda"
             index = value.device.index if is_on_gpu else None
         if index is not None:
             return index
     return None
 
 
-class Kernel:
+class StandIn:
     """Stands for a function while it is traced, when nothing native can be made."""
 
-    def __init__(self, function: Function, cooperative: bool = False, cluster: Any = None) -> None:
-        self.function = function
-        self.options = (cooperative, cluster)
+    def __init__(
+        self, op_name: str, name: str, cooperative: bool = False, cluster: Any = None
+    ) -> None:
+        self.constants = (op_name, name, cooperative, cluster)
+
+    def options(self, *, cooperative: bool = False, cluster: Any = None) -> StandIn:
+        return StandIn(*self.constants[:2], cooperative, cluster)
+
+    def get(self, **keywords: Any) -> Any:
+        return use_a_device_variable(self.constants, "get", (), keywords)
+
+    def set(self, *arguments: Any, **keywords: Any) -> None:
+        use_a_device_variable(self.constants, "set", arguments, keywords)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self.call(None, arguments, keywords)
 
     def __getitem__(self, configuration: tuple[Any, ...]) -> Callable[..., Any]:
         return lambda *arguments, **keywords: self.call(configuration, arguments, keywords)
@@ -152,16 +187,21 @@ class Kernel:
     def call(self, configuration: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         given, names = (*arguments, *keywords.values()), tuple(keywords)
         if not (torch.compiler.is_dynamo_compiling() and _can_trace((configuration, given))):
-            return call_with_more_than_tensors_and_numbers(self, configuration, arguments, keywords)
-        writes, has_state, has_result = _effects(
-            self.function, _gpu_among(given), len(arguments), names
-        )
+            return call_with_more_than_tensors_and_numbers(
+                self.constants, configuration, arguments, keywords
+            )
+        gpu = _gpu_among(given)
+        writes, has_state, has_result = _effects(self.constants, gpu, len(arguments), names)
         values: tuple[list[Any], ...] = ([], [], [], [])
         layouts = [_take_apart(configuration, False, values)]
         layouts += [_take_apart(*pair, values) for pair in zip(given, writes)]
-        plan_name = _name_plan(self.function, self.options, tuple(layouts), names)
-        if has_state or not values[_WRITTEN]:
-            values[_WRITTEN].append(_order)
-        if has_result:
-            return _call_for_number(plan_name, *values).item()
-        return _call(plan_name, *values)
+        plan_name = _name_plan(self.constants, tuple(layouts), names)
+        is_ordered = has_state or not values[_WRITTEN]
+        if is_ordered:
+            values[_WRITTEN].append(
+                _take_ticket(torch.device("cpu" if gpu is None else f"cuda:{gpu}"))
+            )
+        result = (_call_for_number if has_result else _call)(plan_name, *values)
+        if is_ordered:
+            _return_ticket(values[_WRITTEN][-1])
+        return result.item() if has_result else None
