@@ -98,7 +98,8 @@ class Op:
         self.__arguments = (*spec, directory)
         self.__bound__: dict[str, Function] = {}
         self.__traced__ = name = f"{self.__name__} {next(_numbers)}"
-        traced_names[name] = ref(self, lambda _, forget=traced_names.pop: forget(name))
+        names = traced_names  # At exit, the module's globals may go first.
+        names[name] = ref(self, lambda _: names.pop(name))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -67,7 +67,7 @@ _call_for_number.register_fake(
 
 
 # A call that may have effects beyond its tensors writes a ticket that the first of these hands out
-# and the second takes back. Those two keep their order, so the call can be neither moved nor dropped.
+# and the second takes back. Those keep their order, so the call is neither moved nor dropped.
 @torch.library.custom_op("opkiln::take_ticket", mutates_args=(), schema="(Device device) -> Tensor")
 def _take_ticket(device: torch.device) -> torch.Tensor:
     return torch.empty(1, device=device)
