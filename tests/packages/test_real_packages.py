@@ -84,7 +84,9 @@ def test_the_tutorial(user):
                 leave_torchsort_as_another_torch_would(user)
             finds_fault = re.search("doctor|explain|double", command)
             script = f"{exports}exec 2>&1\n{command}"
-            done = user.run("bash", "-c", script, status=int(bool(finds_fault)), **variables)
+            # As in test_torchsort, so that the compiler searches the same folders.
+            options = {"hidden": bool(re.search("opkiln (install|repair)", command)), **variables}
+            done = user.run("bash", "-c", script, status=int(bool(finds_fault)), **options)
             assert all(line in done.stdout for line in shown), f"{command}\n{done.stdout}"
     user.own("daemon", "stop", OPKILN_CACHE_DIR=user.folder / "second-machine")
 

@@ -44,7 +44,7 @@ class Node:
     def write(self, name, text):
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(textwrap.dedent(text))
+        path.write_text(textwrap.dedent(text), "utf-8")
         return path
 
     def start(self, *command, cwd=None, **variables):

@@ -95,7 +95,7 @@ def test_inputs_and_views_are_written_in_place():
     assert (x.tolist(), y.tolist()) == ([1, 8, 27], [[0, 0, 0], [2, 16, 54]])
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_calls_with_hidden_state_keep_their_number_and_order(backend):
     def work():
         a, b, c, unused = (torch.zeros(1) for _ in range(4))
