@@ -11,11 +11,6 @@ from support.node import Node
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_modifyitems(items):
-    """The suites with the longest files start first, so that no worker is left alone with one."""
-    items.sort(key=lambda item: item.path.parent.name not in ("packages", "extensions"))
-
-
 @pytest.fixture(scope="session", autouse=True)
 def shared_node(tmp_path_factory):
     """Gives loads in the test process itself a store and a daemon that are not the user's."""

@@ -129,15 +129,16 @@ class Builder:
 
     def _find_source(self, name):
         *namespaces, function = name.partition("<")[0].split("::")
-        defines_it = re.compile(rf"\b__global__\b[^;{{]*\b{function}\s*\(").search
+        declaration = re.compile(rf"\b__global__\b[^;{{]*\b{function}\s*\(")
+
+        def defines_it(source):
+            is_in_scope = all(f"namespace {namespace} {{" in source for namespace in namespaces)
+            return is_in_scope and declaration.search(source)
+
         for op in reversed(self._registered):
             if op[0].exists() and defines_it(source := self._preprocess(*op)):
                 return source
-        sources = [
-            source
-            for source in filter(defines_it, self._built_ins)
-            if all(f"namespace {namespace} {{" in source for namespace in namespaces)
-        ]
+        sources = list(filter(defines_it, self._built_ins))
         if len(sources) != 1:
             reason = f"{len(sources)} built-in ops define {name}; give the test driver its source"
             raise DriverError(Result.UNKNOWN, reason)
