@@ -1,7 +1,7 @@
 find_package(Python 3.8 QUIET COMPONENTS Interpreter Development.Module)
 opkiln_require("Python's headers" Python_FOUND)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
 add_library(opkiln_native MODULE ${sources})
 opkiln_unite_folders(opkiln_native)
 target_compile_definitions(opkiln_native PRIVATE Py_LIMITED_API=0x03080000)

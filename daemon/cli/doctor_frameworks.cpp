@@ -18,7 +18,7 @@ namespace {
 using nlohmann::json;
 
 json report_of_frameworks(const std::string& python, const client::Caller& caller, bool has_gpu) {
-  const std::string script = client::installation().prefix + "/_frameworks/tools/examine.py";
+  const std::string script = client::installation().prefix + "/_cli/examine.py";
   const Outcome outcome =
       run({.arguments = has_gpu ? Words{python, script, "--targets"} : Words{python, script},
            .environment = caller.environment,

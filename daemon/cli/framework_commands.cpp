@@ -11,7 +11,7 @@ namespace opkiln::daemon {
 namespace {
 
 std::string framework_part(const std::string& name) {
-  const std::string path = client::installation().prefix + "/_frameworks/" + name;
+  const std::string path = client::installation().prefix + "/" + name;
   if (access(path.c_str(), R_OK) != 0) {
     fail(
         "this opkiln has no Python package, which this command needs. Install opkiln with pip in "
@@ -24,7 +24,7 @@ int run_with_hooks(const Invocation& invocation) {
   if (invocation.all("COMMAND").empty()) {
     throw UsageError("name a command, as in: opkiln run -- python train.py");
   }
-  const std::string startup = framework_part("startup");
+  const std::string startup = framework_part("_frameworks/startup");
   if (startup.find(':') != std::string::npos) {
     fail("PYTHONPATH cannot hold {}, which has a colon. Use `opkiln enable`.", startup);
   }
@@ -42,7 +42,7 @@ int run_with_hooks(const Invocation& invocation) {
 }
 
 int switch_hooks(const Invocation& invocation, const std::string& action) {
-  return become_python_tool(invocation, action, "switch.py",
+  return become_python_tool(invocation, action, "enable.py",
                             invocation.has("--apex") ? Words{action, "--apex"} : Words{action});
 }
 
@@ -50,7 +50,7 @@ int switch_hooks(const Invocation& invocation, const std::string& action) {
 
 int become_python_tool(const Invocation& invocation, const std::string& command,
                        const std::string& script, const Words& arguments) {
-  const std::string path = framework_part("tools/" + script);
+  const std::string path = framework_part("_cli/" + script);
   const auto python = variable(invocation.caller.environment, "_OPKILN_PYTHON");
   if (!python) {
     fail("which Python environment is meant? Run `python -m opkiln {}` in it.", command);

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from harness import interleave, report, timed
-from opkiln._torch_build import find_torch
+from opkiln._system.torch_build import find_torch
 from support import toolchains
 from support.node import Node
 

@@ -22,7 +22,7 @@ def test_import_is_light_and_starts_nothing(node):
         import os, sys
         before = set(sys.modules)
         import opkiln
-        ours = {"opkiln", "opkiln._handles", "opkiln._native"}
+        ours = {"opkiln", "opkiln._handles", "opkiln._native", "opkiln._tracing"}
         assert set(sys.modules) - before <= {"__future__", "_weakref", *ours}
         assert len(os.listdir("/proc/self/task")) == 1
         assert "libcuda" not in open("/proc/self/maps").read()

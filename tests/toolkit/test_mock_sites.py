@@ -16,7 +16,7 @@ import opkiln
 import pytest
 from support.node import wait_until
 
-TOOL = Path(opkiln.__file__).parent / "_frameworks/tools/toolkit.py"
+TOOL = Path(opkiln.__file__).parent / "_cli/toolkit.py"
 SYSTEM = "linux-sbsa" if platform.machine() == "aarch64" else "linux-x86_64"
 NVCC = """#!/bin/sh
 case $1 in

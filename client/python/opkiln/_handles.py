@@ -7,15 +7,13 @@ import sys
 from _weakref import ref
 
 from . import _native
+from ._tracing import traced_names
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from inspect import Signature
     from typing import Any
 
-# torch.compile passes only constants to the functions that it runs while it traces. So there, an op
-# goes by its name in this table.
-traced_names: dict[str, ref[Op]] = {}
 _numbers = iter(range(sys.maxsize))
 
 
@@ -166,7 +164,7 @@ _native_launch = _native.Launch.__call__
 
 
 def _stand_in(*constants: Any) -> Any:
-    from .torch._traced import StandIn
+    from opkiln._tracing.calls import StandIn
 
     return StandIn(*constants)
 

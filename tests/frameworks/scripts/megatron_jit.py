@@ -32,7 +32,7 @@ build("fused_dense_cuda", "wgrad_gemm_accum_fp32").wgrad_gemm_accum_fp32(x, dy, 
 assert_close(main_grad, 1 + dy.double().t() @ x.double())
 
 # Anything else goes to the cache of extensions, as if nothing stood in front of it.
-sys.modules["opkiln.torch._extensions"]._serve = lambda *_: "built"
+sys.modules["opkiln._jit.cpp_extension.loader"]._serve = lambda *_: "built"
 assert build("scaled_softmax_cuda", "forward", "backward", "forward_with_alibi") == "built"
 assert build("scaled_softmax_cuda") == "built"
 assert build("fused_dense_cuda", "linear_bias_forward") == "built"

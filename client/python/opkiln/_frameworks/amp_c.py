@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opkiln._frameworks.calls import TensorLists, adam_options, fused, unpack
-from opkiln._shards import Spread, combine
+from opkiln.torch._optim.shards import Spread, combine
 
 
 def _norms(x: list[Tensor], flag: Tensor, per_tensor: Any, **options: Any) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opkiln.torch._fused_norm import FUSED_NORM
-from opkiln.torch._fused_norm_passes import Kernels
+from opkiln.torch._norms.fused_passes import Kernels
 
 Maybe = Optional[Tensor]
 

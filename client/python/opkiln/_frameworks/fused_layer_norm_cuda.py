@@ -10,8 +10,8 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from opkiln.torch._norm_op import NORM
-from opkiln.torch._row_op import check_shape
+from opkiln.torch._norms.op import NORM
+from opkiln.torch._rows.op import check_shape
 
 Shape = Sequence[int]
 

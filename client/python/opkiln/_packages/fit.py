@@ -12,7 +12,7 @@ from typing import Any, Collection
 
 from opkiln._packages.installed import UNREADABLE, Package, installed_packages, normal_name
 from opkiln._packages.library import Library
-from opkiln._torch_build import find_torch
+from opkiln._system.torch_build import find_torch
 
 _TORCH_LIBRARY = re.compile(r"lib(c10|torch)(_(cpu|python|hip|xpu|cuda(_cu|_cpp)?))?\.so")
 # A function, variable, virtual table or type of torch's namespaces, or a part of its C interface.

@@ -5,10 +5,10 @@ from typing import Any, Callable, Optional, Sequence, Tuple
 import torch
 from torch import Tensor
 
-from . import _norm_formulas as formulas
-from ._fused_norm_passes import PARAMETERS, Formulas, Kernels
-from ._row_op import RowOp, Tensors, WrongValueError, check_shape
-from ._row_routes import TORCH, route_for
+from opkiln.torch._norms import formulas
+from opkiln.torch._norms.fused_passes import PARAMETERS, Formulas, Kernels
+from opkiln.torch._rows.op import RowOp, Tensors, WrongValueError, check_shape
+from opkiln.torch._rows.routes import TORCH, route_for
 
 _MOST_SAMPLES = 65535
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from ._fused_norm import normalize_fused
-from ._norm_op import normalize
-from ._row_routes import is_in_dynamo, shortcut_to
+from opkiln.torch._norms.op import normalize
+from opkiln.torch._rows.routes import is_in_dynamo, shortcut_to
 
 Shape = Union[int, Sequence[int]]
 

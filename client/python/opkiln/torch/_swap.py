@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ._fused_norm import normalize_fused
 from ._norm import LayerNorm, RMSNorm, _NormModule
-from ._norm_op import normalize
-from ._norm_proof import prove_rms_norm
+from opkiln.torch._norms.op import normalize
+from opkiln.torch._norms.proof import prove_rms_norm
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

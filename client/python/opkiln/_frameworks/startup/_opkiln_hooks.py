@@ -40,7 +40,8 @@ class Hook:
 
         # By its path, since this interpreter may not have opkiln installed.
         finder = type(sys)("_opkiln_finder")
-        finder.__file__ = os.path.join(os.path.dirname(os.path.dirname(__file__)), "finder.py")
+        package = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+        finder.__file__ = os.path.join(package, "_hooks", "finder.py")
         SourceFileLoader(finder.__name__, finder.__file__).exec_module(finder)
         self._finder = finder  # type: ignore[assignment]
         return finder

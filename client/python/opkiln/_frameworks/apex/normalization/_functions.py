@@ -5,9 +5,9 @@ from typing import Any, Optional, Sequence, Tuple
 import torch
 from torch import Tensor
 
-from opkiln.torch._norm_op import NORM, NORM_FROM_OUTPUT
-from opkiln.torch._row_op import check_shape
-from opkiln.torch._row_routes import FUNCTION_IN_TORCH, KERNEL, route_for
+from opkiln.torch._norms.op import NORM, NORM_FROM_OUTPUT
+from opkiln.torch._rows.op import check_shape
+from opkiln.torch._rows.routes import FUNCTION_IN_TORCH, KERNEL, route_for
 
 Shape = Sequence[int]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opkiln.torch._norm import Shape, _NormModule, as_tuple, is_autocast
-from opkiln.torch._norm_op import normalize
+from opkiln.torch._norms.op import normalize
 
 from ._functions import (  # noqa: F401
     FusedLayerNormAffineFunction,

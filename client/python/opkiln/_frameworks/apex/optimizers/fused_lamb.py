@@ -3,7 +3,7 @@ from __future__ import annotations
 from typing import Any
 
 from opkiln._frameworks import amp_c
-from opkiln._shards import spread_of
+from opkiln.torch._optim.shards import spread_of
 
 from ._base import FusedOptimizer, by_device, layerwise_options, next_step
 

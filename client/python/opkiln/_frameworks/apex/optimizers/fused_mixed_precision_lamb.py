@@ -5,7 +5,7 @@ from typing import Any, Callable
 import torch
 
 from opkiln._frameworks import amp_c
-from opkiln._shards import local, spread_of
+from opkiln.torch._optim.shards import local, spread_of
 
 from ._base import FusedOptimizer, Group, by_device, layerwise_options
 

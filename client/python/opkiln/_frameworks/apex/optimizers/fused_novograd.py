@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opkiln._frameworks import amp_c
-from opkiln._shards import combine, local_grad, spread_of
+from opkiln.torch._optim.shards import combine, local_grad, spread_of
 
 from ._base import FusedOptimizer, Group, by_device, layerwise_options, next_step
 

@@ -1,0 +1,1 @@
+"""The import hook of `opkiln run` and `opkiln enable`."""

@@ -1,0 +1,1 @@
+"""Other compilers, served from the store: one module for each."""

@@ -1,0 +1,1 @@
+"""torch.utils.cpp_extension's load and load_inline, through the daemon."""

@@ -1,0 +1,139 @@
+"""Results that another compiler makes in this process, as records of the store."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+import warnings
+import weakref
+from typing import Any, Callable, Iterable, Sequence
+
+from opkiln import _native
+
+_has_failed = False
+
+
+def ask(request: Callable[..., Any], *arguments: Any) -> Any:
+    """The daemon's answer, or None: a job must not fail for want of a cache."""
+    global _has_failed
+    try:
+        return None if _has_failed else request(*arguments)
+    except _native.Error as error:
+        _has_failed = True
+        warnings.warn(f"Triton and Inductor do without opkiln's store: {error}", stacklevel=1)
+        return None
+
+
+class Entry:
+    """Some named files. After a miss, other processes wait until this is kept or dropped."""
+
+    def __init__(
+        self,
+        kind: str,
+        name: str,
+        toolchain: str,
+        key: Iterable[str | bytes],
+        *,
+        is_native: bool = False,
+    ) -> None:
+        self._turn = -1
+        self._started = time.monotonic()
+        self.digest = b""
+        self._fields: dict[str, Any] = {
+            "kind": kind.encode(),
+            "name": os.fsencode(name),
+            "target": b"",
+            "toolchain": toolchain.encode(),
+            "key": [os.fsencode(part) for part in key],
+            "is_native": is_native,
+            "takes_turn": False,
+            "known": b"",
+            "files": {},
+            "compile_ms": 0,
+        }
+
+    def find(self, known: bytes = b"", takes_turn: bool = True) -> dict[str, bytes] | None:
+        """None for a miss, and no files if their digest is the `known` one."""
+        # A failed compile's traceback may keep its entry alive, and with it the turn.
+        is_ours = any(other._fields == self._fields for other in list(_with_turns.values()))
+        fields = {**self._fields, "known": known, "takes_turn": takes_turn and not is_ours}
+        self.digest, files, self._turn = ask(_native.find_files, fields) or (b"", {}, -1)
+        self._started = time.monotonic()
+        if self._turn >= 0 and fields["takes_turn"]:
+            _with_turns[id(self)] = self
+        else:
+            self.end_turn()
+        return _by_name(files) if self.digest else None
+
+    def keep(self, files: dict[str, bytes], target: str = "") -> dict[str, bytes]:
+        """Returns the files that the store now has, which another process may have made first."""
+        fields = {
+            **self._fields,
+            "target": target.encode(),
+            "files": {os.fsencode(name): data for name, data in files.items()},
+            "compile_ms": round(1000 * (time.monotonic() - self._started)),
+        }
+        self.digest, earlier = ask(_native.keep_files, fields) or (b"", {})
+        self.end_turn()
+        return _by_name(earlier) or files
+
+    def end_turn(self) -> None:
+        turn, self._turn = self._turn, -1
+        if turn >= 0:
+            os.close(turn)
+            _with_turns.pop(id(self), None)
+
+    __del__ = end_turn
+
+
+def _by_name(files: dict[bytes, bytes]) -> dict[str, bytes]:
+    return {os.path.basename(os.fsdecode(name)): data for name, data in files.items()}
+
+
+def _leave_turns_to_parent() -> None:
+    for entry in list(_with_turns.values()):
+        entry.end_turn()
+
+
+_with_turns: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_leave_turns_to_parent)
+
+
+def shared_timings(
+    kind: str,
+    name: str,
+    toolchain: str,
+    key: list[str],
+    candidates: Sequence[Any],
+    measure: Callable[[], dict[Any, Any]],
+) -> dict[Any, Any]:
+    """Each candidate's timing on this model of GPU, as the first process to measure them had it."""
+    driver = sys.modules["triton"].runtime.driver.active
+    if not hasattr(driver, "get_device_interface"):
+        return measure()
+    gpu = driver.get_device_interface()
+    model = gpu.get_device_name(driver.get_current_device())
+    entry = Entry(kind, name, toolchain, [model, *key])
+    files = entry.find(takes_turn=False)
+    if files is None:
+        # Measuring waits for the GPU, whose queue may wait for a rank that would wait for our turn.
+        gpu.synchronize()
+        files = entry.find()
+    if files is not None:
+        return dict(zip(candidates, json.loads(files["timings.json"])))
+    try:
+        measured = measure()
+        if all(candidate in measured for candidate in candidates):
+            timings = [measured[candidate] for candidate in candidates]
+            text = json.dumps(timings, default=lambda array: array.tolist())
+            entry.keep({"timings.json": text.encode()}, model)
+        return measured
+    finally:
+        entry.end_turn()
+
+
+def is_distributed() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return distributed is not None and distributed.is_available() and distributed.is_initialized()

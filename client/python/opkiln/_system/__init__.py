@@ -1,0 +1,1 @@
+"""What the other folders need of this machine and of a Python environment. Never imports torch."""

@@ -1,0 +1,1 @@
+"""LayerNorm and RMSNorm as functions, beneath the modules of _norm.py."""

@@ -1,0 +1,1 @@
+"""What the optimizers share: sorting parameters into buckets, and calling the kernels."""

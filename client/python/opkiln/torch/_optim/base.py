@@ -1,0 +1,339 @@
+"""What the optimizers share: state, master weights, clipping, loss scaling and checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Callable, Iterable, Tuple, Union
+
+import torch
+from torch import Tensor
+
+from opkiln.torch._optim.shards import local, local_grad, total_norm
+from opkiln.torch._optim.buckets import MASTER, NARROW, Bucket, Group, Kind, Needs, sort_into_kinds
+from opkiln.torch._optim.calls import Call, is_recorded, run, run_all
+from opkiln.torch._optim.step_plan import Plan
+from opkiln.torch._support import is_capturing, is_compiling
+
+Params = Union[Iterable[Tensor], Iterable[Group], Iterable[Tuple[str, Tensor]]]
+Rate = Union[float, Tensor]
+
+
+def has_master(group: Group, param: Tensor) -> bool:
+    return bool(group.get("master_weights")) and param.dtype in NARROW
+
+
+def _dense(state: Tensor) -> Tensor:
+    """After sparse gradients, torch's momentum buffer is sparse too."""
+    return state.to_dense() if state.is_sparse else state
+
+
+def _new_step(count: float, device: torch.device | str) -> Tensor:
+    return torch.full((), count, dtype=torch.float32, device=device)
+
+
+def _check_options(options: Group) -> None:
+    for name in ("lr", "eps", "weight_decay", "momentum", "lr_decay", "initial_accumulator_value"):
+        value = options.get(name, 0)
+        if isinstance(value, Tensor) and value.numel() != 1:
+            raise ValueError(f"a tensor {name} must have one element, not {value.numel()}")
+        if not value >= 0:
+            raise ValueError(f"{name} is {value}, but must be at least 0")
+    betas = options.get("betas", (0, 0))
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(f"betas is {betas}, but must be two numbers, at least 0 and less than 1")
+    if options.get("differentiable"):
+        raise ValueError("a fused step is not differentiable; use the class in torch.optim")
+    if options.get("dampening", 0) != options.get("dampening", 0):
+        raise ValueError("dampening is nan, but must be a number")
+    limit = options["max_grad_norm"]
+    if limit is not None and not limit > 0:
+        raise ValueError(f"max_grad_norm is {limit}, but must be positive or None")
+
+
+def quiet_state_cast(is_undone: bool) -> Any:
+    """This only silences a warning about the cast, which older versions make regardless."""
+    preserving = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
+    return preserving() if is_undone else contextlib.nullcontext()
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """A subclass turns each bucket of parameters into a call of fused_optim.
+
+    Those that stand in for a class of torch's also derive from it, but skip its constructor.
+    """
+
+    _counts_steps = False
+    _starts_apart = False
+    _norm_argument, _limit_argument = "_grad_norm", "_max_grad_norm"
+    _plan: Plan | None = None
+    # Our options, for groups that do not name their own. They stay out of `defaults`, and so out of
+    # checkpoints: torch.distributed.checkpoint refuses one that lacks any key of the groups.
+    _own_defaults: Group = {"max_grad_norm": None, "stochastic_rounding": False}  # noqa: RUF012
+
+    def __init__(
+        self,
+        params: Params,
+        defaults: Group,
+        fused: bool | None,
+        master_weights: bool,
+        max_grad_norm: float | None,
+        stochastic_rounding: bool,
+    ) -> None:
+        own = {"max_grad_norm": max_grad_norm, "stochastic_rounding": stochastic_rounding}
+        own["fused"] = fused
+        _check_options({**own, **defaults})
+        masters = {"master_weights": True} if master_weights else {}
+        torch.optim.Optimizer.__init__(self, params, {**defaults, **masters})
+        self._own_defaults = own
+        # torch.compile replays writes to a dict, but drops those to an optimizer's attributes.
+        self._measured: dict[str, Tensor] = {}
+
+    def _unscales_itself(self) -> bool:
+        """GradScaler then leaves unscaling and skipping to step(), which need not synchronise."""
+        if torch.__version__.startswith("1."):
+            return False  # Its scaler has another protocol.
+        # The scaler refuses to unscale float16 gradients itself.
+        dtypes = {param.dtype for group in self.param_groups for param in group["params"]}
+        return bool(self._own_defaults.get("fused")) or torch.float16 in dtypes
+
+    # Decided when first asked, as the model may be cast after this is made. Users may assign it.
+    _step_supports_amp_scaling: Any = functools.cached_property(_unscales_itself)
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The norm of all gradients before clipping, at the last step with a `max_grad_norm`."""
+        return self._measured.get("grad_norm")
+
+    @grad_norm.setter
+    def grad_norm(self, norm: Any) -> None:
+        """Trainers keep their own norm under this name."""
+        self._measured["grad_norm"] = norm
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        groups = [{**self._own_defaults, **self.defaults, **group} for group in self.param_groups]
+        needs = [self._needs(options) for options in groups]
+        with torch.no_grad():
+            if is_recorded():
+                self._step(groups, needs, None)
+            else:
+                # A step that fails leaves no plan.
+                plan, self._plan = self._plan, None
+                if plan is None or not self._step(groups, needs, plan):
+                    self._step(groups, needs, None)
+                    plan = Plan(self.param_groups, self.state, needs)
+                self._plan = plan
+        return loss
+
+    def _state_arguments(self, options: Group) -> dict[str, str]:
+        """Maps the arguments of the op's function to the keys of the state that they take."""
+        raise NotImplementedError
+
+    def _call(self, bucket: Bucket) -> Call:
+        raise NotImplementedError
+
+    def _needs(self, options: Group) -> Needs:
+        keys = tuple(self._state_arguments(options).values())
+        at_random = bool(options["stochastic_rounding"])
+        # As in torch, counters stay on the host unless only the GPU can know when they advance.
+        may_skip = getattr(self, "found_inf", None) is not None
+        return Needs(
+            keys,
+            self._starts_apart and len(keys) > 0,
+            bool(options.get("master_weights")),
+            at_random,
+            self._counts_steps or at_random,
+            bool(may_skip or options.get("capturable") or options.get("fused")),
+        )
+
+    def _step(self, groups: list[Group], needs: list[Needs], plan: Plan | None) -> bool:
+        """False, with nothing done, if the plan is stale."""
+        buckets: list[Bucket] = []
+        started: list[tuple[Tensor, str]] = []
+        try:
+            if plan is None:
+                for options, need in zip(groups, needs):
+                    buckets += self._gather(options["params"], options, need, started)
+            elif not self._follow(plan, groups, needs, buckets, started):
+                return False
+            found_inf = getattr(self, "found_inf", None)
+            if not (started and found_inf is not None and found_inf.item()):
+                self._run(buckets, [self._call(bucket) for bucket in buckets])
+                started = []
+                if plan is not None:
+                    plan.note_success()
+        finally:
+            # The state of a first step that was refused or skipped would hide that it is the first.
+            for param, key in started:
+                self.state[param].pop(key, None)
+        return True
+
+    def _follow(
+        self,
+        plan: Plan,
+        groups: list[Group],
+        needs: list[Needs],
+        buckets: list[Bucket],
+        started: list[tuple[Tensor, str]],
+    ) -> bool:
+        writes_grads = getattr(self, "grad_scale", None) is not None
+        found = plan.follow(self.param_groups, self.state, needs, writes_grads)
+        if found is None:
+            return False
+        columns = iter(found[1])
+        for number, places, kind in found[0]:
+            options = groups[number]
+            if kind is None:
+                params = [options["params"][place] for place in places]
+                buckets += self._gather(params, options, needs[number], started)
+            elif tensors := next(columns):
+                buckets.append(Bucket(options, kind, tensors, plan.is_checked))
+        return True
+
+    def _gather(
+        self, params: list[Tensor], options: Group, needs: Needs, started: list[tuple[Tensor, str]]
+    ) -> list[Bucket]:
+        buckets = []
+        params = [param for param in params if param.grad is not None]
+        for kind, places in sort_into_kinds(params, needs, self.state):
+            members = [params[place] for place in places]
+            started += [(param, needs.keys[0]) for param in members] if kind.is_starting else []
+            buckets.append(Bucket(options, kind, self._lists(members, options, needs, kind), False))
+        return buckets
+
+    def _lists(
+        self, params: list[Tensor], options: Group, needs: Needs, kind: Kind
+    ) -> dict[str, Any]:
+        """The local tensors of a bucket. State that is missing is made."""
+        keys = needs.state_keys(kind.has_masters)
+        states = [self.state[param] for param in params] if keys else []
+        lists: dict[str, Any] = {"param": params}
+        for key in keys:
+            for param, state in zip(params, states):
+                if state.get(key) is None:
+                    state[key] = self._new_state(options, param, key)
+            lists[key] = [state[key] for state in states]
+        on_gpu = needs.counts_on_gpu and kind.device.type == "cuda"
+        for index, step in enumerate(lists.get("step", [])):
+            if step.is_cuda != on_gpu:
+                moved = step.to(kind.device if on_gpu else "cpu")
+                states[index]["step"] = lists["step"][index] = moved
+        if kind.is_distributed:
+            for key in [key for key in lists if key != "step"]:
+                lists[key] = [local(it, param, key) for it, param in zip(lists[key], params)]
+        grads = [local_grad(it) if kind.is_distributed else it.grad for it in params]
+        return {**lists, "grad": grads}
+
+    def _new_state(self, group: Group, param: Tensor, key: str) -> Tensor:
+        if key == MASTER:
+            return param.detach().float()
+        if key == "step":
+            return _new_step(0, "cpu")
+        dtype = torch.float32 if has_master(group, param) else param.dtype
+        return torch.zeros_like(param, dtype=dtype)
+
+    def _run(self, buckets: list[Bucket], calls: list[Call]) -> None:
+        self._clip(buckets, calls)
+        run_all(calls)
+
+    def _clip(self, buckets: list[Bucket], calls: list[Call]) -> None:
+        """Gives the calls the norm of all groups' gradients, by which they scale what they read."""
+        if all(bucket.options["max_grad_norm"] is None for bucket in buckets):
+            return
+        norms = []
+        for bucket, call in zip(buckets, calls):
+            norm = torch.empty((), dtype=torch.float64, device=bucket.kind.device)
+            scaling = {"inv_scale": call.read["inv_scale"]} if "inv_scale" in call.read else {}
+            read = {"x": call.read["g"], **scaling}
+            run(Call("l2norm", {"total": norm}, read, {"_is_checked": bucket.is_checked}))
+            norms.append((norm, bucket.kind.spread))
+        self._measured["grad_norm"] = total = total_norm(norms)
+        for bucket, call in zip(buckets, calls):
+            if bucket.options["max_grad_norm"] is not None:
+                call.read[self._norm_argument] = total.to(bucket.kind.device)
+                call.options[self._limit_argument] = bucket.options["max_grad_norm"]
+
+    def _scaling(self, device: torch.device) -> dict[str, Tensor]:
+        """What GradScaler has left on the optimizer for this step."""
+        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        scaling = {} if found_inf is None else {"skip": found_inf.to(device)}
+        if scale is not None:
+            scaling["inv_scale"] = scale.to(device).double().reciprocal()
+        return scaling
+
+    def _new_call(self, function: str, bucket: Bucket, **numbers: float) -> Call:
+        options, kind, tensors, is_checked = bucket
+        read = {"g": tensors["grad"], **self._scaling(kind.device)}
+        written = {"p": tensors[MASTER if kind.has_masters else "param"]}
+        if kind.has_masters:
+            written["copy_to"], numbers["_follows_copy"] = tensors["param"], True
+        if "step" in tensors:
+            written["steps" if self._counts_steps else "_steps"] = tensors["step"]
+            if kind.device.type == "cuda":
+                self._check_capture(options)
+        for argument, key in self._state_arguments(options).items():
+            written[argument] = tensors[key]
+        if "inv_scale" in read:
+            written["unscaled_to"] = read["g"]
+        lr = options["lr"]
+        if isinstance(lr, Tensor):
+            lr = lr.float() if lr.dtype in NARROW else lr
+            read["lr_tensor"] = lr.to(kind.device) if lr.is_cuda else lr
+        else:
+            numbers["lr"] = lr
+        numbers["weight_decay"] = float(options["weight_decay"])
+        numbers["grad_multiplier"] = -1.0 if options["maximize"] else 1.0
+        numbers["_stochastic"] = bool(options["stochastic_rounding"])
+        numbers["_is_checked"] = is_checked
+        return Call(function, written, read, numbers)
+
+    def _check_capture(self, options: Group) -> None:
+        if not is_compiling() and is_capturing() and not self._needs(options).counts_on_gpu:
+            # A replay would repeat the number of the step that was captured.
+            option = "capturable" if "capturable" in options else "fused"
+            raise RuntimeError(f"pass {option}=True to capture this optimizer in a CUDA graph")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also takes the checkpoints of torch's class of the same name, and of apex's."""
+        own_groups = [group.get("master_weights") for group in self.param_groups]
+        saved_groups = [group.get("master_weights") for group in state_dict["param_groups"]]
+        with quiet_state_cast(any(own_groups + saved_groups)):
+            super().load_state_dict(state_dict)
+        for group, saved_group, had_masters in zip(
+            self.param_groups, state_dict["param_groups"], own_groups
+        ):
+            if had_masters:
+                group["master_weights"] = True
+            for param, number in zip(group["params"], saved_group["params"]):
+                if has_master(group, param):
+                    for key, saved in state_dict["state"].get(number, {}).items():
+                        if key != "step" and isinstance(saved, Tensor):
+                            wide = saved.to(param.device, torch.float32)
+                            self.state[param][key] = _dense(wide)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_own_defaults": self._own_defaults}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        torch.optim.Optimizer.__setstate__(self, state)
+        self._measured = {}
+        for group in self.param_groups:
+            for name, default in self.defaults.items():
+                group.setdefault(name, default)
+            # apex counts steps for a whole group, and early torch in Python numbers.
+            group_step = group.pop("step", 0)
+            for param in group["params"]:
+                own = self.state.get(param, {})
+                for key, value in list(own.items()):
+                    if value is None:
+                        del own[key]
+                    elif isinstance(value, Tensor):
+                        own[key] = _dense(value)
+                if own and (self._counts_steps or "step" in own):
+                    on_device = group.get("capturable") or group.get("fused")
+                    count = float(own.get("step", group_step))
+                    own["step"] = _new_step(count, param.device if on_device else "cpu")

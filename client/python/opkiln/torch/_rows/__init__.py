@@ -1,0 +1,1 @@
+"""What the ops on rows share: choosing a route, and being a custom op."""
