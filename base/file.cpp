@@ -73,8 +73,8 @@ void File::sync() {
   }
 }
 
-bool File::try_lock(std::uint64_t offset, std::chrono::seconds patience) {
-  const auto deadline = std::chrono::steady_clock::now() + patience;
+bool File::try_lock(std::uint64_t offset, std::chrono::seconds timeout) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
   struct flock range{.l_type = F_WRLCK, .l_start = static_cast<off_t>(offset), .l_len = 1};
   while (fcntl(descriptor(), F_OFD_SETLK, &range) != 0) {
     if (errno != EAGAIN && errno != EACCES) {

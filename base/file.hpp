@@ -25,7 +25,7 @@ class File {
 
   // Locks one byte against every other File, until this one is closed. Every wait has an end,
   // because the holder may be a stopped process.
-  bool try_lock(std::uint64_t offset, std::chrono::seconds patience = {});
+  bool try_lock(std::uint64_t offset, std::chrono::seconds timeout = {});
 
  private:
   std::string m_path;

@@ -167,7 +167,7 @@ std::string await_exit(const Child& child, const Command& command) {
       return text;
     }
     if (printed > k_most_printed_bytes) {
-      fail("{} printed over {} MiB and was stopped. Mend what it says first:\n{}", name,
+      fail("{} printed over {} MiB and was stopped. Fix what it says first:\n{}", name,
            k_most_printed_bytes >> 20, text.substr(0, k_most_shown_bytes));
     }
     if (std::chrono::steady_clock::now() > deadline) {

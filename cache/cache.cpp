@@ -272,7 +272,7 @@ std::optional<Entry> Cache::find(const Access& access, const Digest& key, const 
     return entry;
   }
   bool has_waited = false;
-  const auto turn = m_state->await_turn_to_fetch(
+  const auto build_lock = m_state->await_turn_to_fetch(
       fmt::format("{} {} {}", key.hex(), static_cast<int>(lookup), access.remote), has_waited);
   entry = has_waited ? m_state->find_stored(access, trust, key, rank, form) : std::nullopt;
   return entry ? std::move(entry) : m_state->find_in_team(access, trust, key, rank, lookup, form);

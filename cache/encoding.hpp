@@ -17,7 +17,7 @@ inline std::string_view bytes_of(const Digest& digest) {
   return {reinterpret_cast<const char*>(digest.bytes.data()), digest.bytes.size()};
 }
 
-// Bytes of a later version of their format. They are sound, so they must not be mended.
+// Bytes of a later version of their format. They are sound, so they must not be repaired.
 struct NewerFormat : BadData {
   using BadData::BadData;
 };

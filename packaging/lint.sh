@@ -24,7 +24,10 @@ python_headers=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path
 tracked 'c|cpp|hpp|h|cu|cuh' | xargs -r clang-format-19 --dry-run --Werror
 tracked 'py|pyi' | xargs -r .venv/bin/ruff format --check --quiet
 tracked 'py|pyi' | xargs -r .venv/bin/ruff check --quiet
-[[ -z $(tracked 'py|pyi' | grep -E '^(cache|client)/') ]] || .venv/bin/mypy --no-error-summary
+if [[ -n $(tracked 'py|pyi' | grep -E '^(cache|client)/') ]]; then
+  .venv/bin/mypy --no-error-summary
+  PYTHONPATH=client/python .venv/bin/lint-imports --no-cache --no-logo
+fi
 tracked cpp | tidy_units | xargs -r -L 1 -P "${MAX_JOBS:-$(nproc)}" clang-tidy-19 -p build --quiet \
   --extra-arg="-I$PWD/kernels/"{common,optimizers} --extra-arg="-isystem$python_headers" \
   --extra-arg="-isystem$(llvm-config-19 --includedir)" --extra-arg=-Wno-shadow 2>&1 |

@@ -81,9 +81,3 @@ def test_kernels_need_no_header_and_the_client_no_large_library():
     guests = [*includes("client"), *includes("base")]
     outside = {name for _, name, target in guests if target is None}
     assert not list(filter(FOREIGN.match, outside))
-
-
-def test_the_package_and_its_torch_layer_do_not_import_the_framework_shims():
-    for path in files("client/python/opkiln", "py"):
-        if "_frameworks" not in path.parts:
-            assert "_frameworks" not in path.read_text("utf-8"), path

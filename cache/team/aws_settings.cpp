@@ -77,7 +77,7 @@ std::optional<AwsSettings> ask_botocore(const Access& access) {
   }
   static std::mutex mutex;
   static BoundedCache<std::string, std::shared_ptr<BotocoreAnswer>> answers(64);
-  const std::string question = aws_circumstances(access);
+  const std::string question = aws_settings_key(access);
   std::unique_lock lock(mutex);
   const auto answer = answers.find(question).value_or(std::make_shared<BotocoreAnswer>());
   answers.put(question, answer);
@@ -105,7 +105,7 @@ std::optional<AwsSettings> ask_botocore(const Access& access) {
   return answer->settings;
 }
 
-std::string aws_circumstances(const Access& access) {
+std::string aws_settings_key(const Access& access) {
   Words parts = Words{access.remote} + aws_files(access);
   for (const auto& [name, value] : access.environment) {
     if (name.starts_with("AWS_") || name == "HOME") {

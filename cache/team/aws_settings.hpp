@@ -20,6 +20,6 @@ struct AwsSettings {
 std::optional<AwsSettings> ask_botocore(const Access& access);
 
 // Differs wherever the answer may, but for its expiry. It holds secrets.
-std::string aws_circumstances(const Access& access);
+std::string aws_settings_key(const Access& access);
 
 }  // namespace opkiln::cache

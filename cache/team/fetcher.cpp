@@ -25,7 +25,7 @@ void Fetcher::consult(const Access& access, bool insists, const Look& look) {
     root = remote.root;
     TeamStore team(
         remote,
-        insists ? Patience::of(access, 3, k_insistent_timeouts) : Patience::of(access, 1, 1),
+        insists ? RetryPolicy::of(access, 3, k_insistent_timeouts) : RetryPolicy::of(access, 1, 1),
         m_local.database().directory());
     const bool has_found = look(team);
     if (earlier && earlier->is_outage) {

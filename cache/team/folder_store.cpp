@@ -92,8 +92,8 @@ bool write_object(const fs::path& root, const fs::path& name, const Spool& bytes
 
 class FolderStore : public ObjectStore {
  public:
-  FolderStore(std::string root, Patience patience)
-      : m_root(std::move(root)), m_patience(std::move(patience)) {}
+  FolderStore(std::string root, RetryPolicy retry_policy)
+      : m_root(std::move(root)), m_retry_policy(std::move(retry_policy)) {}
 
   std::optional<StoredObject> get(const std::string& name, std::size_t limit, Spool into) override {
     auto object = in_time([path = m_root + "/" + name, limit, into](Steps& steps) {
@@ -152,7 +152,7 @@ class FolderStore : public ObjectStore {
     std::thread thread(std::move(task));
     std::uint64_t seen = 0;
     for (auto moved = Clock::now();
-         Clock::now() - moved < m_patience.retrying && !m_patience.stop.stop_requested();) {
+         Clock::now() - moved < m_retry_policy.retrying && !m_retry_policy.stop.stop_requested();) {
       if (result.wait_for(k_stop_poll) == std::future_status::ready) {
         thread.join();
         return result.get();
@@ -167,13 +167,14 @@ class FolderStore : public ObjectStore {
   }
 
   std::string m_root;
-  Patience m_patience;
+  RetryPolicy m_retry_policy;
 };
 
 }  // namespace
 
-std::unique_ptr<ObjectStore> open_folder_store(const Remote& remote, const Patience& patience) {
-  return std::make_unique<FolderStore>(remote.root, patience);
+std::unique_ptr<ObjectStore> open_folder_store(const Remote& remote,
+                                               const RetryPolicy& retry_policy) {
+  return std::make_unique<FolderStore>(remote.root, retry_policy);
 }
 
 }  // namespace opkiln::cache

@@ -92,9 +92,9 @@ class Transfer {
     curl_slist_free_all(m_headers);
   }
 
-  void perform(const Patience& patience) {
+  void perform(const RetryPolicy& retry_policy) {
     m_response = {.object = std::move(m_response.object), .version = m_response.version};
-    const CURLcode code = await_end(patience);
+    const CURLcode code = await_end(retry_policy);
     if (is_success() && (m_is_too_long || is_stated_too_long())) {
       fail<BadData>("it is over the limit of {} bytes", m_request.limit);
     }
@@ -200,11 +200,11 @@ class Transfer {
            (info<curl_off_t>(CURLINFO_APPCONNECT_TIME_T) > 0 ? 1 : 0);
   }
 
-  CURLcode await_end(const Patience& patience) {
+  CURLcode await_end(const RetryPolicy& retry_policy) {
     CURLM* const multi = m_handle.multi.get();
     curl_multi_add_handle(multi, m_handle.easy.get());
     curl_off_t seen = 0;
-    for (auto moved = Clock::now(); !patience.stop.stop_requested();) {
+    for (auto moved = Clock::now(); !retry_policy.stop.stop_requested();) {
       int count = 0;
       curl_multi_perform(multi, &count);
       if (const CURLMsg* ended = curl_multi_info_read(multi, &count)) {
@@ -213,7 +213,7 @@ class Transfer {
       if (const curl_off_t made = progress(); made != seen) {
         seen = made;
         moved = Clock::now();
-      } else if (Clock::now() - moved >= patience.stall) {
+      } else if (Clock::now() - moved >= retry_policy.stall) {
         break;
       }
       curl_multi_poll(multi, nullptr, 0, k_transfer_poll_ms, nullptr);
@@ -284,9 +284,9 @@ class Transfer {
 
 }  // namespace
 
-void attempt_http(const Remote& remote, const Patience& patience, const HttpRequest& request,
+void attempt_http(const Remote& remote, const RetryPolicy& retry_policy, const HttpRequest& request,
                   HttpResponse& response) {
-  Transfer(remote, request, response).perform(patience);
+  Transfer(remote, request, response).perform(retry_policy);
 }
 
 }  // namespace opkiln::cache

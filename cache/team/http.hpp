@@ -28,7 +28,7 @@ struct HttpResponse {
 
 // One attempt. `response` is that of the attempt before, if any, and gets the new one. Throws
 // BadData for a body over the limit.
-void attempt_http(const Remote& remote, const Patience& patience, const HttpRequest& request,
+void attempt_http(const Remote& remote, const RetryPolicy& retry_policy, const HttpRequest& request,
                   HttpResponse& response);
 
 }  // namespace opkiln::cache

@@ -39,8 +39,10 @@ BoundedCache<std::string, std::string>& bucket_regions() {
 
 class HttpStore : public ObjectStore {
  public:
-  HttpStore(Remote remote, Patience patience)
-      : m_remote(std::move(remote)), m_first_root(m_remote.root), m_patience(std::move(patience)) {
+  HttpStore(Remote remote, RetryPolicy retry_policy)
+      : m_remote(std::move(remote)),
+        m_first_root(m_remote.root),
+        m_retry_policy(std::move(retry_policy)) {
     move_to_region(bucket_regions().find(m_first_root).value_or(""));
   }
 
@@ -167,9 +169,9 @@ class HttpStore : public ObjectStore {
     std::uint64_t most_received = 0;
     Clock::duration pause = k_first_retry_pause;
     bool has_moved = false;
-    for (auto deadline = Clock::now() + m_patience.retrying;;) {
+    for (auto deadline = Clock::now() + m_retry_policy.retrying;;) {
       request.url = m_remote.root.substr(0, m_remote.root.size() - m_remote.prefix.size()) + path;
-      attempt_http(m_remote, m_patience, request, response);
+      attempt_http(m_remote, m_retry_policy, request, response);
       if (!response.is_success() && !has_moved && move_to_region(response.bucket_region)) {
         bucket_regions().put(m_first_root, m_remote.region);
         has_moved = true;
@@ -177,7 +179,7 @@ class HttpStore : public ObjectStore {
       }
       if (response.object.bytes.size() > most_received + k_least_gain) {
         most_received = response.object.bytes.size();
-        deadline = Clock::now() + m_patience.retrying;
+        deadline = Clock::now() + m_retry_policy.retrying;
         pause = k_first_retry_pause;
       }
       const Clock::duration wait =
@@ -187,7 +189,7 @@ class HttpStore : public ObjectStore {
       if (!is_passing || Clock::now() + wait >= deadline) {
         return response.status == 0 ? throw RemoteFault(response.fault) : response;
       }
-      m_patience.pause(wait);
+      m_retry_policy.pause(wait);
       pause = std::min<Clock::duration>(2 * pause, k_longest_retry_pause);
     }
   }
@@ -213,13 +215,14 @@ class HttpStore : public ObjectStore {
 
   Remote m_remote;
   std::string m_first_root;
-  Patience m_patience;
+  RetryPolicy m_retry_policy;
 };
 
 }  // namespace
 
-std::unique_ptr<ObjectStore> open_http_store(const Remote& remote, const Patience& patience) {
-  return std::make_unique<HttpStore>(remote, patience);
+std::unique_ptr<ObjectStore> open_http_store(const Remote& remote,
+                                             const RetryPolicy& retry_policy) {
+  return std::make_unique<HttpStore>(remote, retry_policy);
 }
 
 }  // namespace opkiln::cache

@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "base/side_by_side.hpp"
+#include "base/parallel_for.hpp"
 #include "cache/limits.hpp"
 #include "cache/local/store.hpp"
 
@@ -63,14 +63,14 @@ std::size_t Inventory::remove(const std::vector<TeamRecord>& chosen,
 void Inventory::for_each(const std::set<Digest>& digests,
                          const std::function<void(TeamStore&, const Digest&)>& work) const {
   const std::vector<Digest> all(digests.begin(), digests.end());
-  side_by_side(all.size(), k_transfers_at_once, [&](std::size_t index) {
+  parallel_for(all.size(), k_transfers_at_once, [&](std::size_t index) {
     TeamStore team = open();
     work(team, all[index]);
   });
 }
 
 TeamStore Inventory::open() const {
-  return {Remote::signed_in(m_access), Patience::of(m_access, 5, 5)};
+  return {Remote::signed_in(m_access), RetryPolicy::of(m_access, 5, 5)};
 }
 
 }  // namespace opkiln::cache

@@ -5,7 +5,7 @@
 
 namespace opkiln::cache {
 
-void Patience::pause(Clock::duration time) const {
+void RetryPolicy::pause(Clock::duration time) const {
   std::mutex mutex;
   std::unique_lock lock(mutex);
   std::condition_variable_any().wait_for(lock, stop, time, [] { return false; });
@@ -14,9 +14,10 @@ void Patience::pause(Clock::duration time) const {
   }
 }
 
-std::unique_ptr<ObjectStore> ObjectStore::open(const Remote& remote, const Patience& patience) {
-  return remote.kind == Remote::Kind::folder ? open_folder_store(remote, patience)
-                                             : open_http_store(remote, patience);
+std::unique_ptr<ObjectStore> ObjectStore::open(const Remote& remote,
+                                               const RetryPolicy& retry_policy) {
+  return remote.kind == Remote::Kind::folder ? open_folder_store(remote, retry_policy)
+                                             : open_http_store(remote, retry_policy);
 }
 
 Clock::duration random_time(Clock::duration least, Clock::duration most) {

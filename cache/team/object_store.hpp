@@ -15,13 +15,13 @@ namespace opkiln::cache {
 using Clock = std::chrono::steady_clock;
 
 // Both are for one request, and start again whenever it makes progress.
-struct Patience {
+struct RetryPolicy {
   Clock::duration stall;     // How long one attempt may go without any.
   Clock::duration retrying;  // How long attempts are made.
   std::stop_token stop;
 
   // As multiples of OPKILN_REMOTE_TIMEOUT.
-  static Patience of(const Access& access, int stall, int retrying, std::stop_token stop = {}) {
+  static RetryPolicy of(const Access& access, int stall, int retrying, std::stop_token stop = {}) {
     const auto timeout = std::chrono::duration_cast<Clock::duration>(access.remote_timeout);
     return {stall * timeout, retrying * timeout, std::move(stop)};
   }
@@ -44,7 +44,7 @@ struct Remark {
 // For one thread. Every call may throw RemoteFault.
 class ObjectStore {
  public:
-  static std::unique_ptr<ObjectStore> open(const Remote& remote, const Patience& patience);
+  static std::unique_ptr<ObjectStore> open(const Remote& remote, const RetryPolicy& retry_policy);
   virtual ~ObjectStore() = default;
 
   // Nothing if it is absent. Throws BadData as soon as it is known to be over `limit`.
@@ -81,8 +81,9 @@ class ObjectStore {
   Remark m_remark;
 };
 
-std::unique_ptr<ObjectStore> open_folder_store(const Remote& remote, const Patience& patience);
-std::unique_ptr<ObjectStore> open_http_store(const Remote& remote, const Patience& patience);
+std::unique_ptr<ObjectStore> open_folder_store(const Remote& remote,
+                                               const RetryPolicy& retry_policy);
+std::unique_ptr<ObjectStore> open_http_store(const Remote& remote, const RetryPolicy& retry_policy);
 
 // Between `least` and `most`, so that those who collided do not collide again.
 Clock::duration random_time(Clock::duration least, Clock::duration most);

@@ -166,7 +166,7 @@ Digest Remote::identity(const Access& access) {
   const Remote remote = of(access);
   return Digest::of(join(
       {remote.root, remote.user, remote.password, remote.token, remote.ca_file, remote.ca_folder,
-       remote.proxy, remote.no_proxy, remote.kind == Kind::s3 ? aws_circumstances(access) : ""},
+       remote.proxy, remote.no_proxy, remote.kind == Kind::s3 ? aws_settings_key(access) : ""},
       "\n"));
 }
 

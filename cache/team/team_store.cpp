@@ -74,10 +74,10 @@ Record withdrawal_of(const Record& record) {
           .inputs = record.id().hex()};
 }
 
-TeamStore::TeamStore(const Remote& remote, Patience patience, std::string spool_dir)
-    : m_patience(std::move(patience)),
+TeamStore::TeamStore(const Remote& remote, RetryPolicy retry_policy, std::string spool_dir)
+    : m_retry_policy(std::move(retry_policy)),
       m_spool_dir(std::move(spool_dir)),
-      m_objects(ObjectStore::open(remote, m_patience)) {}
+      m_objects(ObjectStore::open(remote, m_retry_policy)) {}
 
 bool TeamStore::fetch(const Digest& key, Trust& trust, const Rank& rank, const Receive& receive) {
   Catalog catalog = read_index(key);
@@ -320,7 +320,7 @@ bool TeamStore::win_slot(const Digest& key, Catalog& catalog, const SignedRecord
     awaited = catalog.next_slot;
     const Clock::duration trip = std::min<Clock::duration>(m_round_trip, std::chrono::seconds(1));
     const auto width = std::min<Clock::duration>(spread * trip, k_longest_back_off_spread);
-    m_patience.pause(random_time(k_least_back_off * trip, k_least_back_off * trip + width));
+    m_retry_policy.pause(random_time(k_least_back_off * trip, k_least_back_off * trip + width));
     spread = std::min(2 * spread, 8 * k_first_back_off_spread);
     if (Catalog newer = read_index(key); newer.next_slot > catalog.next_slot) {
       catalog = std::move(newer);

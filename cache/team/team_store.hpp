@@ -34,14 +34,14 @@ class TeamStore {
   enum class Publication { was_there, written, withdrawn };
 
   // Large artifacts pass through files in `spool_dir`.
-  TeamStore(const Remote& remote, Patience patience, std::string spool_dir = {});
+  TeamStore(const Remote& remote, RetryPolicy retry_policy, std::string spool_dir = {});
 
   // Hands over the best record that has a sound artifact. False if there is none.
   bool fetch(const Digest& key, Trust& trust, const Rank& rank, const Receive& receive);
   std::vector<TeamRecord> records(const Digest& key, Trust& trust);
   bool has_withdrawn(const Record& record, Trust& trust);
 
-  // Mends whatever is missing or damaged of this entry.
+  // Repairs whatever is missing or damaged of this entry.
   Publication publish(const Record& record, const Spool& compressed, const SigningKey& signing_key,
                       Trust& trust);
 
@@ -72,7 +72,7 @@ class TeamStore {
   bool win_slot(const Digest& key, Catalog& catalog, const SignedRecord& entry);
   void write_index(const Digest& key, Catalog& catalog, const Choose& is_left_out);
 
-  Patience m_patience;
+  RetryPolicy m_retry_policy;
   std::string m_spool_dir;
   std::unique_ptr<ObjectStore> m_objects;
   Words m_rejections;

@@ -91,7 +91,8 @@ class Uploader::Batch {
           compressed.append(piece);
         })) {
       TeamStore team(Remote::signed_in(m_access),
-                     Patience::of(m_access, k_upload_timeouts, k_upload_timeouts, m_stop), folder);
+                     RetryPolicy::of(m_access, k_upload_timeouts, k_upload_timeouts, m_stop),
+                     folder);
       Trust trust(m_access);
       note(upload, *row->record, team.publish(*row->record, compressed, key, trust));
     } else {

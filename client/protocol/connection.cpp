@@ -95,10 +95,10 @@ Descriptor connect_or_start(const std::string& socket, const std::string& store,
   }
   const std::string lock_path = parent_of(socket) + "/start.lock";
   const Descriptor lock(open(lock_path.c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0600));
-  const auto patience = Clock::now() + 5s;
+  const auto timeout = Clock::now() + 5s;
   // Hundreds that poll quickly would take the cores from the daemon that they wait for.
   for (auto pause = 4ms;
-       lock && flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && Clock::now() < patience;
+       lock && flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && Clock::now() < timeout;
        pause = std::min(pause * 2, 64ms)) {
     std::this_thread::sleep_for(pause);
     wait.tick();
@@ -192,8 +192,8 @@ Descriptor connect_to(const std::string& path) {
     fail("cannot make a socket: {}. Raise the limit on open files.", std::strerror(errno));
   }
   // A suspended daemon's queue and buffers fill up, and would then block us for ever.
-  const timeval patience{k_most_silence / 1s, 0};
-  setsockopt(connection.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+  const timeval timeout{k_most_silence / 1s, 0};
+  setsockopt(connection.get(), SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
   const sockaddr_un address = socket_address(path);
   if (TEMP_FAILURE_RETRY(connect(connection.get(), reinterpret_cast<const sockaddr*>(&address),
                                  sizeof address)) != 0) {

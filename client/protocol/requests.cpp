@@ -26,8 +26,9 @@ CompileReply request_compile(const CompileSpec& spec, const Requester& requester
   return unpack<CompileReply>(ask_daemon(MessageKind::compile, pack(spec), {}, requester));
 }
 
-FoundFiles find_files(const FilesSpec& spec, Descriptor& turn, const Requester& requester) {
-  return unpack<FoundFiles>(ask_daemon(MessageKind::find_files, pack(spec), {}, requester, &turn));
+FoundFiles find_files(const FilesSpec& spec, Descriptor& build_lock, const Requester& requester) {
+  return unpack<FoundFiles>(
+      ask_daemon(MessageKind::find_files, pack(spec), {}, requester, &build_lock));
 }
 
 FoundFiles keep_files(const FilesSpec& spec, const Requester& requester) {

@@ -61,7 +61,7 @@ struct KernelsSpec {
 
 struct CompileSpec {
   Words command;    // As a build gave it to the launcher, but with the real compiler's whole path.
-  std::string run;  // What was mended is said once for each value of this.
+  std::string run;  // Each fix of flags is reported once for each value of this.
 
   OPKILN_FIELDS(command, run)
 };
@@ -88,12 +88,12 @@ struct FilesSpec {
   std::string toolchain;
   Words key;
   bool is_native = false;   // They suit only this CPU and C library.
-  bool takes_turn = false;  // On a miss, others who ask wait for this caller to make them.
+  bool takes_lock = false;  // On a miss, others who ask wait for this caller to make them.
   std::string known;        // The digest of a copy that the caller has.
   NamedFiles files;
   std::uint64_t compile_ms = 0;
 
-  OPKILN_FIELDS(kind, name, target, toolchain, key, is_native, takes_turn, known, files, compile_ms)
+  OPKILN_FIELDS(kind, name, target, toolchain, key, is_native, takes_lock, known, files, compile_ms)
 };
 
 struct FoundFiles {
@@ -154,8 +154,8 @@ ServedFile request_extension(const ExtensionSpec& spec, ReplyOptions options,
                              const Requester& requester);
 CompileReply request_compile(const CompileSpec& spec, const Requester& requester);
 
-// The turn, if the caller takes one, ends when `turn` is closed.
-FoundFiles find_files(const FilesSpec& spec, Descriptor& turn, const Requester& requester);
+// The build lock, if the caller takes one, ends when `build_lock` is closed.
+FoundFiles find_files(const FilesSpec& spec, Descriptor& build_lock, const Requester& requester);
 FoundFiles keep_files(const FilesSpec& spec, const Requester& requester);
 std::string files_folder(const Requester& requester);
 

@@ -28,7 +28,7 @@ enum class MessageKind : std::uint32_t {
   extension,       // An ExtensionSpec, for a ServedFile.
   compile,         // A CompileSpec, for a CompileReply.
   uploads,         // Has a Caller alone. `done` comes once the uploads have had their time.
-  find_files,      // A FilesSpec, for FoundFiles. The turn to make them lasts until the hang-up.
+  find_files,      // A FilesSpec, for FoundFiles. Its build lock lasts until the hang-up.
   keep_files,      // A FilesSpec with files, for the FoundFiles that are stored now.
   files_folder,    // An empty spec, for the path of a folder on a local disk, if there is one.
   progress = 100,  // What the daemon is doing, to show if it takes long.

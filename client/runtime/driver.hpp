@@ -50,7 +50,7 @@ struct LaunchConfig {
 
 // A driver function whose failure is thrown as an Error.
 template <class... Parameters>
-struct Entry {
+struct DriverFunction {
   const char* symbol;
   Result (*unchecked)(Parameters...) = nullptr;
 
@@ -65,45 +65,47 @@ struct Entry {
 };
 
 struct Driver {
-  Entry<unsigned> init{"cuInit"};
-  Entry<int*> get_version{"cuDriverGetVersion"};
-  Entry<Result, const char**> get_error_name{"cuGetErrorName"};
-  Entry<Result, const char**> get_error_string{"cuGetErrorString"};
-  Entry<int*> device_get_count{"cuDeviceGetCount"};
-  Entry<Ordinal*, int> device_get{"cuDeviceGet"};
-  Entry<char*, int, Ordinal> device_get_name{"cuDeviceGetName"};
-  Entry<int*, Attribute, Ordinal> device_get_attribute{"cuDeviceGetAttribute"};
-  Entry<Handle*, Ordinal> retain_primary_context{"cuDevicePrimaryCtxRetain"};
-  Entry<Handle*> context_get_current{"cuCtxGetCurrent"};
-  Entry<Ordinal*> context_get_device{"cuCtxGetDevice"};
-  Entry<Handle> context_push{"cuCtxPushCurrent_v2"};
-  Entry<Handle*> context_pop{"cuCtxPopCurrent_v2"};
-  Entry<Handle*, const void*> module_load{"cuModuleLoadData"};
-  Entry<Handle*, Handle, const char*> module_get_function{"cuModuleGetFunction"};
-  Entry<int*, KernelAttribute, Handle> kernel_get_attribute{"cuFuncGetAttribute"};
-  Entry<Handle, KernelAttribute, int> kernel_set_attribute{"cuFuncSetAttribute"};
-  Entry<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle,
-        void**, void**>
+  DriverFunction<unsigned> init{"cuInit"};
+  DriverFunction<int*> get_version{"cuDriverGetVersion"};
+  DriverFunction<Result, const char**> get_error_name{"cuGetErrorName"};
+  DriverFunction<Result, const char**> get_error_string{"cuGetErrorString"};
+  DriverFunction<int*> device_get_count{"cuDeviceGetCount"};
+  DriverFunction<Ordinal*, int> device_get{"cuDeviceGet"};
+  DriverFunction<char*, int, Ordinal> device_get_name{"cuDeviceGetName"};
+  DriverFunction<int*, Attribute, Ordinal> device_get_attribute{"cuDeviceGetAttribute"};
+  DriverFunction<Handle*, Ordinal> retain_primary_context{"cuDevicePrimaryCtxRetain"};
+  DriverFunction<Handle*> context_get_current{"cuCtxGetCurrent"};
+  DriverFunction<Ordinal*> context_get_device{"cuCtxGetDevice"};
+  DriverFunction<Handle> context_push{"cuCtxPushCurrent_v2"};
+  DriverFunction<Handle*> context_pop{"cuCtxPopCurrent_v2"};
+  DriverFunction<Handle*, const void*> module_load{"cuModuleLoadData"};
+  DriverFunction<Handle*, Handle, const char*> module_get_function{"cuModuleGetFunction"};
+  DriverFunction<int*, KernelAttribute, Handle> kernel_get_attribute{"cuFuncGetAttribute"};
+  DriverFunction<Handle, KernelAttribute, int> kernel_set_attribute{"cuFuncSetAttribute"};
+  DriverFunction<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                 Handle, void**, void**>
       launch{"cuLaunchKernel"};
-  Entry<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle,
-        void**>
+  DriverFunction<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                 Handle, void**>
       launch_cooperative{"cuLaunchCooperativeKernel"};
-  Entry<int*, Handle, int, std::size_t> blocks_per_multiprocessor{
+  DriverFunction<int*, Handle, int, std::size_t> blocks_per_multiprocessor{
       "cuOccupancyMaxActiveBlocksPerMultiprocessor"};
-  Entry<Address*, std::size_t*, Handle, const char*> module_get_global{"cuModuleGetGlobal_v2"};
-  Entry<Address, const void*, std::size_t> copy_to_device{"cuMemcpyHtoD_v2"};
-  Entry<void*, Address, std::size_t> copy_to_host{"cuMemcpyDtoH_v2"};
-  Entry<Address, Address, std::size_t, Handle> copy_on_device{"cuMemcpyDtoDAsync_v2"};
-  Entry<> synchronize{"cuCtxSynchronize"};
-  Entry<Handle, int*> stream_is_capturing{"cuStreamIsCapturing"};
+  DriverFunction<Address*, std::size_t*, Handle, const char*> module_get_global{
+      "cuModuleGetGlobal_v2"};
+  DriverFunction<Address, const void*, std::size_t> copy_to_device{"cuMemcpyHtoD_v2"};
+  DriverFunction<void*, Address, std::size_t> copy_to_host{"cuMemcpyDtoH_v2"};
+  DriverFunction<Address, Address, std::size_t, Handle> copy_on_device{"cuMemcpyDtoDAsync_v2"};
+  DriverFunction<> synchronize{"cuCtxSynchronize"};
+  DriverFunction<Handle, int*> stream_is_capturing{"cuStreamIsCapturing"};
   // Null before CUDA 11.8, which brought clusters.
-  Entry<const LaunchConfig*, Handle, void**, void**> launch_with_attributes{"cuLaunchKernelEx"};
-  Entry<Address*, std::size_t> allocate{"cuMemAlloc_v2"};
+  DriverFunction<const LaunchConfig*, Handle, void**, void**> launch_with_attributes{
+      "cuLaunchKernelEx"};
+  DriverFunction<Address*, std::size_t> allocate{"cuMemAlloc_v2"};
   // These two are null before CUDA 11.2.
-  Entry<Address*, std::size_t, Handle> allocate_async{"cuMemAllocAsync"};
-  Entry<Address, Handle> free_async{"cuMemFreeAsync"};
+  DriverFunction<Address*, std::size_t, Handle> allocate_async{"cuMemAllocAsync"};
+  DriverFunction<Address, Handle> free_async{"cuMemFreeAsync"};
   // Null before CUDA 12.4, which brought green contexts.
-  Entry<Handle, Handle*> stream_get_green_context{"cuStreamGetGreenCtx"};
+  DriverFunction<Handle, Handle*> stream_get_green_context{"cuStreamGetGreenCtx"};
 
   int version() const;
   int attribute(Attribute attribute, Ordinal device) const;

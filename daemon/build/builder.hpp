@@ -5,14 +5,14 @@
 #include <future>
 
 #include "daemon/build/admission.hpp"
-#include "daemon/build/need.hpp"
+#include "daemon/build/request.hpp"
 
 namespace opkiln::daemon {
 
 struct Obtained {
   cache::Entry entry;
   bool compiled = false;
-  Doubt doubt;
+  UncacheableReason uncacheable;
 };
 
 class Builder {
@@ -21,47 +21,49 @@ class Builder {
 
   // Throws Miss where the session may not compile, and Error for a failed build. Failures are
   // never remembered: the cause may be a timeout, memory or a package that is then installed.
-  Obtained obtain(const Session& session, const Need& need);
+  Obtained obtain(const Session& session, const BuildRequest& request);
 
-  std::optional<cache::Entry> find(const Session& session, const Need& need, cache::Lookup lookup);
+  std::optional<cache::Entry> find(const Session& session, const BuildRequest& request,
+                                   cache::Lookup lookup);
 
-  // Obtains it in the background, with cores and memory that no load wants. `need` must own all
+  // Obtains it in the background, with cores and memory that no load wants. `request` must own all
   // that it refers to.
-  void obtain_ahead(Session session, Need need);
+  void obtain_ahead(Session session, BuildRequest request);
 
   // The store's lock of that name, or null if another holds it for longer than `limit`.
-  std::shared_ptr<void> await_lock(const Session& session, const Need& need,
+  std::shared_ptr<void> await_lock(const Session& session, const BuildRequest& request,
                                    const cache::Digest& name, std::chrono::duration<double> limit);
 
   bool is_busy() const { return m_working_ahead > 0 || m_cache.is_uploading(); }
   cache::Cache& cache() { return m_cache; }
 
  private:
-  struct Landing {
+  struct BuildOutcome {
     Obtained result;  // With no record if it failed or was abandoned.
     std::optional<std::string> error;
   };
-  struct Flight {
-    explicit Flight(const cache::Digest& leaders) : circumstances(leaders) {}
+  struct PendingBuild {
+    explicit PendingBuild(const cache::Digest& leaders) : failure_key(leaders) {}
 
-    cache::Digest circumstances;
-    std::promise<Landing> promise;
-    std::shared_future<Landing> landing = promise.get_future();
+    cache::Digest failure_key;
+    std::promise<BuildOutcome> promise;
+    std::shared_future<BuildOutcome> outcome = promise.get_future();
     std::list<const Session*> waiters;
   };
 
-  Obtained fetch_or_compile_once(const Session& session, const Need& need);
-  void lead(Session session, const Need& need, const cache::Digest& identity, Flight& flight);
-  Obtained fetch_or_compile(const Session& session, const Need& need,
+  Obtained fetch_or_compile_once(const Session& session, const BuildRequest& request);
+  void lead(Session session, const BuildRequest& request, const cache::Digest& identity,
+            PendingBuild& pending);
+  Obtained fetch_or_compile(const Session& session, const BuildRequest& request,
                             const cache::Digest& identity);
-  Obtained compile(const Session& session, const Need& need);
+  Obtained compile(const Session& session, const BuildRequest& request);
 
   cache::Cache m_cache;
   Report m_log;
   Admission m_admission;
   std::atomic<int> m_working_ahead = 0;
   std::mutex m_mutex;
-  std::map<cache::Digest, std::shared_ptr<Flight>> m_flights;
+  std::map<cache::Digest, std::shared_ptr<PendingBuild>> m_pending;
 };
 
 }  // namespace opkiln::daemon

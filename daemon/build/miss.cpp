@@ -3,18 +3,18 @@
 namespace opkiln::daemon {
 namespace {
 
-std::string explain_miss(cache::Cache& cache, const Session& session, const Need& need) {
+std::string explain_miss(cache::Cache& cache, const Session& session, const BuildRequest& request) {
   std::vector<Verdict> verdicts;
   for (const cache::Record& record :
-       cache.records_of_key(session.access, need.key.digest(), session.widest_lookup())) {
-    Verdict verdict = need.verdict_on(session, record);
+       cache.records_of_key(session.access, request.key.digest(), session.widest_lookup())) {
+    Verdict verdict = request.verdict_on(session, record);
     verdicts.push_back(verdict.rank ? Verdict{.objection = "its artifact is missing or damaged"}
                                     : std::move(verdict));
   }
   if (verdicts.empty()) {
-    for (const cache::Record& record : cache.records_of_op(session.access, need.op)) {
-      const auto differences = need.key.differences(record.key_parts);
-      if (record.kind == need.kind && !differences.empty()) {
+    for (const cache::Record& record : cache.records_of_op(session.access, request.op)) {
+      const auto differences = request.key.differences(record.key_parts);
+      if (record.kind == request.kind && !differences.empty()) {
         verdicts.push_back({.objection = join(differences, "; "),
                             .distance = static_cast<int>(differences.size())});
       }
@@ -29,14 +29,14 @@ std::string explain_miss(cache::Cache& cache, const Session& session, const Need
 
 }  // namespace
 
-Miss::Miss(cache::Cache& cache, const Session& session, const Need& need)
-    : Miss(need, explain_miss(cache, session, need)) {}
+Miss::Miss(cache::Cache& cache, const Session& session, const BuildRequest& request)
+    : Miss(request, explain_miss(cache, session, request)) {}
 
-Miss::Miss(const Need& need, const std::string& why)
+Miss::Miss(const BuildRequest& request, const std::string& why)
     : Error(ErrorKind::failure,
             fmt::format("{} is not in the cache ({}), and OPKILN_NO_COMPILE is set.",
-                        need.description(), why)),
-      missing(need.description()),
+                        request.description(), why)),
+      missing(request.description()),
       reason(why) {}
 
 }  // namespace opkiln::daemon

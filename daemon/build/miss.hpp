@@ -1,19 +1,19 @@
 #pragma once
 
-#include "daemon/build/need.hpp"
+#include "daemon/build/request.hpp"
 
 namespace opkiln::daemon {
 
 // Thrown in place of a compile that is not allowed.
 class Miss : public Error {
  public:
-  Miss(cache::Cache& cache, const Session& session, const Need& need);
+  Miss(cache::Cache& cache, const Session& session, const BuildRequest& request);
 
   std::string missing;
   std::string reason;  // How the nearest record differs.
 
  private:
-  Miss(const Need& need, const std::string& why);
+  Miss(const BuildRequest& request, const std::string& why);
 };
 
 }  // namespace opkiln::daemon

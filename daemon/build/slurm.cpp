@@ -17,7 +17,7 @@ using Moment = std::chrono::steady_clock::time_point;
 
 constexpr std::string_view k_step_greeting = "opkiln step on ";
 constexpr int k_most_step_attempts = 3;
-constexpr std::chrono::minutes k_slurm_grudge{5};
+constexpr std::chrono::minutes k_slurm_back_off{5};
 constexpr SizeLimit k_step_limit{client::k_max_message_bytes, "a Slurm step. Split the source."};
 
 // These say where a step goes. The rest describe the caller's own job or step, such as its GPUs and
@@ -64,18 +64,18 @@ class SlurmQueue {
   }
 
   // While one of ours runs, the others have a turn to wait for, however long that takes.
-  bool is_stuck(Moment submitted, Seconds patience) {
+  bool is_stuck(Moment submitted, Seconds wait_limit) {
     const std::lock_guard lock(m_mutex);
     const Moment now = Moment::clock::now();
-    if (m_running == 0 && now - std::max(submitted, m_last_end) > patience) {
-      m_shunned_until = now + k_slurm_grudge;
+    if (m_running == 0 && now - std::max(submitted, m_last_end) > wait_limit) {
+      m_shunned_until = now + k_slurm_back_off;
     }
     return now < m_shunned_until;
   }
 
   void note_unfit(const std::string& kind, const std::string& node) {
     const std::lock_guard lock(m_mutex);
-    m_unfit[{kind, node}] = Moment::clock::now() + k_slurm_grudge;
+    m_unfit[{kind, node}] = Moment::clock::now() + k_slurm_back_off;
   }
 
   Words unfit_nodes(const std::string& kind) {
@@ -125,7 +125,7 @@ class SlurmStep {
       } else if (reply->ending == StepReply::out_of_memory) {
         m_size.bytes *= 2;
       } else {
-        throw StaysHere(why);
+        throw RunLocally(why);
       }
     }
     give_up(why + "that was the last try");
@@ -134,7 +134,7 @@ class SlurmStep {
  private:
   [[noreturn]] void give_up(const std::string& why) const {
     m_session.access.warn(fmt::format("compiling here and not on Slurm: {}", why));
-    throw StaysHere(why);
+    throw RunLocally(why);
   }
 
   Words srun_arguments(const Words& excluded) const {

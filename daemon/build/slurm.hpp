@@ -9,7 +9,7 @@ namespace opkiln::daemon {
 constexpr std::string_view k_step_command = "_step";
 
 // The work is to be done on this machine after all. Not an Error, so that nothing reports it.
-struct StaysHere : std::runtime_error {
+struct RunLocally : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
@@ -22,7 +22,7 @@ struct StepReply {
   OPKILN_FIELDS(ending, text)
 };
 
-// Returns the result, or throws StaysHere. A node that is unfit for one request of a `kind` is
+// Returns the result, or throws RunLocally. A node that is unfit for one request of a `kind` is
 // spared the others.
 std::string run_step(const Session& session, const std::string& kind, const std::string& request);
 

@@ -21,7 +21,7 @@ void show_team_fact(DoctorSection& section, const char* name, const std::string&
 // Only a publisher writes. It never makes the store's own folder, whose name may be mistyped.
 Words probe_rights(DoctorSection& section, const cache::Remote& remote,
                    const cache::Access& access) {
-  const auto objects = cache::ObjectStore::open(remote, cache::Patience::of(access, 1, 1));
+  const auto objects = cache::ObjectStore::open(remote, cache::RetryPolicy::of(access, 1, 1));
   const auto read_probe = [&] {
     const auto probe = objects->get(k_probe_name, 1024);
     return probe ? probe->bytes.text() : "";

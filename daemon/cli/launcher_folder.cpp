@@ -144,7 +144,7 @@ Environment with_launchers(const client::Caller& caller) {
     environment[name] = folder + rest;
   }
   environment["PATH"] = folder + "/compilers:" + search;
-  // In front of the launcher, these would take it for the compiler, and miss what it mends.
+  // In front of the launcher, these would take it for the compiler, and miss its fixes.
   environment["CCACHE_DISABLE"] = environment["TORCH_NO_COMPILER_WRAPPER"] = "1";
   return environment;
 }

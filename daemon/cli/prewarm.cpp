@@ -10,7 +10,7 @@
 #include "daemon/prewarm/recording.hpp"
 #include "daemon/prewarm/relocation.hpp"
 #include "daemon/prewarm/schedule.hpp"
-#include "daemon/recipes/op_description.hpp"
+#include "daemon/recipes/op/description.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -132,7 +132,7 @@ Schedule wanted_schedule(const Invocation& invocation, const Session& session) {
     if (*end != 0 || !(seconds >= 0)) {
       throw UsageError(fmt::format("--wait is '{}', but must be a number of seconds.", text));
     }
-    schedule.patience = Seconds(seconds);
+    schedule.timeout = Seconds(seconds);
   }
   return schedule;
 }
@@ -160,7 +160,7 @@ void check_team_settings(const Session& session) {
       publishes(session.access)) {
     try {
       const auto folder =
-          cache::ObjectStore::open(remote, cache::Patience::of(session.access, 1, 1));
+          cache::ObjectStore::open(remote, cache::RetryPolicy::of(session.access, 1, 1));
       if (folder->get("v1/keys/none", 0); !folder->remark().text.empty()) {
         folder->replace("v1/probe", std::string());
         session.access.warn(fmt::format("made the folder {} for OPKILN_REMOTE", remote.root));

@@ -198,7 +198,7 @@ ToolResult run_nvrtc(const ToolRun& run) {
 ToolResult run_nvcc(const ToolRun& run) {
   const CompileUnit& unit = run.unit;
   const CudaPlan& plan = *unit.toolchain.cuda;
-  const bool is_image = unit.step == Step::image;
+  const bool is_image = unit.kind == UnitKind::image;
   const std::string kind = makes_ptx(plan) ? "ptx" : "cubin";
   Words arguments{plan.toolchain.path, "-ccbin", plan.host_compiler, "-MD", "-MF", "opkiln_unit.d"};
   if (is_image) {

@@ -22,7 +22,7 @@ std::string folder_or(const std::string& folder, const ScratchDir& scratch) {
 // "includes" start from the working directory. g++ will not precompile a header from there.
 Command text_command(const ToolRun& run, const Words& step, const std::string& epilogue) {
   const CompileUnit& unit = run.unit;
-  const bool is_header = unit.step == Step::header;
+  const bool is_header = unit.kind == UnitKind::header;
   const std::string input = run.scratch / "opkiln_text";
   std::string name;
   for (const unsigned char byte : unit.source_path()) {
@@ -54,7 +54,7 @@ Words outside_of(const ScratchDir& scratch, Words paths) {
 Words assembler_listing_flags(const ToolRun& run) {
   const CompileUnit& unit = run.unit;
   const bool can_list = !unit.toolchain.is_clang && !unit.toolchain.cuda &&
-                        unit.step != Step::header && !contains(join(unit.flags, " "), "-flto");
+                        unit.kind != UnitKind::header && !contains(join(unit.flags, " "), "-flto");
   return can_list ? Words{"-Xassembler", "--MD", "-Xassembler", run.scratch / k_assemblers_list}
                   : Words{};
 }

@@ -6,7 +6,7 @@ namespace opkiln::daemon {
 namespace {
 
 // Below that of any record whose libraries are all there.
-constexpr int k_doubtful_rank = -1000;
+constexpr int k_may_not_load_rank = -1000;
 
 // Prewarm builds for other machines than this one. A build by the caller's own toolchain would need
 // the same C++ runtime again, and the dynamic loader says best what is wrong with that.
@@ -92,23 +92,24 @@ Verdict judge(const Session& session, const cache::Record& record, const Expecta
   auto change = first_change(record.inputs, expected.roots);
   change = change ? change : change_in_link(record, expected.link_roots);
   change = change ? change : change_in_preprocessed(session, record, expected);
-  change = change || record.version > 1 ? change : doubt_of_version_1(record, expected);
+  change = change || record.version > 1 ? change : why_version_1_may_be_stale(record, expected);
   if (change) {
     return Verdict::other_headers(*change);
   }
-  const std::string doubt = why_it_may_not_load(session, record, expected.library_hints,
-                                                expected.fingerprint.has_value());
-  if (!doubt.empty() && session.wants_exact_target()) {
-    return {.objection = fmt::format("the build by {} {}", record.toolchain, doubt)};
+  const std::string obstacle = why_it_may_not_load(session, record, expected.library_hints,
+                                                   expected.fingerprint.has_value());
+  if (!obstacle.empty() && session.wants_exact_target()) {
+    return {.objection = fmt::format("the build by {} {}", record.toolchain, obstacle)};
   }
-  return {expected.rank + (doubt.empty() ? 0 : k_doubtful_rank)};
+  return {expected.rank + (obstacle.empty() ? 0 : k_may_not_load_rank)};
 }
 
 void require_runnable(const Session& session, const cache::Record& record,
                       const LibraryHints& hints) {
-  if (const std::string doubt = why_it_may_not_load(session, record, hints, true); !doubt.empty()) {
+  if (const std::string obstacle = why_it_may_not_load(session, record, hints, true);
+      !obstacle.empty()) {
     fail("{} would not load: it {}. Add its folder to LD_LIBRARY_PATH, as the job must.", record.op,
-         doubt);
+         obstacle);
   }
   const std::string unmet = why_it_cannot_run(session, record.requirements, true);
   if (session.purpose == Purpose::serve && !unmet.empty()) {

@@ -33,7 +33,7 @@ void require_runnable(const Session& session, const cache::Record& record,
                       const LibraryHints& hints);
 
 // Version 1 overlooked some inputs. Returns why such a record may be wrong, if it may.
-std::optional<std::string> doubt_of_version_1(const cache::Record& record,
-                                              const Expectation& expected);
+std::optional<std::string> why_version_1_may_be_stale(const cache::Record& record,
+                                                      const Expectation& expected);
 
 }  // namespace opkiln::daemon

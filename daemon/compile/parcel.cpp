@@ -27,19 +27,19 @@ constexpr std::array k_path_openings{"",
                                      "--system-include=",
                                      "--pre-include="};
 
-void add_scratch_files(Parcel& parcel, const ScratchDir& scratch) {
-  parcel.base = scratch.path();
+void add_scratch_files(RemoteJob& job, const ScratchDir& scratch) {
+  job.base = scratch.path();
   for (const auto& entry : std::filesystem::recursive_directory_iterator(scratch.path())) {
     if (entry.is_regular_file()) {
-      parcel.files[entry.path()] = client::read_source(entry.path());
+      job.files[entry.path()] = client::read_source(entry.path());
     }
   }
 }
 
 // Follows every include, whichever way its conditionals go. Folders matter too, since a record
 // tells a folder that is absent from one that lacks a header.
-void add_reachable_files(Parcel& parcel) {
-  const CompileUnit& unit = parcel.unit;
+void add_reachable_files(RemoteJob& job) {
+  const CompileUnit& unit = job.unit;
   const Roots roots = unit.all_roots();
   std::set<std::string> toolchains;
   for (const Root& root : roots) {
@@ -49,7 +49,7 @@ void add_reachable_files(Parcel& parcel) {
   for (const Root& root : roots) {
     if (root.role != Root::toolchain && root.role != Root::source &&
         toolchains.contains(real_path(root.path))) {
-      parcel.aliases[root.path] = real_path(root.path);
+      job.aliases[root.path] = real_path(root.path);
     } else if (root.role != Root::toolchain) {
       places.insert(root.path);
     }
@@ -59,41 +59,41 @@ void add_reachable_files(Parcel& parcel) {
   for (const Input& input : walk.inputs()) {
     const RootedPath& place = input.place;
     if (place.root == RootedPath::k_absolute || roots[place.root].role == Root::toolchain ||
-        parcel.aliases.contains(roots[place.root].path)) {
+        job.aliases.contains(roots[place.root].path)) {
       continue;
     }
     if (input.state == Input::file) {
-      parcel.files[place.path(roots)] = client::read_source(place.path(roots));
+      job.files[place.path(roots)] = client::read_source(place.path(roots));
     } else {
       places.insert(place.path(roots));
     }
   }
   const std::string& text = unit.set.sources[0].text;
-  if (unit.step == Step::command ||
+  if (unit.kind == UnitKind::command ||
       cache::file_digest(unit.source_path()) == cache::Digest::of(text)) {
-    parcel.files[unit.source_path()] = text;
+    job.files[unit.source_path()] = text;
   }
   std::set<std::string> folders;
   for (const std::string& place : places) {
     folders.insert(client::nearest_existing(place));
   }
-  std::ranges::copy_if(folders, std::back_inserter(parcel.folders),
+  std::ranges::copy_if(folders, std::back_inserter(job.folders),
                        [](auto& path) { return folder_stamp(path).has_value(); });
 }
 
 }  // namespace
 
-Parcel Parcel::of(const CompileUnit& unit, const ScratchDir& scratch) {
-  Parcel parcel{unit};
-  parcel.unit.output.clear();
-  unit.step == Step::image ? add_scratch_files(parcel, scratch) : add_reachable_files(parcel);
-  return parcel;
+RemoteJob RemoteJob::of(const CompileUnit& unit, const ScratchDir& scratch) {
+  RemoteJob job{unit};
+  job.unit.output.clear();
+  unit.kind == UnitKind::image ? add_scratch_files(job, scratch) : add_reachable_files(job);
+  return job;
 }
 
-OpenedParcel::OpenedParcel(const Parcel& parcel, std::string folder)
-    : m_parcel(parcel), m_folder(std::move(folder)) {
+UnpackedJob::UnpackedJob(const RemoteJob& job, std::string folder)
+    : m_job(job), m_folder(std::move(folder)) {
   const auto inside = [&](const std::string& path) {
-    std::string here = m_folder + path.substr(parcel.base.size());
+    std::string here = m_folder + path.substr(job.base.size());
     if (!std::filesystem::path(here + "/")
              .lexically_normal()
              .string()
@@ -102,21 +102,21 @@ OpenedParcel::OpenedParcel(const Parcel& parcel, std::string folder)
     }
     return here;
   };
-  for (const std::string& path : parcel.folders) {
+  for (const std::string& path : job.folders) {
     std::filesystem::create_directories(inside(path));
   }
   // An image's line tables hold these times.
   const std::array<timespec, 2> long_ago{{{1, 0}, {1, 0}}};
-  for (const auto& [path, text] : parcel.files) {
+  for (const auto& [path, text] : job.files) {
     write_file(inside(path), text);
-    if (!parcel.base.empty()) {
+    if (!job.base.empty()) {
       utimensat(AT_FDCWD, inside(path).c_str(), long_ago.data(), 0);
     }
   }
 }
 
-CompileUnit OpenedParcel::unit() const {
-  CompileUnit unit = m_parcel.unit;
+CompileUnit UnpackedJob::unit() const {
+  CompileUnit unit = m_job.unit;
   for (Roots* roots : {&unit.set.roots, &unit.toolchain.roots}) {
     for (Root& root : *roots) {
       root.path = root.role == Root::toolchain ? root.path : moved(root.path);
@@ -126,11 +126,11 @@ CompileUnit OpenedParcel::unit() const {
     header = moved(header);
   }
   unit.directory = moved(unit.directory);
-  unit.flags = unit.step == Step::image ? unit.flags : moved_flags();
+  unit.flags = unit.kind == UnitKind::image ? unit.flags : moved_flags();
   return unit;
 }
 
-Environment OpenedParcel::environment(Environment senders) const {
+Environment UnpackedJob::environment(Environment senders) const {
   for (auto& [name, value] : senders) {
     if (name == "CPATH" || name == "C_INCLUDE_PATH" || name == "CPLUS_INCLUDE_PATH") {
       // An empty entry, which means the working directory, must stay.
@@ -144,14 +144,14 @@ Environment OpenedParcel::environment(Environment senders) const {
   return senders;
 }
 
-cache::Record OpenedParcel::senders_record(cache::Record record) const {
+cache::Record UnpackedJob::senders_record(cache::Record record) const {
   std::vector<Input> inputs = decode_inputs(record.inputs);
   for (Input& input : inputs) {
     input.place.name = moved_back(input.place.name);
   }
   record.inputs = encode_inputs(inputs);
   record.messages = moved_back(record.messages);
-  if (m_parcel.unit.step == Step::command) {
+  if (m_job.unit.kind == UnitKind::command) {
     const auto said = unpack<Transcript>(record.signatures);
     record.signatures = pack(Transcript{said.status, moved_back(said.printed),
                                         moved_back(said.messages), moved_back(said.headers)});
@@ -159,17 +159,17 @@ cache::Record OpenedParcel::senders_record(cache::Record record) const {
   return record;
 }
 
-std::string OpenedParcel::moved(const std::string& path) const {
-  if (!path.starts_with('/') || !path.starts_with(m_parcel.base)) {
+std::string UnpackedJob::moved(const std::string& path) const {
+  if (!path.starts_with('/') || !path.starts_with(m_job.base)) {
     return path;
   }
-  const auto alias = m_parcel.aliases.find(absolute(path, "/"));
-  return alias == m_parcel.aliases.end() ? m_folder + path.substr(m_parcel.base.size())
-                                         : alias->second + (path.ends_with('/') ? "/" : "");
+  const auto alias = m_job.aliases.find(absolute(path, "/"));
+  return alias == m_job.aliases.end() ? m_folder + path.substr(m_job.base.size())
+                                      : alias->second + (path.ends_with('/') ? "/" : "");
 }
 
 // Commas part the options that nvcc passes on.
-std::string OpenedParcel::with_moved_paths(const std::string& word) const {
+std::string UnpackedJob::with_moved_paths(const std::string& word) const {
   const size_t comma = word.find(',');
   if (comma != std::string::npos) {
     return with_moved_paths(word.substr(0, comma)) + "," + with_moved_paths(word.substr(comma + 1));
@@ -186,10 +186,10 @@ std::string OpenedParcel::with_moved_paths(const std::string& word) const {
   return word.substr(0, slash) + moved(word.substr(slash, end - slash)) + word.substr(end);
 }
 
-Words OpenedParcel::moved_flags() const {
-  const CompileUnit& unit = m_parcel.unit;
+Words UnpackedJob::moved_flags() const {
+  const CompileUnit& unit = m_job.unit;
   const Dialect dialect = unit.toolchain.cuda ? Dialect::nvcc : Dialect::gnu;
-  const auto given = unit.flags.begin() + (unit.step == Step::command ? 1 : 0);
+  const auto given = unit.flags.begin() + (unit.kind == UnitKind::command ? 1 : 0);
   // It comes first, since a compiler takes the last map that fits.
   Words words = Words(unit.flags.begin(), given) +
                 Words{fmt::format(
@@ -207,8 +207,8 @@ Words OpenedParcel::moved_flags() const {
 }
 
 // An input's name may lack its first slash.
-std::string OpenedParcel::moved_back(std::string text) const {
-  replace_all(text, m_folder.substr(1) + "/", (m_parcel.base + "/").substr(1));
+std::string UnpackedJob::moved_back(std::string text) const {
+  replace_all(text, m_folder.substr(1) + "/", (m_job.base + "/").substr(1));
   return text;
 }
 

@@ -5,9 +5,9 @@
 
 namespace opkiln::daemon {
 
-struct Parcel {
+struct RemoteJob {
   // The files of an image are those in its `scratch` folder.
-  static Parcel of(const CompileUnit& unit, const ScratchDir& scratch);
+  static RemoteJob of(const CompileUnit& unit, const ScratchDir& scratch);
 
   CompileUnit unit;
   std::string base;  // The folder that holds all the files. Empty stands for "/".
@@ -20,9 +20,9 @@ struct Parcel {
 };
 
 // A parcel's files in a folder of this machine, which stands for their `base`.
-class OpenedParcel {
+class UnpackedJob {
  public:
-  OpenedParcel(const Parcel& parcel, std::string folder);
+  UnpackedJob(const RemoteJob& job, std::string folder);
 
   // With its paths leading into the folder.
   CompileUnit unit() const;
@@ -37,7 +37,7 @@ class OpenedParcel {
   Words moved_flags() const;
   std::string moved_back(std::string text) const;
 
-  const Parcel& m_parcel;
+  const RemoteJob& m_job;
   std::string m_folder;
 };
 

@@ -98,13 +98,13 @@ std::string file_of(const Session& session, const cache::Record& record) {
 // refuses it if a header has so much as mentioned that name's macro. CUDA's folders, which follow
 // Python's, count as the extension's own, so that those with and without it share a header.
 CompileUnit header_unit_for(const CompileUnit& unit, const std::string& header) {
-  CompileUnit result{Step::header,
+  CompileUnit result{UnitKind::header,
                      "torch's headers",
                      unit.toolchain,
                      {.sources = {{{.name = "/torch.h"}, fmt::format("#include <{}>\n", header)}},
                       .options = unit.set.options},
                      unit.flags};
-  std::ranges::copy_if(unit.set.roots, std::back_inserter(result.set.roots), &Root::is_vast);
+  std::ranges::copy_if(unit.set.roots, std::back_inserter(result.set.roots), &Root::skips_prescan);
   std::erase_if(result.set.options.defines, [](const std::string& define) {
     return define.starts_with("-DTORCH_EXTENSION_NAME=");
   });
@@ -133,7 +133,7 @@ Built precompile(const Session& session, CompileUnit unit) {
   }
 }
 
-Need need_of_header(const Session& session, const CompileUnit& unit, RequestKey key) {
+BuildRequest need_of_header(const Session& session, const CompileUnit& unit, RequestKey key) {
   const SourceSet searched{unit.set.sources, unit.all_roots(), unit.set.options};
   key.add_all("", searched.key("pch"));
   key.add_content("folders", cache::Digest::of(searched.folders()));
@@ -154,10 +154,11 @@ Need need_of_header(const Session& session, const CompileUnit& unit, RequestKey 
 // A header takes longer to make than one compile saves. So it pays only once a source is compiled
 // again, which is how editing looks, or once several extensions have wanted it. A small file
 // counts those that did without.
-bool note_wish(const Session& session, const Need& need, const std::string& source_of_extension) {
+bool note_wish(const Session& session, const BuildRequest& request,
+               const std::string& source_of_extension) {
   const std::string folder = cache::precompiled_dir(session.settings.cache_dir);
   cache::make_private_folder(folder);
-  File file(folder + "/" + need.key.digest().hex() + ".wanted", O_RDWR | O_CREAT | O_APPEND);
+  File file(folder + "/" + request.key.digest().hex() + ".wanted", O_RDWR | O_CREAT | O_APPEND);
   const Words earlier = split(file.read(file.size()), "\n");
   std::set<std::string> extensions;
   for (const std::string& line : earlier + Words{source_of_extension}) {
@@ -189,10 +190,10 @@ std::optional<Precompiled> find_header(Builder& builder, const Session& session,
     return std::nullopt;
   }
   cache::require_private(session.settings.cache_dir);
-  const Need need = need_of_header(session, header_unit, key);
-  const auto hit = builder.find(session, need, cache::Lookup::local);
-  if (!hit && note_wish(session, need, unit.name)) {
-    builder.obtain_ahead(session, need);
+  const BuildRequest request = need_of_header(session, header_unit, key);
+  const auto hit = builder.find(session, request, cache::Lookup::local);
+  if (!hit && note_wish(session, request, unit.name)) {
+    builder.obtain_ahead(session, request);
   }
   return hit && !would_shadow(others, *hit->record) ? std::optional(Precompiled{hit->record, roots})
                                                     : std::nullopt;
@@ -217,7 +218,7 @@ Built run_after(const Session& session, CompileUnit unit, const std::string& hea
   }
   Built built = run_unit(session, unit, scratch);
   if (first_change(found.record->inputs, found.roots)) {
-    built.doubt.spoil("one of torch's headers changed");
+    built.uncacheable.mark_input_changed("one of torch's headers changed");
   }
   return built;
 }

@@ -21,9 +21,9 @@ struct StepOrder {
   client::Caller caller;
   double timeout = 0;
   std::string toolchain;
-  Parcel parcel;
+  RemoteJob job;
 
-  OPKILN_FIELDS(caller, timeout, toolchain, parcel)
+  OPKILN_FIELDS(caller, timeout, toolchain, job)
 };
 
 struct StepResult {
@@ -74,7 +74,7 @@ StepReply run_order(const StepOrder& order) {
   session.access.warn = [](const std::string&) {};
   const ScratchDir scratch(caller);
   const ScratchDir inputs(caller);
-  const Toolchain& toolchain = order.parcel.unit.toolchain;
+  const Toolchain& toolchain = order.job.unit.toolchain;
   try {
     if (toolchain_identity(session, toolchain) != order.toolchain) {
       return {StepReply::unfit_node, toolchain.label + " is not the same as here"};
@@ -83,18 +83,18 @@ StepReply run_order(const StepOrder& order) {
     return {StepReply::unfit_node, toolchain.label + " does not run"};
   }
   const std::string& folder =
-      order.parcel.unit.step == Step::image ? scratch.path() : inputs.path();
-  const OpenedParcel opened(order.parcel, folder);
+      order.job.unit.kind == UnitKind::image ? scratch.path() : inputs.path();
+  const UnpackedJob opened(order.job, folder);
   CompileUnit unit = opened.unit();
   unit.toolchain.probed = unit.toolchain.probe_again(session);
   session.caller.environment = opened.environment(caller.environment);
   Built built = run_unit(session, unit, scratch);
   // nvcc's line tables name the folder, as they would name pip's.
   if (!unit.toolchain.cuda && contains(built.artifact, folder)) {
-    built.doubt.add({"its object names the node's folder"});
+    built.uncacheable.add({"its object names the node's folder"});
   }
-  if (!built.doubt.reason.empty()) {
-    return {StepReply::failed, built.doubt.reason};
+  if (!built.uncacheable.reason.empty()) {
+    return {StepReply::failed, built.uncacheable.reason};
   }
   built.record.artifact_size = built.artifact.size();
   return {StepReply::done, pack(StepResult{encode_record(opened.senders_record(built.record)),
@@ -105,14 +105,14 @@ StepReply run_order(const StepOrder& order) {
 
 Built run_on_slurm(const Session& session, const CompileUnit& unit, const ScratchDir& scratch) try {
   if (!unit.set.options.unaccounted.empty()) {
-    throw StaysHere("it may read files that opkiln cannot tell");
+    throw RunLocally("it may read files that opkiln cannot tell");
   }
   const std::string toolchain = toolchain_identity(session, unit.toolchain);
   auto result = unpack<StepResult>(run_step(
       session, toolchain,
       pack(StepRequest{own_identity(), pack(StepOrder{caller_for_node(session.caller),
                                                       session.settings.compile_timeout.count(),
-                                                      toolchain, Parcel::of(unit, scratch)})})));
+                                                      toolchain, RemoteJob::of(unit, scratch)})})));
   Built built{cache::decode_record(result.record), std::move(result.artifact)};
   built.record.fingerprint = unit.toolchain.fingerprint;
   const Verdict verdict = judge(session, built.record, Expectation::of(unit));
@@ -120,7 +120,7 @@ Built run_on_slurm(const Session& session, const CompileUnit& unit, const Scratc
     const std::string why = verdict.rank ? "the compiler changed" : verdict.objection;
     session.access.warn(
         fmt::format("compiling {} again here, since the node's files differ: {}", unit.name, why));
-    throw StaysHere(why);
+    throw RunLocally(why);
   }
   if (!unit.output.empty()) {
     write_file(unit.output, std::exchange(built.artifact, {}));
@@ -130,7 +130,7 @@ Built run_on_slurm(const Session& session, const CompileUnit& unit, const Scratc
   }
   return built;
 } catch (const Error& error) {
-  throw StaysHere(error.what());
+  throw RunLocally(error.what());
 }
 
 StepReply answer_step(const std::string& request) try {

@@ -8,11 +8,12 @@
 namespace opkiln::daemon {
 
 // Links and the embedded Clang's work take less time than a step.
-inline bool can_travel(const CompileUnit& unit) {
-  return unit.step == Step::object || unit.step == Step::command || unit.step == Step::image;
+inline bool can_run_remotely(const CompileUnit& unit) {
+  return unit.kind == UnitKind::object || unit.kind == UnitKind::command ||
+         unit.kind == UnitKind::image;
 }
 
-// As run_unit. Throws StaysHere for any failure, so that errors are always this machine's own.
+// As run_unit. Throws RunLocally for any failure, so that errors are always this machine's own.
 Built run_on_slurm(const Session& session, const CompileUnit& unit, const ScratchDir& scratch);
 
 // The node's side.

@@ -12,14 +12,14 @@ namespace {
 constexpr size_t k_most_kept_message_bytes = 64 << 10;
 
 ToolResult run_tool(const ToolRun& run) {
-  if (run.unit.step == Step::command) {
+  if (run.unit.kind == UnitKind::command) {
     return run_command(run);
   }
   switch (run.unit.toolchain.compiler) {
     case cache::Compiler::embedded:
-      return run.unit.step == Step::kernel_list ? run_kernel_scan(run) : run_embedded(run);
+      return run.unit.kind == UnitKind::kernel_list ? run_kernel_scan(run) : run_embedded(run);
     case cache::Compiler::system:
-      return run.unit.step == Step::link ? run_linker(run) : run_cxx(run);
+      return run.unit.kind == UnitKind::link ? run_linker(run) : run_cxx(run);
     case cache::Compiler::nvrtc:
       return run_nvrtc(run);
     default:
@@ -45,13 +45,13 @@ ToolResult run_compile(const ToolRun& run, Built& built) {
   const TrackedInputs tracked = tracker.finish(unit.all_roots(), result.readings);
   built.record.inputs = tracked.inputs;
   built.record.preprocessed = {tracked.is_untraced && is_cxx ? preprocessed() : cache::Digest{}};
-  built.doubt = tracked.doubt;
+  built.uncacheable = tracked.uncacheable;
   if (tracked.is_untraced && before && before != built.record.preprocessed[0]) {
-    built.doubt.spoil("a header changed");
+    built.uncacheable.mark_input_changed("a header changed");
   } else if (tracked.is_untraced && !is_cxx &&
-             (unit.step == Step::object || unit.step == Step::command)) {
+             (unit.kind == UnitKind::object || unit.kind == UnitKind::command)) {
     // nvcc preprocesses once for each target and once for the host, and shows only one of those.
-    built.doubt.add({"it gives __has_include a macro, which cannot be followed under nvcc"});
+    built.uncacheable.add({"it gives __has_include a macro, which cannot be followed under nvcc"});
   }
   return result;
 }
@@ -67,7 +67,7 @@ ToolResult run_link(const ToolRun& run, Built& built) {
   for (const Input& input : inputs) {
     const std::string path = input.place.path(roots);
     if (file_stamp(path).value_or(FileStamp{}).changed_ns >= start) {
-      built.doubt.spoil(path + " changed");
+      built.uncacheable.mark_input_changed(path + " changed");
     }
   }
   built.record.link_inputs = tidy_inputs(encode_inputs(inputs));
@@ -77,11 +77,11 @@ ToolResult run_link(const ToolRun& run, Built& built) {
 
 cache::Requirements requirements_of(const CompileUnit& unit, const ToolResult& result,
                                     std::string_view artifact) {
-  if (unit.step == Step::image) {
+  if (unit.kind == UnitKind::image) {
     return {.gpu_target = unit.toolchain.cuda->target,
             .min_driver = unit.toolchain.cuda->min_driver};
   }
-  if (unit.step != Step::link && unit.step != Step::library) {
+  if (unit.kind != UnitKind::link && unit.kind != UnitKind::library) {
     return {};
   }
   cache::Requirements needs{unit.architecture, unit.toolchain.cpu_features + result.cpu_features};
@@ -97,7 +97,7 @@ cache::Requirements requirements_of(const CompileUnit& unit, const ToolResult& r
 }  // namespace
 
 Built run_unit(const Session& session, const CompileUnit& unit, const ScratchDir& scratch) {
-  if (session.step && can_travel(unit)) {
+  if (session.step && can_run_remotely(unit)) {
     return run_on_slurm(session, unit, scratch);
   }
   const ToolRun run{session, unit, scratch,
@@ -105,14 +105,14 @@ Built run_unit(const Session& session, const CompileUnit& unit, const ScratchDir
   Built built{.record = {.fingerprint = unit.toolchain.fingerprint,
                          .toolchain = unit.toolchain.label,
                          .compiler = unit.toolchain.compiler}};
-  ToolResult result = unit.step == Step::link ? run_link(run, built) : run_compile(run, built);
+  ToolResult result = unit.kind == UnitKind::link ? run_link(run, built) : run_compile(run, built);
   if (const std::string& option = unit.set.options.unaccounted; !option.empty()) {
-    built.doubt.add({"opkiln cannot tell what the option " + option + " reads or writes"});
+    built.uncacheable.add({"opkiln cannot tell what the option " + option + " reads or writes"});
   }
   if (!unit.toolchain.is_unchanged(session)) {
-    built.doubt.spoil("the compiler changed");
+    built.uncacheable.mark_input_changed("the compiler changed");
   }
-  if (unit.output.empty() && unit.step != Step::kernel_list) {
+  if (unit.output.empty() && unit.kind != UnitKind::kernel_list) {
     built.artifact = client::read_output(run.output);
   }
   built.record.target = result.target;
@@ -127,7 +127,8 @@ Built run_unit(const Session& session, const CompileUnit& unit, const ScratchDir
   return built;
 }
 
-void add_to_link(Built& link, const cache::Record& object, const Doubt& doubt, const Roots& roots) {
+void add_to_link(Built& link, const cache::Record& object, const UncacheableReason& uncacheable,
+                 const Roots& roots) {
   std::vector<Input> inputs = decode_inputs(object.inputs);
   for (Input& input : inputs) {
     if (input.place.root != RootedPath::k_absolute) {
@@ -141,13 +142,13 @@ void add_to_link(Built& link, const cache::Record& object, const Doubt& doubt, c
   if (!object.messages.empty() && record.messages.size() < k_most_kept_message_bytes) {
     record.messages += (record.messages.empty() ? "" : "\n") + object.messages;
   }
-  link.doubt.add(doubt);
+  link.uncacheable.add(uncacheable);
 }
 
 cache::Digest preprocessed_digest(const Session& session, const CompileUnit& unit) {
   const ScratchDir scratch(session.caller);
-  (unit.step == Step::command ? preprocess_command
-                              : run_preprocessor)({session, unit, scratch, scratch / "text"});
+  (unit.kind == UnitKind::command ? preprocess_command
+                                  : run_preprocessor)({session, unit, scratch, scratch / "text"});
   return cache::Digest::of(client::read_output(scratch / "text"));
 }
 

@@ -1,14 +1,14 @@
 // One run of a compiler or a linker, as a value. Recipes make units, and only run_unit runs them.
 #pragma once
 
-#include "daemon/build/need.hpp"
+#include "daemon/build/request.hpp"
 #include "daemon/build/scratch_dir.hpp"
 #include "daemon/toolchain/options.hpp"
 #include "daemon/toolchain/toolchain.hpp"
 
 namespace opkiln::daemon {
 
-enum class Step {
+enum class UnitKind {
   object,       // One source, by $CXX or nvcc.
   header,       // One source, precompiled by $CXX.
   command,      // One source, by a build's own command line, which `flags` hold.
@@ -19,7 +19,7 @@ enum class Step {
 };
 
 struct CompileUnit {
-  Step step;
+  UnitKind kind;
   std::string name;  // As in "cannot compile NAME".
   Toolchain toolchain;
   SourceSet set;
@@ -38,7 +38,7 @@ struct CompileUnit {
   Roots all_roots() const { return set.roots + toolchain.roots; }
   std::string source_path() const { return set.sources.at(0).place.path(set.roots); }
 
-  OPKILN_FIELDS(step, name, toolchain, set, flags, architecture, epilogue, kernels, other_inputs,
+  OPKILN_FIELDS(kind, name, toolchain, set, flags, architecture, epilogue, kernels, other_inputs,
                 precompiled, directory, output, hides_warnings, needs_nvcc)
 };
 
@@ -77,7 +77,8 @@ struct NeedsAnotherCompiler : Error {
 Built run_unit(const Session& session, const CompileUnit& unit, const ScratchDir& scratch);
 
 // Makes a link's record cover one of its objects, so that a warm load looks at no object.
-void add_to_link(Built& link, const cache::Record& object, const Doubt& doubt, const Roots& roots);
+void add_to_link(Built& link, const cache::Record& object, const UncacheableReason& uncacheable,
+                 const Roots& roots);
 
 // Stands for the inputs of an object where its include search cannot be retraced.
 cache::Digest preprocessed_digest(const Session& session, const CompileUnit& unit);

@@ -34,9 +34,9 @@ std::optional<std::string> unlisted_library(const CompileUnit& link) {
 // Walks the user's headers again by today's rules, which must lead to no other file.
 std::optional<std::string> unlisted_header(const CompileUnit& unit, const Words& listed) {
   Roots roots = unit.set.roots;
-  std::erase_if(roots, [](const Root& root) { return root.is_vast; });
+  std::erase_if(roots, [](const Root& root) { return root.skips_prescan; });
   IncludeWalk walk =
-      unit.step == Step::kernel_list ? IncludeWalk(roots) : IncludeWalk(roots, listed);
+      unit.kind == UnitKind::kernel_list ? IncludeWalk(roots) : IncludeWalk(roots, listed);
   walk.walk(unit.set.sources, unit.set.options.defines);
   if (!walk.assembler_input.empty() || !walk.untraced.empty()) {
     return "what the assembler or __has_include looked for";
@@ -53,21 +53,21 @@ std::optional<std::string> unlisted_header(const CompileUnit& unit, const Words&
 
 }  // namespace
 
-std::optional<std::string> doubt_of_version_1(const cache::Record& record,
-                                              const Expectation& expected) {
+std::optional<std::string> why_version_1_may_be_stale(const cache::Record& record,
+                                                      const Expectation& expected) {
   const Roots& roots = expected.roots;
   Words listed;
   for (const auto& [place, state, digest] : decode_inputs(record.inputs)) {
-    if (state == Input::file &&
-        (place.root < roots.size() ? !roots[place.root].is_vast : place.name.starts_with('/'))) {
+    if (state == Input::file && (place.root < roots.size() ? !roots[place.root].skips_prescan
+                                                           : place.name.starts_with('/'))) {
       listed.push_back(place.path(roots));
     }
   }
   for (const CompileUnit& unit : expected.units ? expected.units() : std::vector<CompileUnit>()) {
     const std::string& option = unit.set.options.unaccounted;
-    const auto lacking = !option.empty()           ? "what " + option + " reads"
-                         : unit.step == Step::link ? unlisted_library(unit)
-                                                   : unlisted_header(unit, listed);
+    const auto lacking = !option.empty()               ? "what " + option + " reads"
+                         : unit.kind == UnitKind::link ? unlisted_library(unit)
+                                                       : unlisted_header(unit, listed);
     if (lacking) {
       return "an earlier opkiln built it, and kept no note of " + *lacking;
     }

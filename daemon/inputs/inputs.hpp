@@ -20,14 +20,14 @@ struct Root {
 
   std::string path;
   Role role;
-  std::string forced;    // The file in it that -include names, if it is listed for that.
-  bool is_vast = false;  // As torch's are. Its headers are not looked at before a compile.
+  std::string forced;          // The file in it that -include names, if it is listed for that.
+  bool skips_prescan = false;  // As torch's are. Its headers are not looked at before a compile.
   std::optional<std::uint16_t> number_in_link;  // If that is not its position.
 
   // What the paths in it start with. To Clang, "//name" is not "/name".
   std::string prefix() const { return path.ends_with('/') ? path : path + "/"; }
 
-  OPKILN_FIELDS(path, role, forced, is_vast, number_in_link)
+  OPKILN_FIELDS(path, role, forced, skips_prescan, number_in_link)
 };
 
 // In search order.

@@ -6,7 +6,7 @@ namespace opkiln::daemon {
 
 IncludeWalk survey_includes(Roots roots, const std::vector<Source>& sources, const Words& defines) {
   for (Root& root : roots) {
-    root.role = root.is_vast ? Root::source : root.role;  // Which no include searches.
+    root.role = root.skips_prescan ? Root::source : root.role;  // Which no include searches.
   }
   IncludeWalk walk(roots);
   walk.walk(sources, defines);
@@ -31,15 +31,15 @@ TrackedInputs InputTracker::finish(const Roots& all_roots, const Readings& readi
   }
   TrackedInputs tracked{
       encode_inputs(after.inputs()), {after.untrackable}, !after.untraced.empty()};
-  tracked.doubt.add({readings.has_assemblers ? "" : after.assembler_input});
+  tracked.uncacheable.add({readings.has_assemblers ? "" : after.assembler_input});
   // A header that __has_include saw leaves no other trace when it goes.
   for (const auto& [path, stamp] : m_before.stamps()) {
     if (!file_stamp(path)) {
-      tracked.doubt.spoil(path + " went away");
+      tracked.uncacheable.mark_input_changed(path + " went away");
     }
     // gcc takes this in place of the header, and does not say so.
     if (std::filesystem::exists(path + ".gch")) {
-      tracked.doubt.add({path + ".gch may stand in for its header"});
+      tracked.uncacheable.add({path + ".gch may stand in for its header"});
     }
   }
   for (const auto& [path, stamp] : after.stamps()) {
@@ -49,7 +49,7 @@ TrackedInputs InputTracker::finish(const Roots& all_roots, const Readings& readi
             ? before->second != stamp
             : stamp.changed_ns >= m_start_ns && !was_only_linked(path, m_start_ns);
     if (has_changed || file_stamp(path) != stamp) {
-      tracked.doubt.spoil(path + " changed");
+      tracked.uncacheable.mark_input_changed(path + " changed");
     }
   }
   return tracked;

@@ -1,7 +1,7 @@
 // Turns what a compiler read into a record's inputs, unless files changed under it.
 #pragma once
 
-#include "daemon/build/need.hpp"
+#include "daemon/build/request.hpp"
 #include "daemon/inputs/depfile.hpp"
 #include "daemon/inputs/include_walk.hpp"
 
@@ -17,7 +17,7 @@ struct Readings {
 
 struct TrackedInputs {
   std::string inputs;  // Encoded.
-  Doubt doubt;
+  UncacheableReason uncacheable;
   bool is_untraced = false;  // They lack a header that was tested for.
 };
 

@@ -12,19 +12,19 @@
 #include "cache/local/folder.hpp"
 #include "cache/local/unpacked.hpp"
 #include "daemon/build/miss.hpp"
-#include "daemon/recipes/op_description.hpp"
+#include "daemon/recipes/op/description.hpp"
 #include "daemon/toolchain/cuda/arch.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
-constexpr std::chrono::seconds k_list_lock_patience{20};
+constexpr std::chrono::seconds k_list_lock_timeout{20};
 constexpr size_t k_telling_list_bytes = 16 << 10;
 
 // On NFS the lock also refreshes our view of the file, which appending alone would not.
 void lock_list(File& file) {
   try {
-    if (!file.try_lock(0, k_list_lock_patience)) {
+    if (!file.try_lock(0, k_list_lock_timeout)) {
       fail("another process keeps it locked");
     }
   } catch (const std::system_error&) {

@@ -95,7 +95,7 @@ class Scheduler {
       awaited->second.next_look =
           Steady::now() + k_poll_per_shard * std::min(m_shard.count, k_most_shards_paced);
     }
-    if (m_building == 0 && m_own.empty() && Steady::now() - m_last_arrival > m_schedule.patience) {
+    if (m_building == 0 && m_own.empty() && Steady::now() - m_last_arrival > m_schedule.timeout) {
       take_over();
     }
   }
@@ -154,7 +154,7 @@ class Scheduler {
       m_schedule.note(
           fmt::format("nothing has arrived for {} s, so the other shards build what "
                       "shard {} has left ({})",
-                      m_schedule.patience.count(), owner, count));
+                      m_schedule.timeout.count(), owner, count));
     }
     for (Batch& batch : late) {
       enqueue(std::move(batch));

@@ -22,7 +22,7 @@ struct TaskResult {
 
 struct Schedule {
   Shard shard;
-  Seconds patience{300};  // How long nothing may arrive before others' work is taken over.
+  Seconds timeout{300};  // How long nothing may arrive before others' work is taken over.
 
   // Called one at a time. `total` grows as kernel lists come in.
   std::function<void(const TaskResult& result, size_t total)> finished;

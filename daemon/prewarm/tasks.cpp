@@ -4,11 +4,11 @@
 #include <set>
 
 #include "base/error.hpp"
-#include "daemon/recipes/extension.hpp"
-#include "daemon/recipes/op_kernel_list.hpp"
-#include "daemon/recipes/op_kernels.hpp"
-#include "daemon/recipes/op_library.hpp"
-#include "daemon/recipes/variants.hpp"
+#include "daemon/recipes/extension/extension.hpp"
+#include "daemon/recipes/op/kernel_list.hpp"
+#include "daemon/recipes/op/kernels.hpp"
+#include "daemon/recipes/op/library.hpp"
+#include "daemon/recipes/op/variants.hpp"
 #include "daemon/toolchain/cuda/arch.hpp"
 #include "daemon/toolchain/cuda/compatibility.hpp"
 

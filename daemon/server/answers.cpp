@@ -1,13 +1,13 @@
 #include "daemon/server/answers.hpp"
 
 #include "daemon/prewarm/recording.hpp"
-#include "daemon/recipes/command.hpp"
-#include "daemon/recipes/extension.hpp"
-#include "daemon/recipes/jit_files.hpp"
-#include "daemon/recipes/op_comments.hpp"
-#include "daemon/recipes/op_kernel_list.hpp"
-#include "daemon/recipes/op_kernels.hpp"
-#include "daemon/recipes/op_library.hpp"
+#include "daemon/recipes/command/command.hpp"
+#include "daemon/recipes/extension/extension.hpp"
+#include "daemon/recipes/jit/files.hpp"
+#include "daemon/recipes/op/comments.hpp"
+#include "daemon/recipes/op/kernel_list.hpp"
+#include "daemon/recipes/op/kernels.hpp"
+#include "daemon/recipes/op/library.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -61,7 +61,7 @@ std::string answer_kernels(Builder& builder, const Session& session,
     cache::Entry code = obtain_kernels(builder, session, sources, spec.kernels, gpu).entry;
     return pack(client::LoadedKernels{
         std::move(code.artifact),
-        documented_functions(*code.record, unpack<Snapshot>(sources.snapshot))});
+        documented_functions(*code.record, unpack<SourceSnapshot>(sources.snapshot))});
   });
 }
 
@@ -78,7 +78,7 @@ std::string answer_extension(Builder& builder, const Session& session,
 }  // namespace
 
 std::string answer(Builder& builder, const Session& session, client::Message& request,
-                   std::shared_ptr<void>& turn) {
+                   std::shared_ptr<void>& build_lock) {
   switch (request.kind) {
     case client::MessageKind::load:
       return answer_load(builder, session, unpack<client::OpSpec>(request.part(1)));
@@ -90,7 +90,7 @@ std::string answer(Builder& builder, const Session& session, client::Message& re
       return pack(answer_command(builder, session, unpack<client::CompileSpec>(request.part(1))));
     case client::MessageKind::find_files:
       return pack(
-          find_jit_files(builder, session, unpack<client::FilesSpec>(request.part(1)), turn));
+          find_jit_files(builder, session, unpack<client::FilesSpec>(request.part(1)), build_lock));
     case client::MessageKind::keep_files:
       return pack(keep_jit_files(builder, session, unpack<client::FilesSpec>(request.part(1))));
     case client::MessageKind::files_folder:

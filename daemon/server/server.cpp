@@ -71,9 +71,9 @@ class Server::Connection {
     });
   }
 
-  bool has_hung_up(int patience_ms = 0) const {
+  bool has_hung_up(int timeout_ms = 0) const {
     pollfd hang_up{m_socket.get(), 0, 0};
-    return poll(&hang_up, 1, patience_ms) > 0;
+    return poll(&hang_up, 1, timeout_ms) > 0;
   }
 
   void send(MessageKind kind, const std::vector<std::string_view>& parts) {
@@ -203,13 +203,13 @@ void Server::serve_request(const std::shared_ptr<Connection>& connection,
   }
   const std::shared_ptr<void> on_return(nullptr, [this](void*) { m_has_served = true; });
   const std::int64_t queued_before = m_builder.cache().uploads_queued();
-  std::shared_ptr<void> turn;
-  const std::string reply = answer(m_builder, session, request, turn);
+  std::shared_ptr<void> build_lock;
+  const std::string reply = answer(m_builder, session, request, build_lock);
   if (publishes(session.access) && m_builder.cache().uploads_queued() != queued_before) {
     connection->send(MessageKind::uploading, {});
   }
   connection->send(MessageKind::done, {reply});
-  while (turn && !connection->has_hung_up(-1)) {
+  while (build_lock && !connection->has_hung_up(-1)) {
   }
 }
 

@@ -67,7 +67,7 @@ struct SourceSet {
   RequestKey key(std::string_view kind) const;
   std::string folders() const;
 
-  // For Need::present_inputs.
+  // For BuildRequest::present_inputs.
   std::string present_inputs() const;
 
   // Writes the depfile that the flags ask for, from the inputs of a record.

@@ -117,7 +117,7 @@ def test_a_bundle_of_version_1_serves(node):
     node.env["OPKILN_TRUSTED_KEYS"] = str(fixtures / "kernel.pub")
     node.opkiln("import", fixtures / "kernel.bundle")
     code = """
-        from opkiln._jit.store import Entry
-        print(Entry("triton", "fill", "Triton 3.9.0", ["KEY"]).find())
+        from opkiln._jit.store import JitRecord
+        print(JitRecord("triton", "fill", "Triton 3.9.0", ["KEY"]).find())
     """
     assert node.python(code).stdout == f"{ {'fill.cubin': bytes([0, 255]), 'fill.json': b'{}'} }\n"

@@ -11,7 +11,7 @@
 #include "daemon/build/session.hpp"
 #include "daemon/inputs/directives.hpp"
 #include "daemon/inputs/tracker.hpp"
-#include "daemon/recipes/variants.hpp"
+#include "daemon/recipes/op/variants.hpp"
 #include "daemon/toolchain/cpu_target.hpp"
 #include "daemon/toolchain/libraries.hpp"
 #include "tests/support/catch.hpp"

@@ -6,7 +6,7 @@
 #include "base/descriptor.hpp"
 #include "client/protocol/requests.hpp"
 #include "client/protocol/wire.hpp"
-#include "daemon/recipes/snapshot.hpp"
+#include "daemon/recipes/op/source_snapshot.hpp"
 #include "tests/fuzz/fuzzer.hpp"
 
 namespace opkiln::fuzz {
@@ -59,7 +59,7 @@ std::string recode(std::string_view part) {
 constexpr std::array k_recoders{recode<client::Caller>,        recode<client::OpSpec>,
                                 recode<client::ExtensionSpec>, recode<client::KernelsSpec>,
                                 recode<client::LoadedOp>,      recode<daemon::DeviceSources>,
-                                recode<daemon::Snapshot>};
+                                recode<daemon::SourceSnapshot>};
 
 void decode_part(std::string_view input) {
   if (!input.empty()) {
@@ -84,7 +84,7 @@ Seeds part_seeds() {
       pack(client::KernelsSpec{"sources", {"k<1>"}, {90, 12040}}),
       pack(client::LoadedOp{"op", {"digest", "path"}, {function, {}}}),
       pack(daemon::DeviceSources{"op", true, true, false, false, words, words, "", "snapshot"}),
-      pack(daemon::Snapshot{"identity", texts, words}),
+      pack(daemon::SourceSnapshot{"identity", texts, words}),
   };
   for (std::size_t index = 0; index < seeds.size(); ++index) {
     require(k_recoders.at(index)(seeds[index]) == seeds[index]);

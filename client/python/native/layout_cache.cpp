@@ -12,9 +12,9 @@ namespace {
 PyTypeObject* g_column_type = nullptr;
 
 // It never changes, so steps in several threads cannot disturb each other.
-class Roster {
+class TensorLayoutCache {
  public:
-  Roster(PyObject* groups, PyObject* state, PyObject* keys) : m_keys(share(keys)) {
+  TensorLayoutCache(PyObject* groups, PyObject* state, PyObject* keys) : m_keys(share(keys)) {
     const Table table(groups, state, keys, {});
     if (!table.is_readable()) {
       return;
@@ -151,7 +151,7 @@ class Roster {
   bool m_is_usable = false;
 };
 
-PyObject* new_roster(PyTypeObject* type, PyObject* arguments, PyObject*) {
+PyObject* new_layout_cache(PyTypeObject* type, PyObject* arguments, PyObject*) {
   return guarded([&] {
     PyObject* groups = nullptr;
     PyObject* state = nullptr;
@@ -159,11 +159,11 @@ PyObject* new_roster(PyTypeObject* type, PyObject* arguments, PyObject*) {
     if (PyArg_ParseTuple(arguments, "OOO!", &groups, &state, &PyTuple_Type, &keys) == 0) {
       throw PythonError{};
     }
-    return Boxed<Roster>::make(type, {groups, state, keys});
+    return Boxed<TensorLayoutCache>::make(type, {groups, state, keys});
   });
 }
 
-PyObject* confirm_roster(PyObject* self, PyObject* arguments) {
+PyObject* confirm_layouts(PyObject* self, PyObject* arguments) {
   return guarded([&] {
     PyObject* groups = nullptr;
     PyObject* state = nullptr;
@@ -173,7 +173,8 @@ PyObject* confirm_roster(PyObject* self, PyObject* arguments) {
                          &wanted) == 0) {
       throw PythonError{};
     }
-    return Boxed<Roster>::of(self).confirm(self, groups, state, writes_grads != 0, wanted);
+    return Boxed<TensorLayoutCache>::of(self).confirm(self, groups, state, writes_grads != 0,
+                                                      wanted);
   });
 }
 
@@ -189,7 +190,7 @@ const Column* Column::of(PyObject* object) {
   return Py_TYPE(object) == g_column_type ? &Boxed<Column>::of(object) : nullptr;
 }
 
-Ref make_roster_type() {
+Ref make_layout_cache_type() {
   PyType_Slot column_slots[] = {slot(Py_tp_new, refuse_new_column),
                                 slot(Py_sq_length, column_length),
                                 slot(Py_tp_dealloc, Boxed<Column>::destroy),
@@ -198,13 +199,14 @@ Ref make_roster_type() {
                      column_slots};
   g_column_type = reinterpret_cast<PyTypeObject*>(own(PyType_FromSpec(&column)).release());
 
-  static PyMethodDef methods[] = {{"confirm", confirm_roster, METH_VARARGS}, {}};
-  PyType_Slot slots[] = {slot(Py_tp_new, new_roster),
+  static PyMethodDef methods[] = {{"confirm", confirm_layouts, METH_VARARGS}, {}};
+  PyType_Slot slots[] = {slot(Py_tp_new, new_layout_cache),
                          slot(Py_tp_methods, methods),
-                         slot(Py_tp_dealloc, Boxed<Roster>::destroy),
+                         slot(Py_tp_dealloc, Boxed<TensorLayoutCache>::destroy),
                          {}};
-  PyType_Spec roster{"opkiln._native.Roster", sizeof(Boxed<Roster>), 0, Py_TPFLAGS_DEFAULT, slots};
-  return own(PyType_FromSpec(&roster));
+  PyType_Spec layout_cache{"opkiln._native.TensorLayoutCache", sizeof(Boxed<TensorLayoutCache>), 0,
+                           Py_TPFLAGS_DEFAULT, slots};
+  return own(PyType_FromSpec(&layout_cache));
 }
 
 }  // namespace opkiln::python

@@ -17,12 +17,12 @@ struct Column {
   // Null unless `object` is one.
   static const Column* of(PyObject* object);
 
-  Ref roster;                   // Which holds the shapes and strides.
+  Ref layout_cache;             // Which holds the shapes and strides.
   std::vector<Tensor> tensors;  // At least one, all on one device.
   std::vector<Ref> objects;
 };
 
-// Roster(param_groups, state, keys). Call this once.
-Ref make_roster_type();
+// TensorLayoutCache(param_groups, state, keys). Call this once.
+Ref make_layout_cache_type();
 
 }  // namespace opkiln::python

@@ -94,7 +94,8 @@ Ref make_module() {
   if (PyObject_SetAttrString(module.get(), "Error", error_type()) != 0 ||
       PyObject_SetAttrString(module.get(), "Function", make_function_type().get()) != 0 ||
       PyObject_SetAttrString(module.get(), "Launch", make_launch_type().get()) != 0 ||
-      PyObject_SetAttrString(module.get(), "Roster", make_roster_type().get()) != 0 ||
+      PyObject_SetAttrString(module.get(), "TensorLayoutCache", make_layout_cache_type().get()) !=
+          0 ||
       PyModule_AddStringConstant(module.get(), "VERSION", OPKILN_VERSION) != 0) {
     throw PythonError{};
   }

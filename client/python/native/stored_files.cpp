@@ -17,14 +17,14 @@ Ref make_files(const client::NamedFiles& files) {
 
 PyObject* find_files(PyObject*, PyObject* fields) {
   return guarded([&] {
-    Descriptor turn;
+    Descriptor build_lock;
     const client::FoundFiles found = [&, spec = read_struct<client::FilesSpec>(fields)] {
       GilReleased gil;
-      return client::find_files(spec, turn, gil.requester());
+      return client::find_files(spec, build_lock, gil.requester());
     }();
     const Ref files = make_files(found.files);
     return own(Py_BuildValue("yOi", found.digest.c_str(), files.get(),
-                             found.digest.empty() ? turn.release() : -1));
+                             found.digest.empty() ? build_lock.release() : -1));
   });
 }
 

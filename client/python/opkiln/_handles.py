@@ -142,7 +142,7 @@ class Op:
 
 def _complaint(traced_name: str, name: str) -> str:
     try:
-        traced_names[traced_name]()[name]  # type: ignore[index]
+        traced_names[traced_name]()[name]
     except KeyError as error:
         return str(error.args[0])
     return ""

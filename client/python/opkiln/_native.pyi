@@ -26,8 +26,8 @@ class Launch:
     _parts: tuple[Any, tuple[Any, ...]]
     def __call__(self, *arguments: Any, **keywords: Any) -> None: ...
 
-class Roster:
-    def __new__(cls, groups: object, state: object, keys: tuple[str, ...]) -> Roster: ...
+class TensorLayoutCache:
+    def __new__(cls, groups: object, state: object, keys: tuple[str, ...]) -> TensorLayoutCache: ...
     def confirm(
         self,
         groups: object,

@@ -85,7 +85,7 @@ std::string cuda_remedy(const GpuWish& wish, CudaCompiler compiler) {
     return fmt::format("{}, and PTX needs a compiler no newer than the driver. Install CUDA {}'s.",
                        needs, cuda_version_name(wish.driver));
   }
-  return fmt::format("{}{}. To mend this: {}", needs,
+  return fmt::format("{}{}. To fix this: {}", needs,
                      last_major < 13 ? fmt::format(", up to {}.x", last_major) : "",
                      install_command(major, first, compiler));
 }

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from opkiln._jit.cpp_extension import loader
 from opkiln._frameworks.recognition import bound_names, missing_from
+from opkiln._jit.cpp_extension import loader
 
 _SHIMS = {
     "scaled_masked_softmax_cuda": "softmax.masked",

@@ -13,7 +13,7 @@ from typing import Any, Callable
 
 import torch
 
-from opkiln._jit.store import Entry, is_distributed, shared_timings
+from opkiln._jit.store import JitRecord, is_distributed, shared_timings
 
 _STARTUP = str(Path(__file__).parents[1] / "_frameworks" / "startup")
 _TOOLCHAIN = f"Inductor {torch.__version__}"
@@ -39,17 +39,17 @@ def _torch_key() -> list[str]:
 class _Graphs:
     """Stands for Inductor's remote cache during one compile, whose end also ends its turn."""
 
-    def __init__(self, kind: str, takes_turn: bool) -> None:
-        self._kind, self._takes_turn = kind, takes_turn
-        self._missed: dict[str, Entry] = {}
+    def __init__(self, kind: str, takes_lock: bool) -> None:
+        self._kind, self._takes_lock = kind, takes_lock
+        self._missed: dict[str, JitRecord] = {}
 
-    def _entry(self, key: str) -> Entry:
+    def _entry(self, key: str) -> JitRecord:
         # A graph's C++ is written for the vectors of one CPU, which Inductor's key leaves out.
-        return Entry(self._kind, "torch.compile", _TOOLCHAIN, [key], is_native=True)
+        return JitRecord(self._kind, "torch.compile", _TOOLCHAIN, [key], is_native=True)
 
     def get(self, key: str) -> Any:
         entry = self._missed[key] = self._entry(key)
-        files = entry.find(takes_turn=self._takes_turn)
+        files = entry.find(takes_lock=self._takes_lock)
         return files and json.loads(files["graph.json"])
 
     def put(self, key: str, value: Any) -> None:
@@ -86,10 +86,10 @@ def _switch_on(module: Any, question: str, serves: Callable[[], bool]) -> None:
         setattr(module, question, functools.wraps(theirs)(lambda: serves() or theirs()))
 
 
-def _stand_in(cache: Any, serves: Callable[[], bool], kind: str, takes_turn: bool) -> None:
+def _stand_in(cache: Any, serves: Callable[[], bool], kind: str, takes_lock: bool) -> None:
     theirs = cache.get_remote_cache
     cache.get_remote_cache = staticmethod(
-        lambda: _Graphs(kind, takes_turn) if serves() else theirs()
+        lambda: _Graphs(kind, takes_lock) if serves() else theirs()
     )
 
 
@@ -111,7 +111,7 @@ def patch_utils(module: Any) -> None:
 def patch_autograd_cache(module: Any) -> None:
     if hasattr(module, "should_use_remote_autograd_cache"):
         # It is stored at the first backward pass, which may need the ranks that would be waiting.
-        _stand_in(module.AOTAutogradCache, _serves_autograd, "inductor autograd", takes_turn=False)
+        _stand_in(module.AOTAutogradCache, _serves_autograd, "inductor autograd", takes_lock=False)
         _switch_on(module, "should_use_remote_autograd_cache", _serves_autograd)
 
 
@@ -120,7 +120,7 @@ def patch_codecache(module: Any) -> None:
     if not torch.__version__.startswith("2."):
         raise LookupError(f"torch is {torch.__version__}, not 2")
     build_library = _sharing_libraries(module._worker_compile_cpp)
-    _stand_in(module.FxGraphCache, _serves_graphs, "inductor graph", takes_turn=True)
+    _stand_in(module.FxGraphCache, _serves_graphs, "inductor graph", takes_lock=True)
     module._worker_compile_cpp = build_library
     _is_patched = True
 
@@ -166,7 +166,7 @@ def _sharing_libraries(build: Callable[[str, Any], None]) -> Callable[[str, Any]
         elif os.path.exists(target):
             build(lock_path, builders)  # Whoever is still writing it has the lock.
         else:
-            entry = Entry(
+            entry = JitRecord(
                 "inductor C++", "torch.compile", _TOOLCHAIN, _library_key(builders), is_native=True
             )
             try:
@@ -176,7 +176,7 @@ def _sharing_libraries(build: Callable[[str, Any], None]) -> Callable[[str, Any]
                     build_after_headers(lock_path, builders)
                     entry.keep({"library.so": Path(target).read_bytes()})
             finally:
-                entry.end_turn()
+                entry.release_lock()
         return None
 
     # Older versions pass other arguments, and build their libraries unshared.

@@ -26,7 +26,7 @@ def ask(request: Callable[..., Any], *arguments: Any) -> Any:
         return None
 
 
-class Entry:
+class JitRecord:
     """Some named files. After a miss, other processes wait until this is kept or dropped."""
 
     def __init__(
@@ -38,7 +38,7 @@ class Entry:
         *,
         is_native: bool = False,
     ) -> None:
-        self._turn = -1
+        self._build_lock = -1
         self._started = time.monotonic()
         self.digest = b""
         self._fields: dict[str, Any] = {
@@ -48,23 +48,23 @@ class Entry:
             "toolchain": toolchain.encode(),
             "key": [os.fsencode(part) for part in key],
             "is_native": is_native,
-            "takes_turn": False,
+            "takes_lock": False,
             "known": b"",
             "files": {},
             "compile_ms": 0,
         }
 
-    def find(self, known: bytes = b"", takes_turn: bool = True) -> dict[str, bytes] | None:
+    def find(self, known: bytes = b"", takes_lock: bool = True) -> dict[str, bytes] | None:
         """None for a miss, and no files if their digest is the `known` one."""
         # A failed compile's traceback may keep its entry alive, and with it the turn.
-        is_ours = any(other._fields == self._fields for other in list(_with_turns.values()))
-        fields = {**self._fields, "known": known, "takes_turn": takes_turn and not is_ours}
-        self.digest, files, self._turn = ask(_native.find_files, fields) or (b"", {}, -1)
+        is_ours = any(other._fields == self._fields for other in list(_lock_holders.values()))
+        fields = {**self._fields, "known": known, "takes_lock": takes_lock and not is_ours}
+        self.digest, files, self._build_lock = ask(_native.find_files, fields) or (b"", {}, -1)
         self._started = time.monotonic()
-        if self._turn >= 0 and fields["takes_turn"]:
-            _with_turns[id(self)] = self
+        if self._build_lock >= 0 and fields["takes_lock"]:
+            _lock_holders[id(self)] = self
         else:
-            self.end_turn()
+            self.release_lock()
         return _by_name(files) if self.digest else None
 
     def keep(self, files: dict[str, bytes], target: str = "") -> dict[str, bytes]:
@@ -76,29 +76,29 @@ class Entry:
             "compile_ms": round(1000 * (time.monotonic() - self._started)),
         }
         self.digest, earlier = ask(_native.keep_files, fields) or (b"", {})
-        self.end_turn()
+        self.release_lock()
         return _by_name(earlier) or files
 
-    def end_turn(self) -> None:
-        turn, self._turn = self._turn, -1
+    def release_lock(self) -> None:
+        turn, self._build_lock = self._build_lock, -1
         if turn >= 0:
             os.close(turn)
-            _with_turns.pop(id(self), None)
+            _lock_holders.pop(id(self), None)
 
-    __del__ = end_turn
+    __del__ = release_lock
 
 
 def _by_name(files: dict[bytes, bytes]) -> dict[str, bytes]:
     return {os.path.basename(os.fsdecode(name)): data for name, data in files.items()}
 
 
-def _leave_turns_to_parent() -> None:
-    for entry in list(_with_turns.values()):
-        entry.end_turn()
+def _leave_locks_to_parent() -> None:
+    for entry in list(_lock_holders.values()):
+        entry.release_lock()
 
 
-_with_turns: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary()
-os.register_at_fork(after_in_child=_leave_turns_to_parent)
+_lock_holders: weakref.WeakValueDictionary[int, JitRecord] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_leave_locks_to_parent)
 
 
 def shared_timings(
@@ -115,8 +115,8 @@ def shared_timings(
         return measure()
     gpu = driver.get_device_interface()
     model = gpu.get_device_name(driver.get_current_device())
-    entry = Entry(kind, name, toolchain, [model, *key])
-    files = entry.find(takes_turn=False)
+    entry = JitRecord(kind, name, toolchain, [model, *key])
+    files = entry.find(takes_lock=False)
     if files is None:
         # Measuring waits for the GPU, whose queue may wait for a rank that would wait for our turn.
         gpu.synchronize()
@@ -131,7 +131,7 @@ def shared_timings(
             entry.keep({"timings.json": text.encode()}, model)
         return measured
     finally:
-        entry.end_turn()
+        entry.release_lock()
 
 
 def is_distributed() -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from opkiln import _native
-from opkiln._jit.store import Entry, ask, is_distributed, shared_timings
+from opkiln._jit.store import JitRecord, ask, is_distributed, shared_timings
 
 _MANAGER_METHODS = {"get_file", "put", "get_group", "put_group"}
 # With these, the user wants a compile to happen, or one key no longer means one kernel.
@@ -47,7 +47,7 @@ def _manager_class(theirs: Any) -> Any:
         """Triton's own folder for a key, filled from the store."""
 
         def __init__(self, key: str) -> None:
-            self._entry: Entry | None = None
+            self._entry: JitRecord | None = None
             # Inductor also names a folder this way, and then reads it by itself.
             if "TRITON_CACHE_DIR" in os.environ or not _local_folder():
                 super().__init__(key)
@@ -65,7 +65,7 @@ def _manager_class(theirs: Any) -> Any:
                 known = mark.read()
             if group and not known:
                 return group
-            entry = Entry("triton", os.path.splitext(filename)[0], _toolchain(), [self.key])
+            entry = JitRecord("triton", os.path.splitext(filename)[0], _toolchain(), [self.key])
             files = entry.find(known if group else b"")
             if files is None:
                 self._entry = _compiling.entry = entry
@@ -82,7 +82,7 @@ def _manager_class(theirs: Any) -> Any:
                     self._copy(filename, {} if kept is files else kept, entry)
             return super().put_group(filename, group)
 
-        def _copy(self, filename: str, files: dict[str, bytes], entry: Entry) -> dict[str, str]:
+        def _copy(self, filename: str, files: dict[str, bytes], entry: JitRecord) -> dict[str, str]:
             group = {name: self.put(data, name) for name, data in files.items()}
             self.put(entry.digest, _MARK)
             if group:
@@ -110,14 +110,14 @@ def patch_compiler(module: Any) -> None:
     theirs = module.compile
 
     @functools.wraps(theirs)
-    def compile_then_end_turn(*arguments: Any, **options: Any) -> Any:
+    def compile_then_release_lock(*arguments: Any, **options: Any) -> Any:
         try:
             return theirs(*arguments, **options)
         finally:
             if entry := vars(_compiling).pop("entry", None):
-                entry.end_turn()
+                entry.release_lock()
 
-    module.compile = compile_then_end_turn
+    module.compile = compile_then_release_lock
 
 
 def _specialisation(value: Any, is_constant: bool) -> str:

@@ -22,9 +22,9 @@ from opkiln._packages.fit import misfits
 from opkiln._packages.installed import normal_name, read_package
 from opkiln._packages.progress import Progress
 from opkiln._packages.undo import Snapshot, undone_on_failure
+from opkiln._system.torch_build import find_torch
 from opkiln._toolkit import commands, wheels
 from opkiln._toolkit.folder import say
-from opkiln._system.torch_build import find_torch
 
 
 def _prepare_environment(work: Path) -> None:

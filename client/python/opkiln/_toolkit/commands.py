@@ -10,10 +10,10 @@ import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from opkiln._system.torch_build import find_torch
 from opkiln._toolkit import ToolkitError, compilers, libraries
 from opkiln._toolkit.compilers import major_of
 from opkiln._toolkit.folder import Folder, locked, say
-from opkiln._system.torch_build import find_torch
 
 COMMAND = Path(os.path.abspath(__file__)).parents[1] / "bin" / "opkiln"
 

@@ -1,6 +1,6 @@
 """Calls of ops under torch.compile. Each becomes a custom op, which writes what its signature says.
 
-A call's tensors and numbers are the custom op's arguments. All else is in its _Plan.
+A call's tensors and numbers are the custom op's arguments. All else is in its _TracedCall.
 """
 
 from __future__ import annotations
@@ -16,14 +16,14 @@ _READ, _WRITTEN, _INTEGER, _REAL, _CONSTANT, _LIST = range(6)
 _Layout = Tuple[int, Any]
 
 
-class _Plan(NamedTuple):
+class _TracedCall(NamedTuple):
     function: Any
     # Of the launch's configuration, then of each argument. The last arguments have the keywords.
     layouts: tuple[_Layout, ...]
     keywords: tuple[str, ...]
 
 
-_plans: dict[str, _Plan] = {}
+_plans: dict[str, _TracedCall] = {}
 
 
 def _run(plan_name: str, *values: list[Any]) -> Any:
@@ -132,7 +132,7 @@ def _can_trace(value: Any) -> bool:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _name_plan(constants: Any, *parts: Any) -> str:
     name = f"{constants[1]} {len(_plans)}"
-    _plans[name] = _Plan(_function(*constants), *parts)
+    _plans[name] = _TracedCall(_function(*constants), *parts)
     return name
 
 

@@ -1,6 +1,7 @@
 """PyTorch optimizers and layers that run on opkiln's ops. Ops are loaded on first use."""
 
 from opkiln._jit.cpp_extension.loader import load, load_inline
+
 from ._norm import LayerNorm, RMSNorm, layer_norm, rms_norm
 from ._optimizers import LAMB, SGD, Adagrad, Adam, AdamW, Lion
 from ._softmax import scaled_softmax

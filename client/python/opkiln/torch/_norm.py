@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from ._fused_norm import normalize_fused
 from opkiln.torch._norms.op import normalize
 from opkiln.torch._rows.routes import is_in_dynamo, shortcut_to
+
+from ._fused_norm import normalize_fused
 
 Shape = Union[int, Sequence[int]]
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opkiln.torch._optim.shards import combine
+from opkiln.torch._optim.base import FusedOptimizer, Params, Rate, has_master
 from opkiln.torch._optim.buckets import MASTER, Bucket, Group
 from opkiln.torch._optim.calls import Call, run, run_all
-from opkiln.torch._optim.base import FusedOptimizer, Params, Rate, has_master
+from opkiln.torch._optim.shards import combine
 
 _MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
 

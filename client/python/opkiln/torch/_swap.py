@@ -10,10 +10,11 @@ from typing import Any, Optional, TypeVar
 import torch
 from torch import Tensor
 
-from ._fused_norm import normalize_fused
-from ._norm import LayerNorm, RMSNorm, _NormModule
 from opkiln.torch._norms.op import normalize
 from opkiln.torch._norms.proof import prove_rms_norm
+
+from ._fused_norm import normalize_fused
+from ._norm import LayerNorm, RMSNorm, _NormModule
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

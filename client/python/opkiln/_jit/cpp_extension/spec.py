@@ -11,7 +11,14 @@ from typing import Any
 import torch
 
 from opkiln import _encode, _encode_each
-from opkiln._jit.cpp_extension.flags import MODULE, NAME, TORCH_DIR, USER_FLAGS, NotOursError, Recipes
+from opkiln._jit.cpp_extension.flags import (
+    MODULE,
+    NAME,
+    TORCH_DIR,
+    USER_FLAGS,
+    NotOursError,
+    Recipes,
+)
 
 _CUDA_ENDINGS = (".cu", ".cuh")
 _ENDINGS = (".cpp", ".cc", ".cxx", ".c++", ".C", ".c", *_CUDA_ENDINGS)

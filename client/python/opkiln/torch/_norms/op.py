@@ -5,8 +5,7 @@ from typing import Any, Optional, Sequence
 import torch
 from torch import Tensor
 
-from opkiln.torch._norms import formulas
-from opkiln.torch._norms import kernels
+from opkiln.torch._norms import formulas, kernels
 from opkiln.torch._norms.from_output import NormFromOutput
 from opkiln.torch._rows.op import RowOp, WrongTypeError, check_shape
 from opkiln.torch._rows.routes import CUSTOM_OP, KERNEL, TORCH, route_for

@@ -9,10 +9,10 @@ from typing import Any, Callable, Iterable, Tuple, Union
 import torch
 from torch import Tensor
 
-from opkiln.torch._optim.shards import local, local_grad, total_norm
 from opkiln.torch._optim.buckets import MASTER, NARROW, Bucket, Group, Kind, Needs, sort_into_kinds
 from opkiln.torch._optim.calls import Call, is_recorded, run, run_all
-from opkiln.torch._optim.step_plan import Plan
+from opkiln.torch._optim.shards import local, local_grad, total_norm
+from opkiln.torch._optim.step_plan import StepPlan
 from opkiln.torch._support import is_capturing, is_compiling
 
 Params = Union[Iterable[Tensor], Iterable[Group], Iterable[Tuple[str, Tensor]]]
@@ -66,7 +66,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _counts_steps = False
     _starts_apart = False
     _norm_argument, _limit_argument = "_grad_norm", "_max_grad_norm"
-    _plan: Plan | None = None
+    _plan: StepPlan | None = None
     # Our options, for groups that do not name their own. They stay out of `defaults`, and so out of
     # checkpoints: torch.distributed.checkpoint refuses one that lacks any key of the groups.
     _own_defaults: Group = {"max_grad_norm": None, "stochastic_rounding": False}  # noqa: RUF012
@@ -125,7 +125,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 plan, self._plan = self._plan, None
                 if plan is None or not self._step(groups, needs, plan):
                     self._step(groups, needs, None)
-                    plan = Plan(self.param_groups, self.state, needs)
+                    plan = StepPlan(self.param_groups, self.state, needs)
                 self._plan = plan
         return loss
 
@@ -150,7 +150,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             bool(may_skip or options.get("capturable") or options.get("fused")),
         )
 
-    def _step(self, groups: list[Group], needs: list[Needs], plan: Plan | None) -> bool:
+    def _step(self, groups: list[Group], needs: list[Needs], plan: StepPlan | None) -> bool:
         """False, with nothing done, if the plan is stale."""
         buckets: list[Bucket] = []
         started: list[tuple[Tensor, str]] = []
@@ -174,7 +174,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _follow(
         self,
-        plan: Plan,
+        plan: StepPlan,
         groups: list[Group],
         needs: list[Needs],
         buckets: list[Bucket],

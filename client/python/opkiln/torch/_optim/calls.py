@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opkiln.torch._support import HAS_CUSTOM_OPS, built_in, has_dispatch_mode, is_compiling, is_zero_tensor
+from opkiln.torch._support import (
+    HAS_CUSTOM_OPS,
+    built_in,
+    has_dispatch_mode,
+    is_compiling,
+    is_zero_tensor,
+)
 
 # A zero gradient changes nothing in these, so a sparse one means the same as its dense form.
 _TAKE_SPARSE = ("sgd", "adagrad", "l2norm")

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from opkiln._native import Roster
-
-from opkiln.torch._optim.shards import is_distributed, is_placed_like, local
+from opkiln._native import TensorLayoutCache
 from opkiln.torch._optim.buckets import Group, Kind, Needs, State, sort_into_kinds
 from opkiln.torch._optim.calls import needs_copies
+from opkiln.torch._optim.shards import is_distributed, is_placed_like, local
 
 
 class Part(NamedTuple):
@@ -40,17 +39,17 @@ def _can_bind(param: Any, kind: Kind, needs: Needs, state: State) -> bool:
     )
 
 
-class Plan:
+class StepPlan:
     """Made after a step that succeeded. It is bound once the next finds the same tensors.
 
     Parameters may go without a gradient at some steps, as a mixture's experts do. Sets of them are
-    integers with a byte for each, as the roster reports them.
+    integers with a byte for each, as the layout cache reports them.
     """
 
     def __init__(self, groups: list[Group], state: State, needs: list[Needs]) -> None:
         self._needs = needs
         self._keys = tuple({key for each in needs for key in each.state_keys(each.masters)})
-        self._roster = Roster(groups, state, self._keys)
+        self._layouts = TensorLayoutCache(groups, state, self._keys)
         self._parts: list[Part] | None = None
         self._wanted: list[tuple[bytes, tuple[str, ...]]] = []
         self._covered = self._required = self._present = self._accepted = 0
@@ -69,7 +68,7 @@ class Plan:
         """This step's parts and the columns of the bound ones, or None if the plan is stale."""
         if needs != self._needs:
             return None
-        found = self._roster.confirm(groups, state, writes_grads, self._wanted)
+        found = self._layouts.confirm(groups, state, writes_grads, self._wanted)
         if found is None:
             return None
         if self._parts is None:
@@ -81,8 +80,8 @@ class Plan:
         return self._parts, found[1]
 
     def _bind(self, groups: list[Group], state: State) -> None:
-        # A sparse gradient, which the roster does not follow, may have become a dense one.
-        self._roster = Roster(groups, state, self._keys)
+        # A sparse gradient, which the layout cache does not follow, may have become a dense one.
+        self._layouts = TensorLayoutCache(groups, state, self._keys)
         # Ranks exchange numbers bucket by bucket, so each must have the buckets that it would have
         # without a plan, in the same order.
         is_shared = any(is_distributed(param) for group in groups for param in group["params"])

@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from opkiln.torch._rows.routes import CUSTOM_OP, FUNCTION, KERNEL, Route, is_traced_by_compiler, may_run_kernel
+from opkiln.torch._rows.routes import (
+    CUSTOM_OP,
+    FUNCTION,
+    KERNEL,
+    Route,
+    is_traced_by_compiler,
+    may_run_kernel,
+)
 from opkiln.torch._support import HAS_CUSTOM_OPS
 
 Tensors = Sequence[Optional[Tensor]]

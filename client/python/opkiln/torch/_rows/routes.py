@@ -13,7 +13,6 @@ from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 from torch.autograd import forward_ad
 
 from opkiln._native import are_plain_floats, try_row_call
-
 from opkiln.torch._support import built_in, is_compiling, is_jit_tracing, is_transforming
 
 

@@ -7,7 +7,14 @@ import torch
 import torch.fx
 from torch import Tensor
 
-from opkiln.torch._rows.op import RowOp, Tensors, WrongTypeError, WrongValueError, as_torch_raises, contiguous
+from opkiln.torch._rows.op import (
+    RowOp,
+    Tensors,
+    WrongTypeError,
+    WrongValueError,
+    as_torch_raises,
+    contiguous,
+)
 from opkiln.torch._rows.routes import TORCH, is_plain_mask, route_for
 from opkiln.torch._support import built_in
 

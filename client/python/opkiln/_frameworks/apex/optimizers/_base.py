@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from opkiln._frameworks import amp_c
-from opkiln.torch._optim.shards import is_distributed, local, local_grad, spread_of, total_norm
 from opkiln.torch._optim.base import quiet_state_cast
+from opkiln.torch._optim.shards import is_distributed, local, local_grad, spread_of, total_norm
 
 from ..multi_tensor_apply import multi_tensor_applier
 

@@ -1,4 +1,4 @@
-#include "daemon/recipes/op_kernels.hpp"
+#include "daemon/recipes/op/kernels.hpp"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -67,7 +67,7 @@ Verdict with_contents_judged(const Verdict& verdict, const Words& held, const Wo
 // By one choice of compiler.
 class KernelImage {
  public:
-  KernelImage(const Session& session, const DeviceSources& sources, const Snapshot& snapshot,
+  KernelImage(const Session& session, const DeviceSources& sources, const SourceSnapshot& snapshot,
               const Words& kernels, const GpuWish& wish, bool needs_nvcc)
       : m_session(session),
         m_sources(sources),
@@ -101,7 +101,7 @@ class KernelImage {
     const ScratchDir scratch(session.caller);
     unpack_snapshot(m_snapshot, scratch.path());
     const std::string variant = variant_of(m_kernels);
-    CompileUnit unit{.step = Step::image,
+    CompileUnit unit{.kind = UnitKind::image,
                      .name = m_sources.name + (variant.empty() ? "" : " " + variant),
                      .toolchain = toolchain(),
                      .set = sources_in(scratch),
@@ -174,7 +174,7 @@ class KernelImage {
 
   const Session& m_session;
   const DeviceSources& m_sources;
-  const Snapshot& m_snapshot;
+  const SourceSnapshot& m_snapshot;
   const Words& m_kernels;
   GpuWish m_wish;
   std::optional<CudaCompiler> m_required;
@@ -196,7 +196,7 @@ Obtained obtain_kernels(Builder& builder, const Session& asking, const DeviceSou
     return name == "CPATH" || name.ends_with("_INCLUDE_PATH") ||
            (sources.built_in && name.starts_with("NVCC_") && name.ends_with("_FLAGS"));
   });
-  const auto snapshot = unpack<Snapshot>(sources.snapshot);
+  const auto snapshot = unpack<SourceSnapshot>(sources.snapshot);
   KernelImage chosen(session, sources, snapshot, kernels, wish, sources.needs_nvcc);
   KernelImage fallback(session, sources, snapshot, kernels, wish, true);
   const auto judge_image = [&](const cache::Record& record) {
@@ -231,8 +231,8 @@ Obtained obtain_kernels(Builder& builder, const Session& asking, const DeviceSou
                                   .kind = sources.needs_one_image ? cache::k_kernel_set : "device",
                                   .variant = variant_of(kernels),
                                   .target = target_name(wish.arch),
-                                  .circumstances = std::to_string(wish.driver),
-                                  .may_travel = session.purpose == Purpose::prewarm,
+                                  .failure_key = std::to_string(wish.driver),
+                                  .may_run_remotely = session.purpose == Purpose::prewarm,
                                   .judge = judge_image,
                                   .build = build});
 }

@@ -1,11 +1,11 @@
-#include "daemon/recipes/extension_tools.hpp"
+#include "daemon/recipes/extension/tools.hpp"
 
 #include "base/file.hpp"
 #include "base/file_stamps.hpp"
 #include "daemon/toolchain/cuda/arch.hpp"
 #include "daemon/toolchain/cuda/toolkits.hpp"
+#include "daemon/toolchain/flag_fixes.hpp"
 #include "daemon/toolchain/libraries.hpp"
-#include "daemon/toolchain/mends.hpp"
 
 namespace opkiln::daemon {
 namespace {

@@ -1,8 +1,8 @@
-#include "daemon/build/need.hpp"
+#include "daemon/build/request.hpp"
 
 namespace opkiln::daemon {
 
-void Need::complete(Built& built, std::uint64_t compile_ms) const {
+void BuildRequest::complete(Built& built, std::uint64_t compile_ms) const {
   cache::Record& record = built.record;
   record.key = key.digest();
   record.key_parts = key.text();
@@ -15,7 +15,7 @@ void Need::complete(Built& built, std::uint64_t compile_ms) const {
   record.compile_ms = compile_ms;
   if (remake_key) {
     if (const auto changes = remake_key().differences(record.key_parts); !changes.empty()) {
-      built.doubt.spoil(changes.front());
+      built.uncacheable.mark_input_changed(changes.front());
     }
   }
 }

@@ -5,7 +5,7 @@
 // part of the key, and the object is the bare compiler's to the byte.
 #pragma once
 
-#include "daemon/recipes/command_line.hpp"
+#include "daemon/recipes/command/line.hpp"
 #include "daemon/toolchain/toolchain.hpp"
 
 namespace opkiln::daemon {

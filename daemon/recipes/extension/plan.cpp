@@ -1,4 +1,4 @@
-#include "daemon/recipes/extension_plan.hpp"
+#include "daemon/recipes/extension/plan.hpp"
 
 #include <numeric>
 
@@ -49,7 +49,7 @@ void add_sets(ExtensionPlan& plan) {
   Roots torchs;
   for (const std::string& folder : spec.torch_includes) {
     torchs.push_back(plan.number(
-        {.path = absolute(folder, spec.torch_dir), .role = Root::system, .is_vast = true}));
+        {.path = absolute(folder, spec.torch_dir), .role = Root::system, .skips_prescan = true}));
   }
   const Roots for_cxx = search_path(plan, plan.cxx, torchs);
   const Roots for_cuda = search_path(plan, plan.cuda, torchs);

@@ -18,21 +18,26 @@ struct Verdict {
 };
 
 // Why a build must not be stored.
-struct Doubt {
-  std::string reason;       // Such as "util.h uses __TIME__"; empty if there is no doubt.
-  bool is_spoiled = false;  // An input changed under it, so it serves nobody who asked later.
+struct UncacheableReason {
+  std::string reason;  // Such as "util.h uses __TIME__"; empty if there is no doubt.
+  bool has_input_changed =
+      false;  // An input changed under it, so it serves nobody who asked later.
 
-  void spoil(const std::string& what) { *this = {what + " while it was compiled", true}; }
-  void add(const Doubt& other) { *this = is_spoiled || other.reason.empty() ? *this : other; }
+  void mark_input_changed(const std::string& what) {
+    *this = {what + " while it was compiled", true};
+  }
+  void add(const UncacheableReason& other) {
+    *this = has_input_changed || other.reason.empty() ? *this : other;
+  }
 };
 
 struct Built {
   cache::Record record;
   std::string artifact;
-  Doubt doubt;
+  UncacheableReason uncacheable;
 };
 
-struct Need {
+struct BuildRequest {
   RequestKey key;
   std::string op;
   std::string kind;
@@ -40,18 +45,18 @@ struct Need {
   std::string target;
 
   // What else, beside the caller's environment, can make a build of this key fail: its folders.
-  std::string circumstances;
+  std::string failure_key;
   std::uint64_t expected_memory = std::uint64_t{300} << 20;
-  std::string memory_family;  // If set, what earlier builds of it took replaces that guess.
-  bool is_loaded = false;     // By the caller, who therefore gets it as a file.
-  bool is_at_hand = false;    // The caller has a copy, and asks only whether it still counts.
-  bool may_travel = false;    // It is worth a Slurm step.
-  int cores = 1;              // That such a step needs.
-  bool is_withheld = false;   // From the team store.
+  std::string memory_family;      // If set, what earlier builds of it took replaces that guess.
+  bool is_loaded = false;         // By the caller, who therefore gets it as a file.
+  bool is_at_hand = false;        // The caller has a copy, and asks only whether it still counts.
+  bool may_run_remotely = false;  // It is worth a Slurm step.
+  int cores = 1;                  // That such a step needs.
+  bool is_withheld = false;       // From the team store.
 
   std::function<Verdict(const cache::Record&)> judge;
-  // It has been given a core, so it must not wait for another Need. Its session lasts for as long
-  // as anyone waits for it.
+  // It has been given a core, so it must not wait for another BuildRequest. Its session lasts for
+  // as long as anyone waits for it.
   std::function<Built(const Session&)> build;
   // The user's headers as they are now. Requests share a build only if they agree in these.
   std::function<std::string()> present_inputs = [] { return ""; };

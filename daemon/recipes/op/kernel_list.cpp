@@ -1,4 +1,4 @@
-#include "daemon/recipes/op_kernel_list.hpp"
+#include "daemon/recipes/op/kernel_list.hpp"
 
 #include "daemon/compile/judge.hpp"
 #include "daemon/compile/kernel_scan.hpp"
@@ -7,7 +7,7 @@ namespace opkiln::daemon {
 namespace {
 
 CompileUnit listing_unit(const Session& session, const OpDescription& op) {
-  return {.step = Step::kernel_list,
+  return {.kind = UnitKind::kernel_list,
           .name = op.name,
           .toolchain = embedded_toolchain(),
           .set = op.device,
@@ -17,7 +17,7 @@ CompileUnit listing_unit(const Session& session, const OpDescription& op) {
           .needs_nvcc = op.compiler == "nvcc"};
 }
 
-bool seems_to_have_variables(const Snapshot& snapshot) {
+bool seems_to_have_variables(const SourceSnapshot& snapshot) {
   for (const auto& [name, text] : snapshot.files) {
     for (const char* keyword : {"__device__", "__constant__", "__managed__"}) {
       for (size_t at = 0; (at = text.find(keyword, at)) != text.npos; ++at) {
@@ -79,7 +79,7 @@ Obtained obtain_kernel_list(Builder& builder, const Session& session, const OpDe
                                   .op = op.name,
                                   .kind = "scan",
                                   .variant = "kernel list",
-                                  .circumstances = op.device.folders(),
+                                  .failure_key = op.device.folders(),
                                   .judge = judge_list,
                                   .build = build,
                                   .present_inputs = [&] { return op.device.present_inputs(); }});

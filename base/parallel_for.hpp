@@ -10,11 +10,11 @@ namespace opkiln::inline base {
 
 // Calls `work` with each index below `count`, on at most `width` threads. After an exception no
 // further call begins, and that of the lowest index is thrown.
-inline void side_by_side(std::size_t count, std::size_t width,
+inline void parallel_for(std::size_t count, std::size_t width,
                          const std::function<void(std::size_t)>& work) {
   std::vector<std::exception_ptr> errors(count);
   std::atomic<std::size_t> next = 0;
-  const auto take_turns = [&] {
+  const auto run_remaining = [&] {
     for (std::size_t index = next++; index < count; index = next++) {
       try {
         work(index);
@@ -25,7 +25,7 @@ inline void side_by_side(std::size_t count, std::size_t width,
     }
   };
   std::vector<std::jthread> threads(std::min(count, width));
-  std::ranges::generate(threads, [&] { return std::jthread(take_turns); });
+  std::ranges::generate(threads, [&] { return std::jthread(run_remaining); });
   threads.clear();
   for (const std::exception_ptr& error : errors) {
     if (error) {

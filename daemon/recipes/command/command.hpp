@@ -1,4 +1,4 @@
-// Answers the launcher: mends a compiler's command line, and serves it from the cache if it can.
+// Answers the launcher: fixes a compiler's flags, and serves it from the cache if it can.
 #pragma once
 
 #include "daemon/build/builder.hpp"

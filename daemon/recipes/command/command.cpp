@@ -1,4 +1,4 @@
-#include "daemon/recipes/command.hpp"
+#include "daemon/recipes/command/command.hpp"
 
 #include <fcntl.h>
 
@@ -7,11 +7,11 @@
 #include "base/file.hpp"
 #include "client/protocol/launchers.hpp"
 #include "daemon/build/miss.hpp"
-#include "daemon/recipes/command_object.hpp"
+#include "daemon/recipes/command/object.hpp"
 #include "daemon/toolchain/cuda/arch.hpp"
 #include "daemon/toolchain/cuda/discovery.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"
-#include "daemon/toolchain/mends.hpp"
+#include "daemon/toolchain/flag_fixes.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -45,9 +45,9 @@ class LaunchedCommand {
     client::CompileReply reply;
     try {
       if (dialect_of(m_compiler) == Dialect::nvcc) {
-        mend_for_nvcc();
+        fix_flags_for_nvcc();
       }
-      mend_standard();
+      fix_standard();
       reply = compile();
     } catch (const Miss& miss) {
       reply = {.status = 1, .messages = fmt::format("opkiln: error: {}\n", miss.what())};
@@ -84,7 +84,7 @@ class LaunchedCommand {
     }
   }
 
-  void mend_for_nvcc() {
+  void fix_flags_for_nvcc() {
     client::Caller& caller = m_session.caller;
     const CudaFind find = survey_cuda(caller, {.nvcc = m_compiler}, CudaCompiler::nvcc).at(0);
     if (!find.problem.empty()) {
@@ -98,11 +98,11 @@ class LaunchedCommand {
     if (const auto gpus = variable(caller.environment, client::k_gpus_variable)) {
       say_once(keep_targets_for(m_arguments, parse_arch_list(*gpus)));
     }
-    mend_host_compiler();
+    fix_host_compiler();
   }
 
   // By itself nvcc takes the gcc on PATH, however new that is.
-  void mend_host_compiler() {
+  void fix_host_compiler() {
     client::Caller& caller = m_session.caller;
     caller.environment.erase("CXX");
     caller.environment.erase("CUDAHOSTCXX");
@@ -116,7 +116,7 @@ class LaunchedCommand {
     }
   }
 
-  void mend_standard() {
+  void fix_standard() {
     const Dialect dialect = dialect_of(m_compiler);
     const std::string& directory = m_session.caller.directory;
     Roots roots;
@@ -146,8 +146,8 @@ class LaunchedCommand {
     CommandResult result = obtain(line);
     // A file that reads none of the headers that insist may need the standard that it was given.
     if (result.reply.status != 0 && !m_raised_standard.empty()) {
-      if (CommandResult unmended = obtain(read(m_with_own_standard)); unmended.reply.status == 0) {
-        result = std::move(unmended);
+      if (CommandResult unfixed = obtain(read(m_with_own_standard)); unfixed.reply.status == 0) {
+        result = std::move(unfixed);
         m_raised_standard.clear();
       }
     }

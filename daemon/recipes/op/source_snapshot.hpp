@@ -2,13 +2,13 @@
 // first used hours later is still built from what was loaded.
 #pragma once
 
-#include "daemon/build/need.hpp"
-#include "daemon/recipes/op_description.hpp"
+#include "daemon/build/request.hpp"
+#include "daemon/recipes/op/description.hpp"
 
 namespace opkiln::daemon {
 
 // Paths are relative, and keep the files' positions among each other.
-struct Snapshot {
+struct SourceSnapshot {
   std::string identity;  // Of the contents and options, whatever folders they came from.
   std::map<std::string, std::string> files;
   Words sources;
@@ -39,8 +39,8 @@ struct DeviceSources {
 };
 
 // Of the files among `inputs`, as they are now.
-Snapshot take_snapshot(const SourceSet& set, const std::vector<Input>& inputs);
+SourceSnapshot take_snapshot(const SourceSet& set, const std::vector<Input>& inputs);
 
-void unpack_snapshot(const Snapshot& snapshot, const std::string& folder);
+void unpack_snapshot(const SourceSnapshot& snapshot, const std::string& folder);
 
 }  // namespace opkiln::daemon

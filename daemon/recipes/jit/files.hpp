@@ -6,9 +6,9 @@
 
 namespace opkiln::daemon {
 
-// On a miss, `turn` makes others who ask for the same wait, for as long as it is held.
+// On a miss, `build_lock` makes others who ask for the same wait, for as long as it is held.
 client::FoundFiles find_jit_files(Builder& builder, const Session& session,
-                                  const client::FilesSpec& spec, std::shared_ptr<void>& turn);
+                                  const client::FilesSpec& spec, std::shared_ptr<void>& build_lock);
 
 // The first to be stored stay, so that all ranks use the same.
 client::FoundFiles keep_jit_files(Builder& builder, const Session& session,

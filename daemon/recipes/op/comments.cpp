@@ -1,4 +1,4 @@
-#include "daemon/recipes/op_comments.hpp"
+#include "daemon/recipes/op/comments.hpp"
 
 #include "client/protocol/limits.hpp"
 #include "daemon/compile/comment_place.hpp"
@@ -65,7 +65,8 @@ client::Functions documented_functions(const cache::Record& record, const Source
   return without_places(std::move(functions));
 }
 
-client::Functions documented_functions(const cache::Record& record, const Snapshot& snapshot) {
+client::Functions documented_functions(const cache::Record& record,
+                                       const SourceSnapshot& snapshot) {
   auto functions = unpack<client::Functions>(record.signatures);
   for (const auto& [name, text] : snapshot.files) {
     take_comments_from(text, functions);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "daemon/build/builder.hpp"
-#include "daemon/recipes/snapshot.hpp"
+#include "daemon/recipes/op/source_snapshot.hpp"
 
 namespace opkiln::daemon {
 

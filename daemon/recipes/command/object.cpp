@@ -1,11 +1,11 @@
-#include "daemon/recipes/command_object.hpp"
+#include "daemon/recipes/command/object.hpp"
 
 #include "base/file.hpp"
 #include "base/file_stamps.hpp"
 #include "client/protocol/limits.hpp"
 #include "daemon/compile/judge.hpp"
 #include "daemon/inputs/depfile.hpp"
-#include "daemon/recipes/command_folders.hpp"
+#include "daemon/recipes/command/folders.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -48,9 +48,9 @@ CompileUnit unit_of_command(const Session& session, const std::string& compiler,
   const std::string path = absolute(line.source, caller.directory);
   Roots roots = Roots{{parent_of(path), Root::source}} + options.roots();
   for (Root& root : roots) {
-    root.is_vast = contains(root.path, "/torch/include");
+    root.skips_prescan = contains(root.path, "/torch/include");
   }
-  return {.step = Step::command,
+  return {.kind = UnitKind::command,
           .name = name_of(path),
           .toolchain = toolchain_of_command(session, compiler, line, options, nvcc),
           .set = {{{{0, name_of(path)}, client::read_source(path)}}, roots, options},
@@ -90,7 +90,7 @@ int nvcc_threads(const CommandLine& line) {
 
 // Until one of its kind has been measured. Each of nvcc's threads may take 5 GB on CUTLASS.
 std::uint64_t guess_memory(const CommandLine& line, const CompileUnit& unit) {
-  const bool has_torch = std::ranges::any_of(unit.set.roots, &Root::is_vast);
+  const bool has_torch = std::ranges::any_of(unit.set.roots, &Root::skips_prescan);
   return k_mebibyte * (line.language == "cu" ? (has_torch ? 4096 : 1024) * nvcc_threads(line)
                        : has_torch           ? 2048
                                              : 300);
@@ -165,7 +165,7 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
       }
       built.record.signatures = pack(said);
       if (file_stamp(unit.source_path()) != source_stamp) {
-        built.doubt.spoil(unit.name + " changed");
+        built.uncacheable.mark_input_changed(unit.name + " changed");
       }
       return built;
     } catch (const CommandFailure& failed) {
@@ -181,11 +181,11 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
          .op = name,
          .kind = "command",
          .variant = unit.name,
-         .circumstances = unit.set.folders(),
+         .failure_key = unit.set.folders(),
          .expected_memory = guess_memory(line, unit),
          .memory_family = fmt::format("{} {} {} {}", name, name == "cc" ? unit.directory : "",
                                       line.language, nvcc ? nvcc_threads(line) : 1),
-         .may_travel = true,
+         .may_run_remotely = true,
          .cores = nvcc ? nvcc_threads(line) : 1,
          .judge = [&](auto& record) { return judge(session, record, Expectation::of(unit)); },
          .build = build,

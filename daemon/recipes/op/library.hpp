@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/build/builder.hpp"
-#include "daemon/recipes/op_description.hpp"
+#include "daemon/recipes/op/description.hpp"
 #include "daemon/toolchain/cpu_target.hpp"
 
 namespace opkiln::daemon {

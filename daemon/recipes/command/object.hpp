@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/build/builder.hpp"
-#include "daemon/recipes/command_line.hpp"
+#include "daemon/recipes/command/line.hpp"
 #include "daemon/toolchain/cuda/plan.hpp"
 
 namespace opkiln::daemon {

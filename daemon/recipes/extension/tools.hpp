@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/compile/unit.hpp"
-#include "daemon/recipes/extension_plan.hpp"
+#include "daemon/recipes/extension/plan.hpp"
 
 namespace opkiln::daemon {
 
@@ -14,7 +14,7 @@ struct ExtensionTools {
   Toolchain linker;  // Its fingerprint covers both, and the shared libraries that the link names.
   Words cuda_flags;  // The plan's, with "native" spelled out.
   Words link_flags;
-  Words notices;               // What was mended or is amiss, to say before a build.
+  Words notices;               // What was fixed or is amiss, to say before a build.
   bool misfits_torch = false;  // Its toolkit is for another CUDA.
 };
 

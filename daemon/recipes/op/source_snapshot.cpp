@@ -1,4 +1,4 @@
-#include "daemon/recipes/snapshot.hpp"
+#include "daemon/recipes/op/source_snapshot.hpp"
 
 #include <filesystem>
 #include <set>
@@ -50,7 +50,7 @@ class Layout {
 
 }  // namespace
 
-Snapshot take_snapshot(const SourceSet& set, const std::vector<Input>& inputs) {
+SourceSnapshot take_snapshot(const SourceSet& set, const std::vector<Input>& inputs) {
   std::vector<Input> headers;
   std::ranges::copy_if(inputs, std::back_inserter(headers),
                        [](const Input& input) { return input.state == Input::file; });
@@ -62,7 +62,7 @@ Snapshot take_snapshot(const SourceSet& set, const std::vector<Input>& inputs) {
   std::ranges::for_each(set.sources, [&](const Source& source) { layout.cover(source.place); });
   std::ranges::for_each(headers, [&](const Input& header) { layout.cover(header.place); });
 
-  Snapshot snapshot;
+  SourceSnapshot snapshot;
   std::set<std::uint16_t> used_roots;
   for (Input& header : headers) {
     const std::string text = client::read_source(header.place.path(set.roots));
@@ -86,7 +86,7 @@ Snapshot take_snapshot(const SourceSet& set, const std::vector<Input>& inputs) {
   return snapshot;
 }
 
-void unpack_snapshot(const Snapshot& snapshot, const std::string& folder) {
+void unpack_snapshot(const SourceSnapshot& snapshot, const std::string& folder) {
   for (const auto& [name, text] : snapshot.files) {
     if (name.empty() || fs::path(name).is_absolute() || *tidy(name).begin() == "..") {
       fail("the op's sources name a file outside themselves: {}. Load it again.", name);

@@ -1,4 +1,4 @@
-#include "daemon/recipes/command_folders.hpp"
+#include "daemon/recipes/command/folders.hpp"
 
 #include <charconv>
 

@@ -1,4 +1,4 @@
-#include "daemon/recipes/op_description.hpp"
+#include "daemon/recipes/op/description.hpp"
 
 #include <filesystem>
 

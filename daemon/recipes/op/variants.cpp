@@ -1,4 +1,4 @@
-#include "daemon/recipes/variants.hpp"
+#include "daemon/recipes/op/variants.hpp"
 
 #include <algorithm>
 #include <cstdio>

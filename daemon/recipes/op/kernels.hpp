@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/build/builder.hpp"
-#include "daemon/recipes/snapshot.hpp"
+#include "daemon/recipes/op/source_snapshot.hpp"
 #include "daemon/toolchain/cuda/plan.hpp"
 
 namespace opkiln::daemon {

@@ -1,4 +1,4 @@
-#include "daemon/recipes/command_line.hpp"
+#include "daemon/recipes/command/line.hpp"
 
 #include <filesystem>
 

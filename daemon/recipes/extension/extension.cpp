@@ -1,11 +1,11 @@
-#include "daemon/recipes/extension.hpp"
+#include "daemon/recipes/extension/extension.hpp"
 
 #include "base/file.hpp"
-#include "base/side_by_side.hpp"
+#include "base/parallel_for.hpp"
 #include "daemon/build/miss.hpp"
 #include "daemon/compile/judge.hpp"
 #include "daemon/compile/precompiled.hpp"
-#include "daemon/recipes/extension_tools.hpp"
+#include "daemon/recipes/extension/tools.hpp"
 #include "daemon/toolchain/libraries.hpp"
 
 namespace opkiln::daemon {
@@ -67,7 +67,7 @@ class Extension {
     m_need.build = [&](const Session& shared) {
       Built built = run_unit(shared, link, scratch);
       for (size_t index = 0; index < objects.size(); ++index) {
-        add_to_link(built, *objects[index].entry.record, objects[index].doubt,
+        add_to_link(built, *objects[index].entry.record, objects[index].uncacheable,
                     all[index].all_roots());
       }
       return built;
@@ -88,11 +88,12 @@ class Extension {
     const client::ExtensionSpec& spec = m_plan.spec;
     std::vector<CompileUnit> all;
     for (const SourceSet& set : m_plan.sets) {
-      all.push_back({Step::object, fmt::format("{} of {}", set.sources[0].place.name, spec.name),
+      all.push_back({UnitKind::object,
+                     fmt::format("{} of {}", set.sources[0].place.name, spec.name),
                      is_cuda(set) ? m_tools.cuda : m_tools.cxx, set,
                      is_cuda(set) ? m_tools.cuda_flags : m_tools.cxx.probed_flags});
     }
-    all.push_back({.step = Step::link,
+    all.push_back({.kind = UnitKind::link,
                    .name = spec.name,
                    .toolchain = m_tools.linker,
                    .set = {.options = m_plan.link},
@@ -102,7 +103,7 @@ class Extension {
     return all;
   }
 
-  Need need_of_object(const CompileUnit& unit) const {
+  BuildRequest need_of_object(const CompileUnit& unit) const {
     const SourceSet searched{unit.set.sources, unit.all_roots(), unit.set.options};
     const auto make_key = [this, searched] {
       RequestKey key = m_plan.surroundings();
@@ -118,10 +119,10 @@ class Extension {
             .op = m_plan.spec.name,
             .kind = "object",
             .variant = unit.set.sources[0].place.name,
-            .circumstances = searched.folders(),
+            .failure_key = searched.folders(),
             .expected_memory = k_torch_compile_bytes,
             .memory_family = m_plan.spec.name + " " + unit.toolchain.label,
-            .may_travel = true,
+            .may_run_remotely = true,
             .is_withheld = m_tools.misfits_torch,
             .judge = [this, &unit](
                          auto& record) { return judge(m_session, record, Expectation::of(unit)); },
@@ -144,14 +145,14 @@ class Extension {
       objects[index] = std::move(object);
     };
     const bool has_team = !m_session.settings.remote.empty();
-    side_by_side(has_team ? count : 0, m_session.useful_width(), [&](size_t index) {
+    parallel_for(has_team ? count : 0, m_session.useful_width(), [&](size_t index) {
       if (auto hit =
               m_builder.find(m_session, need_of_object(all[index]), m_session.widest_lookup())) {
         keep(index, {std::move(*hit)});
       }
     });
     const bool has_cluster = m_session.settings.executor == "slurm";
-    side_by_side(count, has_cluster ? m_session.useful_width() : m_session.job_limit(),
+    parallel_for(count, has_cluster ? m_session.useful_width() : m_session.job_limit(),
                  [&](size_t index) {
                    if (!objects[index].entry.record) {
                      keep(index, m_builder.obtain(m_session, need_of_object(all[index])));
@@ -166,13 +167,14 @@ class Extension {
   ExtensionTools m_tools;
   std::string m_why_no_tools;
   Expectation m_expected;
-  Need m_need{.key = m_plan.library_key(),
-              .op = m_plan.spec.name,
-              .kind = "extension",
-              .circumstances = join(m_plan.library_dirs, ":"),
-              .is_loaded = true,
-              .judge = [this](auto& record) { return judge(m_session, record, m_expected); },
-              .remake_key = [this] { return m_plan.library_key(); }};
+  BuildRequest m_need{
+      .key = m_plan.library_key(),
+      .op = m_plan.spec.name,
+      .kind = "extension",
+      .failure_key = join(m_plan.library_dirs, ":"),
+      .is_loaded = true,
+      .judge = [this](auto& record) { return judge(m_session, record, m_expected); },
+      .remake_key = [this] { return m_plan.library_key(); }};
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "daemon/recipes/jit_files.hpp"
+#include "daemon/recipes/jit/files.hpp"
 
 #include <sys/auxv.h>
 #include <sys/statvfs.h>
@@ -18,7 +18,7 @@ using namespace std::chrono_literals;
 constexpr std::chrono::duration<double> k_longest_wait = 5min;
 constexpr std::uint64_t k_least_room = 64 << 20;
 
-Need need_for(const Session& session, const client::FilesSpec& spec) {
+BuildRequest request_for(const Session& session, const client::FilesSpec& spec) {
   RequestKey key(spec.kind);
   key.add_content("key", cache::Digest::of(pack(spec.key)));
   key.add("toolchain", spec.toolchain);
@@ -44,37 +44,40 @@ client::FoundFiles found_in(const cache::Entry& entry, const std::string& known)
 
 // A job with a signing key also publishes what this machine built before it had one.
 std::optional<cache::Entry> find_and_offer(Builder& builder, const Session& session,
-                                           const Need& need) {
+                                           const BuildRequest& request) {
   static BoundedCache<std::string, bool> offered(1 << 14);
   const std::string offer =
-      publishes(session.access) ? session.access.remote + need.key.text() : "";
+      publishes(session.access) ? session.access.remote + request.key.text() : "";
   if (offer.empty() || offered.find(offer)) {
-    return builder.find(session, need, cache::Lookup::local);
+    return builder.find(session, request, cache::Lookup::local);
   }
   offered.put(offer, true);
   Session offering = session;
   offering.access.offers_earlier = true;
-  return builder.find(offering, need, cache::Lookup::local);
+  return builder.find(offering, request, cache::Lookup::local);
 }
 
-// Null if whoever has the turn keeps it too long. The caller then does the work as well.
-std::shared_ptr<void> await_turn(Builder& builder, const Session& session, const Need& need) {
+// Null if whoever has the lock keeps it too long. The caller then does the work as well.
+std::shared_ptr<void> await_build_lock(Builder& builder, const Session& session,
+                                       const BuildRequest& request) {
   const auto limit = std::min(k_longest_wait, session.settings.compile_timeout);
-  std::shared_ptr<void> turn = builder.await_lock(session, need, need.key.digest(), limit);
-  if (!turn) {
+  std::shared_ptr<void> build_lock =
+      builder.await_lock(session, request, request.key.digest(), limit);
+  if (!build_lock) {
     session.access.warn(
         fmt::format("another process has been at {} for over {} s, so this one does it too",
-                    need.description(), limit.count()));
+                    request.description(), limit.count()));
   }
-  return turn;
+  return build_lock;
 }
 
 }  // namespace
 
 client::FoundFiles find_jit_files(Builder& builder, const Session& session,
-                                  const client::FilesSpec& spec, std::shared_ptr<void>& turn) {
-  const Need need = need_for(session, spec);
-  Need confirming = need;
+                                  const client::FilesSpec& spec,
+                                  std::shared_ptr<void>& build_lock) {
+  const BuildRequest request = request_for(session, spec);
+  BuildRequest confirming = request;
   confirming.is_at_hand = true;
   confirming.judge = [&](const cache::Record& record) {
     return record.artifact.hex() == spec.known ? Verdict{0} : Verdict{.objection = "it is another"};
@@ -83,22 +86,23 @@ client::FoundFiles find_jit_files(Builder& builder, const Session& session,
     return {spec.known};
   }
   builder.cache().expect_plain_files(session.access);
-  std::optional<cache::Entry> entry = find_and_offer(builder, session, need);
+  std::optional<cache::Entry> entry = find_and_offer(builder, session, request);
   if (!entry) {
-    std::shared_ptr<void> taken = spec.takes_turn ? await_turn(builder, session, need) : nullptr;
-    entry = builder.find(session, need, cache::Lookup::everywhere);
-    turn = entry ? nullptr : std::move(taken);
+    std::shared_ptr<void> taken =
+        spec.takes_lock ? await_build_lock(builder, session, request) : nullptr;
+    entry = builder.find(session, request, cache::Lookup::everywhere);
+    build_lock = entry ? nullptr : std::move(taken);
   }
   return entry ? found_in(*entry, spec.known) : client::FoundFiles();
 }
 
 client::FoundFiles keep_jit_files(Builder& builder, const Session& session,
                                   const client::FilesSpec& spec) {
-  const Need need = need_for(session, spec);
+  const BuildRequest request = request_for(session, spec);
   Built built{.record = {.toolchain = spec.toolchain, .compiler = cache::Compiler::foreign},
               .artifact = pack(spec.files)};
-  need.complete(built, spec.compile_ms);
-  if (const auto earlier = builder.find(session, need, cache::Lookup::local)) {
+  request.complete(built, spec.compile_ms);
+  if (const auto earlier = builder.find(session, request, cache::Lookup::local)) {
     builder.cache().count_compile();
     return found_in(*earlier, built.record.artifact.hex());
   }

@@ -1,4 +1,4 @@
-#include "daemon/recipes/op_library.hpp"
+#include "daemon/recipes/op/library.hpp"
 
 #include "daemon/compile/judge.hpp"
 #include "daemon/compile/tools.hpp"
@@ -96,7 +96,7 @@ class OpLibrary {
         m_options.libraries.empty() && m_options.unaccounted.empty()) {
       try {
         const Words native = asks_for_native(m_options) ? extra_feature_flags(m_target) : Words{};
-        return run_unit(session, unit(Step::library, embedded_toolchain(), code_flags(native)),
+        return run_unit(session, unit(UnitKind::library, embedded_toolchain(), code_flags(native)),
                         ScratchDir(session.caller));
       } catch (const NeedsAnotherCompiler& reason) {
         why = fmt::format("The embedded one says:\n{}", reason.what());
@@ -136,8 +136,8 @@ class OpLibrary {
     return *m_cxx;
   }
 
-  CompileUnit unit(Step step, const Toolchain& toolchain, const Words& flags) const {
-    return {.step = step,
+  CompileUnit unit(UnitKind kind, const Toolchain& toolchain, const Words& flags) const {
+    return {.kind = kind,
             .name = m_op.name,
             .toolchain = toolchain,
             .set = m_op.host,
@@ -153,10 +153,10 @@ class OpLibrary {
     const Words flags =
         compiler.probed_flags + (compiler.is_clang ? Words{} : Words{"-fno-gnu-unique"});
     for (const Source& source : m_op.host.sources) {
-      units.emplace_back(unit(Step::object, compiler, flags)).set.sources = {source};
+      units.emplace_back(unit(UnitKind::object, compiler, flags)).set.sources = {source};
     }
     units.push_back(
-        unit(Step::link, compiler,
+        unit(UnitKind::link, compiler,
              Words{"-shared", "-Wl,-z,defs"} + compiler.probed_flags +
                  library_arguments(m_options, user_library_dirs(m_options, m_session.caller))));
     return units;
@@ -175,7 +175,7 @@ class OpLibrary {
     if (!compiler.is_clang) {
       flags.push_back("-fgnuc-version=" + compiler.version);
     }
-    CompileUnit declarations = unit(Step::library, embedded_toolchain(), flags);
+    CompileUnit declarations = unit(UnitKind::library, embedded_toolchain(), flags);
     for (const Root& root : compiler.roots) {
       declarations.set.roots.push_back(
           {root.path, contains(root.path, "/c++/") ? Root::system : Root::after});
@@ -198,7 +198,7 @@ class OpLibrary {
     link.name += " (define what is missing, or list its library in op.toml)";
     Built built = run_unit(session, link, scratch);
     for (const Built& object : objects) {
-      add_to_link(built, object.record, object.doubt, link.all_roots());
+      add_to_link(built, object.record, object.uncacheable, link.all_roots());
     }
     built.record.signatures = pack(scan.functions);
     return built;
@@ -226,9 +226,9 @@ Obtained obtain_op_library(Builder& builder, const Session& session, const OpDes
        .op = op.name,
        .kind = "host",
        .target = target.name,
-       .circumstances = op.host.folders(),
+       .failure_key = op.host.folders(),
        .is_loaded = true,
-       .may_travel = session.purpose == Purpose::prewarm && !op.built_in,
+       .may_run_remotely = session.purpose == Purpose::prewarm && !op.built_in,
        .judge = [&](auto& record) { return judge(session, record, recipe.expectation_of(record)); },
        .build = [&](const Session& shared) { return recipe.build(shared); },
        .present_inputs = [&] { return op.host.present_inputs(); },

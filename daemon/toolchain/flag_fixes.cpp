@@ -1,4 +1,4 @@
-#include "daemon/toolchain/mends.hpp"
+#include "daemon/toolchain/flag_fixes.hpp"
 
 #include <set>
 
