@@ -12,7 +12,8 @@ FIXTURES = Path(__file__).parent / "fixtures/v1"
 def test_a_saved_model_and_fx_graph_compute_what_they_did():
     saved = torch.load(FIXTURES / "model.pt", weights_only=False)
     torch.testing.assert_close(saved["model"](saved["x"]), saved["y"])
-    torch.testing.assert_close(saved["graph"](saved["x"]), saved["graph_y"])
+    y, _ = saved["graph"](saved["x"], torch.zeros_like(saved["x"]))
+    torch.testing.assert_close(y, saved["graph_y"])
 
 
 def test_saved_optimizers_take_the_step_that_they_would_have():
