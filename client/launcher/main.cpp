@@ -29,11 +29,14 @@ Words command_given(int argc, char** argv) {
   return contains(invoked.string(), k_launcher_folders) ? Words{invoked} + arguments : arguments;
 }
 
-// Links and questions such as --version need no daemon.
-bool may_interest_daemon(const Words& command) {
-  return std::ranges::any_of(command, [](const std::string& word) {
+// Links and questions such as --version need no daemon. An install's journal also lists the
+// commands that compile and link at once.
+bool may_interest_daemon(const Words& command, const Environment& environment) {
+  const bool is_followed = environment.contains(k_journal_variable);
+  return std::ranges::any_of(command, [&](const std::string& word) {
     return word == "-c" || word == "--compile" || word == "-dc" || word == "--device-c" ||
-           word.starts_with('@') || contains(word, "arch=compute_");
+           word.starts_with('@') || contains(word, "arch=compute_") ||
+           (is_followed && (is_source_name(word) || asks_for_native_code(word)));
   });
 }
 
@@ -85,7 +88,7 @@ int launch(Words command) {
   if (is_outermost && links_objects(command)) {
     await_uploads(caller);
   }
-  if (is_outermost && may_interest_daemon(command)) {
+  if (is_outermost && may_interest_daemon(command, caller.environment)) {
     try {
       const std::string run =
           variable(caller.environment, k_run_variable).value_or(std::to_string(getpgrp()));

@@ -40,4 +40,16 @@ std::string behind_launcher(const std::string& program, const Environment& envir
              : find_program(name, environment, "");
 }
 
+bool is_source_name(const std::string& word) {
+  constexpr std::array k_endings{".c", ".cpp", ".cc", ".cxx", ".c++", ".cp",
+                                 ".C", ".CPP", ".cu", ".s",   ".S"};
+  return !word.starts_with('-') &&
+         std::ranges::any_of(k_endings, [&](const char* ending) { return word.ends_with(ending); });
+}
+
+bool asks_for_native_code(const std::string& word) {
+  return contains(word, "-march=native") || contains(word, "-mcpu=native") ||
+         contains(word, "-xHost") || contains(word, "-tp=native");
+}
+
 }  // namespace opkiln::client

@@ -26,6 +26,10 @@ constexpr const char* k_run_variable = "_OPKILN_RUN";
 // Set by `opkiln install`: the file that it follows compiles in, and the GPUs that it builds for.
 constexpr const char* k_journal_variable = "_OPKILN_JOURNAL";
 constexpr const char* k_gpus_variable = "_OPKILN_GPUS";
+// Also the package's name, the folder that holds all of its sources, and whether those stay in use.
+constexpr const char* k_package_variable = "_OPKILN_PACKAGE";
+constexpr const char* k_package_root_variable = "_OPKILN_PACKAGE_ROOT";
+constexpr const char* k_editable_variable = "_OPKILN_EDITABLE";
 // Set where it has raised MAX_JOBS to keep many transfers or steps going: the real limit.
 constexpr const char* k_jobs_variable = "_OPKILN_JOBS";
 // Set for each real compiler. A launcher under one could wait for its own parent's memory.
@@ -37,5 +41,10 @@ Environment without_launchers(Environment environment);
 // The compiler that `program` stands for, or else `program` itself. `environment` must be without
 // launchers. Empty if that compiler is gone.
 std::string behind_launcher(const std::string& program, const Environment& environment);
+
+// Of one word of a command line: whether it names a source file, and whether it holds a flag such
+// as -march=native.
+bool is_source_name(const std::string& word);
+bool asks_for_native_code(const std::string& word);
 
 }  // namespace opkiln::client

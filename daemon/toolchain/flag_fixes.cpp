@@ -51,26 +51,47 @@ struct Targets {
         is_understood &= arch || word == "arch" || word == "code";
         append(named, arch ? std::vector{*arch} : std::vector<Arch>{});
       }
-      if (is_understood && named.size() > 1) {
-        std::for_each(named.begin() + 1, named.end(),
-                      [&](const Arch& code) { all.insert({code, named[0]}); });
-      } else {
-        append(other_words, flag.words);
+      std::set<Target> own;
+      for (size_t index = 1; is_understood && index < named.size(); ++index) {
+        own.insert({named[index], named[0]});
       }
+      all.insert(own.begin(), own.end());
+      flags.emplace_back(flag.words, std::move(own));
     }
   }
 
+  // A flag that loses nothing keeps its place and spelling, and so the command keeps its key.
   Words words_with(const std::set<Target>& kept) const {
-    Words words = other_words;
-    for (const auto& [code, source] : kept) {
-      words.push_back(
-          fmt::format("-gencode=arch={},code={}", target_name(source), target_name(code)));
+    Words words;
+    const auto add_those = [&](const auto& is_wanted) {
+      for (const Target& target : kept) {
+        if (is_wanted(target)) {
+          words.push_back(fmt::format("-gencode=arch={},code={}", target_name(target.source),
+                                      target_name(target.code)));
+        }
+      }
+    };
+    for (const auto& flag : flags) {
+      if (std::ranges::includes(kept, flag.second)) {
+        append(words, flag.first);
+      } else {
+        add_those([&](const Target& target) { return flag.second.contains(target); });
+      }
     }
+    add_those([&](const Target& target) { return !all.contains(target); });
     return words;
   }
 
+  std::set<Target> buildable_by(const CudaInstall& nvcc) const {
+    std::set<Target> buildable = all;
+    std::erase_if(buildable, [&](const Target& target) {
+      return !can_build(nvcc, target.code) || !can_build(nvcc, target.source);
+    });
+    return buildable;
+  }
+
   std::set<Target> all;
-  Words other_words;
+  std::vector<std::pair<Words, std::set<Target>>> flags;  // Each one's words and targets.
 };
 
 std::string names_of(const std::set<Target>& targets) {
@@ -131,12 +152,9 @@ std::string raise_standard(Words& words, Dialect dialect, const Roots& roots) {
 
 std::string drop_refused_targets(Words& words, const CudaInstall& nvcc) {
   const Targets targets(words);
-  std::set<Target> kept;
-  std::set<Target> refused;
-  for (const Target& target : targets.all) {
-    (can_build(nvcc, target.code) && can_build(nvcc, target.source) ? kept : refused)
-        .insert(target);
-  }
+  const std::set<Target> kept = targets.buildable_by(nvcc);
+  std::set<Target> refused = targets.all;
+  std::erase_if(refused, [&](const Target& target) { return kept.contains(target); });
   if (kept.empty() || refused.empty()) {
     return "";
   }
@@ -144,23 +162,44 @@ std::string drop_refused_targets(Words& words, const CudaInstall& nvcc) {
   return fmt::format("leaving out {}, which {} cannot build", names_of(refused), nvcc.label());
 }
 
-std::string keep_targets_for(Words& words, const std::vector<Arch>& gpus) {
+std::string keep_targets_for(Words& words, const std::vector<Arch>& gpus, const CudaInstall& nvcc) {
   const Targets targets(words);
+  if (targets.all.empty()) {
+    return "";
+  }
+  const std::set<Target> buildable = targets.buildable_by(nvcc);
   std::set<Target> kept;
+  std::set<Target> added;
   Words unserved;
   for (const Arch& gpu : gpus) {
-    std::set<Target> picked = picked_for(targets.all, gpu);
-    append(unserved, picked.empty() && !gpu.ptx ? Words{target_name(gpu)} : Words{});
-    kept.merge(picked);
+    const auto is_older_and_generic = [&](const Target& target) {
+      return target.code.capability < gpu.capability && target.code.suffix == 0;
+    };
+    if (std::set<Target> picked = picked_for(buildable, gpu); !picked.empty() || gpu.ptx) {
+      kept.merge(picked);
+    } else if (std::ranges::all_of(targets.all, is_older_and_generic) && can_build(nvcc, gpu)) {
+      added.insert({gpu, {gpu.capability, gpu.suffix, true}});
+    } else {
+      unserved.push_back(target_name(gpu));
+    }
   }
-  if (!kept.empty()) {
-    words = targets.words_with(kept);
+  kept.insert(added.begin(), added.end());
+  if (kept.empty()) {
+    kept = targets.all;
   }
-  if (!targets.all.empty() && !unserved.empty()) {
-    return fmt::format("a file is built for {}, and none of that runs on {}",
-                       names_of(kept.empty() ? targets.all : kept), join(unserved, ", "));
+  // It lets the package run on newer GPUs, as on other nodes that share the environment.
+  std::ranges::copy_if(buildable, std::inserter(kept, kept.end()),
+                       [](const Target& target) { return target.code.ptx; });
+  words = targets.words_with(kept);
+  if (!unserved.empty()) {
+    return fmt::format("a file is built for {}, and none of that runs on {}", names_of(kept),
+                       join(unserved, ", "));
   }
-  return kept.empty() || kept.size() == targets.all.size()
+  if (!added.empty()) {
+    return fmt::format("also building for {}, since the package lists only older GPUs",
+                       names_of(added));
+  }
+  return kept == targets.all
              ? ""
              : fmt::format("building only {} of {} targets, as your GPUs run no other",
                            names_of(kept), targets.all.size());

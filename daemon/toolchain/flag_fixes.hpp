@@ -14,7 +14,8 @@ std::string raise_standard(Words& words, Dialect dialect, const Roots& roots);
 // Unless that would leave no target at all.
 std::string drop_refused_targets(Words& words, const CudaInstall& nvcc);
 
-// Keeps, for each of `gpus`, just the code that its driver would have picked.
-std::string keep_targets_for(Words& words, const std::vector<Arch>& gpus);
+// Keeps the PTX, and for each of `gpus` the code that its driver would have picked. Adds a GPU that
+// is newer than all of a list of generic targets.
+std::string keep_targets_for(Words& words, const std::vector<Arch>& gpus, const CudaInstall& nvcc);
 
 }  // namespace opkiln::daemon

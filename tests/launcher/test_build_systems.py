@@ -41,7 +41,7 @@ def test_make(builder, variables):
 def test_cmake_also_after_the_run_has_ended(builder):
     compiles = []
     for name in ("a", "b"):
-        project = write_project(builder, name)
+        project = write_project(builder, f"pip-req-build-{name}")
         builder.under_run("cmake", "-GNinja", "-DCMAKE_BUILD_TYPE=Debug", "-Bbuild", cwd=project)
         before = builder.counts()[0]
         builder.run("ninja", cwd=project / "build")
@@ -50,7 +50,7 @@ def test_cmake_also_after_the_run_has_ended(builder):
     assert compiles == [2, 0]
     # The depfile of the hit names this folder's header.
     assert "no work" in builder.run("ninja", cwd=project / "build").stdout
-    builder.write("b/two.h", "#define TWO 4\n")
+    builder.write("pip-req-build-b/two.h", "#define TWO 4\n")
     builder.run("ninja", cwd=project / "build")
     builder.run(project / "build/program", status=5)
 

@@ -68,8 +68,9 @@ def test_an_edited_or_shadowed_header_is_compiled_again(builder):
     assert builder.counts() == (6, 0)
 
 
-def test_outside_a_package_each_folder_keeps_its_own_paths(builder):
+def test_sources_that_stay_in_place_keep_their_own_paths(builder):
     for name in ("one", "two"):
+        builder.write(f"{name}/PKG-INFO", "Metadata-Version: 2.1\nName: sample\n")
         source = builder.write(f"{name}/main.c", SOURCE)
         builder.write(f"{name}/number.h", "#define NUMBER 1\n")
         builder.cc("gcc", "-c", source)
@@ -79,7 +80,7 @@ def test_outside_a_package_each_folder_keeps_its_own_paths(builder):
 
 
 def test_a_package_hits_from_any_folder_and_its_messages_name_the_new_one(builder):
-    for name in ("pip-install-1/a", "elsewhere/b"):
+    for name in ("pip-install-1/a", "uv/sdists-v9/pypi/sample/1/x/src"):
         builder.write(f"{name}/PKG-INFO", "Metadata-Version: 2.1\nName: sample\n")
         source = builder.write(f"{name}/csrc/main.c", SOURCE)
         header = builder.write(f"{name}-venv/include/number.h", "#define NUMBER 1\n")

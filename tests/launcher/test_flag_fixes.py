@@ -41,19 +41,39 @@ def test_a_refused_target_is_dropped_and_that_is_said_once(builder):
 @pytest.mark.parametrize(
     "gpus, kept",
     [
-        ("sm_86", {"sm_80"}),  # sm_87 is a Tegra's.
-        ("sm_89 sm_75", {"sm_75", "sm_80"}),
-        ("sm_90", {"sm_90", "sm_90a"}),
+        ("sm_86", {"sm_80", "compute_90"}),  # sm_87 is a Tegra's.
+        ("sm_89 sm_75", {"sm_75", "sm_80", "compute_90"}),
         ("sm_120", {"compute_90"}),
         ("sm_90 compute_90", {"sm_90", "sm_90a", "compute_90"}),
     ],
 )
-def test_an_install_keeps_what_each_gpus_driver_would_pick(builder, gpus, kept):
+def test_an_install_keeps_the_ptx_and_what_each_gpus_driver_would_pick(builder, gpus, kept):
     flags = [
         *gencode("sm_75", "sm_80", "sm_87", "sm_90a"),
         "-gencode=arch=compute_90,code=[sm_90,compute_90]",
     ]
     assert targets_built(builder, *flags, _OPKILN_GPUS=gpus)[0] == kept
+
+
+def test_a_list_that_loses_nothing_keeps_its_key(builder):
+    flags = [*gencode("sm_90", "sm_80"), "-O2"]
+    targets_built(builder, *flags)
+    assert targets_built(builder, *flags, _OPKILN_GPUS="sm_86 sm_90") == ({"sm_80", "sm_90"}, "")
+    assert builder.counts() == (1, 1)
+
+
+@pytest.mark.parametrize(
+    "listed, built, notice",
+    [
+        (["sm_70", "sm_75"], "sm_86", "also building for sm_86"),
+        (["compute_70"], "sm_86", "also building for sm_86"),  # Which this nvcc refuses.
+        (["sm_90a"], "sm_90a", "none of that runs on sm_86"),
+    ],
+)
+def test_the_gpu_is_added_only_to_older_generic_targets(builder, listed, built, notice):
+    targets, said = targets_built(builder, *gencode(*listed), _OPKILN_GPUS="sm_86")
+    assert targets == {built}
+    assert notice in said
 
 
 def test_the_code_that_is_kept_is_the_same(builder):
@@ -90,4 +110,4 @@ def test_nvcc_gets_a_host_compiler_that_it_accepts(builder):
     assert "unsupported GNU version" in bare.stderr
     targets, said = targets_built(builder, *gencode("sm_80"), PATH=path)
     assert targets == {"sm_80"}
-    assert "so it gets /usr/bin/" in said
+    assert "so its host compiler is /usr/bin/" in said

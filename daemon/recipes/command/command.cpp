@@ -8,6 +8,7 @@
 #include "client/protocol/launchers.hpp"
 #include "daemon/build/miss.hpp"
 #include "daemon/recipes/command/object.hpp"
+#include "daemon/recipes/command/package.hpp"
 #include "daemon/toolchain/cuda/arch.hpp"
 #include "daemon/toolchain/cuda/discovery.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"
@@ -39,6 +40,10 @@ class LaunchedCommand {
     // No object depends on these, though fingerprints do.
     environment.erase("LIBRARY_PATH");
     environment.erase("LD_RUN_PATH");
+    // Debug information would name the working directory by this path, which no map covers.
+    if (find_package(m_session.caller.directory + "/", m_session.caller)) {
+      environment.erase("PWD");
+    }
   }
 
   client::CompileReply answer() {
@@ -58,6 +63,9 @@ class LaunchedCommand {
       reply = {.run_instead = Words{m_compiler} + m_arguments,
                .has_nvcc_flags = m_nvcc.has_value()};
     }
+    if (!m_journal.empty()) {
+      report_portability(!reply.run_instead.empty());
+    }
     say_once(m_raised_standard);
     reply.messages.insert(0, m_notices);
     return reply;
@@ -70,6 +78,26 @@ class LaunchedCommand {
       const std::string line =
           event.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
       std::ignore = write(file.get(), line.data(), line.size());
+    }
+  }
+
+  // What may keep the package's wheel from serving another machine.
+  void report_portability(bool is_uncached) const {
+    Words words = m_arguments;
+    try {
+      for (const Flag& flag : parse_with_response_files(m_arguments, dialect_of(m_compiler),
+                                                        m_session.caller.directory)) {
+        append(words, flag.words);
+      }
+    } catch (const Error&) {
+      // The compiler will say what is wrong.
+    }
+    if (std::ranges::any_of(words, client::asks_for_native_code)) {
+      write_event(m_journal, {{"native", true}});
+    }
+    if (const auto source = std::ranges::find_if(words, client::is_source_name);
+        is_uncached && source != words.end()) {
+      write_event(m_journal, {{"uncached", *source}});
     }
   }
 
@@ -96,7 +124,7 @@ class LaunchedCommand {
     caller.environment = without_nvcc_flags(caller.environment);
     say_once(drop_refused_targets(m_arguments, *m_nvcc));
     if (const auto gpus = variable(caller.environment, client::k_gpus_variable)) {
-      say_once(keep_targets_for(m_arguments, parse_arch_list(*gpus)));
+      say_once(keep_targets_for(m_arguments, parse_arch_list(*gpus), *m_nvcc));
     }
     fix_host_compiler();
   }
@@ -111,8 +139,8 @@ class LaunchedCommand {
     const std::string chosen = choose_host_compiler(*m_nvcc, caller, m_arguments);
     if (!is_named && chosen != caller.program("g++")) {
       append(m_arguments, {"-ccbin", chosen});
-      say_once(
-          fmt::format("{} has no use for the gcc on PATH, so it gets {}", m_nvcc->label(), chosen));
+      say_once(fmt::format("{} does not support the g++ on PATH, so its host compiler is {}",
+                           m_nvcc->label(), chosen));
     }
   }
 
@@ -141,8 +169,10 @@ class LaunchedCommand {
     const CommandLine line = read(m_arguments);
     write_event(m_journal, {{"started", line.source}, {"in", m_session.caller.directory}});
     bool is_hit = false;
-    const std::shared_ptr<void> however_it_ends(
-        nullptr, [&](void*) { write_event(m_journal, {{"done", line.source}, {"hit", is_hit}}); });
+    Words outside;
+    const std::shared_ptr<void> however_it_ends(nullptr, [&](void*) {
+      write_event(m_journal, {{"done", line.source}, {"hit", is_hit}, {"outside", outside}});
+    });
     CommandResult result = obtain(line);
     // A file that reads none of the headers that insist may need the standard that it was given.
     if (result.reply.status != 0 && !m_raised_standard.empty()) {
@@ -152,6 +182,7 @@ class LaunchedCommand {
       }
     }
     is_hit = !result.compiled;
+    outside = std::move(result.outside);
     return std::move(result.reply);
   }
 

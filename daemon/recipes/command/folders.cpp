@@ -1,10 +1,10 @@
 #include "daemon/recipes/command/folders.hpp"
 
 #include <charconv>
+#include <ranges>
+#include <set>
 
 #include "base/file.hpp"
-#include "base/file_stamps.hpp"
-#include "client/protocol/launchers.hpp"
 #include "daemon/toolchain/cuda/toolkits.hpp"
 
 namespace opkiln::daemon {
@@ -13,72 +13,109 @@ namespace {
 constexpr std::string_view k_number_start = "<folder ";
 constexpr std::string_view k_number_end = ">/";
 
-// An unpacked sdist, a clone that pip or uv has made, or any project that `opkiln install` builds.
-// Projects hold others, as submodules, so the outermost counts.
-std::string package_around(const std::string& path, bool is_installing) {
-  const bool is_installers = is_installing || contains(path, "/pip-req-build-") ||
-                             contains(path, "/pip-install-") || contains(path, "/pip-wheel-") ||
-                             contains(path, "/git-v0/checkouts/");
-  std::string package;
-  for (std::string folder = path; folder.size() > 1; folder = parent_of(folder)) {
-    const auto has = [&](const char* name) { return file_stamp(folder + "/" + name).has_value(); };
-    if (has("PKG-INFO")) {
-      return folder;
-    }
-    package = is_installers && (has("setup.py") || has("pyproject.toml")) ? folder : package;
-  }
-  return package;
+bool is_within(const std::string& path, const std::string& folder) {
+  return !folder.empty() && (path + "/").starts_with(folder + "/");
 }
 
-// A flag cannot carry these to the compiler.
+bool is_within_any(const std::string& path, const Words& folders) {
+  return std::ranges::any_of(folders, [&](auto& folder) { return is_within(path, folder); });
+}
+
+// These are the same on every machine.
+bool is_system_folder(const std::string& folder) {
+  return folder == "/usr" ||
+         is_within_any(folder, {"/usr/include", "/usr/lib", "/usr/lib64", "/usr/local/include"});
+}
+
+// A map ends at its first equals sign, and nvcc hands it to a shell.
 bool can_be_mapped(const std::string& folder, Dialect dialect) {
-  return folder.find_first_of(dialect == Dialect::nvcc ? "=, \t\n'\"\\$`&;|<>()*?" : "=") ==
-         std::string::npos;
+  return folder.find_first_of(dialect == Dialect::nvcc ? "=,\n\"\\$`" : "=") == folder.npos;
+}
+
+// A whole folder is mapped without its slash, since the working directory has none.
+std::string prefix_map(const std::string& prefix, const std::string& replacement, Dialect dialect) {
+  const std::string map = fmt::format(
+      "-ffile-prefix-map={}={}", replacement.empty() ? prefix : parent_of(prefix), replacement);
+  return dialect == Dialect::gnu
+             ? map
+             : "-Xcompiler=" + (quote_words({map}) == map ? map : '"' + map + '"');
 }
 
 }  // namespace
 
-CommandFolders::CommandFolders(const CommandLine& line, const client::Caller& caller,
-                               const Roots& roots, const Toolchain& toolchain)
-    : m_package(package_around(parent_of(absolute(line.source, caller.directory)),
-                               caller.environment.contains(client::k_journal_variable))) {
-  // A compiler's own headers are under its prefix.
-  add(parent_of(parent_of(real_path(toolchain.command[0]))));
-  add(toolchain.cuda ? toolkit_home(toolchain.cuda->toolchain) : "");
-  if (!m_package.empty()) {
-    // An environment may lie within a project.
-    const auto outside = [&](const std::string& folder) {
-      const bool is_within = (folder + "/").starts_with(m_package + "/");
-      return is_within && !contains(folder, "/site-packages/") ? "" : folder;
-    };
-    // Of several maps that fit a path, compilers take the last.
-    for (const Root& root : roots) {
-      add_mapped(outside(root.path), "", line.dialect);
+CommandFolders::CommandFolders(const CompileUnit& unit, const std::optional<Package>& package)
+    : m_dialect(unit.set.options.dialect) {
+  const Toolchain& toolchain = unit.toolchain;
+  const bool is_relocated = package && !package->is_editable;
+  const auto add_of_toolchain = [&](const std::string& folder, const char* replacement) {
+    add(folder, is_relocated && !is_system_folder(folder) ? std::optional<std::string>(replacement)
+                                                          : std::nullopt);
+  };
+  add_of_toolchain(parent_of(parent_of(real_path(toolchain.command[0]))), "compiler");
+  add_of_toolchain(toolchain.cuda ? toolkit_home(toolchain.cuda->toolchain) : "", "cuda");
+  if (package) {
+    // It is within the package by one route, and a temporary folder by another.
+    const Words own{package->root, real_path(package->root)};
+    const bool holds_sources =
+        is_within_any(unit.directory, own) &&
+        (is_within(parent_of(real_path(unit.source_path())), unit.directory) || !is_relocated ||
+         unit.directory == own[1]);
+    const std::string build = holds_sources ? "" : unit.directory;
+    add(build, "build");
+    if (is_relocated) {
+      add(package->root, ".");
+      for (const Root& root : unit.set.roots) {
+        // An environment may lie within a project.
+        const bool is_own =
+            is_within_any(root.path, own + Words{build}) && !contains(root.path, "/site-packages/");
+        add(is_own ? "" : root.path, "");
+      }
+      for (const Root& root : toolchain.roots) {
+        add_of_toolchain(root.path, "");
+      }
     }
-    add_mapped(outside(caller.directory), "build", line.dialect);
-    add_mapped(m_package, ".", line.dialect);
   }
-  std::ranges::sort(m_aliases, std::greater());  // So that the nearest comes first.
+  std::ranges::sort(m_aliases, std::greater(),
+                    [](auto& it) { return std::pair(it.prefix.size(), it.number); });
 }
 
-void CommandFolders::add(const std::string& folder) {
-  for (const std::string& alias : {folder, real_path(folder)}) {
-    if (alias.size() > 1) {
-      m_aliases.emplace_back(alias + "/", m_folders.size());
+void CommandFolders::add(const std::string& folder, std::optional<std::string> replacement) {
+  for (const std::string& path : std::set{folder, real_path(folder)}) {
+    if (path.size() > 1) {
+      m_aliases.push_back({path + "/", m_folders.size(),
+                           can_be_mapped(path, m_dialect) ? replacement : std::nullopt});
     }
   }
   m_folders.push_back(folder + "/");
 }
 
-void CommandFolders::add_mapped(const std::string& folder, const std::string& replacement,
-                                Dialect dialect) {
-  const bool is_mapped = folder.size() > 1 && can_be_mapped(folder, dialect);
-  add(is_mapped ? folder : "");
-  if (is_mapped) {
-    m_prefix_maps.push_back(fmt::format("{}-ffile-prefix-map={}{}={}",
-                                        dialect == Dialect::nvcc ? "-Xcompiler=" : "", folder,
-                                        replacement.empty() ? "/" : "", replacement));
+const CommandFolders::Alias* CommandFolders::nearest_alias(std::string_view path) const {
+  const auto alias =
+      std::ranges::find_if(m_aliases, [&](auto& each) { return path.starts_with(each.prefix); });
+  return alias == m_aliases.end() ? nullptr : &*alias;
+}
+
+// Of several maps that fit a path, compilers take the last.
+Words CommandFolders::prefix_maps(const std::string& scratch) const {
+  Words maps;
+  for (const Alias& alias : std::views::reverse(m_aliases)) {
+    if (alias.replacement) {
+      maps.push_back(prefix_map(alias.prefix, *alias.replacement, m_dialect));
+    }
   }
+  if (!maps.empty() && m_dialect == Dialect::nvcc && can_be_mapped(scratch, m_dialect)) {
+    maps.push_back(prefix_map(scratch + "/", "", m_dialect));
+  }
+  return maps;
+}
+
+std::string CommandFolders::keyed(const std::string& path) const {
+  const std::string folder = path + "/";
+  const Alias* alias = nearest_alias(folder);
+  return alias && (alias->replacement || alias->prefix == "/usr/")
+             ? fmt::format("{}{}{}{}", k_number_start, alias->number, k_number_end,
+                           folder.substr(alias->prefix.size()))
+             : folder;
 }
 
 // Only from the first slash of a word, since "/usr/" may also be in the middle of a path.
@@ -88,11 +125,9 @@ std::string CommandFolders::numbered(std::string_view text) const {
     const size_t start = std::min(text.find('/'), text.size());
     portable += text.substr(0, start);
     text.remove_prefix(start);
-    const auto alias =
-        std::ranges::find_if(m_aliases, [&](auto& each) { return text.starts_with(each.first); });
-    if (alias != m_aliases.end()) {
-      portable += fmt::format("{}{}{}", k_number_start, alias->second, k_number_end);
-      text.remove_prefix(alias->first.size());
+    if (const Alias* alias = nearest_alias(text)) {
+      portable += fmt::format("{}{}{}", k_number_start, alias->number, k_number_end);
+      text.remove_prefix(alias->prefix.size());
     }
     const size_t end = std::min(text.find_first_of("\n :'\""), text.size());
     portable += text.substr(0, end);
@@ -112,6 +147,24 @@ std::string CommandFolders::restored(std::string_view text) const {
     text = is_ours ? rest.substr(k_number_end.size()) : std::string_view(digits, text.end());
   }
   return whole.append(text);
+}
+
+Words folders_outside(const Package& package, const CompileUnit& unit, std::string_view inputs) {
+  const Roots roots = unit.all_roots();
+  std::set<std::string> spelled{parent_of(unit.source_path())};
+  for (const Input& input : decode_inputs(inputs)) {
+    if (input.state == Input::file) {
+      spelled.insert(parent_of(input.place.path(roots)));
+    }
+  }
+  Words known{real_path(package.root)};
+  for (const Root& root : unit.toolchain.roots) {
+    known.push_back(real_path(root.path));
+  }
+  std::set<std::string> outside;
+  std::ranges::transform(spelled, std::inserter(outside, outside.end()), real_path);
+  std::erase_if(outside, [&](auto& path) { return path.empty() || is_within_any(path, known); });
+  return {outside.begin(), outside.end()};
 }
 
 }  // namespace opkiln::daemon

@@ -1,37 +1,47 @@
-// The folders of a command that differ from one build of a package to the next: pip's random ones,
-// the environment's and the toolchain's. Keys and records hold only their numbers.
+// The folders of a command that differ from one build of a package to the next: the installer's
+// random ones, the environment's and the toolchain's. Keys and records hold only their numbers, and
+// prefix maps keep them out of the object.
 //
-// Outside a package's build these are the toolchain's alone. A path that may reach __FILE__ is then
-// part of the key, and the object is the bare compiler's to the byte.
+// Sources that stay in place get no map. Each path that may reach __FILE__ is then part of the key,
+// and the object is the bare compiler's to the byte.
 #pragma once
 
-#include "daemon/recipes/command/line.hpp"
-#include "daemon/toolchain/toolchain.hpp"
+#include "daemon/compile/unit.hpp"
+#include "daemon/recipes/command/package.hpp"
 
 namespace opkiln::daemon {
 
 class CommandFolders {
  public:
-  CommandFolders(const CommandLine& line, const client::Caller& caller, const Roots& roots,
-                 const Toolchain& toolchain);
+  CommandFolders(const CompileUnit& unit, const std::optional<Package>& package);
 
-  // The folder of the package that is being built; empty if this is no such build.
-  const std::string& package() const { return m_package; }
+  // Flags for the compiler. `scratch` is where it keeps its temporary files.
+  Words prefix_maps(const std::string& scratch) const;
 
-  // Flags that keep a package's folders out of its objects.
-  const Words& prefix_maps() const { return m_prefix_maps; }
+  // A path as the key holds it.
+  std::string keyed(const std::string& path) const;
 
+  // Messages and lists of headers as a record holds them, and back.
   std::string numbered(std::string_view text) const;
   std::string restored(std::string_view text) const;
 
  private:
-  void add(const std::string& folder);
-  void add_mapped(const std::string& folder, const std::string& replacement, Dialect dialect);
+  struct Alias {
+    std::string prefix;  // A folder as it was spelled, or its real path, with a slash at the end.
+    size_t number;
+    std::optional<std::string> replacement;  // What objects hold in its place.
+  };
 
-  std::string m_package;
-  Words m_prefix_maps;
-  Words m_folders;  // By number, each with a slash at its end. Some are unused, and empty.
-  std::vector<std::pair<std::string, size_t>> m_aliases;  // Those, and their real paths.
+  void add(const std::string& folder, std::optional<std::string> replacement);
+  const Alias* nearest_alias(std::string_view path) const;
+
+  Dialect m_dialect;
+  Words m_folders;               // By number, each with a slash at its end. Some are unused.
+  std::vector<Alias> m_aliases;  // The longest first.
 };
+
+// The real folders of the unit's source and of the files among `inputs`, but for those within the
+// package and the toolchain's own.
+Words folders_outside(const Package& package, const CompileUnit& unit, std::string_view inputs);
 
 }  // namespace opkiln::daemon

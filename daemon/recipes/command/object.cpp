@@ -2,6 +2,7 @@
 
 #include "base/file.hpp"
 #include "base/file_stamps.hpp"
+#include "client/protocol/launchers.hpp"
 #include "client/protocol/limits.hpp"
 #include "daemon/compile/judge.hpp"
 #include "daemon/inputs/depfile.hpp"
@@ -76,7 +77,7 @@ std::string spelling_of(const CommandLine& line, const CompileUnit& unit,
     std::ranges::transform(unit.set.roots, std::back_inserter(paths), &Root::path);
   }
   for (std::string& path : paths) {
-    path = folders.numbered(path + "/");
+    path = folders.keyed(path);
   }
   return join(paths, " ");
 }
@@ -133,32 +134,29 @@ client::CompileReply reply_from(cache::Entry entry, const CommandLine& line,
   return reply;
 }
 
-// As "flash_attn", for listings and to tell which compiles are alike.
-std::string package_name(const std::string& folder) {
-  const std::string named = rest_of_line(head_of_file(folder + "/PKG-INFO", 1024), "\nName: ");
-  return named.empty() ? "cc" : named;
-}
-
 }  // namespace
 
 CommandResult obtain_command_object(Builder& builder, const Session& session,
                                     const std::string& compiler, const CommandLine& line,
                                     const std::optional<CudaInstall>& nvcc) {
   const auto source_stamp = file_stamp(absolute(line.source, session.caller.directory));
-  CompileUnit unit = unit_of_command(session, compiler, line, nvcc);
-  const CommandFolders folders(line, session.caller, unit.set.roots, unit.toolchain);
-  append(unit.flags, folders.prefix_maps());
+  const CompileUnit unit = unit_of_command(session, compiler, line, nvcc);
+  const std::optional<Package> package = find_package(unit.source_path(), session.caller);
+  const CommandFolders folders(unit, package);
   const auto make_key = [&] {
     RequestKey key = SourceSet{unit.set.sources, unit.all_roots(), unit.set.options}.key("command");
     key.add("language", line.language);
     key.add("paths", spelling_of(line, unit, folders));
-    key.add("in a package", folders.package().empty() ? "no" : "yes");
+    key.add("in a package", !package ? "no" : package->is_editable ? "editable" : "relocated");
     return key;
   };
   std::optional<Transcript> failure;
   const auto build = [&](const Session& shared) {
     try {
-      Built built = run_unit(shared, unit, ScratchDir(shared.caller));
+      const ScratchDir scratch(shared.caller);
+      CompileUnit mapped = unit;
+      append(mapped.flags, folders.prefix_maps(scratch.path()));
+      Built built = run_unit(shared, mapped, scratch);
       auto said = unpack<Transcript>(built.record.signatures);
       for (std::string* text : {&said.printed, &said.messages, &said.headers}) {
         *text = folders.numbered(*text);
@@ -173,7 +171,7 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
       throw;
     }
   };
-  const std::string name = package_name(folders.package());
+  const std::string name = package && !package->name.empty() ? package->name : "cc";
   try {
     Obtained object = builder.obtain(
         session,
@@ -192,7 +190,12 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
          .present_inputs =
              [&] { return unit.toolchain.fingerprint.hex() + unit.set.present_inputs(); },
          .remake_key = make_key});
-    return {reply_from(std::move(object.entry), line, unit, folders), object.compiled};
+    const bool is_followed = session.caller.environment.contains(client::k_journal_variable);
+    Words outside = package && is_followed
+                        ? folders_outside(*package, unit, object.entry.record->inputs)
+                        : Words{};
+    return {reply_from(std::move(object.entry), line, unit, folders), object.compiled,
+            std::move(outside)};
   } catch (const Error&) {
     if (!failure) {
       throw;

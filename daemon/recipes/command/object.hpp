@@ -10,6 +10,7 @@ namespace opkiln::daemon {
 struct CommandResult {
   client::CompileReply reply;
   bool compiled = false;
+  Words outside;  // What folders_outside says, if a journal wants to know.
 };
 
 // A compiler that fails gives a reply like any other. Throws as Builder::obtain does.

@@ -1,0 +1,18 @@
+// The Python package whose build a compile is part of.
+#pragma once
+
+#include "client/protocol/caller.hpp"
+
+namespace opkiln::daemon {
+
+struct Package {
+  std::string name;  // As "flash_attn"; empty if it is not known.
+  std::string root;  // The folder that holds all of its sources.
+  bool is_editable = false;
+};
+
+// The one that `opkiln install` names, else the one that an installer has unpacked or cloned around
+// `source` or the working directory. Sources that stay in the user's own folders are in none.
+std::optional<Package> find_package(const std::string& source, const client::Caller& caller);
+
+}  // namespace opkiln::daemon
