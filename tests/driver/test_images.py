@@ -25,6 +25,7 @@ LOAD_ON_EACH_GPU = """
 """
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("target", "toolkit", "driver_version", "loads_on", "error"),
     [
@@ -84,6 +85,7 @@ def test_cuda_does_not_survive_fork(make_node):
     assert "NOT_INITIALIZED" in result.stdout
 
 
+@pytest.mark.extended
 @pytest.mark.filterwarnings("error:CUDA initialization")
 def test_torch_sees_no_gpu(driver):
     import torch

@@ -8,6 +8,7 @@ from support import optim
 from support.devices import Cpu
 from support.numerics import assert_close, decode, rounded
 from support.optim import FLOATS, Operands
+from support.pairwise import pairwise
 
 OPTIONS = dict(step=3, lr=0.1, beta1=0.8, beta2=0.95, eps=1e-3, weight_decay=0.2)
 NARROWER = {"x86-64": "avx2", "x86-64-v3": "avx512vl"}
@@ -17,7 +18,8 @@ FLOAT32 = dict.fromkeys("pgmv", "float32")
 def cpu_targets():
     """The best that this CPU runs, and on x86 each narrower vector as well."""
     features = Path("/proc/cpuinfo").read_text().split()
-    return [None, *(name for name, wider in NARROWER.items() if wider in features)]
+    narrower = [name for name, wider in NARROWER.items() if wider in features]
+    return [None, *(pytest.param(name, marks=pytest.mark.extended) for name in narrower)]
 
 
 @pytest.fixture(scope="module", params=cpu_targets())
@@ -35,7 +37,9 @@ def check(step, operands, /, **options):
 
 @pytest.mark.parametrize("adamw", [True, False])
 def test_every_mix_of_dtypes_in_one_call(step, adamw):
-    mixes = list(itertools.product(FLOATS, repeat=5))
+    # A parameter, its gradient and its state choose the loop together.
+    mixes = [(p, g, m, m, g) for p, g, m in itertools.product(FLOATS, repeat=3)]
+    mixes += pairwise(*[FLOATS] * 5)
     dtypes = dict(zip([*"pgmv", "copy_to"], zip(*mixes)))
     check(step, Operands(Cpu(), dtypes, [77] * len(mixes)), adamw=adamw, grad_multiplier=0.25)
 

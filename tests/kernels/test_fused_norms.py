@@ -26,9 +26,9 @@ def test_widths_with_everything(device, norm, dtype):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_float32_beside_16_bits(device, norm, dtype):
-    for residual, parameters, width in itertools.product(
-        [dtype, "float32"], [dtype, "float32"], [72, 37]
-    ):
+    # Each pair of dtypes has a kernel of its own for aligned rows.
+    aligned = itertools.product([dtype, "float32"], [dtype, "float32"], [72])
+    for residual, parameters, width in [*aligned, (dtype, "float32", 37), ("float32", dtype, 37)]:
         FusedCase(
             device, norm, 2, 5, width, dtype, residual=residual, parameters=parameters
         ).check()
@@ -54,6 +54,7 @@ def test_samples_with_no_rows_have_zero_gradients(device, norm):
     assert not device.read(case.tensors["dweight"]).any()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("dtype", DTYPES[:3])
 def test_outputs_that_bypass_the_cpus_cache(norm, dtype):
     rows = 1024 if dtype == "float32" else 2048

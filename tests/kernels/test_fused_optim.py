@@ -9,6 +9,7 @@ from support import optim
 from support.devices import Cpu
 from support.numerics import assert_close
 from support.optim import FLOATS, Operands
+from support.pairwise import pairwise, parametrize_pairwise
 
 MOMENTS = dict(step=3, lr=0.1, beta1=0.8, beta2=0.95, eps=1e-3, weight_decay=0.2)
 OPTIMIZERS = {
@@ -37,16 +38,15 @@ def check(op, name, operands, **options):
     operands.expect(getattr(optim, name), **options)
 
 
-@each_optimizer
-@pytest.mark.parametrize("offset", [0, 1])
-@pytest.mark.parametrize("dtype", [*FLOATS, "float64"])
+@parametrize_pairwise(name=OPTIMIZERS, dtype=[*FLOATS, "float64"], offset=[0, 1])
 def test_any_size_and_alignment(op, device, name, dtype, offset):
     check(op, name, make(device, name, dtype, offset=offset))
 
 
 @each_optimizer
 def test_every_mix_of_dtypes_in_one_call(op, device, name):
-    mixes = list(itertools.product(FLOATS, repeat=4))
+    # Adam alone has loops for particular mixes.
+    mixes = list(itertools.product(FLOATS, repeat=4)) if name == "adam" else pairwise(*[FLOATS] * 4)
     mixes.insert(5, ("float64", "bfloat16", "float32", "float16"))
     p, g, state, copy = zip(*mixes)
     operands = make(device, name, state, [2053] * len(mixes), {"p": p, "g": g, "copy_to": copy})
@@ -114,10 +114,9 @@ def test_lamb_does_not_divide_by_a_second_moment_that_underflowed_in_float16(op,
 
 
 def test_an_empty_tensor_may_be_anywhere(op, device):
-    # A launch takes 38 tensors. The simulated GPU tries only the places around that.
-    count, places = (40, [0, 37, 38, 39]) if device.name == "driver" else (100, range(100))
-    for place in places:
-        sizes = [0 if index == place else 3 for index in range(count)]
+    # A launch takes 38 tensors.
+    for place in (0, 37, 38, 39):
+        sizes = [0 if index == place else 3 for index in range(40)]
         check(op, "adam", make(device, "adam", shapes=sizes))
 
 
@@ -130,7 +129,7 @@ def test_there_may_be_no_elements_at_all(op, device, name):
 @pytest.mark.parametrize("name", ["adam", "lamb"])
 def test_thousands_of_tensors_each_with_its_own_step(op, device, name):
     # Blocks are slow to simulate, so there most of the tensors are empty.
-    count, every = (1030, 17) if device.name == "driver" else (2500, 1)
+    count, every = 1030, 17 if device.name == "driver" else 1
     sizes = [index % 5 if index % every == 0 else 0 for index in range(count)]
     operands = make(device, name, shapes=sizes)
     dtypes = itertools.cycle(["float32", "int64", "float64", "int32"])

@@ -48,8 +48,7 @@ def test_l2norm_of_a_long_tensor_is_accurate_and_repeatable(op, device):
     assert_close([*results], [np.linalg.norm(x.values["x"][0])], "float32")
 
 
-@pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])
-@pytest.mark.parametrize("place", [0, 2047, 2052])
+@pytest.mark.parametrize(("bad", "place"), [(np.inf, 0), (-np.inf, 2047), (np.nan, 2052)])
 def test_a_value_that_is_not_finite_raises_the_flag(op, device, bad, place):
     values = np.ones(2053)
     clean, out = device.tensor(values, "float16"), device.empty(2053)

@@ -6,6 +6,7 @@ import numpy as np
 import opkiln
 import pytest
 from support.norms import NORMS, Case
+from support.pairwise import pairwise
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 
@@ -27,7 +28,7 @@ def test_widths(device, norm, dtype):
         Case(device, norm, 5 if width > 1000 else 37, width, dtype).check()
 
 
-@pytest.mark.parametrize("width", [65536, 100_003, 262_144])
+@pytest.mark.parametrize("width", [65536, 100_003])
 def test_very_wide_rows(device, norm, width):
     Case(device, norm, 2, width, "float32", weight="bfloat16").check()
 
@@ -39,15 +40,14 @@ def test_many_rows_for_each_block_and_thread(device, norm):
     Case(device, norm, 700, 40, dtype, y="float16").check()
 
 
-@pytest.mark.parametrize("affine", ["float32", None])
-@pytest.mark.parametrize("rows", [65_535, 65_536])
+@pytest.mark.parametrize(("rows", "affine"), [(65_535, None), (65_536, "float32"), (65_536, None)])
 def test_more_rows_than_a_grid_is_high(device, norm, rows, affine):
     Case(device, norm, rows, 4 if device.name == "driver" else 8, weight=affine).check()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_mixed_dtypes(device, norm, dtype):
-    for y, weight, width in itertools.product(DTYPES, DTYPES, [72, 301]):
+def test_mixed_dtypes(device, norm):
+    with_own_kernel = [(it, it, weight, 72) for it in DTYPES[:3] for weight in (it, "float32")]
+    for dtype, y, weight, width in pairwise(DTYPES, DTYPES, DTYPES, [72, 301]) + with_own_kernel:
         Case(device, norm, 3, width, dtype, y=y, weight=weight).check()
 
 

@@ -35,6 +35,7 @@ print(*arrays[0])
 """
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates this Python's own binary")
 @pytest.mark.parametrize(
     ("model", "target"),
@@ -50,6 +51,7 @@ def test_an_older_cpu_gets_a_build_that_it_can_run(make_node, model, target):
     assert node.stats()["compiles"] == 2
 
 
+@pytest.mark.extended
 def test_every_target_builds_on_one_host_whatever_the_compiler_variables_say(make_node):
     targets = ["x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "armv8-a"]
     builds = []
@@ -86,6 +88,7 @@ def neon_program(tmp_path_factory):
     return program
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "dtypes",
     [
@@ -112,6 +115,7 @@ def test_the_neon_build(neon_program, dtypes):
     operands.expect(optim.adam, **OPTIONS)
 
 
+@pytest.mark.extended
 def test_fused_optim_with_sse2_alone_and_any_number_of_threads(node):
     code = f"""
         import numpy as np, opkiln
@@ -140,6 +144,7 @@ def test_the_variants_are_exactly_the_kernels_that_the_host_names():
     assert set(names) == set(variants("fused_optim"))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "variant",
     [

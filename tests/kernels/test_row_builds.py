@@ -32,6 +32,7 @@ def test_the_variants_are_exactly_what_calls_can_launch(name):
 
 # RMSNorm's kernels are LayerNorm's with less in their registers. Only a row's statistics move
 # singly, and a mask has one byte for each element of a pack.
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "name, most_narrow",
     [("layer_norm", 2), ("softmax", 4), pytest.param("rms_norm", 2, marks=pytest.mark.slow)],
@@ -50,6 +51,7 @@ def test_no_spills_and_whole_packs_on_the_aligned_path(name, most_narrow):
     assert not faults
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the other targets are x86's")
 @pytest.mark.parametrize("cpu", ["x86-64", "x86-64-v3"])
 def test_narrower_vectors(node, cpu):

@@ -66,6 +66,7 @@ def test_a_misaligned_input_and_empty_ones(device):
         Case(device, shape, "float32", mask=shape, causal=True).forward()
 
 
+@pytest.mark.extended
 def test_an_output_that_bypasses_the_cpus_cache():
     for dtype in ("float16", "bfloat16", "float32"):
         Case(Cpu(), (2, 1025, 4096), dtype, mask=(1025, 4096)).check(rows=slice(-3, None))

@@ -119,7 +119,7 @@ def _require_test_driver():
     return open_driver()
 
 
-def _open_device(name):
+def open_device(name):
     if name == "cpu":
         return Cpu()
     if name == "driver":
@@ -137,19 +137,19 @@ _CUDA_DEVICES = [pytest.param(name, marks=getattr(pytest.mark, name)) for name i
 
 @pytest.fixture(params=["cpu", *_CUDA_DEVICES])
 def device(request):
-    return _open_device(request.param)
+    return open_device(request.param)
 
 
 @pytest.fixture(params=_CUDA_DEVICES)
 def cuda_device(request):
-    return _open_device(request.param)
+    return open_device(request.param)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def place(request):
     """The name of a torch device, for tests that need torch's own tensors."""
     if request.param == "cuda":
-        _open_device("gpu")
+        open_device("gpu")
     return request.param
 
 

@@ -7,8 +7,9 @@ import opkiln.torch
 import pytest
 import torch
 import torch.nn.functional as F
-from opkiln.torch import _fused_norm_passes
+from opkiln.torch._norms import fused_passes as _fused_norm_passes
 from support.norm_situations import SITUATIONS, Watching
+from support.pairwise import pairwise
 from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
@@ -89,10 +90,12 @@ def bound(function, centered):
 
 
 @pytest.mark.parametrize("centered", [True, False])
-@pytest.mark.parametrize("dtype", STEP)
-def test_every_mix_of_the_norms_extras(centered, dtype, place):
+def test_every_mix_of_the_norms_extras(centered, place):
     optional = ["residual", "weight", "scale", "shift", *["bias"] * centered]
-    for flags in itertools.product([False, True], repeat=len(optional)):
+    switches = [[False, True]] * len(optional)
+    # The extras are folded into each other, so one dtype tries all of their combinations.
+    every_mix = itertools.product([torch.float64], *switches)
+    for dtype, *flags in [*every_mix, *pairwise(STEP, *switches)]:
         inputs = draw(["x", *itertools.compress(optional, flags)], place, dtype)
         for offset in [0.0, 1.0][: 1 + ("weight" in inputs)]:
             y, *_ = assert_matches(

@@ -4,7 +4,7 @@ import opkiln.torch
 import pytest
 import torch
 from opkiln._frameworks.apex import normalization as apex
-from opkiln.torch import _norm_kernels
+from opkiln.torch._norms import kernels as _norm_kernels
 from support import norm_situations
 from support.norm_situations import SITUATIONS, make_pair, trained
 from torch._subclasses import FakeTensor, FakeTensorMode

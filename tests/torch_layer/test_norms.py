@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.numerics import EPSILON, assert_close
+from support.pairwise import parametrize_pairwise
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -135,9 +136,7 @@ def test_memory_efficient_frees_the_input(make, place):
         y.sum().backward()
 
 
-@pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
-@pytest.mark.parametrize("columns", [1, 64])
-@pytest.mark.parametrize("small", [0.0, 1e-8])
+@parametrize_pairwise(dtype=FLOATS[:3], columns=[1, 64], small=[0.0, 1e-8])
 def test_memory_efficient_with_weights_too_small_to_invert(make, place, dtype, columns, small):
     module, x = make(dtype=dtype, memory_efficient=True), torch.randn(9, 64, device=place)
     check(module, x.to(dtype), steps=4)

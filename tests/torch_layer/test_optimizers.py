@@ -8,6 +8,7 @@ import torch
 from support import optim
 from support.numerics import assert_close
 from support.optimizers import (
+    EVERY_CLASS,
     assert_alike,
     every_class,
     like_torch,
@@ -21,6 +22,7 @@ from support.optimizers import (
     train,
     values,
 )
+from support.pairwise import parametrize_pairwise
 
 
 @like_torch
@@ -74,11 +76,13 @@ def test_master_weights_keep_float32_precision_through_a_checkpoint(place, name,
         assert torch.equal(param, master.to(dtype))
 
 
-@every_class
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("way", ["copy_", "data.copy_", "data =", "before a checkpoint"])
-def test_master_weights_notice_other_writers(place, name, options, dtype, way):
-    params = make_params(place, dtype)
+@parametrize_pairwise(
+    case=EVERY_CLASS,
+    dtype=[torch.float16, torch.bfloat16],
+    way=["copy_", "data.copy_", "data =", "before a checkpoint"],
+)
+def test_master_weights_notice_other_writers(place, case, dtype, way):
+    (name, options), params = case, make_params(place, dtype)
     ours = train(make(opkiln.torch, name, options, params, master_weights=True), [0, 2, 4])
     theirs, checkpoint = reference(name, options, [0, 2, 4]), saved(ours)
     # The other rows keep their masters' precision.

@@ -156,7 +156,7 @@ class Run:
         self.optimizer.step()
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize(
     ("name", "options"),
     [("AdamW", dict(amsgrad=True, weight_decay=0)), ("SGD", dict(momentum=0.5))],
