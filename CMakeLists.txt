@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.22)
-project(opkiln VERSION 0.1.0 LANGUAGES NONE)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(opkiln VERSION ${version} LANGUAGES NONE)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
 include(packaging/dependencies.cmake)
 
 option(OPKILN_TESTS "Build the tests" OFF)

@@ -52,7 +52,7 @@ void examine_installation(DoctorSection& section) {
 void examine_cpu(DoctorSection& section) {
   const client::Caller& caller = section.caller;
   note(section, "architecture", caller.cpu.architecture);
-  note(section, "features", caller.cpu.features);
+  section.json["features"] = caller.cpu.features;
   note(section, "glibc", fmt::format("{}.{}", caller.glibc / 1000, caller.glibc % 1000));
   note(section, "target", cpu_target(caller.cpu, section.settings.cpu).name);
   const std::string compiler = join(system_compiler_command(caller), " ");
@@ -155,13 +155,18 @@ struct Examination {
   void (*examine)(DoctorSection&);
 };
 
-constexpr Examination k_examinations[] = {{"opkiln", "opkiln", examine_installation},
-                                          {"cpu", "CPU", examine_cpu},
-                                          {"cuda", "CUDA", examine_cuda},
-                                          {"frameworks", "Frameworks", examine_frameworks},
-                                          {"store", "Store", examine_store},
-                                          {"settings", "Settings", examine_settings},
-                                          {"team", "Team store", examine_team}};
+constexpr Examination k_examinations[] = {
+    {"torch", "PyTorch", examine_torch},          {"cuda", "CUDA", examine_cuda},
+    {"frameworks", "Packages", examine_packages}, {"cpu", "CPU", examine_cpu},
+    {"opkiln", "opkiln", examine_installation},   {"store", "Store", examine_store},
+    {"settings", "Settings", examine_settings},   {"team", "Team store", examine_team}};
+
+std::string list_under(std::string title, const Words& items) {
+  for (const std::string& item : items) {
+    title += "\n  - " + join(split(item, "\n"), "\n    ");
+  }
+  return title;
+}
 
 int run_doctor(const Invocation& invocation) {
   Words problems;
@@ -174,6 +179,7 @@ int run_doctor(const Invocation& invocation) {
   }
 
   Json json;
+  Words warnings;
   std::string text;
   for (const Examination& examination : k_examinations) {
     DoctorSection section{invocation.caller, settings, json[examination.key]};
@@ -192,13 +198,15 @@ int run_doctor(const Invocation& invocation) {
         problems.push_back(problem);
       }
     }
+    append(warnings, section.warnings);
     text += "\n";
   }
+  json["warnings"] = warnings;
   json["problems"] = problems;
-  text += problems.empty() ? "No problems found." : "Problems";
-  for (const std::string& problem : problems) {
-    text += "\n  - " + join(split(problem, "\n"), "\n    ");
-  }
+  text += warnings.empty() ? "" : list_under("Warnings", warnings) + "\n\n";
+  text += !problems.empty()  ? list_under("Problems", problems)
+          : warnings.empty() ? "No problems found."
+                             : "No other problems found.";
   if (invocation.has("--json")) {
     print_json(json);
   } else {
@@ -211,7 +219,7 @@ int run_doctor(const Invocation& invocation) {
 
 std::vector<Subcommand> doctor_commands() {
   return {{"doctor",
-           "Show what was found, what will be used and why, and what is wrong",
+           "Check torch, CUDA, the GPUs, installed packages and the stores, and say what to fix",
            "opkiln doctor\nopkiln doctor --json",
            {k_json_option},
            run_doctor}};

@@ -16,10 +16,12 @@ struct DoctorSection {
   nlohmann::json& json;
   std::vector<std::pair<std::string, std::string>> rows;
   Words problems;  // Each with its remedy. Any makes the exit status 1.
+  Words warnings;  // What opkiln itself does not suffer from.
 };
 
+void examine_torch(DoctorSection& section);
 void examine_cuda(DoctorSection& section);
-void examine_frameworks(DoctorSection& section);
+void examine_packages(DoctorSection& section);
 void examine_team(DoctorSection& section);
 
 }  // namespace opkiln::daemon

@@ -2,11 +2,12 @@
 
 #include "base/error.hpp"
 #include "base/text.hpp"
+#include "client/protocol/arch.hpp"
 #include "client/runtime/gpus.hpp"
 #include "daemon/cli/doctor.hpp"
-#include "daemon/toolchain/cuda/arch.hpp"
 #include "daemon/toolchain/cuda/discovery.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"
+#include "daemon/toolchain/cuda/toolkits.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -79,7 +80,65 @@ void add_gpu(DoctorSection& section, const client::GpuInfo& gpu, int driver) {
       {{"name", gpu.name}, {"capability", capability}, {"choice", choice}});
 }
 
+// Why torch's own builder could not compile a CUDA source here; else empty.
+std::string pip_build_fault(const client::Caller& caller, int torch_cuda) {
+  const std::string nvcc = torch_default_nvcc(caller);
+  if (nvcc.empty()) {
+    const auto home = variable(caller.environment, "CUDA_HOME");
+    return home ? fmt::format("CUDA_HOME is {}, which has no bin/nvcc", *home) : "there is no nvcc";
+  }
+  const Toolkit toolkit = find_toolkits(caller, nvcc).front();
+  const std::string name = fmt::format("{} at {}", toolkit.nvcc.label(), nvcc);
+  if (!toolkit.problem.empty()) {
+    return fmt::format("{} cannot be used: {}", name, toolkit.problem);
+  }
+  if (!toolkit.suits(torch_cuda)) {
+    return fmt::format("torch is for CUDA {}, and would take {}", cuda_version_name(torch_cuda),
+                       name);
+  }
+  // torch hands CC to nvcc.
+  const auto other = variable(caller.environment, "NVCC_CCBIN").value_or("gcc");
+  const std::string wanted = variable(caller.environment, "CC").value_or(other);
+  const std::string compiler = caller.program(wanted);
+  if (compiler.empty()) {
+    const bool is_plain_name = wanted.find_first_of(" /") == std::string::npos;
+    return is_plain_name ? fmt::format("nvcc needs {}, which is not on PATH", wanted) : "";
+  }
+  try {
+    const std::string refusal =
+        host_compiler_refusal(toolkit.nvcc.path, compiler, caller.environment);
+    return refusal.empty() ? "" : fmt::format("{} refuses {} ({})", name, compiler, refusal);
+  } catch (const Error& error) {
+    return fmt::format("{} fails with {} ({})", name, compiler, error.what());
+  }
+}
+
 }  // namespace
+
+void examine_torch(DoctorSection& section) {
+  const auto torch = client::find_torch(section.caller.package_dirs);
+  if (!torch) {
+    section.rows.emplace_back("version",
+                              section.caller.package_dirs.empty()
+                                  ? "not examined; run `python -m opkiln doctor` for that"
+                                  : "not installed");
+    return;
+  }
+  const int cuda = cuda_of(torch);
+  const std::string fault = cuda == 0 ? "" : pip_build_fault(section.caller, cuda);
+  section.json = {{"version", torch->version},
+                  {"cuda", torch->cuda},
+                  {"folder", torch->folder},
+                  {"pip_builds_fail_because", fault}};
+  section.rows = {{"version", fmt::format("{} in {}", torch->version, torch->folder)},
+                  {"built for", cuda == 0 ? "no CUDA" : "CUDA " + torch->cuda}};
+  if (!fault.empty()) {
+    section.warnings.push_back(fmt::format(
+        "pip cannot build CUDA packages here: {}.\nUse `opkiln install PACKAGE`, or run `opkiln "
+        "toolkit install` and then `opkiln run -- pip install PACKAGE`.",
+        fault));
+  }
+}
 
 void examine_cuda(DoctorSection& section) {
   const client::GpuReport report = client::list_gpus();

@@ -38,24 +38,6 @@ bool is_compiler_name(std::string name) {
          !name.starts_with("opkiln");
 }
 
-// OPKILN_NVCC's, else the best for torch, else the one that torch would take.
-std::string nvcc_to_front(const client::Caller& caller) {
-  if (const std::string named = client::read_settings(caller).nvcc; !named.empty()) {
-    return caller.program(named);
-  }
-  for (const std::string& folder : caller.package_dirs) {
-    if (file_stamp(folder + "/torch/version.py")) {
-      const int cuda = torch_cuda_version(folder + "/torch");
-      if (const auto nvcc = cuda == 0 ? std::nullopt : nvcc_for_torch(caller, cuda, true)) {
-        return nvcc->path;
-      }
-      break;
-    }
-  }
-  const auto home = variable(caller.environment, "CUDA_HOME");
-  return caller.program(home ? *home + "/bin/nvcc" : "nvcc");
-}
-
 void add_toolkit_links(Links& links, const std::string& nvcc, const std::string& launcher) {
   const std::string home = parent_of(parent_of(nvcc));
   for (const std::string folder : {"", "bin/"}) {
@@ -127,8 +109,9 @@ Environment with_launchers(const client::Caller& caller) {
       redirected[name] = "/named/" + link + value.substr(first.size());
     }
   }
-  if (const std::string nvcc = real_path(nvcc_to_front(caller)); nvcc.ends_with("/bin/nvcc")) {
-    add_toolkit_links(links, nvcc, launcher);
+  if (const auto toolkit = toolkit_for_builds(caller);
+      toolkit && toolkit->nvcc.path.ends_with("/bin/nvcc")) {
+    add_toolkit_links(links, toolkit->nvcc.path, launcher);
     redirected["CUDA_HOME"] = "";
   }
   Environment environment = caller.environment;

@@ -2,13 +2,13 @@
 #include <nlohmann/json.hpp>
 
 #include "cache/team/remote.hpp"
+#include "client/protocol/arch.hpp"
 #include "client/protocol/installation.hpp"
 #include "client/protocol/launchers.hpp"
 #include "client/runtime/gpus.hpp"
 #include "daemon/build/session.hpp"
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/doctor.hpp"
-#include "daemon/toolchain/cuda/arch.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -51,22 +51,8 @@ Words broken_packages(const client::Caller& caller) {
   nlohmann::json report;
   const client::Settings settings = client::read_settings(caller);
   DoctorSection section{caller, settings, report};
-  examine_frameworks(section);
-  Words names;
-  for (const nlohmann::json& package : report["packages"]) {
-    if (!package["fault"].is_null() && package["name"] != "torch") {
-      names.push_back(package["name"]);
-    }
-  }
-  for (const nlohmann::json& framework : report["found"]) {
-    const auto needs_build = [](const nlohmann::json& extension) {
-      return !extension["fault"].is_null() && !extension["covered"];
-    };
-    if (std::ranges::any_of(framework["extensions"], needs_build)) {
-      names.push_back(framework["name"]);
-    }
-  }
-  return names;
+  examine_packages(section);
+  return report["broken"];
 }
 
 int repair_packages(const Invocation& invocation) {

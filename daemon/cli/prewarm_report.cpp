@@ -7,8 +7,8 @@
 #include <array>
 
 #include "base/text.hpp"
+#include "client/protocol/arch.hpp"
 #include "daemon/cli/report.hpp"
-#include "daemon/toolchain/cuda/arch.hpp"
 
 namespace opkiln::daemon {
 namespace {

@@ -6,9 +6,9 @@
 
 #include "base/error.hpp"
 #include "base/file.hpp"
+#include "client/protocol/arch.hpp"
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/report.hpp"
-#include "daemon/toolchain/cuda/arch.hpp"
 #include "daemon/toolchain/cuda/discovery.hpp"
 #include "daemon/toolchain/cuda/locations.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"
@@ -24,34 +24,37 @@ std::string stable_name(const std::string& home, const client::Caller& caller) {
   return link == links.end() ? home : *link;
 }
 
-nlohmann::json describe_toolkit(const CudaFind& find, const client::Caller& caller) {
-  const CudaInstall& nvcc = find.toolchain;
-  const std::string problem = find.problem.empty() ? gap_in_toolkit(nvcc, caller) : find.problem;
-  nlohmann::json toolkit{{"cuda", nvcc.version == 0 ? "" : cuda_version_name(nvcc.version)},
-                         {"path", stable_name(toolkit_home(nvcc), caller)},
-                         {"origin", nvcc.origin},
-                         {"problem", problem},
-                         {"host_compiler", ""},
-                         {"host_compiler_problem", ""}};
+nlohmann::json toolkit_json(const Toolkit& toolkit, const client::Caller& caller) {
+  const CudaInstall& nvcc = toolkit.nvcc;
+  const std::string problem = toolkit.problem.empty() ? toolkit.missing : toolkit.problem;
+  nlohmann::json json{{"cuda", nvcc.version == 0 ? "" : cuda_version_name(nvcc.version)},
+                      {"path", stable_name(toolkit_home(toolkit.nvcc), caller)},
+                      {"origin", nvcc.origin},
+                      {"problem", problem},
+                      {"has_libraries", toolkit.has_libraries},
+                      {"host_compiler", ""},
+                      {"host_compiler_problem", ""}};
   try {
-    toolkit["host_compiler"] = problem.empty() ? choose_host_compiler(nvcc, caller, {}) : "";
+    json["host_compiler"] = toolkit.problem.empty() ? choose_host_compiler(nvcc, caller, {}) : "";
   } catch (const Error& error) {
-    toolkit["host_compiler_problem"] = error.what();
+    json["host_compiler_problem"] = error.what();
   }
-  return toolkit;
+  return json;
 }
 
 int list_toolkits(const Invocation& invocation) {
   const client::Caller& caller = invocation.caller;
-  std::vector<CudaFind> finds = survey_cuda(caller, {}, CudaCompiler::nvcc, true);
-  if (const client::Settings settings = client::read_settings(caller); !settings.nvcc.empty()) {
-    const CudaFind named = survey_cuda(caller, settings, CudaCompiler::nvcc, true).front();
-    std::erase_if(finds, [&](auto& find) { return find.toolchain.path == named.toolchain.path; });
-    finds.insert(finds.begin(), named);
+  std::vector<Toolkit> found = find_toolkits(caller);
+  const std::optional<Toolkit> chosen = toolkit_for_builds(caller);
+  const auto is_chosen = [&](auto& each) { return chosen && each.nvcc.path == chosen->nvcc.path; };
+  if (chosen && !client::read_settings(caller).nvcc.empty()) {
+    std::erase_if(found, is_chosen);
+    found.insert(found.begin(), *chosen);
   }
   nlohmann::json toolkits = nlohmann::json::array();
-  for (const CudaFind& find : finds) {
-    toolkits.push_back(describe_toolkit(find, caller));
+  for (const Toolkit& toolkit : found) {
+    toolkits.push_back(toolkit_json(toolkit, caller));
+    toolkits.back()["chosen"] = is_chosen(toolkit);
   }
   if (invocation.has("--json")) {
     print_json({{"folder", toolkits_dir(caller)}, {"toolkits", toolkits}});
@@ -62,9 +65,11 @@ int list_toolkits(const Invocation& invocation) {
   }
   for (const nlohmann::json& toolkit : toolkits) {
     const auto field = [&](const char* name) { return toolkit[name].get<std::string>(); };
-    const std::string problem = field("problem") + field("host_compiler_problem");
+    const std::string problem =
+        field(field("problem").empty() ? "host_compiler_problem" : "problem");
     fmt::print(
-        "{:<5} {} ({})\n      {}\n", field("cuda"), field("path"), field("origin"),
+        "{:<5} {} ({}){}\n      {}\n", field("cuda"), field("path"), field("origin"),
+        toolkit["chosen"] ? ", chosen for builds" : "",
         problem.empty() ? "host compiler " + field("host_compiler") : "unusable: " + problem);
   }
   return 0;

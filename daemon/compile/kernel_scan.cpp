@@ -1,7 +1,7 @@
 #include "daemon/compile/kernel_scan.hpp"
 
+#include "client/protocol/arch.hpp"
 #include "client/protocol/installation.hpp"
-#include "daemon/toolchain/cuda/arch.hpp"
 #include "daemon/toolchain/cuda/discovery.hpp"
 
 namespace opkiln::daemon {

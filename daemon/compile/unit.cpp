@@ -86,11 +86,7 @@ cache::Requirements requirements_of(const CompileUnit& unit, const ToolResult& r
   }
   cache::Requirements needs{unit.architecture, unit.toolchain.cpu_features + result.cpu_features};
   needs.libraries = libraries_needed_by(artifact);
-  for (const std::string& library : needs.libraries) {
-    if (const std::string minor = rest_of_line(library, " GLIBC_2."); !minor.empty()) {
-      needs.glibc = std::max(needs.glibc, 2000 + std::atoi(minor.c_str()));
-    }
-  }
+  needs.glibc = glibc_needed(needs.libraries);
   return needs;
 }
 

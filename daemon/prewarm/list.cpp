@@ -5,8 +5,8 @@
 #include "base/error.hpp"
 #include "base/text.hpp"
 #include "base/toml_table.hpp"
+#include "client/protocol/arch.hpp"
 #include "daemon/prewarm/list_text.hpp"
-#include "daemon/toolchain/cuda/arch.hpp"
 
 namespace opkiln::daemon {
 namespace {

@@ -11,9 +11,9 @@
 #include "base/file.hpp"
 #include "cache/local/folder.hpp"
 #include "cache/local/unpacked.hpp"
+#include "client/protocol/arch.hpp"
 #include "daemon/build/miss.hpp"
 #include "daemon/recipes/op/description.hpp"
-#include "daemon/toolchain/cuda/arch.hpp"
 
 namespace opkiln::daemon {
 namespace {

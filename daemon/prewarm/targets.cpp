@@ -5,8 +5,8 @@
 
 #include "base/error.hpp"
 #include "base/text.hpp"
+#include "client/protocol/arch.hpp"
 #include "client/protocol/cpu.hpp"
-#include "daemon/toolchain/cuda/arch.hpp"
 
 namespace opkiln::daemon {
 namespace {

@@ -4,12 +4,12 @@
 #include <set>
 
 #include "base/error.hpp"
+#include "client/protocol/arch.hpp"
 #include "daemon/recipes/extension/extension.hpp"
 #include "daemon/recipes/op/kernel_list.hpp"
 #include "daemon/recipes/op/kernels.hpp"
 #include "daemon/recipes/op/library.hpp"
 #include "daemon/recipes/op/variants.hpp"
-#include "daemon/toolchain/cuda/arch.hpp"
 #include "daemon/toolchain/cuda/compatibility.hpp"
 
 namespace opkiln::daemon {

@@ -4,7 +4,7 @@
 
 #include "base/file.hpp"
 #include "base/file_stamps.hpp"
-#include "daemon/toolchain/cuda/arch.hpp"
+#include "client/protocol/arch.hpp"
 #include "daemon/toolchain/cuda/compatibility.hpp"
 
 namespace opkiln::daemon {

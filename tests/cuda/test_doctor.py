@@ -55,3 +55,22 @@ def test_each_fault_comes_with_its_remedy(node):
     assert "OPKILN_CACHE_DIR" in problems(node, OPKILN_CACHE_DIR=file / "store")
     assert "OPKILN_SIGNING_KEY" in problems(node, OPKILN_SIGNING_KEY="absent.key")
     assert "CXX is no-such-g++" in problems(node, CXX="no-such-g++")
+
+
+def test_it_leads_with_torch_and_says_when_pip_cannot_build(node):
+    node.write("torch/version.py", "__version__ = '2.1.0'\ncuda = '12.1'\n")
+    variables = {"PYTHONPATH": node.folder, "CUDA_HOME": toolchains.nvcc().parents[1]}
+    text = node.opkiln("doctor", **variables).stdout
+    assert text.split()[:3] == ["PyTorch", "version", "2.1.0"]
+    assert "torch is for CUDA 12.1, and would take nvcc 13.0" in text
+    assert "opkiln toolkit install" in text and "sse4" not in text
+
+    def warning(**more):
+        return node.report("doctor", **{**variables, **more})["torch"]["pip_builds_fail_because"]
+
+    assert "has no bin/nvcc" in warning(CUDA_HOME=node.folder)
+    node.write("torch/version.py", "__version__ = '2.9.0'\ncuda = '13.0'\n")
+    assert warning() == ""
+    gcc = node.write("gcc", '#!/bin/sh\nexec gcc -U__GNUC__ -D__GNUC__=99 "$@"\n')
+    gcc.chmod(0o755)
+    assert f"refuses {gcc} (unsupported GNU version" in warning(CC=gcc)

@@ -1,4 +1,4 @@
-#include "daemon/toolchain/cuda/arch.hpp"
+#include "client/protocol/arch.hpp"
 #include "daemon/toolchain/cuda/choice.hpp"
 #include "daemon/toolchain/cuda/compatibility.hpp"
 #include "daemon/toolchain/flags.hpp"

@@ -3,7 +3,7 @@
 set(decoders
   cache/bundle_file.cpp cache/compression.cpp cache/encoding.cpp cache/record.cpp
   cache/signed_record.cpp cache/team/catalog.cpp base/packing.cpp client/protocol/wire.cpp
-  daemon/toolchain/cuda/arch.cpp daemon/inputs/inputs.cpp)
+  client/protocol/arch.cpp daemon/inputs/inputs.cpp)
 list(TRANSFORM decoders PREPEND ${PROJECT_SOURCE_DIR}/)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 

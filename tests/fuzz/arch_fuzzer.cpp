@@ -1,29 +1,27 @@
 // Lists of GPU architectures, and after a "v" CUDA versions.
-#include "daemon/toolchain/cuda/arch.hpp"
+#include "client/protocol/arch.hpp"
 #include "tests/fuzz/fuzzer.hpp"
 
 namespace opkiln::fuzz {
 namespace {
 
-using daemon::Arch;
-
 void decode_cuda_version(std::string_view text) {
-  const int version = daemon::parse_cuda_version(text);
-  const std::string name = daemon::cuda_version_name(version);
-  require(must_accept([&] { return daemon::parse_cuda_version(name); }) == version);
+  const int version = parse_cuda_version(text);
+  const std::string name = cuda_version_name(version);
+  require(must_accept([&] { return parse_cuda_version(name); }) == version);
 }
 
 void decode_arch_list(std::string_view input) {
   if (input.starts_with('v')) {
     return decode_cuda_version(input.substr(1));
   }
-  const std::vector<Arch> archs = daemon::parse_arch_list(input);
+  const std::vector<Arch> archs = parse_arch_list(input);
   std::string names;
   for (const Arch& arch : archs) {
-    require(daemon::parse_target(target_name(arch)) == arch);
+    require(parse_target(target_name(arch)) == arch);
     names += target_name(arch) + " ";
   }
-  require(must_accept([&] { return daemon::parse_arch_list(names); }) == archs);
+  require(must_accept([&] { return parse_arch_list(names); }) == archs);
 }
 
 Seeds arch_seeds() {

@@ -1,7 +1,7 @@
 """Flags that a package fixed for another torch or nvcc, with the real nvcc."""
 
 import pytest
-from opkiln._packages.library import Library
+from opkiln._system.library import Library
 from support import toolchains
 
 KERNEL = "__global__ void fill(int* x) { *x = 1; }\n"

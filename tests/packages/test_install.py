@@ -9,7 +9,7 @@ import sys
 import textwrap
 
 import pytest
-from opkiln._packages.library import Library
+from opkiln._system.library import Library
 from support import toolchains
 from support.node import wait_until
 from support.user import User

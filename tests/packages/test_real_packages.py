@@ -6,7 +6,7 @@ import shutil
 import tarfile
 
 import pytest
-from opkiln._packages.library import Library
+from opkiln._system.library import Library
 from support import toolchains
 from support.installs import sdist
 from support.pages import commands, samples

@@ -128,6 +128,38 @@ def test_torchs_version_is_installed_with_the_libraries_that_it_lacks(user, site
     assert site.asked == []
 
 
+def test_a_toolkit_for_a_temporary_torch_outlives_it_and_is_what_builds_get(user, site):
+    user.write("new/torch/version.py", "__version__ = '2.1.0'\ncuda = '11.8'\n")
+    user.write("new/nvidia/cublas/include/cublas_v2.h", "torch's")
+    user.write("new/nvidia/cublas/lib/libcublas.so.11", "torch's")
+    user.write("new/.opkiln-temporary", "")
+    code = f"""
+        import json
+        from opkiln._system.torch_build import find_torch
+        from opkiln._toolkit import archives, commands
+        archives.SITE, torch = {site.url!r}, find_torch(["new"])
+        assert commands.find_for(torch) is None
+        print(json.dumps(commands.ensure_for(torch)))
+        assert commands.find_for(torch).cuda == "11.8"
+    """
+    variables = json.loads(user.python(code).stdout)
+    shutil.rmtree(user.folder / "new")
+    home = user.toolkits / "cuda-11.8"
+    assert (home / "lib64/libcublas.so").read_text() == "torch's"
+    given = user.opkiln("run", "--", "sh", "-c", "realpath $CUDA_HOME/include", **variables)
+    assert given.stdout == f"{home.resolve()}/include\n"
+
+
+def test_builds_get_the_toolkit_that_is_named_and_not_a_nearer_incomplete_one(user, site):
+    user.pretend_torch("11.8")
+    user.run(*install(site.url))
+    home = user.toolkits / "cuda-11.8"
+    bare = shutil.copytree(home, user.folder / "conda", ignore=shutil.ignore_patterns("cublas*"))
+    assert user.opkiln("toolkit", "path", CONDA_PREFIX=bare).stdout == f"{home}\n"
+    given = user.opkiln("run", "--", "sh", "-c", "realpath $CUDA_HOME/include", CONDA_PREFIX=bare)
+    assert given.stdout == f"{home.resolve()}/include\n"
+
+
 def test_a_killed_install_is_never_found_and_the_next_one_finishes(user, site):
     site.stalls_at = "cuda_cccl.tar.xz"
     first = user.start(*install(site.url, "11.8"))

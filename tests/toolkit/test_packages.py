@@ -71,6 +71,14 @@ def test_another_torch_and_another_cuda(user, package, library):
     assert faults["cu11"] is None
 
 
+def test_an_environment_without_opkiln_is_examined(user, package, library):
+    library(package("split", "_C.so") / "_C.so", needs=["libtorch_cuda_cu.so"])
+    user.pretend_torch("12.1")
+    user.run(sys.executable, "-m", "venv", "--without-pip", "venv")
+    code = "from opkiln._cli.doctor import broken_packages; print(broken_packages())"
+    assert user.python(code, _OPKILN_PYTHON="venv/bin/python").stdout == "['split']\n"
+
+
 def test_what_a_package_can_do_without_is_no_fault(user, package, library):
     weak = f"__attribute__((weak)) void {REMOVED}(void); void* maybe = {REMOVED};"
     library(package("weak", "_C.so") / "_C.so", needs=["libc10.so"], code=weak)

@@ -4,6 +4,7 @@
 #include "client/python/native/layout_cache.hpp"
 #include "client/python/native/row_calls.hpp"
 #include "client/python/native/stored_files.hpp"
+#include "client/python/native/system.hpp"
 
 namespace opkiln::python {
 namespace {
@@ -91,6 +92,7 @@ PyModuleDef g_module{PyModuleDef_HEAD_INIT, "opkiln._native", nullptr, -1, g_mod
 
 Ref make_module() {
   Ref module = own(PyModule_Create(&g_module));
+  add_system_functions(module.get());
   if (PyObject_SetAttrString(module.get(), "Error", error_type()) != 0 ||
       PyObject_SetAttrString(module.get(), "Function", make_function_type().get()) != 0 ||
       PyObject_SetAttrString(module.get(), "Launch", make_launch_type().get()) != 0 ||

@@ -5,11 +5,11 @@
 #include <nlohmann/json.hpp>
 
 #include "base/file.hpp"
+#include "client/protocol/arch.hpp"
 #include "client/protocol/launchers.hpp"
 #include "daemon/build/miss.hpp"
 #include "daemon/recipes/command/object.hpp"
 #include "daemon/recipes/command/package.hpp"
-#include "daemon/toolchain/cuda/arch.hpp"
 #include "daemon/toolchain/cuda/discovery.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"
 #include "daemon/toolchain/flag_fixes.hpp"

@@ -2,7 +2,7 @@
 
 #include "base/file.hpp"
 #include "base/file_stamps.hpp"
-#include "daemon/toolchain/cuda/arch.hpp"
+#include "client/protocol/arch.hpp"
 #include "daemon/toolchain/cuda/toolkits.hpp"
 #include "daemon/toolchain/flag_fixes.hpp"
 #include "daemon/toolchain/libraries.hpp"
@@ -35,50 +35,43 @@ Words spell_out_native(const Session& session, const ExtensionPlan& plan, const 
   return spelled;
 }
 
-// OPKILN_NVCC's, else the one that torch would run, else the nearest.
-std::optional<CudaInstall> usual_nvcc(const Session& session, const ExtensionPlan& plan,
-                                      std::string& problems) {
-  client::Settings settings = session.settings;
-  const std::string at_home = plan.spec.cuda_home + "/bin/nvcc";
-  if (settings.nvcc.empty()) {
-    const bool is_at_home = !plan.spec.cuda_home.empty() && file_stamp(at_home);
-    settings.nvcc = plan.spec.nvcc.empty() && is_at_home ? at_home : plan.spec.nvcc;
-  }
-  for (CudaFind& find : survey_cuda(session.caller, settings, CudaCompiler::nvcc, true)) {
-    if (find.problem.empty()) {
-      return std::move(find.toolchain);
-    }
-    problems += fmt::format(" {} cannot be used: {}.", find.toolchain.path, find.problem);
-  }
-  return std::nullopt;
-}
-
 struct ChosenToolkit {
   std::optional<CudaInstall> nvcc;
   bool takes_cuda_home = true;  // Whether the headers of the spec's come before nvcc's own.
   std::string warning;
 };
 
-// A compiler that the user has named is taken whatever its version. A folder is only a hint.
-ChosenToolkit choose_toolkit(const Session& session, const ExtensionPlan& plan) {
-  std::string problems;
-  ChosenToolkit chosen{usual_nvcc(session, plan, problems), session.settings.nvcc.empty()};
-  const int wanted = torch_cuda_version(plan.spec.torch_dir);
-  const bool is_named = !session.settings.nvcc.empty() || !plan.spec.nvcc.empty();
-  if (wanted != 0 && (!chosen.nvcc || fit_to_torch(*chosen.nvcc, wanted) == 0)) {
-    if (auto fitting = is_named ? std::nullopt : nvcc_for_torch(session.caller, wanted, false)) {
-      return {std::move(fitting), false};
-    }
-    if (chosen.nvcc) {
-      chosen.warning = fmt::format(
-          "{} is built by {}, but torch is for CUDA {}, so it may not load and is not published. "
-          "{}",
-          plan.spec.name, chosen.nvcc->label(), cuda_version_name(wanted),
-          is_named ? "Unset OPKILN_NVCC and PYTORCH_NVCC." : "Run `opkiln toolkit install`.");
-    }
+// The nvcc of the spec's CUDA_HOME, else the nearest.
+std::string usual_nvcc(const Session& session, const ExtensionPlan& plan) {
+  const std::string at_home = plan.spec.cuda_home + "/bin/nvcc";
+  if (!plan.spec.cuda_home.empty() && file_stamp(at_home)) {
+    return at_home;
   }
-  if (!chosen.nvcc && std::ranges::any_of(plan.sets, is_cuda)) {
-    fail("it has CUDA sources, and no nvcc was found. Run `opkiln toolkit install`.{}", problems);
+  const std::vector<Toolkit> found = find_toolkits(session.caller);
+  const auto usable = std::ranges::find(found, "", &Toolkit::problem);
+  return found.empty() ? "" : (usable == found.end() ? found.front() : *usable).nvcc.path;
+}
+
+ChosenToolkit toolkit_for_extension(const Session& session, const ExtensionPlan& plan) {
+  const int wanted = cuda_of(client::read_torch_build(plan.spec.torch_dir));
+  const std::string named = session.settings.nvcc.empty() ? plan.spec.nvcc : session.settings.nvcc;
+  const std::string usual = named.empty() ? usual_nvcc(session, plan) : named;
+  const auto toolkit = choose_toolkit(session.caller, {wanted, named, usual, usual});
+  if (!toolkit || !toolkit->problem.empty()) {
+    if (std::ranges::any_of(plan.sets, is_cuda)) {
+      fail("it has CUDA sources, and no nvcc was found. Run `opkiln toolkit install`.{}",
+           toolkit ? fmt::format(" {} cannot be used: {}.", toolkit->nvcc.path, toolkit->problem)
+                   : "");
+    }
+    return {};
+  }
+  const bool is_usual = real_path(session.caller.program(usual)) == real_path(toolkit->nvcc.path);
+  ChosenToolkit chosen{toolkit->nvcc, is_usual && session.settings.nvcc.empty()};
+  if (wanted != 0 && !toolkit->suits(wanted)) {
+    chosen.warning = fmt::format(
+        "{} is built by {}, but torch is for CUDA {}, so it may not load and is not published. {}",
+        plan.spec.name, toolkit->nvcc.label(), cuda_version_name(wanted),
+        named.empty() ? "Run `opkiln toolkit install`." : "Unset OPKILN_NVCC and PYTORCH_NVCC.");
   }
   return chosen;
 }
@@ -148,7 +141,7 @@ ExtensionTools find_extension_tools(const Session& session, ExtensionPlan& plan)
   std::optional<CudaInstall> nvcc;
   Words cuda_library_dirs;
   if (!plan.spec.cuda_cflags.empty()) {
-    const ChosenToolkit toolkit = choose_toolkit(session, plan);
+    const ChosenToolkit toolkit = toolkit_for_extension(session, plan);
     nvcc = toolkit.nvcc;
     tools.notices.push_back(toolkit.warning);
     tools.misfits_torch = !toolkit.warning.empty();

@@ -5,10 +5,10 @@
 
 #include <filesystem>
 
+#include "client/protocol/arch.hpp"
 #include "client/protocol/limits.hpp"
 #include "daemon/compile/judge.hpp"
 #include "daemon/compile/kernel_scan.hpp"
-#include "daemon/toolchain/cuda/arch.hpp"
 
 namespace opkiln::daemon {
 namespace {

@@ -4,7 +4,7 @@
 #include <tuple>
 
 #include "base/error.hpp"
-#include "daemon/toolchain/cuda/arch.hpp"
+#include "client/protocol/arch.hpp"
 #include "daemon/toolchain/cuda/compatibility.hpp"
 #include "daemon/toolchain/cuda/discovery.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"

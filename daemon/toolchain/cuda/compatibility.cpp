@@ -4,16 +4,10 @@
 
 #include <algorithm>
 
-#include "daemon/toolchain/cuda/arch.hpp"
+#include "client/protocol/arch.hpp"
 
 namespace opkiln::daemon {
 namespace {
-
-// Cubins are not promised to run on another Tegra, nor between Tegra and desktop.
-bool is_tegra(int capability) {
-  constexpr int k_tegra[] = {32, 53, 62, 72, 87, 88, 101, 110};
-  return std::ranges::count(k_tegra, capability) != 0;
-}
 
 int first_cuda_with_suffix(char suffix) {
   return suffix == 'a' ? 12000 : suffix == 'f' ? 12090 : 0;
@@ -46,20 +40,6 @@ std::string install_command(int major, int first, CudaCompiler compiler) {
 }
 
 }  // namespace
-
-bool target_serves(const Arch& target, const Arch& wanted) {
-  if ((wanted.suffix != 0 && target.suffix != wanted.suffix) || (wanted.ptx && !target.ptx)) {
-    return false;
-  }
-  if (target.capability >= wanted.capability || target.suffix == 'a') {
-    return target.capability == wanted.capability;
-  }
-  if (target.ptx && target.suffix == 0) {
-    return true;
-  }
-  return target.capability / 10 == wanted.capability / 10 && !is_tegra(target.capability) &&
-         !is_tegra(wanted.capability);
-}
 
 bool can_build(const CudaInstall& toolchain, const Arch& target) {
   const bool makes_cubins = toolchain.compiler == CudaCompiler::nvcc || toolchain.version >= 11010;

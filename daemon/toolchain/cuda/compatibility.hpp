@@ -1,4 +1,4 @@
-// NVIDIA's rules on which compiler builds, which driver loads and which GPU runs what.
+// NVIDIA's rules on which compiler builds and which driver loads what.
 #pragma once
 
 #include <string>
@@ -6,9 +6,6 @@
 #include "daemon/toolchain/cuda/plan.hpp"
 
 namespace opkiln::daemon {
-
-// Whether code for `target` runs on the GPU, and is of the kind, that `wanted` names.
-bool target_serves(const Arch& target, const Arch& wanted);
 
 bool can_build(const CudaInstall& toolchain, const Arch& target);
 

@@ -10,8 +10,8 @@
 #include "base/file_stamps.hpp"
 #include "base/process.hpp"
 #include "base/text.hpp"
+#include "client/protocol/arch.hpp"
 #include "client/protocol/installation.hpp"
-#include "daemon/toolchain/cuda/arch.hpp"
 #include "daemon/toolchain/cuda/locations.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"
 

@@ -8,7 +8,7 @@
 #include "base/file_stamps.hpp"
 #include "base/process.hpp"
 #include "base/text.hpp"
-#include "daemon/toolchain/cuda/arch.hpp"
+#include "client/protocol/arch.hpp"
 #include "daemon/toolchain/cuda/locations.hpp"
 #include "daemon/toolchain/flags.hpp"
 
@@ -42,25 +42,23 @@ Words host_compiler_names(const client::Caller& caller) {
   return names;
 }
 
-// Empty if nvcc accepts the compiler. Only its verdict on the version is remembered; any other
-// failure throws, since its cause may pass.
-std::string nvcc_objection(const std::string& nvcc, const std::string& compiler,
-                           const Environment& environment) {
+}  // namespace
+
+std::string host_compiler_refusal(const std::string& nvcc, const std::string& compiler,
+                                  const Environment& environment) {
   static FileMemo<std::string> memo;
   return memo.of_files({nvcc, compiler}, [&] {
     const Outcome trial = run({{nvcc, "-ccbin", compiler, "-E", "-x", "cu", "/dev/null", "-o",
                                 "/dev/null", "-Wno-deprecated-gpu-targets"},
                                without_nvcc_flags(environment),
                                "/"});
-    const std::string verdict = rest_of_line(trial.output, "-- unsupported ");
-    if (trial.status != 0 && verdict.empty()) {
+    const std::string limit = rest_of_line(trial.output, "-- unsupported ");
+    if (trial.status != 0 && limit.empty()) {
       fail("{}", trial.output.substr(0, trial.output.find('\n')));
     }
-    return trial.status == 0 ? "" : "unsupported " + verdict.substr(0, verdict.find(" The nvcc"));
+    return trial.status == 0 ? "" : "unsupported " + limit.substr(0, limit.find(" The nvcc"));
   });
 }
-
-}  // namespace
 
 Words with_nvcc_flags(const Environment& environment, const Words& flags) {
   const auto words_of = [&](const char* name) {
@@ -90,29 +88,29 @@ std::string choose_host_compiler(const CudaInstall& nvcc, const client::Caller& 
   const bool any_will_do = std::ranges::any_of(all_flags, [](const std::string& flag) {
     return flag.ends_with("-allow-unsupported-compiler");
   });
-  std::string first_objection;
+  std::string first_refusal;
   for (const std::string& name : host_compiler_names(caller)) {
     std::string path = caller.program(name);
     if (path.empty()) {
       continue;
     }
-    std::string objection;
+    std::string refusal;
     try {
-      objection = any_will_do ? "" : nvcc_objection(nvcc.path, path, caller.environment);
+      refusal = any_will_do ? "" : host_compiler_refusal(nvcc.path, path, caller.environment);
     } catch (const Error& error) {
-      objection = error.what();
+      refusal = error.what();
     }
-    if (objection.empty()) {
+    if (refusal.empty()) {
       return path;
     }
-    if (first_objection.empty()) {
-      first_objection = fmt::format("it refuses {} ({})", path, objection);
+    if (first_refusal.empty()) {
+      first_refusal = fmt::format("it refuses {} ({})", path, refusal);
     }
   }
   fail(
       "{}. Install a g++ that it accepts with `opkiln toolkit install --cuda {}`, or name one with "
       "NVCC_CCBIN",
-      first_objection.empty() ? "it needs a C++ compiler, and PATH has none" : first_objection,
+      first_refusal.empty() ? "it needs a C++ compiler, and PATH has none" : first_refusal,
       cuda_version_name(nvcc.version));
 }
 

@@ -13,6 +13,11 @@ namespace opkiln::daemon {
 std::string choose_host_compiler(const CudaInstall& nvcc, const client::Caller& caller,
                                  const Words& flags);
 
+// Empty if nvcc supports that version of a host compiler, and else its own words. Throws Error if
+// it fails for another cause.
+std::string host_compiler_refusal(const std::string& nvcc, const std::string& compiler,
+                                  const Environment& environment);
+
 // Adds those that nvcc takes from its variables.
 Words with_nvcc_flags(const Environment& environment, const Words& flags);
 

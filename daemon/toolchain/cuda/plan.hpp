@@ -6,19 +6,11 @@
 #include <vector>
 
 #include "cache/record.hpp"
+#include "client/protocol/arch.hpp"
 #include "client/protocol/caller.hpp"
 #include "client/protocol/settings.hpp"
 
 namespace opkiln::daemon {
-
-// A real GPU, or an entry of an architecture list.
-struct Arch {
-  int capability = 0;  // 90 for 9.0.
-  char suffix = 0;     // 'a' or 'f', if asked for.
-  bool ptx = false;    // PTX is asked for. "8.6+PTX" gives one Arch without and one with.
-
-  auto operator<=>(const Arch&) const = default;
-};
 
 // What device code is wanted for.
 struct GpuWish {

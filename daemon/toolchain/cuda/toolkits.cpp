@@ -2,48 +2,77 @@
 
 #include "base/file.hpp"
 #include "base/file_stamps.hpp"
-#include "daemon/toolchain/cuda/arch.hpp"
 
 namespace opkiln::daemon {
+namespace {
 
-int torch_cuda_version(const std::string& torch_dir) {
-  static FileMemo<int> memo;
-  const std::string file = torch_dir + "/version.py";
-  return memo.of_files({file}, [&] {
-    // As in: cuda: Optional[str] = '12.8'
-    const Words parts = split(rest_of_line(head_of_file(file, 4096), "\ncuda"), "'\"");
-    return parts.size() < 2 ? 0 : parse_cuda_version(parts[1]);
-  });
-}
-
-std::string gap_in_toolkit(const CudaInstall& nvcc, const client::Caller& caller) {
-  const std::string home = toolkit_home(nvcc);
-  if (nvcc.include_dirs.empty() || nvcc.include_dirs.front() != home + "/include") {
-    return "it has no include folder of its version";
+Toolkit describe_toolkit(const CudaFind& find, const client::Caller& caller) {
+  Toolkit toolkit{find.toolchain, find.problem};
+  const std::string home = toolkit_home(toolkit.nvcc);
+  const auto has = [&](const std::string& name) { return file_stamp(home + name).has_value(); };
+  const Words& headers = toolkit.nvcc.include_dirs;
+  if (headers.empty() || headers.front() != home + "/include") {
+    toolkit.missing = "it has no include folder of its version";
+  } else if (!has("/lib64/libcudart.so") && !has("/lib/libcudart.so") &&
+             !has("/lib/" + caller.cpu.architecture + "-linux-gnu/libcudart.so")) {
+    toolkit.missing = "it has no libcudart.so";
   }
-  const Words folders{"lib64", "lib", "lib/" + caller.cpu.architecture + "-linux-gnu"};
-  const auto has_runtime = [&](const std::string& folder) {
-    return !real_path(fmt::format("{}/{}/libcudart.so", home, folder)).empty();
-  };
-  return std::ranges::any_of(folders, has_runtime) ? "" : "it has no libcudart.so";
+  // `opkiln toolkit install` keeps the file "unfinished" while it adds them.
+  toolkit.has_libraries = has("/include/cublas_v2.h") && has("/include/cusparse.h") &&
+                          has("/include/cusolverDn.h") && !has("/unfinished");
+  return toolkit;
 }
 
-int fit_to_torch(const CudaInstall& nvcc, int torch_cuda) {
-  return nvcc.version == torch_cuda ? 2 : nvcc.version / 1000 == torch_cuda / 1000 ? 1 : 0;
+}  // namespace
+
+int cuda_of(const std::optional<client::TorchBuild>& torch) {
+  return torch && !torch->cuda.empty() ? parse_cuda_version(torch->cuda) : 0;
 }
 
-std::optional<CudaInstall> nvcc_for_torch(const client::Caller& caller, int torch_cuda,
-                                          bool needs_whole_toolkit) {
-  std::optional<CudaInstall> best;
-  for (auto& [nvcc, problem] : survey_cuda(caller, {}, CudaCompiler::nvcc, true)) {
-    const bool is_usable =
-        problem.empty() && (!needs_whole_toolkit || gap_in_toolkit(nvcc, caller).empty());
-    if (is_usable &&
-        fit_to_torch(nvcc, torch_cuda) > (best ? fit_to_torch(*best, torch_cuda) : 0)) {
-      best = std::move(nvcc);
+std::string torch_default_nvcc(const client::Caller& caller) {
+  for (const char* name : {"CUDA_HOME", "CUDA_PATH"}) {
+    if (const auto home = variable(caller.environment, name)) {
+      return caller.program(*home + "/bin/nvcc");
     }
   }
-  return best;
+  const std::string on_path = caller.program("nvcc");
+  return on_path.empty() ? caller.program("/usr/local/cuda/bin/nvcc") : on_path;
+}
+
+std::vector<Toolkit> find_toolkits(const client::Caller& caller, const std::string& nvcc) {
+  client::Settings settings;
+  settings.nvcc = nvcc;
+  std::vector<Toolkit> toolkits;
+  for (const CudaFind& find : survey_cuda(caller, settings, CudaCompiler::nvcc, true)) {
+    toolkits.push_back(describe_toolkit(find, caller));
+  }
+  return toolkits;
+}
+
+std::optional<Toolkit> choose_toolkit(const client::Caller& caller, const ToolkitRequest& request) {
+  const auto toolkit_of = [&](const std::string& nvcc) {
+    return nvcc.empty() ? std::nullopt : std::optional(find_toolkits(caller, nvcc).front());
+  };
+  if (!request.named.empty()) {
+    return toolkit_of(request.named);
+  }
+  if (auto preferred = toolkit_of(request.preferred); preferred && preferred->suits(request.cuda)) {
+    return preferred;
+  }
+  const auto merit = [&](const Toolkit& toolkit) {
+    const bool is_whole = toolkit.missing.empty();
+    return std::tuple(is_whole, is_whole && toolkit.has_libraries,
+                      toolkit.nvcc.version == request.cuda);
+  };
+  std::vector<Toolkit> found = request.cuda == 0 ? std::vector<Toolkit>() : find_toolkits(caller);
+  std::erase_if(found, [&](const Toolkit& toolkit) { return !toolkit.suits(request.cuda); });
+  return found.empty() ? toolkit_of(request.fallback) : std::ranges::max(found, {}, merit);
+}
+
+std::optional<Toolkit> toolkit_for_builds(const client::Caller& caller) {
+  return choose_toolkit(caller, {.cuda = cuda_of(client::find_torch(caller.package_dirs)),
+                                 .named = client::read_settings(caller).nvcc,
+                                 .fallback = torch_default_nvcc(caller)});
 }
 
 }  // namespace opkiln::daemon

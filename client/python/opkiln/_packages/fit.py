@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Collection
 
 from opkiln._packages.installed import UNREADABLE, Package, installed_packages, normal_name
-from opkiln._packages.library import Library
+from opkiln._system.library import Library
 from opkiln._system.torch_build import find_torch
 
 _TORCH_LIBRARY = re.compile(r"lib(c10|torch)(_(cpu|python|hip|xpu|cuda(_cu|_cpp)?))?\.so")

@@ -32,7 +32,7 @@ def _prepare_environment(work: Path) -> None:
     if torch is None:
         raise InstallError(f"{sys.executable} has no torch to build for. Install torch first.")
     if torch.cuda:
-        os.environ.update(commands.variables_for(commands.ensure(None)))
+        os.environ.update(commands.ensure_for(torch))
         os.environ.setdefault("FORCE_CUDA", "1")  # Packages ask for a GPU otherwise.
         if not os.environ["_OPKILN_GPUS"]:
             say("no GPU is visible and TORCH_CUDA_ARCH_LIST is not set, so all targets are built")

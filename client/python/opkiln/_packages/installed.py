@@ -14,7 +14,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import Iterator, NamedTuple
 
-from opkiln._packages.library import Library
+from opkiln._system.library import Library
 
 # What a file that is no library, or a damaged one, raises.
 UNREADABLE = (OSError, ValueError, IndexError, OverflowError, struct.error)

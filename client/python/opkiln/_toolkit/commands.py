@@ -1,4 +1,4 @@
-"""`opkiln toolkit install` and `opkiln toolkit path`."""
+"""Downloads what a toolkit lacks. The `opkiln` binary chooses the toolkit that builds get."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opkiln._system.torch_build import find_torch
+from opkiln._system.torch_build import TorchBuild, find_torch
 from opkiln._toolkit import ToolkitError, compilers, libraries
 from opkiln._toolkit.compilers import major_of
 from opkiln._toolkit.folder import Folder, locked, say
@@ -25,83 +26,97 @@ class Toolkit(NamedTuple):
     path: str
     origin: str
     problem: str
+    has_libraries: bool
     host_compiler: str
     host_compiler_problem: str
+    chosen: bool
 
 
-def list_toolkits() -> dict[str, Any]:
-    listing = subprocess.run([COMMAND, "toolkit", "ls", "--json"], stdout=subprocess.PIPE)
+def list_toolkits(torch: TorchBuild | None = None) -> dict[str, Any]:
+    variables = {"_OPKILN_PREFIX": sys.prefix, **os.environ}
+    if torch:
+        variables["_OPKILN_PACKAGE_DIRS"] = str(torch.folder.parent)
+    command = [str(COMMAND), "toolkit", "ls", "--json"]
+    listing = subprocess.run(command, env=variables, stdout=subprocess.PIPE)
     if listing.returncode != 0:
         raise SystemExit(listing.returncode)  # It has said why.
     return dict(json.loads(listing.stdout))
 
 
-class Search:
-    """What this machine has of one CUDA version, by default torch's."""
+class _Survey:
+    """What this machine has of one CUDA version, and whether that needs a download."""
 
-    def __init__(self, cuda: str | None) -> None:
-        torch = find_torch()
+    def __init__(self, torch: TorchBuild | None, cuda: str | None = None) -> None:
+        self._torch, self._names_version = torch, cuda is not None
         cuda = cuda or (torch.cuda if torch else None)
         if cuda is None:
             cause = f"torch {torch.version} is built without CUDA" if torch else "torch is not here"
             raise ToolkitError(f"{cause}, so name a version, as in --cuda 12.8.")
         self.cuda = cuda
-        # torch accepts any minor version, but lends its libraries only to its own.
+        # torch accepts any minor version, but its libraries serve only its own.
         self.for_torch = bool(torch and torch.cuda and major_of(torch.cuda) == major_of(cuda))
-        self.lender = torch.folder.parent if torch and torch.cuda == cuda else None
-        self.look()
+        self.torch_site = torch.folder.parent if torch and torch.cuda == cuda else None
+        self.refresh()
 
-    def look(self) -> None:
-        report = list_toolkits()
+    def refresh(self) -> None:
+        report = list_toolkits(self._torch)
         self.folder: str = report["folder"]
         self.own_home = Path(self.folder, f"cuda-{self.cuda}")
         toolkits = [Toolkit(**entry) for entry in report["toolkits"]]
         self.own = next((each for each in toolkits if Path(each.path) == self.own_home), None)
-        self.found = next(filter(self._fits, toolkits), None)
+        asked = [each for each in toolkits if each.chosen or self._names_version]
+        self.found = next(filter(self._needs_no_download, asked), None)
 
-    def _fits(self, toolkit: Toolkit) -> bool:
-        home = Path(toolkit.path)
-        if toolkit.cuda != self.cuda or toolkit.problem:
+    def _needs_no_download(self, toolkit: Toolkit) -> bool:
+        suits = toolkit.cuda.startswith(f"{major_of(self.cuda)}.")
+        if toolkit.origin == "OPKILN_NVCC" and not self._names_version:
+            if not suits:
+                cause = f"is nvcc {toolkit.cuda}" if toolkit.cuda else f"fails: {toolkit.problem}"
+                raise ToolkitError(
+                    f"torch needs CUDA {self.cuda}, and what OPKILN_NVCC names {cause}. Unset it."
+                )
+            if toolkit is not self.own:
+                return True
+        must_be_exact = self._names_version or compilers.is_obtainable(self.cuda)
+        if toolkit.problem or not (toolkit.cuda == self.cuda if must_be_exact else suits):
             return False
-        if not self.for_torch:
-            return True
-        if toolkit is self.own:
-            return libraries.is_complete(home, self.cuda, self.lender)
-        return libraries.serves_torch(home)
+        if self.for_torch and toolkit is self.own:
+            return libraries.is_complete(self.own_home, self.cuda, self.torch_site)
+        return toolkit.has_libraries or not self.for_torch
 
 
-def _get_toolkit(folder: Folder, search: Search) -> None:
-    if search.own is None or search.own.problem:
-        compilers.install_nvcc(folder, search.cuda)
-    if search.for_torch:
-        libraries.complete(folder, search.own_home, search.cuda, search.lender)
-    search.look()
+def _download_toolkit(folder: Folder, survey: _Survey) -> None:
+    if survey.own is None or survey.own.problem:
+        compilers.install_nvcc(folder, survey.cuda, survey.torch_site)
+    if survey.for_torch:
+        libraries.complete(folder, survey.own_home, survey.cuda, survey.torch_site)
+    survey.refresh()
 
 
-def _get_missing(search: Search) -> Toolkit:
-    if search.found is None:
-        compilers.check_obtainable(search.cuda)
-    if not search.folder:
+def _download_missing(survey: _Survey) -> Toolkit:
+    if survey.found is None:
+        compilers.check_obtainable(survey.cuda)
+    if not survey.folder:
         raise ToolkitError("there is no folder for a toolkit. Set HOME or XDG_DATA_HOME.")
-    with locked(Path(search.folder)) as folder:
-        search.look()
-        if search.found is None:
-            _get_toolkit(folder, search)
+    with locked(Path(survey.folder)) as folder:
+        survey.refresh()
+        if survey.found is None:
+            _download_toolkit(folder, survey)
         # A compiler that the user has named is never replaced.
         is_named = any(map(os.environ.get, ["NVCC_CCBIN", "CUDAHOSTCXX"]))
-        if search.found and not search.found.host_compiler and not is_named:
-            compilers.install_gxx(folder, Path(search.found.path))
-            search.look()
-    if search.found is None:
-        cause = search.own.problem if search.own else "it has no nvcc"
+        if survey.found and survey.found.host_compiler_problem and not is_named:
+            compilers.install_gxx(folder, Path(survey.found.path))
+            survey.refresh()
+    if survey.found is None:
+        cause = survey.own.problem if survey.own else "it has no nvcc"
         raise ToolkitError(
-            f"{search.own_home} cannot be used: {cause or 'it is not whole'}. If programs may not"
+            f"{survey.own_home} cannot be used: {cause or 'it is incomplete'}. If programs may not"
             " run from that disk, set XDG_DATA_HOME to a folder on another."
         )
-    if not search.found.host_compiler:
-        cause = search.found.host_compiler_problem
-        raise ToolkitError(f"the nvcc in {search.found.path} cannot be used: {cause}.")
-    return search.found
+    if not survey.found.host_compiler:
+        cause = survey.found.host_compiler_problem
+        raise ToolkitError(f"the nvcc in {survey.found.path} cannot be used: {cause}.")
+    return survey.found
 
 
 def variables_for(toolkit: Toolkit) -> dict[str, str]:
@@ -115,23 +130,40 @@ def variables_for(toolkit: Toolkit) -> dict[str, str]:
     return variables
 
 
-def ensure(cuda: str | None) -> Toolkit:
-    search = Search(cuda)
-    toolkit = search.found
+def _ensure(survey: _Survey) -> Toolkit:
+    toolkit = survey.found
     if toolkit is None or not toolkit.host_compiler:
-        toolkit = _get_missing(search)
-    say(f"CUDA {search.cuda} is in {toolkit.path}, and compiles with {toolkit.host_compiler}")
+        toolkit = _download_missing(survey)
+    say(f"CUDA {toolkit.cuda} is in {toolkit.path}, and compiles with {toolkit.host_compiler}")
     return toolkit
 
 
+def find_for(torch: TorchBuild) -> Toolkit | None:
+    """The toolkit that builds for this torch get, unless it has yet to be downloaded."""
+    return _Survey(torch).found if torch.cuda else None
+
+
+def ensure_for(torch: TorchBuild) -> dict[str, str]:
+    """Downloads what builds for this torch lack. Returns the variables to give `opkiln run`."""
+    if not torch.cuda:
+        return {}
+    toolkit = _ensure(_Survey(torch))
+    return {**variables_for(toolkit), "OPKILN_NVCC": f"{toolkit.path}/bin/nvcc"}
+
+
+def _active_torch() -> TorchBuild | None:
+    folders = os.environ.get("_OPKILN_PACKAGE_DIRS")
+    return find_torch(list(filter(None, folders.split(":"))) if folders else None)
+
+
 def install(cuda: str | None) -> None:
-    variables = variables_for(ensure(cuda))
+    variables = variables_for(_ensure(_Survey(_active_torch(), cuda)))
     print("export", *(f"{name}={shlex.quote(value)}" for name, value in variables.items()))
 
 
 def path(cuda: str | None) -> None:
-    search = Search(cuda)
-    if search.found is None:
+    survey = _Survey(_active_torch(), cuda)
+    if survey.found is None:
         command = "opkiln toolkit install" + (f" --cuda {cuda}" if cuda else "")
-        raise ToolkitError(f"no whole toolkit for CUDA {search.cuda} is here. Run `{command}`.")
-    print(search.found.path)
+        raise ToolkitError(f"no complete toolkit for CUDA {survey.cuda} is here. Run `{command}`.")
+    print(survey.found.path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import platform
 import re
 from pathlib import Path
@@ -18,8 +19,12 @@ def major_of(cuda: str) -> int:
     return int(cuda.partition(".")[0])
 
 
+def is_obtainable(cuda: str) -> bool:
+    return major_of(cuda) >= 12 or cuda in archives.RELEASES
+
+
 def check_obtainable(cuda: str) -> None:
-    if major_of(cuda) < 12 and cuda not in archives.RELEASES:
+    if not is_obtainable(cuda):
         remedy = (
             "torch accepts another minor version: use --cuda 11.4, or one up to 11.8."
             if major_of(cuda) == 11
@@ -28,9 +33,9 @@ def check_obtainable(cuda: str) -> None:
         raise ToolkitError(f"there are no packages of nvcc {cuda}. {remedy}")
 
 
-def _from_wheels(folder: Folder, place: Path, cuda: str) -> Path:
+def _from_wheels(folder: Folder, place: Path, cuda: str, site: Path | None) -> Path:
     parts = ["nvcc", "nvvm", "crt", "cudart", "cccl", "profiler"]
-    home = wheels.install_parts(folder, place, cuda, parts) / "nvidia" / f"cu{major_of(cuda)}"
+    home = wheels.install_parts(folder, place, cuda, parts, site) / "nvidia" / f"cu{major_of(cuda)}"
     set_link(home / "lib64", "lib")
     # A wheel cannot hold links, and -lcudart would silently take the system's copy.
     set_link(home / "lib/libcudart.so", f"libcudart.so.{major_of(cuda)}")
@@ -58,11 +63,12 @@ def _from_archives(folder: Folder, place: Path, cuda: str) -> Path:
     return place
 
 
-def install_nvcc(folder: Folder, cuda: str) -> None:
+def install_nvcc(folder: Folder, cuda: str, site: Path | None) -> None:
+    """`site` is the folder that holds torch, if that torch is of this CUDA version."""
     source, fill = {
         11: ("NVIDIA's archives", _from_archives),
         12: ("conda-forge", _from_conda),
-    }.get(major_of(cuda), ("NVIDIA's wheels", _from_wheels))
+    }.get(major_of(cuda), ("NVIDIA's wheels", functools.partial(_from_wheels, site=site)))
     say(f"installing CUDA {cuda} from {source} into {folder.path}")
     folder.install(f"cuda-{cuda}", lambda place: fill(folder, place, cuda))
 

@@ -5,6 +5,7 @@ They come to gigabytes, and torch's wheels bring most of them, so only the rest 
 
 from __future__ import annotations
 
+import os
 import shutil
 from pathlib import Path
 from typing import Iterator
@@ -21,18 +22,13 @@ _HEADERS = {
     "nvrtc": "nvrtc.h",
     "nvtx": "nvtx3",
 }
-_IN_EVERY_EXTENSION = ("cublas", "cusparse", "cusolver")
 
 
-def serves_torch(home: Path) -> bool:
-    return all((home / "include" / _HEADERS[name]).exists() for name in _IN_EVERY_EXTENSION)
-
-
-def _wheel_roots(packages: Path | None, cuda: str) -> list[Path]:
+def _wheel_roots(site: Path | None, cuda: str) -> list[Path]:
     """From CUDA 13 on, NVIDIA's wheels share one folder."""
     apart = ["cublas", "cusparse", "cusolver", "curand", "cufft", "cuda_nvrtc", "nvtx"]
     names = [f"cu{major_of(cuda)}"] if major_of(cuda) >= 13 else apart
-    return [packages / "nvidia" / name for name in names] if packages else []
+    return [site / "nvidia" / name for name in names] if site else []
 
 
 def _absent(roots: list[Path]) -> list[str]:
@@ -52,11 +48,11 @@ def _additions(home: Path, roots: list[Path]) -> Iterator[tuple[Path, Path]]:
         yield from ((ours, theirs) for ours, theirs in pairs if not ours.exists())
 
 
-def _download(folder: Folder, cuda: str, names: list[str]) -> list[Path]:
+def _download(folder: Folder, cuda: str, names: list[str], site: Path | None) -> list[Path]:
     def fill(place: Path) -> Path:
         say(f"installing {', '.join(names)}, which torch's packages do not bring")
         if major_of(cuda) > 11:
-            return wheels.install_parts(folder, place, cuda, names)
+            return wheels.install_parts(folder, place, cuda, names, site)
         parts = [f"lib{name}" if name.startswith("cu") else f"cuda_{name}" for name in names]
         return archives.install_parts(folder, place, cuda, parts)
 
@@ -64,26 +60,36 @@ def _download(folder: Folder, cuda: str, names: list[str]) -> list[Path]:
     return _wheel_roots(root, cuda) if major_of(cuda) > 11 else [root]
 
 
-def is_complete(home: Path, cuda: str, packages: Path | None) -> bool:
-    lacking = _additions(home, _wheel_roots(packages, cuda))
+def _try_hard_link(source: Path, link: Path) -> bool:
+    try:
+        os.link(source.resolve(), link)
+    except OSError:
+        return False
+    return True
+
+
+def is_complete(home: Path, cuda: str, site: Path | None) -> bool:
+    lacking = _additions(home, _wheel_roots(site, cuda))
     return not _absent([home]) and not any(lacking) and not (home / "unfinished").exists()
 
 
-def complete(folder: Folder, home: Path, cuda: str, packages: Path | None) -> None:
-    """`packages` is the folder that holds torch, if that torch is of this CUDA version."""
-    roots = _wheel_roots(packages, cuda)
+def complete(folder: Folder, home: Path, cuda: str, site: Path | None) -> None:
+    """`site` is the folder that holds torch, if that torch is of this CUDA version."""
+    roots = _wheel_roots(site, cuda)
     if names := _absent(roots):
-        roots += _download(folder, cuda, names)
+        roots += _download(folder, cuda, names, site)
+    is_temporary = site is not None and (site / ".opkiln-temporary").exists()
     (home / "unfinished").touch()
     for ours, theirs in _additions(home, roots):
-        if ours.parent.name == "lib64":
+        is_library = ours.parent.name == "lib64"
+        if is_library and not (is_temporary and site in theirs.parents):
             set_link(ours, theirs.absolute())
             continue
         # Copies outlive the environment, and each appears whole.
-        draft = folder.scratch / "header"
+        draft = folder.scratch / "draft"
         if theirs.is_dir():
             shutil.copytree(theirs, draft)
-        else:
+        elif not (is_library and _try_hard_link(theirs, draft)):
             shutil.copy(theirs, draft)
         draft.rename(ours)
     (home / "unfinished").unlink()

@@ -44,8 +44,11 @@ def install(folder: Folder, place: Path, *arguments: str) -> Path:
     return place
 
 
-def install_parts(folder: Folder, place: Path, cuda: str, parts: Iterable[str]) -> Path:
+def install_parts(
+    folder: Folder, place: Path, cuda: str, parts: Iterable[str], site: Path | None
+) -> Path:
     """NVIDIA's wheels do not pin each other, but the extras of `cuda-toolkit` pin them all."""
-    installed = [each.version for each in metadata.distributions(name="cuda-toolkit")]
+    torchs = metadata.distributions(name="cuda-toolkit", path=[str(site)] if site else [])
+    installed = [each.version for each in torchs]
     release = next((each for each in installed if each.startswith(f"{cuda}.")), f"{cuda}.*")
     return install(folder, place, f"cuda-toolkit[{','.join(parts)}]=={release}")

@@ -1,4 +1,4 @@
-// The spellings of GPU architectures and CUDA versions.
+// GPU architectures and CUDA versions: their spellings, and which GPU runs which code.
 #pragma once
 
 #include <optional>
@@ -6,9 +6,16 @@
 #include <string_view>
 #include <vector>
 
-#include "daemon/toolchain/cuda/plan.hpp"
+namespace opkiln {
 
-namespace opkiln::daemon {
+// A real GPU, or an entry of an architecture list.
+struct Arch {
+  int capability = 0;  // 90 for 9.0.
+  char suffix = 0;     // 'a' or 'f', if asked for.
+  bool ptx = false;    // PTX is asked for. "8.6+PTX" gives one Arch without and one with.
+
+  auto operator<=>(const Arch&) const = default;
+};
 
 // Reads TORCH_CUDA_ARCH_LIST's spellings ("8.6+PTX", "9.0a", "Ampere") and the compilers'
 // ("sm_90a", "compute_75"), separated by spaces, commas or semicolons. The result is sorted and
@@ -28,4 +35,7 @@ std::string capability_name(int capability);
 std::string target_name(const Arch& arch);
 std::optional<Arch> parse_target(std::string_view name);
 
-}  // namespace opkiln::daemon
+// Whether code for `target` runs on the GPU, and is of the kind, that `wanted` names.
+bool target_serves(const Arch& target, const Arch& wanted);
+
+}  // namespace opkiln

@@ -1,4 +1,4 @@
-#include "daemon/toolchain/cuda/arch.hpp"
+#include "client/protocol/arch.hpp"
 
 #include <algorithm>
 #include <charconv>
@@ -7,7 +7,7 @@
 #include "base/error.hpp"
 #include "base/text.hpp"
 
-namespace opkiln::daemon {
+namespace opkiln {
 namespace {
 
 struct Generation {
@@ -109,6 +109,12 @@ void add_entries(std::string_view list, std::set<Arch>& archs) {
   }
 }
 
+// Cubins are not promised to run on another Tegra, nor between Tegra and desktop.
+bool is_tegra(int capability) {
+  constexpr int k_tegra[] = {32, 53, 62, 72, 87, 88, 101, 110};
+  return std::ranges::count(k_tegra, capability) != 0;
+}
+
 }  // namespace
 
 std::vector<Arch> parse_arch_list(std::string_view list) {
@@ -156,4 +162,18 @@ std::optional<Arch> parse_target(std::string_view name) {
   return capability ? with_suffix(*capability, name, ptx) : std::nullopt;
 }
 
-}  // namespace opkiln::daemon
+bool target_serves(const Arch& target, const Arch& wanted) {
+  if ((wanted.suffix != 0 && target.suffix != wanted.suffix) || (wanted.ptx && !target.ptx)) {
+    return false;
+  }
+  if (target.capability >= wanted.capability || target.suffix == 'a') {
+    return target.capability == wanted.capability;
+  }
+  if (target.ptx && target.suffix == 0) {
+    return true;
+  }
+  return target.capability / 10 == wanted.capability / 10 && !is_tegra(target.capability) &&
+         !is_tegra(wanted.capability);
+}
+
+}  // namespace opkiln
