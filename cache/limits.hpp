@@ -1,4 +1,4 @@
-// Sizes are those before compression. docs/limits.md states them all.
+// Sizes are those before compression. docs/reference.md states them all.
 #pragma once
 
 #include <cstddef>

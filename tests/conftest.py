@@ -6,6 +6,7 @@ from support.compilers import WatchedCompiler
 from support.devices import cuda_device, device, driver, place  # noqa: F401
 from support.kiln import Kiln
 from support.node import Node
+from support.pages import marked_samples  # noqa: F401
 
 # A shell's background job ignores SIGINT, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,4 +1,4 @@
-// docs/limits.md states these.
+// docs/reference.md states these.
 #pragma once
 
 #include "base/file.hpp"

@@ -1,5 +1,5 @@
-// The TOML lists that `prewarm --file` reads and OPKILN_RECORD writes. docs/prewarm.md has the
-// format.
+// The TOML lists that `prewarm --file` reads and OPKILN_RECORD writes. Their keys are in
+// docs/contributing/formats.md.
 #pragma once
 
 #include <string>

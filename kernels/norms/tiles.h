@@ -1,5 +1,15 @@
 // Which of the fast kernels suits a call, and in what shape. The figures come from sweeps on
 // Hopper. Every choice that this can make must be among the variants in both ops' op.toml.
+//
+// A fast kernel holds a row in registers, and so reads it once. Wider rows go to the streaming
+// kernels, which read them two or three times. The widest rows, in 16 bits / in float32:
+//
+//                                  forward        backward from sm_90  backward before
+//   aligned to 16 bytes            65536 / 32768  32768 / 32768        16384 / 8192
+//   the same, float32 parameters   32768          16384                16384
+//   not aligned                    8192           4096                 4096
+//
+// With from_output, a residual, samples or an offset, they are aligned rows of 16384 / 8192.
 #pragma once
 
 #include "problem.h"

@@ -11,7 +11,7 @@ BARS = [
     ("Edit to result, against cpp_extension", "Edit to result", 4),
     ("Cold cpu_adam, against DeepSpeed", "Cold `cpu_adam`", 4),
     ("Extension in a second checkout, against ccache", "From a second checkout", 3),
-    ("A package from the team store, against its build", "causal-conv1d in a second", 4),
+    ("A package from the remote cache, against its build", "causal-conv1d in a second", 4),
     ("Triton on a second node, against compiling", "Triton on a second", 3),
     ("Warm load, against cpp_extension", "Warm `cpu_adam`", 4),
     ("torch.compile on a second node, against cold", "`torch.compile` on a second", 3),

@@ -1,4 +1,4 @@
-# The test driver, which docs/testing.md describes. It stays out of the staged installation.
+# The test driver of docs/contributing/testing.md. It stays out of the staged installation.
 set(folder ${PROJECT_BINARY_DIR}/test-driver)
 find_package(Python REQUIRED COMPONENTS Interpreter)
 find_program(OPKILN_SHIM_COMPILER clang++-19 REQUIRED)

@@ -9,7 +9,7 @@ import pytest
 from opkiln._system.library import Library
 from support import toolchains
 from support.installs import sdist
-from support.pages import commands, samples
+from support.pages import follow
 
 # Their device code is never run here, and ptxas would take hours over it.
 QUICKLY = {"NVCC_APPEND_FLAGS": "--Ofast-compile=max"}
@@ -66,29 +66,29 @@ def leave_torchsort_as_another_torch_would(user):
     assert "undefined symbol" in errors
 
 
-def test_the_tutorial(user):
-    """All but the wheel, which tests/packaging builds. torchsort's objects are cached by now."""
+def follow_the_manual(user, samples):
+    """The toolkit is hidden as in install_twice, so that the compiler searches the same folders."""
+    user.script("venv/bin/opkiln", f'exec {user.interpreter} -m opkiln "$@"')
+    follow(user, samples, hidden=True, PATH=f"{user.interpreter.parent}:/usr/bin:/bin", **QUICKLY)
+
+
+def test_getting_started(user, marked_samples):
+    """torchsort's objects are cached by now."""
+    install, repair = (sample for sample in marked_samples if not sample.file)
     user.offer(sdist("torchsort", "0.1.9"))
     user.run(user.interpreter, "-m", "pip", "uninstall", "-y", "torchsort")
-    user.script("venv/bin/opkiln", f'exec {user.interpreter} -m opkiln "$@"')
-    variables = {**QUICKLY, "PATH": f"{user.interpreter.parent}:/usr/bin:/bin"}
-    exports = ""
-    for language, text, file in samples("docs/tutorial.md"):
-        if file:
-            user.write(file, text)
-        for command, shown in commands(text) if language == "console" else ():
-            if command.startswith("export "):
-                exports += f"{command}\n"
-                continue
-            if command == "opkiln doctor":
-                leave_torchsort_as_another_torch_would(user)
-            finds_fault = re.search("doctor|explain|double", command)
-            script = f"{exports}exec 2>&1\n{command}"
-            # As in test_torchsort, so that the compiler searches the same folders.
-            options = {"hidden": bool(re.search("opkiln (install|repair)", command)), **variables}
-            done = user.run("bash", "-c", script, status=int(bool(finds_fault)), **options)
-            assert all(line in done.stdout for line in shown), f"{command}\n{done.stdout}"
-    user.own("daemon", "stop", OPKILN_CACHE_DIR=user.folder / "second-machine")
+    follow_the_manual(user, [install])
+    leave_torchsort_as_another_torch_would(user)
+    follow_the_manual(user, [repair])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(7200)
+def test_the_manuals_installs(user, marked_samples):
+    user.offer(sdist("causal-conv1d", "1.7.0"))
+    user.write("requirements.txt", "causal-conv1d==1.7.0\n")
+    follow_the_manual(user, marked_samples)
+    user.evaluate("import causal_conv1d_cuda")
 
 
 @pytest.mark.slow

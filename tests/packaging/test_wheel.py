@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from support import roots
+from support.pages import follow
 from support.toolchains import ROOT
 from team.servers import Nginx
 
@@ -81,6 +82,15 @@ def test_it_is_small_and_has_the_licence_of_each_library(wheel):
     libraries = {file.name.split("-")[0] for file in files if "opkiln.libs" in file.parts}
     assert libraries == {*LICENCE_OF_LIBRARY, "libsqlite3"}  # That is in the public domain.
     assert licences >= {"LICENSE", "NOTICE", "llvmdev", *LICENCE_OF_LIBRARY.values()}
+
+
+def test_the_manuals_way_to_install(node, marked_samples, main_job):
+    node.run(sys.executable, "-m", "venv", "env")
+    programs = node.folder / "env/bin"
+    follow(node, marked_samples, cwd=ROOT, PATH=f"{programs}:{node.env['PATH']}")
+    node.run(programs / "pip", "install", "-q", "numpy")
+    assert node.run(programs / "python", "-c", main_job).stdout.startswith(str(node.folder))
+    node.run(programs / "opkiln", "daemon", "stop")
 
 
 def test_the_gpu_tests_do_not_pass_without_a_gpu(wheel, node):

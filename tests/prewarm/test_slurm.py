@@ -1,7 +1,8 @@
 import sys
 
-from prewarm.ops import TASKS, built
-from prewarm.slurm import SCRIPT, nodes_under
+from prewarm.ops import TASKS, built, write_op
+from prewarm.slurm import NODES, SCRIPT, Submitter, nodes_under
+from support.pages import ROOT, follow
 
 
 def assert_filled(node, op, team):
@@ -40,3 +41,22 @@ def test_a_command_in_an_interactive_shell_waits_for_nobody(cluster, op, team, t
     terminal = [sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1:])"]
     step = cluster.run(*terminal, *shell, op, "--arch=9.0", "--wait=1", STORES=tmp_path, **team)
     assert f"{TASKS} built" in step.stdout and "has left" not in step.stdout, step.stdout
+
+
+def test_the_manuals_slurm_commands(cluster, team, tmp_path, marked_samples):
+    *files, prewarms, build = marked_samples
+    login = cluster.login
+    write_op(login).rename(login.folder / "my_op")
+    (login.folder / "packaging").symlink_to(ROOT / "packaging")
+    follow(login, [*files, prewarms], prefix=cluster.enter, STORES=tmp_path, **team)
+    alone = {**team, "OPKILN_REMOTE": None}
+    for node in nodes_under(tmp_path):
+        node.opkiln("prewarm", "--file", login.folder / "ops.toml", "--check", **alone)
+
+    user = Submitter(cluster)
+    user.write("Makefile", "main.o:\n")
+    user.write("main.cpp", "int main() {}")
+    follow(user, [build], OPKILN_EXECUTOR=None)
+    user.stop()
+    (place,) = user.places()
+    assert place in NODES

@@ -1,4 +1,4 @@
-"""Controls the test driver, the stand-in for libcuda.so.1 that docs/testing.md describes."""
+"""Controls the test driver, the stand-in for libcuda.so.1 of docs/contributing/testing.md."""
 
 import contextlib
 import ctypes

@@ -43,7 +43,9 @@ def is_listening(port):
 class Nginx:
     """WebDAV over TLS and in plain, behind a bearer token, or a password under /basic."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, location=""):
+        """A `location` of the caller's gets none of the usual WebDAV settings."""
+        self.location = location
         self.folder = Path(folder)
         self.root = self.folder / "root"
         self.root.mkdir(parents=True)
@@ -61,6 +63,8 @@ class Nginx:
     def _configuration(self):
         user = f"user {getpass.getuser()};" if os.geteuid() == 0 else ""
         temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        webdav = "root root; dav_methods PUT DELETE; autoindex on;"
+        webdav += "create_full_put_path on; client_max_body_size 600m;"
         return f"""
             {user} daemon off; pid nginx.pid; worker_processes 2; events {{}}
             http {{
@@ -71,8 +75,7 @@ class Nginx:
                 listen 127.0.0.1:{self.port} ssl;
                 listen 127.0.0.1:{self.plain_port};
                 ssl_certificate ca.pem; ssl_certificate_key key.pem;
-                root root; dav_methods PUT DELETE; autoindex on;
-                create_full_put_path on; client_max_body_size 600m;
+                {self.location or webdav}
                 location / {{ if ($http_authorization != "Bearer {TOKEN}") {{ return 401; }} }}
                 location /basic {{ auth_basic ops; auth_basic_user_file users; }}
               }}

@@ -1,4 +1,4 @@
-"""Past each limit of docs/limits.md: a refusal that names it, little memory, and no harm done."""
+"""Past each limit of docs/reference.md: a refusal that names it, little memory, and no harm."""
 
 import contextlib
 import os

@@ -8,6 +8,7 @@ using opkiln::Tensor;
 /// A row is the last `dims` dimensions of x, and that is the shape of weight and bias. The outputs
 /// mean and rstd, which backward needs, have one float32 or float64 element for each row. The other
 /// tensors may each be float16, bfloat16, float32 or float64. All are contiguous.
+/// No output may overlap another argument, and a row has at most 2^30 elements.
 ///
 /// With `sum`, that gets x + residual and is normalised in place of x. weight_offset is added to
 /// each weight. With `samples`, the rows are that many equal runs, and weight and bias have a first

@@ -12,7 +12,7 @@ using opkiln::TensorList;
 ///
 /// p, g, m and v are the parameter, its gradient and the two moments, each float32, float16 or
 /// bfloat16. step counts from 1. The gradient is multiplied by grad_multiplier and is not written.
-/// copy_to receives the new p in its own dtype.
+/// copy_to receives the new p in its own dtype. The formula is that of fused_optim's adam.
 extern "C" void step(const Context& context, TensorList& p, const TensorList& g, TensorList& m,
                      TensorList& v, long step, double lr = 1e-3, double beta1 = 0.9,
                      double beta2 = 0.999, double eps = 1e-8, double weight_decay = 0.0,

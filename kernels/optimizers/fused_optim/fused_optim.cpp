@@ -1,5 +1,5 @@
 // Optimizers and gradient utilities over lists of tensors, for the CPU and for CUDA.
-// docs/optimizers.md explains the arguments that they share. Names with a leading underscore serve
+// The help of adam explains the arguments that they share. Names with a leading underscore serve
 // opkiln.torch or other frameworks' interfaces, and may change.
 #include <opkiln/op.h>
 
@@ -42,6 +42,28 @@ OPKILN_COLD Lists optimizer_lists(u32 modes, TensorList& p, const TensorList& g,
 }  // namespace
 
 /// One Adam or AdamW step, in place. With max_v it is AMSGrad.
+///
+///   m = beta1 * m + (1 - beta1) * g;  v = beta2 * v + (1 - beta2) * g * g
+///   p -= lr * m' / (sqrt(v') + eps), where m' and v' are bias-corrected
+///
+/// The rest applies to all of this op's optimizers. The parameter p, its gradient g and its state
+/// are tensors or lists of tensors, each float16, bfloat16, float32 or float64. They have equally
+/// many elements, and are all contiguous or all dense with the same strides. Items that share
+/// memory are updated in the order of the lists. Arithmetic is in float32, or in float64 where a
+/// tensor is, and each result is rounded once, to nearest even.
+///
+/// With adamw or decoupled, weight decay multiplies p by 1 - lr * weight_decay. Otherwise
+/// weight_decay * p is added to the gradient. step counts from 1. grad_multiplier multiplies the
+/// gradient as it is read. copy_to receives the new p in its own dtype; it may be g, or hold None.
+///
+/// So that the host need not wait for the GPU, these are tensors of one float32, float64, int32 or
+/// int64 element, which the kernels read when they run. An input on the CPU is read at the call.
+///
+///   lr_tensor, step_tensor  replace lr and step
+///   steps      replaces step with a list of each parameter's finished steps, and 1 is added to
+///              each, so none may be listed twice
+///   inv_scale  multiplies the gradient; the list unscaled_to, which may be g, gets the product
+///   skip       makes the call change nothing if it is not 0
 extern "C" OPKILN_COLD void adam(
     const Context& context, TensorList& p, const TensorList& g, TensorList& m, TensorList& v,
     long step = 0, double lr = 1e-3, double beta1 = 0.9, double beta2 = 0.999, double eps = 1e-8,
@@ -65,6 +87,9 @@ extern "C" OPKILN_COLD void adam(
 }
 
 /// One SGD step, in place. m is the momentum buffer, which first_step sets to the gradient.
+///
+///   m = momentum * m + (1 - dampening) * g
+///   p -= lr * m, or with nesterov lr * (g + momentum * m)
 extern "C" OPKILN_COLD void sgd(const Context& context, TensorList& p, const TensorList& g,
                                 TensorList* m = nullptr, double lr = 1e-3, double momentum = 0.0,
                                 double dampening = 0.0, double weight_decay = 0.0,
@@ -97,7 +122,9 @@ extern "C" OPKILN_COLD void sgd(const Context& context, TensorList& p, const Ten
   call.optimize(k_sgd, &rule, lists);
 }
 
-/// One Lion step, in place.
+/// One Lion step, in place. Its weight decay is always decoupled.
+///
+///   p -= lr * sign(beta1 * m + (1 - beta1) * g);  m = beta2 * m + (1 - beta2) * g
 extern "C" OPKILN_COLD void lion(
     const Context& context, TensorList& p, const TensorList& g, TensorList& m, double lr = 1e-4,
     double beta1 = 0.9, double beta2 = 0.99, double weight_decay = 0.0,
@@ -122,6 +149,8 @@ extern "C" OPKILN_COLD void lion(
 }
 
 /// One Adagrad step, in place. v is the sum of squared gradients. Only lr_decay needs the step.
+///
+///   v += g * g;  p -= lr / (1 + (step - 1) * lr_decay) * g / (sqrt(v) + eps)
 extern "C" OPKILN_COLD void adagrad(
     const Context& context, TensorList& p, const TensorList& g, TensorList& v, long step = 0,
     double lr = 1e-2, double eps = 1e-10, double weight_decay = 0.0, double lr_decay = 0.0,
@@ -147,7 +176,9 @@ extern "C" OPKILN_COLD void adagrad(
   call.optimize(k_adagrad, &rule, lists);
 }
 
-/// One LAMB step, in place.
+/// One LAMB step, in place, with adam's m' and v'. The trust ratio is 1 if either norm is 0.
+///
+///   u = m' / (sqrt(v') + eps) + weight_decay * p;  p -= lr * (|p| / |u|) * u
 ///
 /// Gradients shrink by max_grad_norm / grad_norm if the latter is larger. Each tensor's rate is
 /// scaled by its trust ratio if weight_decay is not 0 or always_adapt is set. The ratio is kept

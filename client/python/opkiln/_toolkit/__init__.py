@@ -1,4 +1,4 @@
-"""Gets a CUDA toolkit without root. docs/toolkit.md describes the result."""
+"""Gets a CUDA toolkit without root. docs/packages.md describes the result."""
 
 
 class ToolkitError(Exception):

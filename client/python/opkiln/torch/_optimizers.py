@@ -1,4 +1,4 @@
-"""Optimizers with torch.optim's arguments and state. docs/optimizers.md has the formulas.
+"""Optimizers with torch.optim's arguments and state. fused_optim.cpp has the formulas.
 
 `foreach` and `fused` choose among torch's implementations. Here there is only one, but as in torch
 `fused` moves loss scaling into the step.
