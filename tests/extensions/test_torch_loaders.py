@@ -1,6 +1,7 @@
 """opkiln.torch.load and load_inline, on the installed torch. Most sources here include only
 Python.h, since torch's own headers take a minute."""
 
+import functools
 import inspect
 import os
 import shlex
@@ -11,7 +12,7 @@ from pathlib import Path
 import opkiln.torch
 import pytest
 import torch
-from opkiln.torch import _extensions, _extensions_recipe, _extensions_spec
+from opkiln._jit.cpp_extension import flags, loader, spec
 from support import toolchains
 from support.extensions import built_since
 from support.node import COMMAND
@@ -52,9 +53,9 @@ def write(folder, name, text):
 
 
 def describe(function, *args, **kwargs):
-    recipes = _extensions_recipe.Recipes()
-    arguments = _extensions._bind(recipes.signature(function), args, kwargs)
-    return _extensions_spec.describe(arguments, recipes)
+    builder = flags.TorchBuilder()
+    arguments = loader._bind(builder.signature(function), args, kwargs)
+    return spec.describe(arguments, builder)
 
 
 @pytest.mark.parametrize("function", ["load", "load_inline"])
@@ -232,17 +233,45 @@ def test_a_warm_load_does_without_torchs_builder(tmp_path, shared_node):
 
 
 def test_standing_in(tmp_path, monkeypatch):
-    monkeypatch.setattr(_extensions, "_originals", {})
+    monkeypatch.setattr(loader, "_originals", {})
     monkeypatch.setattr(cpp_extension, "load", cpp_extension.load)
     monkeypatch.setattr(cpp_extension, "load_inline", cpp_extension.load_inline)
     monkeypatch.setattr(cpp_extension, "_jit_compile", lambda *_, **__: "torch's own")
     signature = inspect.signature(cpp_extension.load)
     for _ in range(2):
-        _extensions.stand_in(cpp_extension)
+        loader.patch_loaders(cpp_extension)
     assert inspect.signature(cpp_extension.load) == signature
     assert cpp_extension.load("stood", write(tmp_path, "module.cpp", MODULE % 6)).answer() == 6
     assert cpp_extension.load("sycl", ["kernel.sycl"]) == "torch's own"
     assert opkiln.torch.load_inline("sycl", "", sycl_sources="void f();") == "torch's own"
+
+
+def test_a_failing_jit_compile_is_not_left_to_torch_to_try_again(tmp_path, monkeypatch):
+    tried = []
+    theirs = functools.wraps(cpp_extension._jit_compile)(lambda *_, **__: tried.append(True))
+    monkeypatch.setattr(loader, "_originals", {"_jit_compile": theirs})
+    for source, flag, message in [
+        ("#error broken", "-lm", "#error broken"),
+        ("", "-lnone", "link"),
+    ]:
+        arguments = {
+            **dict.fromkeys(inspect.signature(theirs).parameters),
+            "name": "failing",
+            "sources": [write(tmp_path, "main.cpp", source)],
+            "extra_ldflags": [flag],
+        }
+        with pytest.raises(
+            RuntimeError, match=f"(?s)^Error building extension 'failing'.*{message}"
+        ):
+            loader._jit_compile((), arguments)
+    assert not tried
+
+
+def test_the_hooks_on_torchs_builder_import_no_optimizer_or_norm(shared_node):
+    code = "import sys, torch.utils.cpp_extension; print(*sys.modules)"
+    modules = shared_node.opkiln("run", "--", sys.executable, "-c", code).stdout.split()
+    assert "opkiln._jit.cpp_extension.loader" in modules
+    assert not [name for name in modules if name.startswith("opkiln.torch")]
 
 
 @pytest.mark.parametrize(

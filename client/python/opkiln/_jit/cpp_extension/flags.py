@@ -34,12 +34,12 @@ _CUDA_HOME = "/opkiln-cuda-home"
 _CUDA_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "CC", "CUDNN_HOME", "CUDNN_PATH", "CUDA_INC_PATH")
 
 
-class NotOursError(Exception):
+class UnsupportedBuildError(Exception):
     """Only torch's own builder can do this."""
 
 
-class Recipes:
-    """Make one for each load."""
+class TorchBuilder:
+    """The signatures and flags of torch's own builder. Make one for each load."""
 
     def __init__(self) -> None:
         # Whoever imported the module may have changed its flags, and asking it is quick by then.
@@ -65,8 +65,8 @@ class Recipes:
         standard = "-std=" if any(flag.startswith("-std=") for flag in cuda_flags) else ""
         arch = "arch" if any("arch" in f and "EXTENSION_NAME" not in f for f in cuda_flags) else ""
         depends_on = [[os.environ.get(name) for name in _CUDA_VARIABLES], _gpus(needed=not arch)]
-        stand_in = standard + USER_FLAGS + arch
-        return dict(self._answer(_ask_flags, stand_in, is_standalone, depends_on=depends_on))
+        placeholder = standard + USER_FLAGS + arch
+        return dict(self._answer(_ask_flags, placeholder, is_standalone, depends_on=depends_on))
 
     def _answer(self, ask: Callable[..., Any], *question: Any, depends_on: Any = None) -> Any:
         if self._folder is None:
@@ -155,7 +155,7 @@ def _ask_flags(module: ModuleType, cuda_flag: str | None, is_standalone: bool) -
         _call_with_known(scope["_write_ninja_file_to_build_library"], known)
         given = {kind: ninja[kind] or [] for kind in ("cflags", "cuda_cflags", "ldflags")}
     except KeyError as error:
-        raise NotOursError from error
+        raise UnsupportedBuildError from error
     python_include = sysconfig.get_path("include", scheme="posix_prefix")
     folders = [_system_folder(flag) for flag in given["cflags"]]
     of_torch = [folder for folder in folders if _is_torchs(folder)]

@@ -19,7 +19,7 @@ import torch
 
 from opkiln import Error, _native
 from opkiln._jit.cpp_extension.build_folder import by_usual_name, place
-from opkiln._jit.cpp_extension.flags import MODULE, NotOursError, Recipes
+from opkiln._jit.cpp_extension.flags import MODULE, TorchBuilder, UnsupportedBuildError
 from opkiln._jit.cpp_extension.spec import build_directory, describe
 
 # A later torch's further arguments are left to it, unless they keep their defaults.
@@ -61,14 +61,14 @@ class _TorchSignature:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return Recipes().signature(self._function)
+        return TorchBuilder().signature(self._function)
 
 
 for _function in (load, load_inline):
     vars(_function)["__wrapped__"] = _TorchSignature(_function.__name__)
 
 
-def stand_in(module: ModuleType) -> None:
+def patch_loaders(module: ModuleType) -> None:
     """Make the loaders of `module`, which is torch.utils.cpp_extension, ours."""
     for name in ("load", "load_inline"):
         if name not in _originals:
@@ -84,9 +84,13 @@ def _jit_compile(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     original = _originals["_jit_compile"]
     try:
         arguments = _bind(inspect.signature(original), args, kwargs)
-        recipes = Recipes()
-        return _obtain(arguments, describe(arguments, recipes), recipes)
-    except (TypeError, NotOursError, Error):
+        builder = TorchBuilder()
+        return _obtain(arguments, describe(arguments, builder), builder)
+    except Error as error:
+        # torch would only fail again. Where opkiln compiled nothing, torch may well succeed.
+        if str(error).startswith(("cannot compile ", "cannot link ")):
+            raise Error(f"Error building extension '{arguments['name']}': {error}") from None
+    except (TypeError, UnsupportedBuildError):
         pass
     return original(*args, **kwargs)
 
@@ -96,14 +100,14 @@ def _server_of(function: str) -> Callable[..., Any]:
 
 
 def _serve(function: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    recipes = Recipes()
+    builder = TorchBuilder()
     try:
-        arguments = _bind(recipes.signature(function), args, kwargs)
-        fields = describe(arguments, recipes)
-    except NotOursError:
+        arguments = _bind(builder.signature(function), args, kwargs)
+        fields = describe(arguments, builder)
+    except UnsupportedBuildError:
         pass
     else:
-        return _obtain(arguments, fields, recipes)
+        return _obtain(arguments, fields, builder)
     original = _originals.get(function) or getattr(importlib.import_module(MODULE), function)
     return original(*args, **kwargs)
 
@@ -112,14 +116,14 @@ def _bind(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any
     bound = signature.bind(*args, **kwargs)
     for name, value in bound.arguments.items():
         if name not in _UNDERSTOOD and value is not signature.parameters[name].default:
-            raise NotOursError
+            raise UnsupportedBuildError
     bound.apply_defaults()
     if bound.arguments["is_python_module"] and bound.arguments.get("is_standalone"):
         raise ValueError("a standalone program is no module: pass is_python_module=False too")
     return dict(bound.arguments)
 
 
-def _obtain(arguments: dict[str, Any], fields: dict[str, Any], recipes: Recipes) -> Any:
+def _obtain(arguments: dict[str, Any], fields: dict[str, Any], builder: TorchBuilder) -> Any:
     refused: list[bytes] = []
     in_memory = False
     fault = ""
@@ -132,7 +136,7 @@ def _obtain(arguments: dict[str, Any], fields: dict[str, Any], recipes: Recipes)
             raise Error(f"cannot load {arguments['name']}: {fault}.\n{error}") from None
         path, digest, is_foreign = served
         try:
-            return _deliver(arguments, fields, recipes, path, digest)
+            return _deliver(arguments, fields, builder, path, digest)
         except (OSError, ImportError) as error:
             # The store's file may have been evicted, or be on a noexec disk.
             if not in_memory and not os.access(path, os.X_OK):
@@ -145,7 +149,11 @@ def _obtain(arguments: dict[str, Any], fields: dict[str, Any], recipes: Recipes)
 
 
 def _deliver(
-    arguments: dict[str, Any], fields: dict[str, Any], recipes: Recipes, path: bytes, digest: str
+    arguments: dict[str, Any],
+    fields: dict[str, Any],
+    builder: TorchBuilder,
+    path: bytes,
+    digest: str,
 ) -> Any:
     name = arguments["name"]
     if arguments.get("is_standalone"):
@@ -159,7 +167,7 @@ def _deliver(
         if is_new and versions and _names_its_ops(fields):
             # torch would abort at a second library of one name, and so it renames the extension.
             renamed = {**arguments, "name": f"{name}_v{len(versions)}"}
-            versions[identity] = _obtain(renamed, describe(renamed, recipes), recipes)
+            versions[identity] = _obtain(renamed, describe(renamed, builder), builder)
         elif is_new:
             versions[identity] = _open(arguments, path, digest, len(versions))
         # Libraries import it by name afterwards. A module of that name that is not ours stays.

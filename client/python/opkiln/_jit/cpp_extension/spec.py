@@ -16,8 +16,8 @@ from opkiln._jit.cpp_extension.flags import (
     NAME,
     TORCH_DIR,
     USER_FLAGS,
-    NotOursError,
-    Recipes,
+    TorchBuilder,
+    UnsupportedBuildError,
 )
 
 _CUDA_ENDINGS = (".cu", ".cuh")
@@ -101,7 +101,7 @@ def _nvcc() -> str:
     if words and os.path.basename(words[0]) in ("ccache", "sccache"):
         del words[0]
     if len(words) > 1:
-        raise NotOursError
+        raise UnsupportedBuildError
     return "".join(words)
 
 
@@ -115,16 +115,16 @@ def _needs_cuda(arguments: dict[str, Any], sources: list[str]) -> bool:
         or (has_cuda and not with_cuda)
         or (with_cuda and not torch.version.cuda)
     ):
-        raise NotOursError
+        raise UnsupportedBuildError
     return with_cuda
 
 
-def _flags(recipe: dict[str, Any], arguments: dict[str, Any]) -> dict[str, list[str]]:
+def _flags(torch_flags: dict[str, Any], arguments: dict[str, Any]) -> dict[str, list[str]]:
     folders = [f"-I{os.path.abspath(path)}" for path in _strings(arguments, "extra_include_paths")]
     flags: dict[str, list[str]] = {}
     for kind in ("cflags", "cuda_cflags", "ldflags"):
-        words = flags[kind] = list(folders) if recipe[kind] and kind != "ldflags" else []
-        for word in recipe[kind]:
+        words = flags[kind] = list(folders) if torch_flags[kind] and kind != "ldflags" else []
+        for word in torch_flags[kind]:
             if USER_FLAGS in word:
                 words += _split(_strings(arguments, f"extra_{kind}"), f"extra_{kind}")
             else:
@@ -138,7 +138,7 @@ def _encoded(value: Any) -> Any:
     return _encode(value, "a name, path or flag")
 
 
-def describe(arguments: dict[str, Any], recipes: Recipes) -> dict[str, Any]:
+def describe(arguments: dict[str, Any], builder: TorchBuilder) -> dict[str, Any]:
     """The members of ExtensionSpec. Nothing in `arguments` is changed."""
     if not isinstance(arguments["name"], str):
         raise TypeError(f"name must be a string, not {type(arguments['name']).__name__}")
@@ -147,13 +147,13 @@ def describe(arguments: dict[str, Any], recipes: Recipes) -> dict[str, Any]:
     files = _encode_each(_listed(arguments.get("sources")), "sources")
     sources = [*texts, *(os.path.abspath(os.fsdecode(file)) for file in files)]
     with_cuda = _needs_cuda(arguments, sources)
-    recipe = recipes.flags(
+    torch_flags = builder.flags(
         _strings(arguments, "extra_cuda_cflags") if with_cuda else None,
         bool(arguments.get("is_standalone")),
     )
     fields = {
-        **recipe,
-        **_flags(recipe, arguments),
+        **torch_flags,
+        **_flags(torch_flags, arguments),
         "name": arguments["name"],
         "directory": directory,
         "sources": sources,
