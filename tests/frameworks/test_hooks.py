@@ -9,6 +9,8 @@ from pathlib import Path
 
 import opkiln
 import pytest
+from opkiln._frameworks.startup import _opkiln_hooks
+from opkiln._hooks import finder
 from support.node import COMMAND
 
 PACKAGE = Path(opkiln.__file__).parent
@@ -18,7 +20,7 @@ for name in sys.argv[1:]:
     spec = importlib.util.find_spec(name)
     print("absent" if not spec else "ours" if "_frameworks" in str(spec.origin) else "theirs")
 """
-# Enough of torch to import the shims.
+# Enough of torch to import the stand-ins.
 TORCH = "Tensor = object\nfrom . import version"
 BUILDER = """
     import os
@@ -86,6 +88,10 @@ def test_apex_is_provided_only_on_request_and_where_there_is_none(node):
     node.write("apex/README.md", "A clone of the repository is no package.")
     assert where(node, "apex", options=["--apex"]) == ["ours"]
     node.write("apex/__init__.py", "")
+    assert where(node, "apex", options=["--apex"]) == ["theirs"]
+    web_toolkit = node.write("apex/lib/libapex.py", "")
+    assert where(node, "apex", options=["--apex"]) == ["ours"]
+    web_toolkit.unlink()
     node.write("apex/normalization/__init__.py", "")
     assert where(node, "apex", "amp_C", options=["--apex"]) == ["theirs", "ours"]
 
@@ -103,12 +109,21 @@ def test_other_modules_are_left_alone(node):
     assert (result.stdout, result.stderr) == ("b'data' SourceFileLoader\n", "")
 
 
-def test_megatrons_and_flash_attentions_modules_win_over_binaries(node):
-    names = ["scaled_softmax_cuda", "scaled_masked_softmax_cuda", "apex_C", "dropout_layer_norm"]
-    names += ["scaled_upper_triang_masked_softmax_cuda", "fused_weight_gradient_mlp_cuda"]
-    for name in [*names, "scaled_other"]:
+def test_a_projects_own_module_is_never_shadowed(node):
+    names = [name for name in finder.GPU_MODULES if "." not in name]
+    assert where(node, *names) == ["ours"] * len(names)
+    node.write(f"{names[0]}/__init__.py", "")
+    node.write(f"{names[1]}/of_a_namespace_package.py", "")
+    node.write(f"{names[2]}/only_a_folder.cu", "")
+    for name in names[3:]:
         node.write(f"{name}.py", "")
-    assert where(node, *names, "scaled_other") == ["ours"] * len(names) + ["theirs"]
+    assert where(node, *names) == ["theirs", "theirs", "ours", *["theirs"] * len(names[3:])]
+
+
+def test_every_name_in_the_finders_tables_reaches_the_finder():
+    patched = [name for functions in finder.PATCHERS.values() for name in functions]
+    names = [*patched, *finder.CPU_MODULES, *finder.GPU_MODULES]
+    assert not [name for name in names if not name.startswith(_opkiln_hooks._WATCHED)]
 
 
 def test_fused_dense_is_served_only_to_metaseq_and_where_there_is_none(node):
@@ -230,20 +245,6 @@ def test_enable_and_disable(node, bare_python):
             "no attribute 'OpBuilder'",
         ),
         (
-            {
-                "deepspeed/ops/op_builder/builder.py": BUILDER,
-                "deepspeed/ops/op_builder/cpu_adam.cpp": 'm.def("adam_update", f).def("later", g)',
-                "deepspeed/ops/op_builder/cpu_lion.cpp": 'm.def(\n"later", g)',
-            },
-            """
-            from deepspeed.ops.op_builder.builder import OpBuilder
-            for name in ("cpu_adam", "cpu_lion", "cpu_adam"):
-                assert OpBuilder(name).load() == "its own"
-            assert OpBuilder("cpu_adagrad").load().adagrad_update
-            """,
-            "its cpu_adam also has later",
-        ),
-        (
             {"colossalai/__init__.py": "", "colossalai/kernel/kernel_loader.py": "Loader = 1"},
             """
             import colossalai.kernel.kernel_loader, importlib.util
@@ -256,10 +257,10 @@ def test_enable_and_disable(node, bare_python):
                 "colossalai/__init__.py": "",
                 "colossalai/kernel/kernel_loader.py": """
                 class CPUAdamLoader:
-                    REGISTRY = [str]
+                    REGISTRY = []
 
                     def load(self):
-                        return self.REGISTRY[0]().join("ab")
+                        return self.REGISTRY[0]().join("ab") if self.REGISTRY else "ab"
                 """,
             },
             """
@@ -277,7 +278,6 @@ def test_enable_and_disable(node, bare_python):
     ids=[
         "no builders",
         "no OpBuilder",
-        "new functions",
         "new loaders",
         "new methods",
         "no loaders",

@@ -5,7 +5,7 @@ import torch
 from opkiln._frameworks import apex_c, weight_gradient
 from opkiln._frameworks.deepspeed import utils
 from opkiln._frameworks.softmax import causal, masked, plain
-from support.frameworks import megatron_path
+from support.frameworks import megatron_path, unpacked
 from support.numerics import assert_close
 
 HALF, BFLOAT, FLOAT = torch.float16, torch.bfloat16, torch.float32
@@ -33,8 +33,9 @@ def test_megatron_core_fails_alone(user, layer, message):
     assert message in user.fails("megatron_core.py", layer, PYTHONPATH=megatron_path())
 
 
-def test_modules_that_megatron_would_build_are_served(user, tmp_path):
-    user.succeeds("megatron_jit.py", TORCH_EXTENSIONS_DIR=tmp_path / "built")
+def test_modules_that_megatron_would_build_are_served_unless_they_are_edited(user, tmp_path):
+    sources = unpacked("colossalai", "0.3.0") / "colossalai/kernel/cuda_native/csrc"
+    user.succeeds("megatron_jit.py", sources, TORCH_EXTENSIONS_DIR=tmp_path / "built")
     assert not (tmp_path / "built").exists()
 
 

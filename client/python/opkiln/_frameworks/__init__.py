@@ -1,1 +1,1 @@
-"""Serves the native modules of ColossalAI, DeepSpeed and apex. finder.py is the map."""
+"""Stand-ins for frameworks' native modules. _hooks/finder.py says which import gets which."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import importlib
 import inspect
 import os
@@ -12,20 +13,17 @@ from typing import Any
 
 import torch
 
-from opkiln._frameworks.recognition import bound_names, missing_from
-from opkiln._jit.cpp_extension import loader
+from opkiln._frameworks.recognition import find_unknown
 
-_SHIMS = {
+_STAND_INS = {
     "scaled_masked_softmax_cuda": "softmax.masked",
     "scaled_softmax_cuda": "softmax.plain",
     "scaled_upper_triang_masked_softmax_cuda": "softmax.causal",
-    # apex has another module of this name, which its sources tell apart.
     "fused_dense_cuda": "weight_gradient",
 }
 
 
-def stand_in(module: Any) -> None:
-    loader.stand_in(module)
+def patch_load(module: Any) -> None:
     if torch.version.hip:
         return
     build = module.load
@@ -33,21 +31,25 @@ def stand_in(module: Any) -> None:
     @functools.wraps(build)
     def load(*arguments: Any, **options: Any) -> Any:
         name = arguments[0] if arguments else options.get("name")
-        if name not in _SHIMS:
+        if name not in _STAND_INS:
             return build(*arguments, **options)
         given = inspect.signature(build).bind(*arguments, **options).arguments
         if not given.get("is_python_module", True):
             return build(*arguments, **options)
         # Megatron drops the result and imports the name, which must give this very module.
-        sys.modules[name] = _shim(name, given["sources"]) or build(*arguments, **options)
+        sys.modules[name] = _stand_in(_STAND_INS[name], given) or build(*arguments, **options)
         return sys.modules[name]
 
     module.load = load
 
 
-def _shim(name: str, sources: Any) -> ModuleType | None:
-    """Our module, unless the sources bind a function that it lacks, or none that we can see."""
-    shim = importlib.import_module(f".{_SHIMS[name]}", __package__)
-    paths = [sources] if isinstance(sources, (str, os.PathLike)) else sources
-    wanted = bound_names(map(os.fsdecode, paths))
-    return shim if wanted and not missing_from(shim, wanted) else None
+def _stand_in(name: str, given: dict[str, Any]) -> ModuleType | None:
+    """Our module, if the sources that it is to be built from are upstream's."""
+    paths = given["sources"]
+    sources = list(map(os.fsdecode, [paths] if isinstance(paths, (str, os.PathLike)) else paths))
+    folders = {os.path.dirname(source) for source in sources}
+    folders.update(map(os.fsdecode, given.get("extra_include_paths") or ()))
+    files = [file for it in folders for file in glob.glob(os.path.join(glob.escape(it), "*.*"))]
+    if not sources or find_unknown(name, sources, files):
+        return None
+    return importlib.import_module(f".{name}", __package__)

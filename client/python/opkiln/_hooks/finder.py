@@ -1,4 +1,4 @@
-"""Decides which imports are ours. It is loaded on its own, and so imports nothing from opkiln."""
+"""Decides which imports are ours. It is loaded by its path, and imports opkiln only at need."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 import warnings
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from importlib.util import spec_from_file_location
 from types import ModuleType
 from typing import Any
@@ -14,65 +14,74 @@ from typing import Any
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _METASEQ_KERNELS = "metaseq.modules.megatron.fused_kernels"
 
-# Native modules, and the files that take their place whether or not they exist.
+# Native modules, and the modules of _frameworks/ that can take their place.
 CPU_MODULES = {
-    "cpu_adam": "colossalai/cpu_adam.py",
-    "colossalai._C.cpu_optim": "colossalai/cpu_adam.py",
-    "colossalai._C.cpu_adam": "colossalai/cpu_adam.py",
-    "colossalai._C.cpu_adam_x86": "colossalai/cpu_adam.py",
-    "colossalai._C.cpu_adam_arm": "colossalai/cpu_adam.py",
+    "cpu_adam": "colossalai.cpu_adam",
+    "colossalai._C.cpu_optim": "colossalai.cpu_adam",
+    "colossalai._C.cpu_adam": "colossalai.cpu_adam",
+    "colossalai._C.cpu_adam_x86": "colossalai.cpu_adam",
+    "colossalai._C.cpu_adam_arm": "colossalai.cpu_adam",
 }
 GPU_MODULES = {
-    "colossal_C": "colossalai/fused_optim.py",
-    "colossalai._C.fused_optim": "colossalai/fused_optim.py",
-    "colossalai._C.fused_optim_cuda": "colossalai/fused_optim.py",
-    "colossal_layer_norm_cuda": "colossalai/layer_norm.py",
-    "colossalai._C.layer_norm": "colossalai/layer_norm.py",
-    "colossalai._C.layernorm": "colossalai/layer_norm.py",
-    "colossalai._C.layernorm_cuda": "colossalai/layer_norm.py",
-    "colossalai._C.scaled_masked_softmax": "softmax/masked.py",
-    "colossalai._C.scaled_masked_softmax_cuda": "softmax/masked.py",
-    "colossalai._C.scaled_upper_triang_masked_softmax": "softmax/causal.py",
-    "colossalai._C.scaled_upper_triangle_masked_softmax": "softmax/causal.py",
-    "colossalai._C.scaled_upper_triangle_masked_softmax_cuda": "softmax/causal.py",
-    "amp_C": "amp_c.py",
-    "apex_C": "apex_c.py",
-    "dropout_layer_norm": "dropout_layer_norm.py",
-    "fused_layer_norm_cuda": "fused_layer_norm_cuda.py",
-    "fused_weight_gradient_mlp_cuda": "weight_gradient.py",
-    "scaled_masked_softmax_cuda": "softmax/masked.py",
-    "scaled_softmax_cuda": "softmax/plain.py",
-    "scaled_upper_triang_masked_softmax_cuda": "softmax/causal.py",
-    f"{_METASEQ_KERNELS}.scaled_masked_softmax_cuda": "softmax/masked.py",
-    f"{_METASEQ_KERNELS}.scaled_upper_triang_masked_softmax_cuda": "softmax/causal.py",
+    "colossal_C": "colossalai.fused_optim",
+    "colossalai._C.fused_optim": "colossalai.fused_optim",
+    "colossalai._C.fused_optim_cuda": "colossalai.fused_optim",
+    "colossal_layer_norm_cuda": "colossalai.layer_norm",
+    "colossalai._C.layer_norm": "colossalai.layer_norm",
+    "colossalai._C.layernorm": "colossalai.layer_norm",
+    "colossalai._C.layernorm_cuda": "colossalai.layer_norm",
+    "colossalai._C.scaled_masked_softmax": "softmax.masked",
+    "colossalai._C.scaled_masked_softmax_cuda": "softmax.masked",
+    "colossalai._C.scaled_upper_triang_masked_softmax": "softmax.causal",
+    "colossalai._C.scaled_upper_triangle_masked_softmax": "softmax.causal",
+    "colossalai._C.scaled_upper_triangle_masked_softmax_cuda": "softmax.causal",
+    "amp_C": "amp_c",
+    "apex_C": "apex_c",
+    "dropout_layer_norm": "dropout_layer_norm",
+    "fused_layer_norm_cuda": "fused_layer_norm_cuda",
+    "fused_weight_gradient_mlp_cuda": "weight_gradient",
+    "scaled_masked_softmax_cuda": "softmax.masked",
+    "scaled_softmax_cuda": "softmax.plain",
+    "scaled_upper_triang_masked_softmax_cuda": "softmax.causal",
+    f"{_METASEQ_KERNELS}.scaled_masked_softmax_cuda": "softmax.masked",
+    f"{_METASEQ_KERNELS}.scaled_upper_triang_masked_softmax_cuda": "softmax.causal",
 }
 
-# Modules that are changed once they have run, by a function in a module of opkiln.
-_COLOSSALAI, _DEEPSPEED = "_frameworks.colossalai", "_frameworks.deepspeed"
-_INDUCTOR, _TRITON = "_jit.inductor", "_jit.triton"
-_PATCHES = {
-    "colossalai": (_COLOSSALAI, "check_package"),
-    "colossalai.kernel.kernel_loader": (_COLOSSALAI, "patch_loaders"),
-    "colossalai.kernel.op_builder.builder": (_COLOSSALAI, "patch_builder"),
-    "colossalai.nn.layer.scaled_softmax": (_COLOSSALAI, "patch_softmax"),
-    "deepspeed": (_DEEPSPEED, "check_package"),
-    "deepspeed.accelerator.cpu_accelerator": (_DEEPSPEED, "patch_cpu_accelerator"),
-    "deepspeed.git_version_info": (_DEEPSPEED, "patch_installed_ops"),
-    "deepspeed.ops.op_builder.all_ops": (_DEEPSPEED, "patch_probes"),
-    "deepspeed.ops.op_builder.builder": (_DEEPSPEED, "patch_builder"),
-    "op_builder.builder": (_DEEPSPEED, "patch_checkout_builder"),
-    "torch._functorch._aot_autograd.autograd_cache": (_INDUCTOR, "patch_autograd_cache"),
-    "torch._inductor.codecache": (_INDUCTOR, "patch_codecache"),
-    "torch._inductor.runtime.triton_heuristics": (_INDUCTOR, "patch_heuristics"),
-    "torch._inductor.utils": (_INDUCTOR, "patch_utils"),
-    "torch.utils.cpp_extension": ("_frameworks.megatron", "stand_in"),
-    "triton.compiler.compiler": (_TRITON, "patch_compiler"),
-    "triton.runtime.autotuner": (_TRITON, "patch_autotuner"),
-    "triton.runtime.cache": (_TRITON, "patch_cache"),
+# A row for each module of opkiln that changes others once they have run: their names, and the
+# function that changes each. _WATCHED in _opkiln_hooks.py must match those names.
+PATCHERS = {
+    "_jit.cpp_extension.loader": {"torch.utils.cpp_extension": "patch_loaders"},
+    "_jit.inductor": {
+        "torch._functorch._aot_autograd.autograd_cache": "patch_autograd_cache",
+        "torch._inductor.codecache": "patch_codecache",
+        "torch._inductor.runtime.triton_heuristics": "patch_heuristics",
+        "torch._inductor.utils": "patch_utils",
+    },
+    "_jit.triton": {
+        "triton.compiler.compiler": "patch_compiler",
+        "triton.runtime.autotuner": "patch_autotuner",
+        "triton.runtime.cache": "patch_cache",
+    },
+    "_frameworks.colossalai": {
+        "colossalai": "check_package",
+        "colossalai.kernel.kernel_loader": "patch_loaders",
+        "colossalai.kernel.op_builder.builder": "patch_builder",
+        "colossalai.nn.layer.scaled_softmax": "patch_softmax",
+    },
+    "_frameworks.deepspeed": {
+        "deepspeed": "check_package",
+        "deepspeed.accelerator.cpu_accelerator": "patch_cpu_accelerator",
+        "deepspeed.git_version_info": "patch_installed_ops",
+        "deepspeed.ops.op_builder.all_ops": "patch_probes",
+        "deepspeed.ops.op_builder.builder": "patch_builder",
+        "op_builder.builder": "patch_checkout_builder",
+    },
+    "_frameworks.megatron": {"torch.utils.cpp_extension": "patch_load"},
 }
+_PATCHED = {name for functions in PATCHERS.values() for name in functions}
 
-# The patching modules that have met a version which they do not recognise.
-_withdrawn: set[str] = set()
+# The patchers that have met a version which they do not recognise.
+_disabled: set[str] = set()
 
 
 def find_spec(hook: Any, name: str, path: Any, target: Any) -> ModuleSpec | None:
@@ -84,11 +93,11 @@ def find_spec(hook: Any, name: str, path: Any, target: Any) -> ModuleSpec | None
         return None
 
     if name == "opkiln":
-        # The shims are private to one release, so another that is installed here will not do.
+        # The stand-ins are private to one release, so another that is installed here will not do.
         return spec_from_file_location(name, os.path.join(_PACKAGE, "__init__.py"))
-    if name.startswith("colossal") and _COLOSSALAI in _withdrawn:
+    if name.startswith("colossal") and "_frameworks.colossalai" in _disabled:
         return None
-    if name in _PATCHES:
+    if name in _PATCHED:
         spec = find_theirs()
         if spec is not None and hasattr(spec.loader, "exec_module"):
             spec.loader = _PatchingLoader(spec.loader)  # type: ignore[assignment]
@@ -98,17 +107,53 @@ def find_spec(hook: Any, name: str, path: Any, target: Any) -> ModuleSpec | None
         return find_theirs() or ModuleSpec(name, None, is_package=True)
     if name == "fused_dense_cuda" and "metaseq" in sys.modules and not _is_on_rocm():
         # metaseq wants Megatron's module. Everyone else means apex's, which has other functions.
-        return find_theirs() or _ours(name, "weight_gradient.py")
+        return find_theirs() or _ours(name, "weight_gradient")
     if name == "apex" and hook.serves_apex and not _is_on_rocm():
         spec = find_theirs()
-        return spec if has_folder(spec, "normalization") else _ours(name, "apex/__init__.py")
+        return spec if _is_meant_as_apex(spec) else _ours(name, "apex.__init__")
     if name == "cpu_adam":
         # Anyone may have a module of this name. It is ColossalAI's until that moved it into _C.
         colossalai = find_theirs("colossalai")
         if colossalai is None or has_folder(colossalai, "_C"):
             return None
-    file = CPU_MODULES.get(name) or (None if _is_on_rocm() else GPU_MODULES.get(name))
-    return _ours(name, file) if file else None
+    stand_in = CPU_MODULES.get(name) or (None if _is_on_rocm() else GPU_MODULES.get(name))
+    return _choose(name, stand_in, find_theirs(), path) if stand_in else None
+
+
+def _choose(name: str, stand_in: str, theirs: ModuleSpec | None, path: Any) -> ModuleSpec | None:
+    """Ours where the sources are upstream's, or where there is nothing else that loads."""
+    is_binary = theirs is not None and isinstance(theirs.loader, ExtensionFileLoader)
+    if theirs and not is_binary and (theirs.origin or _holds_modules(theirs)):
+        return theirs
+    ours = _ours(name, stand_in)
+    if name.startswith(("colossal", "cpu_adam", "metaseq")):  # These come with their sources.
+        from opkiln._frameworks import colossalai, recognition
+
+        if name.startswith("metaseq"):
+            files = [file for folder in path for file in recognition.files_under(folder)]
+        else:
+            files = colossalai.kernel_files()
+        if sources := recognition.sources_among(files, stand_in):
+            return theirs if recognition.is_edited(stand_in, sources, files) else ours
+    if theirs is None or not is_binary:
+        return ours
+    from opkiln._frameworks.binaries import BinaryLoader
+
+    loader: Any = BinaryLoader(theirs, ours)
+    return ModuleSpec(name, loader, origin=theirs.origin)
+
+
+def _holds_modules(namespace: ModuleSpec) -> bool:
+    import pkgutil
+
+    return any(pkgutil.iter_modules(namespace.submodule_search_locations))
+
+
+def _is_meant_as_apex(spec: ModuleSpec | None) -> bool:
+    """A clone of the repository is no package, and PyPI's apex is a web toolkit."""
+    if spec is None or spec.origin is None:
+        return has_folder(spec, "normalization")
+    return not os.path.exists(os.path.join(os.path.dirname(spec.origin), "lib", "libapex.py"))
 
 
 def has_folder(package: ModuleSpec | None, name: str) -> bool:
@@ -116,8 +161,11 @@ def has_folder(package: ModuleSpec | None, name: str) -> bool:
     return any(os.path.isdir(os.path.join(folder, name)) for folder in folders or ())
 
 
-def _ours(name: str, file: str) -> ModuleSpec | None:
-    return spec_from_file_location(name, os.path.join(_PACKAGE, "_frameworks", file))
+def _ours(name: str, stand_in: str) -> Any:
+    file = os.path.join(_PACKAGE, "_frameworks", *stand_in.split(".")) + ".py"
+    spec: Any = spec_from_file_location(name, file)
+    spec.loader_state = stand_in
+    return spec
 
 
 def _is_on_rocm() -> bool:
@@ -138,15 +186,18 @@ class _PatchingLoader:
 
 
 def _patch(module: ModuleType) -> None:
-    patcher, function = _PATCHES[module.__name__]
-    if patcher in _withdrawn:
-        return
-    try:
-        getattr(importlib.import_module(f"opkiln.{patcher}"), function)(module)
-    except Exception as error:
-        _withdrawn.add(patcher)
-        warnings.warn(
-            f"opkiln does not recognise this version of {module.__name__} ({error}), and leaves it"
-            " to build its own code. Try a newer opkiln.",
-            stacklevel=1,
-        )
+    for patcher, functions in PATCHERS.items():
+        if patcher in _disabled or module.__name__ not in functions:
+            continue
+        try:
+            patch = getattr(
+                importlib.import_module(f"opkiln.{patcher}"), functions[module.__name__]
+            )
+            patch(module)
+        except Exception as error:
+            _disabled.add(patcher)
+            warnings.warn(
+                f"opkiln does not recognise this version of {module.__name__} ({error}), and leaves"
+                " it to build its own code. Try a newer opkiln.",
+                stacklevel=1,
+            )

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import os
 import sys
-import warnings
 from types import ModuleType
 from typing import Any
 
-from ..recognition import bound_names, missing_from
+from ..recognition import files_under, is_edited, sources_among
 
 # Each op's builder and prebuilt module.
 OPS = {
@@ -23,8 +23,6 @@ OPS = {
     "utils": ("UtilsBuilder", "deepspeed.ops.utils_op"),
 }
 
-_unrecognised: set[str] = set()
-
 
 def check_package(package: Any) -> None:
     if not any(f"{root}op_builder.builder" in sys.modules for root in ("deepspeed.ops.", "")):
@@ -33,7 +31,7 @@ def check_package(package: Any) -> None:
 
 
 def _serves(name: str) -> bool:
-    if name not in OPS or name in _unrecognised:
+    if name not in OPS:
         return False
     if not name.startswith("fused_"):
         return True
@@ -45,25 +43,19 @@ def _serves(name: str) -> bool:
     return device == "cpu" or (device == "cuda" and not torch.version.hip)
 
 
-def _shim(builder: Any) -> ModuleType | None:
-    """Our module for this builder, unless its sources bind a function that ours lacks."""
-    shim = importlib.import_module(f"{__name__}.{builder.name}")
-    sources = []
-    # Listing them may need a toolkit.
-    with contextlib.suppress(Exception):
+def _stand_in(builder: Any) -> ModuleType | None:
+    """Our module for this builder, unless it would build or load other code than upstream's."""
+    name = f"deepspeed.{builder.name}"
+    files, sources = files_under(builder.deepspeed_src_path("csrc")), []
+    with contextlib.suppress(Exception):  # Listing them may need a toolkit.
         sources = [builder.deepspeed_src_path(path) for path in builder.sources()]
-    wanted = [name for name in bound_names(sources) if not name.startswith("zenflow_")]
-    missing = missing_from(shim, wanted)
-    if not missing:
-        return shim
-    if not _unrecognised:
-        warnings.warn(
-            f"opkiln does not recognise this version of deepspeed (its {builder.name} also has"
-            f" {', '.join(missing)}), and leaves it to build such ops. Try a newer opkiln.",
-            stacklevel=1,
-        )
-    _unrecognised.add(builder.name)
-    return None
+    sources = list(filter(os.path.exists, sources)) or sources_among(files, name)
+    if is_edited(name, sources, files):
+        return None
+    if not sources:
+        with contextlib.suppress(ImportError):
+            return importlib.import_module(OPS[builder.name][1])
+    return importlib.import_module(f".{builder.name}", __name__)
 
 
 def patch_builder(module: Any) -> None:
@@ -74,7 +66,7 @@ def patch_builder(module: Any) -> None:
         # ZenFlow's worker process runs inside DeepSpeed's own cpu_adam.
         caller = sys._getframe(1).f_globals.get("__name__", "")
         is_ours = _serves(self.name) and not caller.startswith("deepspeed.runtime.zenflow")
-        return (_shim(self) if is_ours else None) or own_load(self, *arguments, **options)
+        return (_stand_in(self) if is_ours else None) or own_load(self, *arguments, **options)
 
     module.OpBuilder.load = load
 
@@ -107,6 +99,7 @@ def _implemented(placeholder: Any, name: str) -> type:
         "NAME": name,
         "absolute_name": lambda self: module_name,
         "load": placeholder.__base__.load,
+        "jit_load": placeholder.load,  # It says that the op is not implemented.
     }
     return type(class_name, (placeholder,), members)
 
