@@ -75,7 +75,7 @@ def test_a_start_imports_nothing_else_and_keeps_the_path(node):
     assert path == plain_path
 
 
-def test_importing_a_served_module_starts_and_compiles_nothing(node, light_torch):
+def test_importing_a_served_module_starts_and_compiles_nothing(node):
     node.write("colossalai/__init__.py", "")
     hooked(node, "import amp_C, cpu_adam, colossal_C, colossalai._C.cpu_optim")
     assert not node.store.exists()
@@ -162,7 +162,8 @@ def test_workers_have_the_hooks(node, method):
 
 
 def test_an_interpreter_without_opkiln_gets_the_commands(node, bare_python, light_torch):
-    code = "import amp_C, opkiln; print(opkiln.__file__)"
+    node.write("colossalai/__init__.py", "")
+    code = "import colossalai._C.cpu_adam, opkiln; print(opkiln.__file__)"
     assert hooked(node, code, python=bare_python).stdout.strip() == opkiln.__file__
 
 
