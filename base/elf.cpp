@@ -128,6 +128,16 @@ bool is_shared_library(const std::string& path) {
   return head.starts_with(ELFMAG) && item_at<Elf64_Ehdr>(head, 0).e_type == ET_DYN;
 }
 
+bool is_on_library_path(const std::string& name, const Words& folders) {
+  if (name.starts_with('/')) {
+    return is_present(name);
+  }
+  // The cache is a table and then plain strings.
+  return std::ranges::any_of(folders,
+                             [&](auto& folder) { return is_present(folder + "/" + name); }) ||
+         contains(head_of_file("/etc/ld.so.cache", 4 << 20), "/" + name + '\0');
+}
+
 bool is_sound_elf(std::string_view file) {
   const auto header = item_at<Elf64_Ehdr>(file, 0);
   const auto is_whole = [&](const Elf64_Shdr& section) {

@@ -11,6 +11,9 @@ namespace opkiln::inline base {
 
 bool is_shared_library(const std::string& path);
 
+// Whether the loader would find a library of that name in one of `folders`, or in its cache.
+bool is_on_library_path(const std::string& name, const Words& folders);
+
 // Whether it is a 64-bit ELF file that is not cut short.
 bool is_sound_elf(std::string_view file);
 

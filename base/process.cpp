@@ -17,7 +17,7 @@ namespace {
 constexpr size_t k_most_shown_bytes = size_t{64} << 10;
 constexpr size_t k_most_kept_bytes = size_t{4} << 20;
 constexpr size_t k_most_printed_bytes = size_t{64} << 20;
-constexpr int k_tenths_to_tidy_up = 50;
+constexpr int k_tenths_to_end_gracefully = 200;
 
 constexpr std::string_view k_killed =
     "was killed, most likely for lack of memory. Free some or lower MAX_JOBS, and try again.";
@@ -69,7 +69,8 @@ void die_with_pipe(int reader, int ending_signal) {
 // A process group, which ends with this object.
 class Child {
  public:
-  Child(const std::string& program, const Command& command) : m_must_tidy_up(command.must_tidy_up) {
+  Child(const std::string& program, const Command& command)
+      : m_ends_gracefully(command.ends_gracefully) {
     const Words variables = assignments(command.environment);
     const auto arguments = null_terminated(command.arguments);
     const auto environment = null_terminated(variables);
@@ -104,9 +105,9 @@ class Child {
   int end() {
     int status = 0;
     if (m_id > 0) {
-      if (m_must_tidy_up && !has_exited()) {
+      if (m_ends_gracefully && !has_exited()) {
         kill(m_id, SIGTERM);
-        for (int tenths = 0; tenths < k_tenths_to_tidy_up && !has_exited(); ++tenths) {
+        for (int tenths = 0; tenths < k_tenths_to_end_gracefully && !has_exited(); ++tenths) {
           std::this_thread::sleep_for(std::chrono::milliseconds(100));
         }
       }
@@ -121,7 +122,7 @@ class Child {
   // Runs between fork and exec, so it makes system calls only.
   bool prepare(const Command& command) const {
     setpgid(0, 0);
-    die_with_pipe(m_lifeline.reader.get(), m_must_tidy_up ? SIGTERM : SIGKILL);
+    die_with_pipe(m_lifeline.reader.get(), m_ends_gracefully ? SIGTERM : SIGKILL);
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, nullptr);
@@ -135,7 +136,7 @@ class Child {
            (command.directory.empty() || chdir(command.directory.c_str()) == 0);
   }
 
-  bool m_must_tidy_up;
+  bool m_ends_gracefully;
   Pipe m_output;
   Pipe m_lifeline;
   pid_t m_id = 0;

@@ -18,7 +18,7 @@ struct Command {
   std::string input = "/dev/null";   // The file that is its stdin.
   std::string printed;               // If set, the file that gets its stdout.
   std::function<void()> checkpoint;  // Called many times a second. If it throws, the program ends.
-  bool must_tidy_up = false;  // To end it early, it gets SIGTERM and a little time before SIGKILL.
+  bool ends_gracefully = false;      // To end it early, it gets SIGTERM, and SIGKILL only later.
 };
 
 struct Outcome {

@@ -20,7 +20,7 @@ install_toolchain() {
     python=$home/python/bin/python
   fi
   "$python" -m pip install -q --disable-pip-version-check --target "$home/installer" py-rattler
-  PYTHONPATH=$home/installer "$python" packaging/conda.py \
+  PYTHONPATH=$home/installer "$python" client/python/opkiln/_toolkit/conda_installer.py \
     $(grep -v '^#' packaging/conda-wheel.txt) "$prefix"
   "$prefix/bin/pip" install -q auditwheel scikit-build-core
 }

@@ -23,6 +23,19 @@ MAY_INCLUDE = {
     # The daemon itself must never initialise CUDA, but the command may.
     "daemon/cli/": ("daemon/", "cache/", "base/", "client/protocol/", "client/runtime/gpus.hpp"),
 }
+# Each includes only those before it.
+DAEMON_LAYERS = [
+    "build",
+    "inputs",
+    "toolchain",
+    "compile",
+    "executors",
+    "recipes",
+    "prewarm",
+    "server",
+    "cli",
+]
+DAEMON_PROGRAMS = ["worker", "nvrtc"]
 SEARCHED = [".", "kernels/include", "kernels/common", "client/include"]
 # What PyTorch and Triton bring their own copies of, and what ops must not depend on.
 FOREIGN = re.compile(r"(llvm|clang|lld|curl|openssl|torch|ATen|c10)/|sqlite|zstd|cuda|nvrtc")
@@ -64,16 +77,29 @@ def test_the_clients_layers_do_not_look_up():
         assert target is None or layer(target) <= layer(file), f"{file} includes {target}"
 
 
-def test_the_daemons_folders_do_not_look_up():
-    order = ["build", "inputs", "toolchain", "compile", "recipes", "prewarm", "server", "cli"]
-    order += ["worker", "nvrtc"]
+def test_the_daemon_has_the_folders_of_its_layout():
+    def entries(folder):
+        return {path.name for path in (ROOT / folder).iterdir()}
 
+    assert entries("daemon") == {*DAEMON_LAYERS, *DAEMON_PROGRAMS, "CMakeLists.txt"}
+    assert entries("daemon/recipes") <= {"op", "extension", "command", "jit", "wheel"}
+
+
+def test_the_daemons_folders_do_not_look_up():
     def layer(path):
         top, folder = path.split("/")[:2]
-        return order.index(folder) if top == "daemon" and folder in order else -1
+        return [*DAEMON_LAYERS, *DAEMON_PROGRAMS].index(folder) if top == "daemon" else -1
 
     for file, _, target in includes("daemon"):
         assert target is None or layer(target) <= layer(file), f"{file} includes {target}"
+
+
+def test_only_an_executor_names_a_scheduler():
+    scheduler = re.compile(r"slurm|\bray\b", re.IGNORECASE)
+    for folder in ("base", "cache", "client", "daemon"):
+        for path in files(folder, "hpp", "cpp"):
+            if path.parent != ROOT / "daemon/executors":
+                assert not scheduler.search(path.read_text("utf-8")), path
 
 
 def test_kernels_need_no_header_and_the_client_no_large_library():

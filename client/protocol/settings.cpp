@@ -48,7 +48,7 @@ class Origin {
     seconds("idle_timeout", settings.idle_timeout);
     seconds("remote_timeout", settings.remote_timeout);
     seconds("queue_timeout", settings.queue_timeout);
-    choice("executor", settings.executor, {"local", "slurm"});
+    text("executor", settings.executor);
     truth("no_compile", settings.no_compile);
     truth("verbose", settings.verbose);
     choice("cpu", settings.cpu, {"x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "armv8-a"});

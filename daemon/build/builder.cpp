@@ -5,7 +5,6 @@
 #include <thread>
 
 #include "daemon/build/miss.hpp"
-#include "daemon/build/slurm.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -208,21 +207,22 @@ Obtained Builder::fetch_or_compile(const Session& session, const BuildRequest& r
 Obtained Builder::compile(const Session& session, const BuildRequest& request) {
   Clock::time_point start;
   Built built;
-  const auto build = [&](const Demand& demand, const std::optional<StepSize>& step) {
+  const auto build = [&](const Demand& demand, const std::optional<Resources>& remote) {
     const auto when_admitted = [&](const Admission::MustYield& must_yield) {
       Session admitted = session;
       admitted.is_abandoned = [&] { return session.is_abandoned() || must_yield(); };
-      admitted.step = step;
-      session.progress("compiling " + request.description() + (step ? " on Slurm" : ""));
+      admitted.remote_resources = remote;
+      session.progress("compiling " + request.description() +
+                       (remote ? " on " + session.executor->name() : ""));
       start = Clock::now();
       built = request.build(admitted);
     };
     m_admission.run(demand, [&] { session.checkpoint(); }, when_admitted);
   };
-  const auto build_on_slurm = [&] {
+  const auto build_remotely = [&] {
     try {
       build({.bytes = k_remote_job_bytes, .takes_core = false},
-            StepSize{request.expected_memory, request.cores});
+            Resources{request.expected_memory, request.cores});
       return true;
     } catch (const RunLocally& reason) {
       session.trace("{} is compiled here: {}", request.description(), reason.what());
@@ -230,7 +230,7 @@ Obtained Builder::compile(const Session& session, const BuildRequest& request) {
     }
   };
   try {
-    if (!request.may_run_remotely || session.settings.executor != "slurm" || !build_on_slurm()) {
+    if (!request.may_run_remotely || session.executor == nullptr || !build_remotely()) {
       session.progress("waiting for a free core to compile " + request.description());
       build({session.job_limit(), request.expected_memory, request.memory_family,
              session.purpose != Purpose::ahead},

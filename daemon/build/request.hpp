@@ -50,8 +50,8 @@ struct BuildRequest {
   std::string memory_family;      // If set, what earlier builds of it took replaces that guess.
   bool is_loaded = false;         // By the caller, who therefore gets it as a file.
   bool is_at_hand = false;        // The caller has a copy, and asks only whether it still counts.
-  bool may_run_remotely = false;  // It is worth a Slurm step.
-  int cores = 1;                  // That such a step needs.
+  bool may_run_remotely = false;  // It takes long enough to send to the executor.
+  int cores = 1;                  // That it then needs.
   bool is_withheld = false;       // From the team store.
 
   std::function<Verdict(const cache::Record&)> judge;

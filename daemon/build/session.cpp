@@ -8,8 +8,6 @@
 namespace opkiln::daemon {
 namespace {
 
-constexpr int k_steps_at_once = 128;
-
 std::vector<Words> aws_helpers(const client::Caller& caller) {
   std::vector<Words> commands;
   for (const std::string& python : {caller.python_prefix + "/bin/python3", std::string("python3"),
@@ -52,9 +50,9 @@ int Session::job_limit() const {
 }
 
 int Session::useful_width() const {
-  return std::max<int>(job_limit(), settings.executor == "slurm" ? k_steps_at_once
-                                    : settings.remote.empty()    ? 1
-                                                                 : cache::k_transfers_at_once);
+  return std::max<int>(job_limit(), executor != nullptr       ? executor->max_jobs()
+                                    : settings.remote.empty() ? 1
+                                                              : cache::k_transfers_at_once);
 }
 
 void Session::checkpoint() const {

@@ -3,6 +3,7 @@
 #include "cache/cache.hpp"
 #include "client/protocol/requests.hpp"
 #include "client/protocol/settings.hpp"
+#include "daemon/build/executor.hpp"
 
 namespace opkiln::daemon {
 
@@ -19,12 +20,6 @@ struct Abandoned : std::runtime_error {
   Abandoned() : std::runtime_error("nobody waits for this build any more") {}
 };
 
-// What a Slurm step asks for.
-struct StepSize {
-  std::uint64_t bytes;
-  int cores;
-};
-
 // Everything that one request brings with it. By default it talks to stderr.
 struct Session {
   Session(client::Caller asking, Purpose wanted_for);
@@ -36,7 +31,8 @@ struct Session {
   client::ReplyOptions reply;
   Report progress = [](const std::string&) {};
   std::function<bool()> is_abandoned = [] { return false; };
-  std::optional<StepSize> step;  // If set, the units that can travel run on Slurm.
+  const Executor* executor = find_executor(settings.executor);
+  std::optional<Resources> remote_resources;  // If set, the executor runs the units that it can.
 
   bool wants_exact_target() const {
     return purpose == Purpose::prewarm || purpose == Purpose::check;
@@ -52,7 +48,7 @@ struct Session {
 
   // How many compilers may run here for this caller: its MAX_JOBS, or the cores.
   int job_limit() const;
-  // How many builds to ask for at once, since most then wait for the team store or for Slurm.
+  // How many builds to ask for at once, since most then wait for the team store or the executor.
   int useful_width() const;
 
   // For OPKILN_VERBOSE.

@@ -11,6 +11,7 @@
 #include "client/protocol/control.hpp"
 #include "client/protocol/folders.hpp"
 #include "client/protocol/installation.hpp"
+#include "daemon/build/executor.hpp"
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/report.hpp"
 #include "daemon/toolchain/cpu_target.hpp"
@@ -132,10 +133,6 @@ void examine_settings(DoctorSection& section) {
   note(section, "trusted_keys", settings.trusted_keys);
 
   check_variable_names(section);
-  if (settings.executor == "slurm" && section.caller.program("srun").empty()) {
-    section.problems.emplace_back(
-        "OPKILN_EXECUTOR is slurm, and there is no srun. Add it to PATH.");
-  }
   require_access(section, settings.base_cache, R_OK, "Correct OPKILN_BASE_CACHE.");
   require_access(section, settings.remote_ca, R_OK, "Correct OPKILN_REMOTE_CA.");
   require_access(section, settings.signing_key, R_OK, "Correct OPKILN_SIGNING_KEY.");
@@ -146,6 +143,9 @@ void examine_settings(DoctorSection& section) {
     section.problems.emplace_back(
         "no key is trusted, so nothing in the team store will be used. Set OPKILN_TRUSTED_KEYS to "
         "your team's .pub files.");
+  }
+  if (const Executor* executor = find_executor(settings.executor)) {
+    append(section.problems, split(executor->problem(section.caller), "\n"));
   }
 }
 

@@ -5,7 +5,7 @@
 
 #include "base/text.hpp"
 #include "daemon/cli/commands.hpp"
-#include "daemon/compile/travel.hpp"
+#include "daemon/executors/executors.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -122,8 +122,8 @@ Invocation cut_rest(const std::vector<Subcommand>& commands, int& argc, char** a
 }
 
 int dispatch(int argc, char** argv) {
-  if (argc == 2 && argv[1] == k_step_command) {
-    return serve_step(answer_step);
+  if (argc > 2 && argv[1] == k_executor_command) {
+    return run_executor_helper(argv[2], {argv + 3, argv + argc});
   }
   CLI::App root("Compiles, caches and serves fused CPU and CUDA ops.", "opkiln");
   root.set_version_flag("--version", "opkiln " OPKILN_VERSION);

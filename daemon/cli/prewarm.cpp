@@ -7,6 +7,7 @@
 #include "client/runtime/gpus.hpp"
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/prewarm_report.hpp"
+#include "daemon/executors/executors.hpp"
 #include "daemon/prewarm/recording.hpp"
 #include "daemon/prewarm/relocation.hpp"
 #include "daemon/prewarm/schedule.hpp"
@@ -99,8 +100,8 @@ std::vector<ListEntry> wanted_entries(const Invocation& invocation, const Sessio
 
 Shard wanted_shard(const Invocation& invocation, const Session& session) {
   const bool is_named = invocation.has("--shard");
-  const std::optional<Shard> shard =
-      is_named ? parse_shard(invocation.last("--shard")) : slurm_shard(session.caller.environment);
+  const std::optional<Shard> shard = parse_shard(
+      is_named ? invocation.last("--shard") : scheduler_rank(session.caller.environment));
   if (is_named && !shard) {
     throw UsageError(
         fmt::format("--shard is '{}', but must be I/N with I from 0 to N-1, as in 0/3.",

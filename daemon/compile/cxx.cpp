@@ -20,7 +20,7 @@ std::string folder_or(const std::string& folder, const ScratchDir& scratch) {
 
 // The text that was keyed is compiled, whatever its file holds by now. It goes in on stdin, where
 // "includes" start from the working directory. g++ will not precompile a header from there.
-Command text_command(const ToolRun& run, const Words& step, const std::string& epilogue) {
+Command text_command(const ToolRun& run, const Words& action, const std::string& epilogue) {
   const CompileUnit& unit = run.unit;
   const bool is_header = unit.kind == UnitKind::header;
   const std::string input = run.scratch / "opkiln_text";
@@ -31,7 +31,7 @@ Command text_command(const ToolRun& run, const Words& step, const std::string& e
   write_file(input, fmt::format("#line 1 \"{}\"\n{}{}", name,
                                 without_byte_order_mark(unit.set.sources[0].text), epilogue));
   Words arguments = cxx_and_flags(unit) + unit.flags + unit.set.options.macro_arguments() +
-                    root_arguments(unit.all_roots()) + step;
+                    root_arguments(unit.all_roots()) + action;
   append(arguments, {"-o", run.output, "-x", is_header ? "c++-header" : "c++",
                      is_header && !unit.toolchain.is_clang ? input : "-"});
   if (!unit.toolchain.is_clang) {
@@ -77,11 +77,11 @@ void add_assemblers_readings(const ToolRun& run, const std::string& directory, R
 ToolResult run_cxx(const ToolRun& run) {
   const CompileUnit& unit = run.unit;
   const std::string depfile = run.scratch / "opkiln_compiler.d";
-  Words step = Words{"-MD", "-MT", "op", "-MF", depfile, "-c"} + assembler_listing_flags(run);
+  Words action = Words{"-MD", "-MT", "op", "-MF", depfile, "-c"} + assembler_listing_flags(run);
   if (!unit.precompiled.empty()) {
-    append(step, {"-include", unit.precompiled});
+    append(action, {"-include", unit.precompiled});
   }
-  const Command command = text_command(run, step, unit.epilogue);
+  const Command command = text_command(run, action, unit.epilogue);
   ToolResult result{check_tool(run, run.session.run(command))};
   result.readings.files =
       outside_of(run.scratch, parse_depfile(client::read_output(depfile), command.directory));

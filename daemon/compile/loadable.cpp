@@ -55,9 +55,7 @@ std::string missing_library(const client::Caller& caller, const Words& libraries
   for (const std::string& name : libraries) {
     // The driver is on the GPU nodes, which this machine need not be one of.
     const bool is_drivers = name.starts_with("libcuda.so") || name.starts_with("libnvidia-");
-    if (!contains(name, " ") && !is_drivers &&
-        !file_stamp(name.starts_with('/') ? name : find_library(":" + name, folders)) &&
-        !contains(head_of_file("/etc/ld.so.cache", 4 << 20), "/" + name + '\0')) {
+    if (!contains(name, " ") && !is_drivers && !is_on_library_path(name, folders)) {
       return fmt::format("needs {}, which is not on the library path", name);
     }
   }

@@ -240,8 +240,8 @@ Built run_after_torch_header(Builder& builder, const Session& session, const Com
   Words before;
   const std::string header = leading_torch_header(unit.set.sources[0].text, before);
   // A prewarmed store is often part of an image, where it would be dead weight.
-  const bool may_have_one = session.purpose == Purpose::serve && !session.step && !header.empty() &&
-                            unit.set.options.forced_includes.empty() &&
+  const bool may_have_one = session.purpose == Purpose::serve && !session.remote_resources &&
+                            !header.empty() && unit.set.options.forced_includes.empty() &&
                             unit.set.options.unaccounted.empty() &&
                             session.settings.max_size / 2 >= k_precompiled_bytes;
   if (const auto found =

@@ -1,4 +1,4 @@
-// How each tool is asked to do a unit's step. run_unit does all else.
+// How each tool is asked to run a unit. run_unit does all else.
 #pragma once
 
 #include "daemon/compile/unit.hpp"

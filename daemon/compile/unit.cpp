@@ -2,8 +2,8 @@
 
 #include "base/elf.hpp"
 #include "client/protocol/limits.hpp"
+#include "daemon/compile/remote.hpp"
 #include "daemon/compile/tools.hpp"
-#include "daemon/compile/travel.hpp"
 #include "daemon/toolchain/libraries.hpp"
 
 namespace opkiln::daemon {
@@ -93,8 +93,8 @@ cache::Requirements requirements_of(const CompileUnit& unit, const ToolResult& r
 }  // namespace
 
 Built run_unit(const Session& session, const CompileUnit& unit, const ScratchDir& scratch) {
-  if (session.step && can_run_remotely(unit)) {
-    return run_on_slurm(session, unit, scratch);
+  if (session.remote_resources && can_run_remotely(unit)) {
+    return run_remotely(session, unit, scratch);
   }
   const ToolRun run{session, unit, scratch,
                     unit.output.empty() ? scratch / "opkiln_output" : unit.output};

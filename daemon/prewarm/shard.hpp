@@ -5,8 +5,6 @@
 #include <optional>
 #include <string_view>
 
-#include "client/protocol/caller.hpp"
-
 namespace opkiln::daemon {
 
 struct Shard {
@@ -20,8 +18,5 @@ struct Shard {
 
 // "0/3". Nothing if it is not of that form, or out of range.
 std::optional<Shard> parse_shard(std::string_view text);
-
-// This task's place in an srun step. A batch script has a rank and a task count too, but no peers.
-std::optional<Shard> slurm_shard(const Environment& environment);
 
 }  // namespace opkiln::daemon

@@ -241,6 +241,17 @@ Words known_extra_flags(const Session& session, const Words& command, const CpuT
   return known;
 }
 
+bool is_read_by_compilers(std::string_view variable) {
+  constexpr std::array k_others{"PATH",           "LD_LIBRARY_PATH",   "HOME",
+                                "LANG",           "LANGUAGE",          "LC_ALL",
+                                "LC_CTYPE",       "LC_MESSAGES",       "GCC_COLORS",
+                                "GCC_URLS",       "SOURCE_DATE_EPOCH", "NVCC_CCBIN",
+                                "CCACHE_DISABLE", "CCACHE_DIR",        "CCACHE_CONFIGPATH"};
+  const auto is_in = [&](const auto& names) { return std::ranges::count(names, variable) != 0; };
+  return is_in(k_compiler_variables) || is_in(k_withheld_variables) || is_in(k_nvcc_variables) ||
+         is_in(k_others);
+}
+
 Command compiler_command(const Session& session, const Words& arguments,
                          const std::string& temporary_dir) {
   Command result{.arguments = arguments,

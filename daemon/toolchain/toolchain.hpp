@@ -60,6 +60,9 @@ Toolchain nvcc_toolchain(const Session& session, const CudaInstall& nvcc, const 
 // Those of extra_feature_flags that this compiler knows, which may be older than the CPU.
 Words known_extra_flags(const Session& session, const Words& command, const CpuTarget& target);
 
+// Whether gcc, Clang, nvcc or ccache needs that variable to run as it would for the caller.
+bool is_read_by_compilers(std::string_view variable);
+
 // In the caller's folder and environment, less what would change its output behind our back.
 Command compiler_command(const Session& session, const Words& arguments,
                          const std::string& temporary_dir);

@@ -153,12 +153,12 @@ def nodes_under(stores, **settings):
     return [Node(stores / name, **settings) for name in NODES]
 
 
-# Notes where it runs, and then does what the variable says.
+# Notes where it runs, and then runs a script. No variable of ours would reach a node.
 COMPILER = """\
 #!/bin/sh
 case " $* " in *" -c "*)
   echo "$(cat "$(dirname "$0")/name") $*" >> "$(dirname "$0")/../compiles"
-  eval "$BEFORE_COMPILE"
+  . "$(dirname "$0")/../before-compile"
 esac
 exec g++ "$@"
 """
@@ -183,6 +183,8 @@ class Submitter(Node):
             cluster.login.write(f"{folder}/name", place)
 
     def start(self, *command, **options):
+        """With BEFORE_COMPILE, each compile runs that shell code first."""
+        self.cluster.login.write("before-compile", options.pop("BEFORE_COMPILE", ""))
         return super().start(*self.cluster.enter, *command, **options)
 
     def places(self):

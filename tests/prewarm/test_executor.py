@@ -53,7 +53,6 @@ def test_an_extensions_objects_are_built_on_nodes_and_signed_here(user, project,
 
 @pytest.mark.parametrize("in_package", [False, True])
 def test_a_command_gives_what_it_would_give_here(user, in_package):
-    user.write("p/PKG-INFO" if in_package else "p/README", "Metadata-Version: 2.1\nName: p\n")
     user.write("p/include/deep/a.h", "#include <deep/b.h>\nconst char* a = __FILE__;")
     user.write("p/system/deep/b.h", '#include "../../up.h"\n#include <cstdlib>\n')
     user.write("p/up.h", "int up;")
@@ -66,6 +65,9 @@ def test_a_command_gives_what_it_would_give_here(user, in_package):
     results = []
     for executor in ("slurm", "local"):
         variables = {"OPKILN_EXECUTOR": executor, "CPATH": folder / "more"}
+        variables.update(
+            {"_OPKILN_PACKAGE": "p", "_OPKILN_PACKAGE_ROOT": folder} if in_package else {}
+        )
         said = user.opkiln(*command, "-c", folder / "main.cpp", cwd=folder, **variables).stderr
         results.append([said, *((folder / name).read_bytes() for name in ("main.o", "main.d"))])
         user.opkiln("rm", "p" if in_package else "cc")
@@ -73,7 +75,7 @@ def test_a_command_gives_what_it_would_give_here(user, in_package):
     assert results[0] == results[1] and "defined but not used" in results[0][0]
 
 
-def test_nvcc_and_a_prewarms_kernels_travel(user):
+def test_nvcc_and_a_prewarms_kernels_are_compiled_on_nodes(user):
     user.write("include/n.h", "#define N 3")
     user.write("k.cu", '#include "n.h"\n__global__ void k(int* x) { *x = N; }')
     nvcc = toolchains.nvcc()

@@ -50,7 +50,7 @@ def site_packages(version):
 
 def conda_package(name, version):
     """A conda environment with one package of conda-forge and what it needs."""
-    install = [sys.executable, "-c", (ROOT / "packaging/conda.py").read_text()]
+    install = [sys.executable, ROOT / "client/python/opkiln/_toolkit/conda_installer.py"]
     return installed(f"{name}-{version}", [*install, f"{name} {version}.*"])
 
 

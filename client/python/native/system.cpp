@@ -149,6 +149,12 @@ Ref library_run_path_patches(PyObject* arguments) {
   return patches;
 }
 
+Ref has_library(PyObject* arguments) {
+  const std::string name(view_bytes(PyTuple_GetItem(arguments, 0)));
+  return share(is_on_library_path(name, read_strings(PyTuple_GetItem(arguments, 1))) ? Py_True
+                                                                                     : Py_False);
+}
+
 Ref find_torch_build(PyObject* arguments) {
   const auto torch = client::find_torch(read_strings(PyTuple_GetItem(arguments, 0)));
   return make_names(torch ? Words{torch->folder, torch->version, torch->cuda, torch->commit}
@@ -194,6 +200,7 @@ PyMethodDef g_system_functions[] = {
     {"library_symbols", with_arguments<library_symbols, 2>, METH_VARARGS},
     {"library_targets", with_arguments<library_targets, 1>, METH_VARARGS},
     {"run_path_patches", with_arguments<library_run_path_patches, 2>, METH_VARARGS},
+    {"is_on_library_path", with_arguments<has_library, 2>, METH_VARARGS},
     {"find_torch", with_arguments<find_torch_build, 1>, METH_VARARGS},
     {"parse_targets", with_arguments<parse_targets, 1>, METH_VARARGS},
     {"target_serves", with_arguments<target_serves_gpu, 2>, METH_VARARGS},

@@ -151,7 +151,7 @@ class Extension {
         keep(index, {std::move(*hit)});
       }
     });
-    const bool has_cluster = m_session.settings.executor == "slurm";
+    const bool has_cluster = m_session.executor != nullptr;
     parallel_for(count, has_cluster ? m_session.useful_width() : m_session.job_limit(),
                  [&](size_t index) {
                    if (!objects[index].entry.record) {

@@ -6,13 +6,8 @@
 namespace opkiln::daemon {
 namespace {
 
-// Read by nvcc or by its preprocessor. NVRTC is given no variable at all.
-constexpr const char* k_nvcc_variables[] = {
-    "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS",  "PTXAS_FLAGS",     "CUDAFE_FLAGS",  "INCLUDES",
-    "SYSTEM_INCLUDES",    "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH", "CPATH"};
-
 // They stand for the release of the headers, which are installed apart from the compiler.
-constexpr const char* k_telling_headers[] = {"cuda_runtime_api.h", "cuda_fp16.hpp", "cuda_bf16.hpp",
+constexpr const char* k_version_headers[] = {"cuda_runtime_api.h", "cuda_fp16.hpp", "cuda_bf16.hpp",
                                              "cub/version.cuh"};
 
 std::string contents_of(const std::string& path) {
@@ -39,7 +34,7 @@ cache::Digest cuda_fingerprint(const CudaPlan& plan, const Environment& environm
     }
   }
   for (const std::string& folder : toolchain.include_dirs) {
-    for (const char* header : k_telling_headers) {
+    for (const char* header : k_version_headers) {
       parts += contents_of(folder + "/" + header);
     }
   }

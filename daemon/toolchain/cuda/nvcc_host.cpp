@@ -118,19 +118,19 @@ Words nvcc_companions(const CudaPlan& plan, const Environment& environment) {
   static FileMemo<Words> memo;
   return memo.of_files({plan.toolchain.path, plan.host_compiler}, [&] {
     const Environment plain = without_nvcc_flags(environment);
-    const std::string steps =
+    const std::string commands =
         run({{plan.toolchain.path, "-ccbin", plan.host_compiler, "--dryrun", "-cubin", "a.cu"},
              plain,
              "/"})
             .output;
-    const std::string here = rest_of_line(steps, "#$ _HERE_=");
-    const std::string cicc_dir = rest_of_line(steps, "#$ CICC_PATH=");
+    const std::string here = rest_of_line(commands, "#$ _HERE_=");
+    const std::string cicc_dir = rest_of_line(commands, "#$ CICC_PATH=");
     const std::string preprocessor =
         run({{plan.host_compiler, "-print-prog-name=cc1plus"}, plain, "/"}).output;
     return Words{here + "/nvcc",
                  here + "/ptxas",
                  (cicc_dir.empty() ? here + "/../nvvm/bin" : cicc_dir) + "/cicc",
-                 rest_of_line(steps, "#$ NVVMIR_LIBRARY_DIR=") + "/libdevice.10.bc",
+                 rest_of_line(commands, "#$ NVVMIR_LIBRARY_DIR=") + "/libdevice.10.bc",
                  plan.host_compiler,
                  preprocessor.starts_with('/') ? rest_of_line(preprocessor, "") : ""};
   });

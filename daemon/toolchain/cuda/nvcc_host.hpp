@@ -7,6 +7,11 @@
 
 namespace opkiln::daemon {
 
+// Read by nvcc or by its preprocessor. NVRTC is given no variable at all.
+constexpr const char* k_nvcc_variables[] = {
+    "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS",  "PTXAS_FLAGS",     "CUDAFE_FLAGS",  "INCLUDES",
+    "SYSTEM_INCLUDES",    "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH", "CPATH"};
+
 // The path of the one that the user names, in `flags` or the environment, whatever nvcc thinks of
 // it; else of the first that nvcc accepts. Throws Error, with nvcc's limit, if none will
 // do.

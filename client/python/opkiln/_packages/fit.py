@@ -7,7 +7,6 @@ import functools
 import os
 import re
 import sys
-from pathlib import Path
 from typing import Any, Collection
 
 from opkiln._packages.installed import UNREADABLE, Package, installed_packages, normal_name
@@ -42,12 +41,6 @@ class _Environment:
         self._folders += [str(self.torch.folder / "lib")] if self.torch else []
 
     @functools.cached_property
-    def _system_libraries(self) -> set[bytes]:
-        """The names in the loader's cache, which is a table and then plain strings."""
-        cache = Path("/etc/ld.so.cache")
-        return set(re.split(b"[\0/]", cache.read_bytes())) if cache.exists() else set()
-
-    @functools.cached_property
     def _torch_symbols(self) -> set[str]:
         symbols: set[str] = set()
         for path in self.torch.folder.glob("lib/*.so") if self.torch else ():
@@ -66,12 +59,7 @@ class _Environment:
         return symbols
 
     def _has(self, name: str, user: Library) -> bool:
-        folders = filter(None, user.run_path + self._folders)
-        return (
-            name in self._names
-            or any(os.path.exists(os.path.join(folder, name)) for folder in folders)
-            or os.fsencode(name) in self._system_libraries
-        )
+        return name in self._names or user.finds(name, self._folders)
 
     def _torch_fault(self, library: Library) -> str | None:
         needed = _needs(library, _TORCH_LIBRARY)

@@ -24,6 +24,11 @@ class Library:
         origin = os.path.dirname(self.path) or "."
         return [re.sub(r"\$(ORIGIN|{ORIGIN})", lambda _: origin, it) for it in self.raw_run_path]
 
+    def finds(self, name: str, folders: list[str]) -> bool:
+        """Whether the loader finds that library for this one, also looking in `folders`."""
+        places = [os.fsencode(folder) for folder in self.run_path + folders if folder]
+        return _native.is_on_library_path(os.fsencode(name), places)
+
     def symbols(self, defined: bool) -> set[str]:
         """Those that it defines, or else those that it cannot be loaded without."""
         return set(_native.library_symbols(self._file, defined))

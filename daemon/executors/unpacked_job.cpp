@@ -1,20 +1,15 @@
-#include "daemon/compile/parcel.hpp"
+#include "daemon/executors/unpacked_job.hpp"
 
 #include <fcntl.h>
 #include <sys/stat.h>
 
 #include <filesystem>
-#include <set>
-
-#include "client/protocol/folders.hpp"
-#include "client/protocol/limits.hpp"
-#include "daemon/inputs/include_walk.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
 // What may stand before a path in a word of a command, if that path names an input.
-constexpr std::array k_path_openings{"",
+constexpr std::array k_path_prefixes{"",
                                      "-I",
                                      "-I=",
                                      "-isystem",
@@ -27,68 +22,7 @@ constexpr std::array k_path_openings{"",
                                      "--system-include=",
                                      "--pre-include="};
 
-void add_scratch_files(RemoteJob& job, const ScratchDir& scratch) {
-  job.base = scratch.path();
-  for (const auto& entry : std::filesystem::recursive_directory_iterator(scratch.path())) {
-    if (entry.is_regular_file()) {
-      job.files[entry.path()] = client::read_source(entry.path());
-    }
-  }
-}
-
-// Follows every include, whichever way its conditionals go. Folders matter too, since a record
-// tells a folder that is absent from one that lacks a header.
-void add_reachable_files(RemoteJob& job) {
-  const CompileUnit& unit = job.unit;
-  const Roots roots = unit.all_roots();
-  std::set<std::string> toolchains;
-  for (const Root& root : roots) {
-    toolchains.insert(root.role == Root::toolchain ? real_path(root.path) : "/");
-  }
-  std::set<std::string> places{unit.directory.empty() ? "/" : unit.directory};
-  for (const Root& root : roots) {
-    if (root.role != Root::toolchain && root.role != Root::source &&
-        toolchains.contains(real_path(root.path))) {
-      job.aliases[root.path] = real_path(root.path);
-    } else if (root.role != Root::toolchain) {
-      places.insert(root.path);
-    }
-  }
-  IncludeWalk walk(roots);
-  walk.walk(unit.set.sources, unit.set.options.defines);
-  for (const Input& input : walk.inputs()) {
-    const RootedPath& place = input.place;
-    if (place.root == RootedPath::k_absolute || roots[place.root].role == Root::toolchain ||
-        job.aliases.contains(roots[place.root].path)) {
-      continue;
-    }
-    if (input.state == Input::file) {
-      job.files[place.path(roots)] = client::read_source(place.path(roots));
-    } else {
-      places.insert(place.path(roots));
-    }
-  }
-  const std::string& text = unit.set.sources[0].text;
-  if (unit.kind == UnitKind::command ||
-      cache::file_digest(unit.source_path()) == cache::Digest::of(text)) {
-    job.files[unit.source_path()] = text;
-  }
-  std::set<std::string> folders;
-  for (const std::string& place : places) {
-    folders.insert(client::nearest_existing(place));
-  }
-  std::ranges::copy_if(folders, std::back_inserter(job.folders),
-                       [](auto& path) { return folder_stamp(path).has_value(); });
-}
-
 }  // namespace
-
-RemoteJob RemoteJob::of(const CompileUnit& unit, const ScratchDir& scratch) {
-  RemoteJob job{unit};
-  job.unit.output.clear();
-  unit.kind == UnitKind::image ? add_scratch_files(job, scratch) : add_reachable_files(job);
-  return job;
-}
 
 UnpackedJob::UnpackedJob(const RemoteJob& job, std::string folder)
     : m_job(job), m_folder(std::move(folder)) {
@@ -168,18 +102,18 @@ std::string UnpackedJob::moved(const std::string& path) const {
                                       : alias->second + (path.ends_with('/') ? "/" : "");
 }
 
-// Commas part the options that nvcc passes on.
+// Commas separate the options that nvcc passes on.
 std::string UnpackedJob::with_moved_paths(const std::string& word) const {
   const size_t comma = word.find(',');
   if (comma != std::string::npos) {
     return with_moved_paths(word.substr(0, comma)) + "," + with_moved_paths(word.substr(comma + 1));
   }
   const size_t slash = std::min(word.find('/'), word.size());
-  std::string opening = word.substr(0, slash);
-  replace_all(opening, "-Xcompiler=", "");
-  replace_all(opening, "--compiler-options=", "");
-  const bool is_map = opening.ends_with("-prefix-map=");
-  if (!is_map && std::ranges::count(k_path_openings, opening) == 0) {
+  std::string prefix = word.substr(0, slash);
+  replace_all(prefix, "-Xcompiler=", "");
+  replace_all(prefix, "--compiler-options=", "");
+  const bool is_map = prefix.ends_with("-prefix-map=");
+  if (!is_map && std::ranges::count(k_path_prefixes, prefix) == 0) {
     return word;
   }
   const size_t end = is_map ? std::min(word.find('=', slash), word.size()) : word.size();

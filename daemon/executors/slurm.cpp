@@ -1,14 +1,18 @@
-#include "daemon/build/slurm.hpp"
-
-#include <fcntl.h>
+// Runs each compile as a Slurm step. The request goes in on the step's stdin and the reply comes
+// back on its stdout, so the two machines need share no folder.
+#include <sys/wait.h>
 
 #include <array>
+#include <csignal>
 
 #include "base/bounded_cache.hpp"
 #include "cache/compression.hpp"
 #include "client/protocol/installation.hpp"
 #include "client/protocol/limits.hpp"
 #include "daemon/build/scratch_dir.hpp"
+#include "daemon/build/session.hpp"
+#include "daemon/executors/executors.hpp"
+#include "daemon/executors/node.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -21,7 +25,7 @@ constexpr std::chrono::minutes k_slurm_back_off{5};
 constexpr SizeLimit k_step_limit{client::k_max_message_bytes, "a Slurm step. Split the source."};
 
 // These say where a step goes. The rest describe the caller's own job or step, such as its GPUs and
-// its number of tasks, and srun would take them as wishes.
+// its number of tasks, and srun would take them as requests.
 constexpr std::array k_kept_slurm_variables{
     "SLURM_CONF",      "SLURM_CONF_SERVER", "SLURM_JWT",        "SLURM_JOB_ID",
     "SLURM_CLUSTERS",  "SLURM_PARTITION",   "SLURM_ACCOUNT",    "SLURM_QOS",
@@ -34,6 +38,10 @@ Environment environment_for_srun(Environment environment) {
            std::ranges::count(k_kept_slurm_variables, name) == 0;
   });
   return environment;
+}
+
+Words helper_command(const std::string& action) {
+  return {client::installation().command(), std::string(k_executor_command), "slurm", action};
 }
 
 // What this process's steps have shown of one allocation or partition.
@@ -63,27 +71,27 @@ class SlurmQueue {
             }};
   }
 
-  // While one of ours runs, the others have a turn to wait for, however long that takes.
+  // While one of ours runs the queue is moving, however long the others wait.
   bool is_stuck(Moment submitted, Seconds wait_limit) {
     const std::lock_guard lock(m_mutex);
     const Moment now = Moment::clock::now();
     if (m_running == 0 && now - std::max(submitted, m_last_end) > wait_limit) {
-      m_shunned_until = now + k_slurm_back_off;
+      m_back_off_until = now + k_slurm_back_off;
     }
-    return now < m_shunned_until;
+    return now < m_back_off_until;
   }
 
-  void note_unfit(const std::string& kind, const std::string& node) {
+  void note_unfit(const std::string& toolchain, const std::string& node) {
     const std::lock_guard lock(m_mutex);
-    m_unfit[{kind, node}] = Moment::clock::now() + k_slurm_back_off;
+    m_unfit[{toolchain, node}] = Moment::clock::now() + k_slurm_back_off;
   }
 
-  Words unfit_nodes(const std::string& kind) {
+  Words unfit_nodes(const std::string& toolchain) {
     const std::lock_guard lock(m_mutex);
     std::erase_if(m_unfit, [](auto& each) { return each.second < Moment::clock::now(); });
     Words nodes;
     for (const auto& [what, until] : m_unfit) {
-      append(nodes, what.first == kind ? Words{what.second} : Words{});
+      append(nodes, what.first == toolchain ? Words{what.second} : Words{});
     }
     return nodes;
   }
@@ -92,38 +100,41 @@ class SlurmQueue {
   std::mutex m_mutex;
   int m_running = 0;
   Moment m_last_end;
-  Moment m_shunned_until;
+  Moment m_back_off_until;
   std::map<std::pair<std::string, std::string>, Moment> m_unfit;
 };
 
 class SlurmStep {
  public:
-  SlurmStep(const Session& session, const std::string& request)
-      : m_session(session), m_scratch(session.caller), m_size(session.step.value()) {
+  SlurmStep(const Session& session, const Resources& resources, const std::string& request)
+      : m_session(session), m_scratch(session.caller), m_resources(resources) {
     write_file(m_scratch / "request", cache::compress(request));
   }
 
-  std::string run(const std::string& kind) {
+  std::string run(const std::string& toolchain) {
+    if (m_session.caller.program("srun").empty()) {
+      give_up("cannot run srun, which is not on PATH");
+    }
     Words lost;
     std::string why;
     for (int attempt = 0; attempt < k_most_step_attempts; ++attempt) {
-      const Outcome outcome = submit(m_queue->unfit_nodes(kind) + lost);
+      const Outcome outcome = submit(m_queue->unfit_nodes(toolchain) + lost);
       const std::string printed = read_file(m_scratch / "reply", k_step_limit);
       const std::string node = rest_of_line(printed, k_step_greeting);
       if (node.empty()) {
         give_up(fmt::format("{}srun says: {}", why, join(split(outcome.output, "\n"), " ")));
       }
-      std::optional<StepReply> reply = reply_in(printed);
+      std::optional<NodeReply> reply = reply_in(printed);
       why = fmt::format("on {}, {}; ", node, reply ? reply->text : "the step was lost");
       if (!reply) {
         lost.push_back(node);
-      } else if (reply->ending == StepReply::done) {
+      } else if (reply->status == NodeReply::done) {
         m_session.trace("a step ran on {}", node);
         return std::move(reply->text);
-      } else if (reply->ending == StepReply::unfit_node) {
-        m_queue->note_unfit(kind, node);
-      } else if (reply->ending == StepReply::out_of_memory) {
-        m_size.bytes *= 2;
+      } else if (reply->status == NodeReply::unfit_node) {
+        m_queue->note_unfit(toolchain, node);
+      } else if (reply->status == NodeReply::out_of_memory) {
+        m_resources.bytes *= 2;
       } else {
         throw RunLocally(why);
       }
@@ -142,8 +153,8 @@ class SlurmStep {
                 "--job-name=opkiln",
                 "--nodes=1",
                 "--ntasks=1",
-                fmt::format("--cpus-per-task={}", m_size.cores),
-                fmt::format("--mem={}M", m_size.bytes >> 20),
+                fmt::format("--cpus-per-task={}", m_resources.cores),
+                fmt::format("--mem={}M", m_resources.bytes >> 20),
                 "--mpi=none",
                 "--chdir=/",
                 "--export=PATH,LD_LIBRARY_PATH",
@@ -155,7 +166,7 @@ class SlurmStep {
     if (!excluded.empty()) {
       words.push_back("--exclude=" + join(excluded, ","));
     }
-    return words + Words{client::installation().command(), std::string(k_step_command)};
+    return words + helper_command("step");
   }
 
   Outcome submit(const Words& excluded) {
@@ -179,13 +190,13 @@ class SlurmStep {
     try {
       // Killed outright, srun would leave its job behind.
       Outcome outcome =
-          base::run({.arguments = arguments,
+          base::run({.arguments = helper_command("watch") + arguments,
                      .environment = environment_for_srun(m_session.caller.environment),
                      .timeout = std::chrono::days(1000),
                      .input = m_scratch / "request",
                      .printed = reply,
                      .checkpoint = checkpoint,
-                     .must_tidy_up = true});
+                     .ends_gracefully = true});
       m_queue->note_running();  // It may have been too quick for any checkpoint.
       return outcome;
     } catch (const Error& error) {
@@ -193,39 +204,109 @@ class SlurmStep {
     }
   }
 
-  static std::optional<StepReply> reply_in(std::string_view printed) try {
+  static std::optional<NodeReply> reply_in(std::string_view printed) try {
     printed.remove_prefix(printed.find('\n', printed.find(k_step_greeting)) + 1);
     const auto frame = unpack_head(printed, PackedTag::text);
-    return unpack<StepReply>(cache::decompress(printed.substr(0, frame), k_step_limit.bytes));
+    return unpack<NodeReply>(cache::decompress(printed.substr(0, frame), k_step_limit.bytes));
   } catch (const BadData&) {
     return std::nullopt;
   }
 
   const Session& m_session;
   const ScratchDir m_scratch;
-  StepSize m_size;
+  Resources m_resources;
   std::shared_ptr<SlurmQueue> m_queue = SlurmQueue::of(m_session.caller.environment);
 };
 
-}  // namespace
-
-std::string run_step(const Session& session, const std::string& kind, const std::string& request) {
-  return SlurmStep(session, request).run(kind);
-}
-
 // Slurm passes output on by lines, and a site's prolog or epilog may add some.
-int serve_step(const std::function<StepReply(const std::string&)>& answer) {
+int serve_step() {
+  const Environment environment = client::current_environment();
   fmt::print("{}{}\n", k_step_greeting,
-             variable(client::current_environment(), "SLURMD_NODENAME").value_or("a node"));
+             variable(environment, "SLURMD_NODENAME").value_or("a node"));
   std::fflush(stdout);
   std::string request;
   std::array<char, 1 << 16> piece;
   while (const size_t size = std::fread(piece.data(), 1, piece.size(), stdin)) {
     request.append(piece.data(), size);
   }
-  const StepReply reply = answer(cache::decompress(request, k_step_limit.bytes));
+  const std::uint64_t mebibytes =
+      std::atoll(variable(environment, "SLURM_MEM_PER_NODE").value_or("").c_str());
+  const NodeReply reply =
+      answer_on_node(cache::decompress(request, k_step_limit.bytes), mebibytes << 20);
   fmt::print("{}\n", pack(cache::compress(pack(reply))));
   return 0;
+}
+
+// Runs srun, and repeats any SIGTERM until it has ended. srun cancels nothing on one that comes
+// before it knows its job's id, or before its task has started. This is a process of its own
+// because SIGTERM also comes when the process that wanted the step has been killed.
+int watch_srun(const Words& command) {
+  sigset_t awaited;
+  sigset_t earlier;
+  sigemptyset(&awaited);
+  sigaddset(&awaited, SIGTERM);
+  sigaddset(&awaited, SIGCHLD);
+  sigprocmask(SIG_BLOCK, &awaited, &earlier);
+  const pid_t srun = fork();
+  if (srun < 0) {
+    fail_to_start("srun", errno);
+  }
+  if (srun == 0) {
+    sigprocmask(SIG_SETMASK, &earlier, nullptr);
+    _exit(become(command, client::current_environment()));
+  }
+  const timespec second{1, 0};
+  int status = 0;
+  for (bool is_cancelled = false; waitpid(srun, &status, WNOHANG) == 0;) {
+    const int signal = sigtimedwait(&awaited, nullptr, is_cancelled ? &second : nullptr);
+    is_cancelled = is_cancelled || signal == SIGTERM;
+    if (is_cancelled && signal != SIGCHLD) {
+      kill(srun, SIGTERM);
+    }
+  }
+  return WIFEXITED(status) ? WEXITSTATUS(status) : 1;
+}
+
+class SlurmExecutor : public Executor {
+ public:
+  std::string name() const override { return "Slurm"; }
+  int max_jobs() const override { return 128; }
+
+  std::string problem(const client::Caller& caller) const override {
+    return caller.program("srun").empty()
+               ? "OPKILN_EXECUTOR is slurm, and there is no srun. Add it to PATH."
+               : "";
+  }
+
+  std::string run(const Session& session, const Resources& resources, const std::string& toolchain,
+                  const std::string& request) const override {
+    return SlurmStep(session, resources, request).run(toolchain);
+  }
+
+  int run_helper(const Words& arguments) const override {
+    return arguments.at(0) == "watch" ? watch_srun({arguments.begin() + 1, arguments.end()})
+                                      : serve_step();
+  }
+
+  // A batch script has a rank and a task count too, but no peers.
+  std::string rank(const Environment& environment) const override {
+    constexpr long long k_first_special_step = 0xFFFFFFF0;  // Batch, extern and interactive.
+    const auto value = [&](const char* name) { return variable(environment, name).value_or(""); };
+    const std::string step = value("SLURM_STEP_ID");
+    const bool is_step = !step.empty() && step.find_first_not_of("0123456789") == step.npos &&
+                         std::atoll(step.c_str()) < k_first_special_step;
+    // A command typed in the shell of `srun --pty` runs in that one task alone.
+    const bool is_typed =
+        !value("SLURM_PTY_PORT").empty() && value("SLURM_TASK_PID") != std::to_string(getpid());
+    return is_step && !is_typed ? value("SLURM_PROCID") + "/" + value("SLURM_STEP_NUM_TASKS") : "";
+  }
+};
+
+}  // namespace
+
+const Executor& slurm_executor() {
+  static const SlurmExecutor executor;
+  return executor;
 }
 
 }  // namespace opkiln::daemon

@@ -1,1 +1,0 @@
-../client/python/opkiln/_toolkit/conda_installer.py
