@@ -23,9 +23,10 @@ struct Access {
   std::vector<Words> aws_helpers;  // Commands that run aws_settings.py, to try in turn.
   bool prewarm = false;            // Evict last, and offer what was built earlier.
   bool offers_earlier = false;     // Only the latter.
-  bool heeds_withdrawals = false;  // Ask the team store about what was fetched earlier.
+  bool heeds_withdrawals = false;  // Also the unlisted ones of older releases, at each hit.
   bool withholds = false;          // What is built must not be published.
-  Report warn;                     // Tells the user of a fault that was survived. May be empty.
+  std::chrono::milliseconds withdrawal_interval = std::chrono::minutes(2);  // Between checks.
+  Report warn;  // Tells the user of a fault that was survived. May be empty.
 };
 
 inline bool publishes(const Access& access) {

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "base/file.hpp"
+#include "base/spool.hpp"
 #include "cache/signed_record.hpp"
 
 namespace opkiln::cache {
@@ -17,13 +17,13 @@ class BundleWriter {
  public:
   explicit BundleWriter(const std::string& path);
 
-  void add(const SignedRecord& record, std::string_view artifact);
+  void add(const SignedRecord& record, const Spool& compressed);
   void finish();
   std::uint64_t count() const { return m_count; }
 
  private:
   void write(std::string_view bytes);
-  void write_string(std::string_view bytes);
+  void write_string(const Spool& bytes);
 
   PendingFile m_file;
   std::uint64_t m_size = 0;
@@ -33,23 +33,25 @@ class BundleWriter {
 struct BundleEntry {
   Record record;
   Signature signature;
-  std::string compressed;
+  Spool compressed;
 };
 
-// Holds one entry in memory at a time. Throws BadData for whatever is damaged or not trusted.
+// Large artifacts pass through files in `spool_dir`. Throws BadData for whatever is damaged or not
+// trusted.
 class BundleReader {
  public:
-  BundleReader(const std::string& path, Trust& trust);
+  BundleReader(const std::string& path, Trust& trust, std::string spool_dir = {});
 
   std::optional<BundleEntry> next();
   std::uint64_t count() const { return m_count; }
 
  private:
   std::string read(std::size_t size);
-  std::string read_string(std::size_t limit);
+  Spool read_string(std::size_t limit);
 
   File m_file;
   Trust& m_trust;
+  std::string m_spool_dir;
   std::uint64_t m_size = 0;
   std::uint64_t m_count = 0;
 };

@@ -1,24 +1,73 @@
 #include "cache/cache.hpp"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <array>
 #include <atomic>
 #include <condition_variable>
 #include <utility>
 
+#include "base/file_systems.hpp"
 #include "cache/compression.hpp"
 #include "cache/local/store.hpp"
 #include "cache/local/unpacked.hpp"
 #include "cache/team/fetcher.hpp"
 #include "cache/team/uploader.hpp"
+#include "cache/team/withdrawals.hpp"
 #include "cache/trust.hpp"
 
 namespace opkiln::cache {
 namespace {
 
 constexpr std::chrono::seconds k_upload_grace{30};
+constexpr std::size_t k_large_artifact_size = 1 << 20;
+constexpr std::size_t k_file_piece_size = 1 << 20;
+
+// How a caller wants an artifact: in that form, or else in a new file at that path.
+struct Delivery {
+  Form form = Form::none;
+  std::string path;
+
+  Form form_of(const Record& record) const {
+    return form != Form::file_if_large                    ? form
+           : record.artifact_size > k_large_artifact_size ? Form::file
+                                                          : Form::bytes;
+  }
+};
 
 // Hands each piece of an artifact to a sink, and says whether they were sound.
 using ReadArtifact = std::function<bool(const Sink&)>;
+
+// The sink must not throw, or a store would take the fault for its own.
+bool copy_to(const std::string& path, const ReadArtifact& read) try {
+  PendingFile file(path, 0644);
+  std::exception_ptr fault;
+  const bool is_sound = read([&](std::string_view piece) {
+    try {
+      file.write(fault ? std::string_view() : piece);
+    } catch (const std::system_error&) {
+      fault = std::current_exception();
+    }
+  });
+  if (fault) {
+    std::rethrow_exception(fault);
+  }
+  if (is_sound) {
+    file.replace(false);
+  }
+  return is_sound;
+} catch (const std::system_error& error) {
+  fail("cannot write {}. Set TMPDIR to a folder with room.", error.what());
+}
+
+Record as_stored(const Access& access, Record record) {
+  if (access.withholds) {
+    record.version = 3;
+    record.is_withheld = true;
+  }
+  return record;
+}
 
 bool is_published(const Access& access, const Record& record) {
   return publishes(access) && record.is_shareable();
@@ -27,14 +76,6 @@ bool is_published(const Access& access, const Record& record) {
 struct StoredCandidate : Row {
   std::shared_ptr<Store> store;
 };
-
-std::vector<Record> records_in(const std::vector<StoredCandidate>& rows) {
-  std::vector<Record> records;
-  for (const Row& row : rows) {
-    records.push_back(*row.record);
-  }
-  return records;
-}
 
 }  // namespace
 
@@ -53,6 +94,9 @@ struct Cache::State {
   std::string last_logged;
   std::set<std::string> fetching;
   std::condition_variable fetch_ended;
+
+  WithdrawalWatch withdrawals{[this](const Access& access) { return stores(access); }, fetcher,
+                              log};
 
   State(const std::string& directory, Report to_log)
       : log(std::move(to_log)),
@@ -98,7 +142,7 @@ struct Cache::State {
     for (const std::shared_ptr<Store>& store : stores(access)) {
       survive(access, [&] {
         for (Row& row : select(*store)) {
-          if (trust.accepts_stored(row.signature)) {
+          if (trust.accepts_stored(row.signature) && !withdrawals.hides(*store, row.id)) {
             candidates.push_back({std::move(row), store});
           }
         }
@@ -126,7 +170,12 @@ struct Cache::State {
   }
 
   // Gives the entry its artifact in that form, unless it is unsound.
-  bool deliver(const Access& access, Entry& entry, Form form, const ReadArtifact& read) {
+  bool deliver(const Access& access, Entry& entry, const Delivery& delivery,
+               const ReadArtifact& read) {
+    if (!delivery.path.empty()) {
+      return copy_to(delivery.path, read);
+    }
+    const Form form = delivery.form_of(*entry.record);
     if (form == Form::none) {
       return read({});
     }
@@ -137,7 +186,9 @@ struct Cache::State {
     return !entry.file.empty() || read([&](std::string_view piece) { entry.artifact += piece; });
   }
 
-  std::optional<Entry> read(const Access& access, const StoredCandidate& row, Form form) {
+  std::optional<Entry> read(const Access& access, const StoredCandidate& row,
+                            const Delivery& delivery) {
+    const Form form = delivery.form_of(*row.record);
     std::unique_lock lock(unpacking[row.record->artifact.bytes[0] % unpacking.size()],
                           std::defer_lock);
     Entry entry{.record = row.record, .is_foreign = !row.signature.signer.empty()};
@@ -153,7 +204,7 @@ struct Cache::State {
       survive(access, [&] { is_sound = row.store->pour_artifact(row, sink); });
       return is_sound;
     };
-    return !entry.file.empty() || deliver(access, entry, form, from_store)
+    return !entry.file.empty() || deliver(access, entry, delivery, from_store)
                ? std::optional(std::move(entry))
                : std::nullopt;
   }
@@ -162,22 +213,25 @@ struct Cache::State {
     bool is_withdrawn = false;
     if (access.heeds_withdrawals && !access.remote.empty() && !row.signature.signer.empty()) {
       fetcher.consult(access, false, [&](TeamStore& team) {
-        is_withdrawn = team.has_withdrawn(*row.record, trust);
+        team.records(row.id.key, trust);
+        withdrawals.heed(access, row.id.key, team);
+        is_withdrawn = team.withdrawn().contains(row.record->id().hex());
         return true;
       });
-    }
-    if (is_withdrawn && row.store == local) {
-      survive(access, [&] { local->remove(row); });
     }
     return is_withdrawn;
   }
 
   std::optional<Entry> find_stored(const Access& access, Trust& trust, const Digest& key,
-                                   const Rank& rank, Form form) {
+                                   const Rank& rank, const Delivery& delivery) {
     const auto of_key = [&](Store& store) { return store.rows_of_key(key); };
     for (const StoredCandidate& row : in_rank_order(trusted_rows(access, trust, of_key), rank)) {
-      std::optional<Entry> entry =
-          drop_if_withdrawn(access, trust, row) ? std::nullopt : read(access, row, form);
+      // It holds comments, so it cannot be published. A new build can.
+      const bool is_outdated = access.prewarm && publishes(access) && row.record->version == 1 &&
+                               row.signature.signer.empty();
+      std::optional<Entry> entry = is_outdated || drop_if_withdrawn(access, trust, row)
+                                       ? std::nullopt
+                                       : read(access, row, delivery);
       if (!entry) {
         continue;
       }
@@ -194,12 +248,12 @@ struct Cache::State {
   }
 
   std::optional<Entry> find_in_team(const Access& access, Trust& trust, const Digest& key,
-                                    const Rank& rank, Lookup lookup, Form form) {
+                                    const Rank& rank, Lookup lookup, const Delivery& delivery) {
     std::optional<Entry> found;
     const auto receive = [&](const TeamRecord& shared, const Spool& compressed) {
       const Record& record = *shared.record;
       Entry entry{.record = shared.record, .is_foreign = true, .is_fetched = true};
-      deliver(access, entry, form, [&](const Sink& plain) {
+      deliver(access, entry, delivery, [&](const Sink& plain) {
         decompress_checked([&](const Sink& sink) { compressed.pour_into(sink); },
                            record.artifact_size, record.artifact, plain);
         return true;
@@ -211,13 +265,47 @@ struct Cache::State {
       });
       found = std::move(entry);
     };
-    fetcher.consult(access, lookup == Lookup::insistent,
-                    [&](TeamStore& team) { return team.fetch(key, trust, rank, receive); });
+    fetcher.consult(access, lookup == Lookup::insistent, [&](TeamStore& team) {
+      if (!delivery.path.empty()) {
+        team.spool_in(parent_of(delivery.path));  // The store may be full.
+      }
+      const bool has_found = team.fetch(key, trust, rank, receive);
+      withdrawals.heed(access, key, team);
+      return has_found;
+    });
     return found;
   }
 
+  std::optional<Entry> find(const Access& access, const Digest& key, const Rank& rank,
+                            Lookup lookup, const Delivery& delivery) {
+    withdrawals.follow(access);
+    if (publishes(access)) {
+      uploader->resume(access);
+    }
+    Trust trust(access);
+    std::optional<Entry> entry = find_stored(access, trust, key, rank, delivery);
+    if (entry || lookup == Lookup::local || access.remote.empty()) {
+      return entry;
+    }
+    bool has_waited = false;
+    const auto fetch_lock = lock_fetch(
+        fmt::format("{} {} {}", key.hex(), static_cast<int>(lookup), access.remote), has_waited);
+    entry = has_waited ? find_stored(access, trust, key, rank, delivery) : std::nullopt;
+    return entry ? std::move(entry) : find_in_team(access, trust, key, rank, lookup, delivery);
+  }
+
+  void add(const Access& access, const Record& record, const std::function<Spool()>& compressed) {
+    const bool is_stored = survive(access, [&] {
+      local->insert(NewRow(as_stored(access, record), compressed(), {}, access.prewarm),
+                    access.max_size, is_published(access, record) ? Remote::of(access).queue : "");
+    });
+    if (is_published(access, record)) {
+      start_upload(access, record, is_stored);
+    }
+  }
+
   // So that a node's ranks download an artifact once. Says whether another went first.
-  std::shared_ptr<void> await_turn_to_fetch(const std::string& name, bool& has_waited) {
+  std::shared_ptr<void> lock_fetch(const std::string& name, bool& has_waited) {
     std::unique_lock lock(mutex);
     has_waited = fetching.contains(name);
     fetch_ended.wait(lock, [&] { return fetching.insert(name).second; });
@@ -263,19 +351,12 @@ Cache::~Cache() {
 
 std::optional<Entry> Cache::find(const Access& access, const Digest& key, const Rank& rank,
                                  Lookup lookup, Form form) {
-  if (publishes(access)) {
-    m_state->uploader->resume(access);
-  }
-  Trust trust(access);
-  std::optional<Entry> entry = m_state->find_stored(access, trust, key, rank, form);
-  if (entry || lookup == Lookup::local || access.remote.empty()) {
-    return entry;
-  }
-  bool has_waited = false;
-  const auto build_lock = m_state->await_turn_to_fetch(
-      fmt::format("{} {} {}", key.hex(), static_cast<int>(lookup), access.remote), has_waited);
-  entry = has_waited ? m_state->find_stored(access, trust, key, rank, form) : std::nullopt;
-  return entry ? std::move(entry) : m_state->find_in_team(access, trust, key, rank, lookup, form);
+  return m_state->find(access, key, rank, lookup, {form});
+}
+
+bool Cache::fetch_into(const Access& access, const Digest& key, const Rank& rank, Lookup lookup,
+                       const std::string& path) {
+  return m_state->find(access, key, rank, lookup, {.path = path}).has_value();
 }
 
 void Cache::unpack(const Access& access, Entry& entry) {
@@ -294,39 +375,90 @@ void Cache::add(const Access& access, const Record& record, const std::string& a
   Store& local = *m_state->local;
   local.count(Counter::compiles);
   local.count(Counter::compile_ms, static_cast<std::int64_t>(record.compile_ms));
-  const bool is_stored = m_state->survive(access, [&] {
-    local.insert(NewRow(record, compress(artifact), {}, access.prewarm), access.max_size,
-                 is_published(access, record) ? Remote::of(access).queue : "");
-  });
-  if (is_published(access, record)) {
-    m_state->start_upload(access, record, is_stored);
+  m_state->add(access, record, [&] { return compress(artifact); });
+}
+
+void Cache::add_file(const Access& access, Record record, const std::string& path) try {
+  File file(path, O_RDONLY);
+  record.artifact_size = file.size();
+  const std::string& store = m_state->local->database().directory();
+  Hasher hasher;
+  const auto pieces = [&](const Sink& sink) {
+    for (std::string piece; !(piece = file.read(k_file_piece_size)).empty(); sink(piece)) {
+      hasher.add(piece);
+    }
+  };
+  Spool compressed = Spool::spilling_into(::access(store.c_str(), W_OK) == 0 &&
+                                                  has_room(store, record.artifact_size)
+                                              ? store
+                                              : parent_of(path));
+  if (record.artifact_size <= record.max_artifact_size()) {  // Or else the store refuses it.
+    compress_pieces(pieces, record.artifact_size,
+                    [&](std::string_view piece) { compressed.append(piece); });
   }
+  record.artifact = hasher.finish();
+  m_state->add(access, record, [&] { return compressed; });
+} catch (const std::system_error& error) {
+  fail("cannot read {}", error.what());
 }
 
 void Cache::count_compile() { m_state->local->count(Counter::compiles); }
 
 std::vector<Record> Cache::records_of_key(const Access& access, const Digest& key, Lookup lookup) {
-  Trust trust(access);
-  const auto of_key = [&](Store& store) { return store.rows_of_key(key); };
-  std::vector<Record> records = records_in(m_state->trusted_rows(access, trust, of_key));
-  if (lookup != Lookup::local && !access.remote.empty()) {
-    m_state->fetcher.consult(access, lookup == Lookup::insistent, [&](TeamStore& team) {
-      const std::vector<TeamRecord> found = team.records(key, trust);
-      for (const TeamRecord& shared : found) {
-        if (std::ranges::find(records, *shared.record) == records.end()) {
-          records.push_back(*shared.record);
-        }
-      }
-      return !found.empty();
-    });
+  std::vector<Record> records;
+  for (ListedRecord& listed : list_key(access, key, lookup)) {
+    records.push_back(std::move(listed.record));
   }
   return records;
+}
+
+std::vector<ListedRecord> Cache::list_key(const Access& access, const Digest& key, Lookup lookup) {
+  m_state->withdrawals.follow(access);
+  Trust trust(access);
+  std::vector<TeamRecord> shared;
+  if (lookup != Lookup::local && !access.remote.empty()) {
+    m_state->fetcher.consult(access, lookup == Lookup::insistent, [&](TeamStore& team) {
+      shared = team.records(key, trust);
+      m_state->withdrawals.heed(access, key, team);
+      return !shared.empty();
+    });
+  }
+  std::vector<ListedRecord> listed;
+  const auto entry_for = [&](const Record& record) -> ListedRecord& {
+    const auto same = std::ranges::find_if(listed, [&](const ListedRecord& each) {
+      return each.record.artifact == record.artifact && each.record.id() == record.id();
+    });
+    return same == listed.end() ? listed.emplace_back(ListedRecord{record}) : *same;
+  };
+  const auto of_key = [&](Store& store) { return store.rows_of_key(key); };
+  for (const Row& row : m_state->trusted_rows(access, trust, of_key)) {
+    entry_for(*row.record).is_local = true;
+  }
+  std::ranges::for_each(shared, [&](auto& each) { entry_for(*each.record).is_in_team = true; });
+  return listed;
+}
+
+std::set<Digest> Cache::keys_of_team_wheels(const Access& access, const std::string& package) {
+  std::set<Digest> keys;
+  if (!access.remote.empty()) {
+    m_state->fetcher.consult(access, false, [&](TeamStore& team) {
+      for (const std::string& item : team.read_list(wheels_list(package))) {
+        keys.insert(Digest::from_hex(item).value_or(Digest()));
+      }
+      return !keys.empty();
+    });
+  }
+  return keys;
 }
 
 std::vector<Record> Cache::records_of_op(const Access& access, const std::string& op) {
   Trust trust(access);
   const auto of_op = [&](Store& store) { return store.latest_rows_of_op(op); };
-  return records_in(m_state->trusted_rows(access, trust, of_op));
+  std::vector<Record> records;
+  for (const Row& row : m_state->trusted_rows(access, trust, of_op)) {
+    records.push_back(*row.record);
+  }
+  return records;
 }
 
 std::string Cache::team_trouble(const Access& access) {

@@ -24,7 +24,13 @@ struct Entry {
 
 // A store that is full or read-only gives bytes in place of a file. `none` only checks it, and
 // `unread` not even that.
-enum class Form { bytes, file, none, unread };
+enum class Form { bytes, file, file_if_large, none, unread };
+
+struct ListedRecord {
+  Record record;
+  bool is_local = false;
+  bool is_in_team = false;
+};
 
 enum class Lookup {
   local,       // The local and base stores. Counts a hit.
@@ -42,6 +48,10 @@ class Cache {
   std::optional<Entry> find(const Access& access, const Digest& key, const Rank& rank,
                             Lookup lookup, Form form = Form::bytes);
 
+  // As find, with the artifact in a new file at `path`. Throws Error if that cannot be written.
+  bool fetch_into(const Access& access, const Digest& key, const Rank& rank, Lookup lookup,
+                  const std::string& path);
+
   // Moves the entry's artifact into a file, if the store can hold it.
   void unpack(const Access& access, Entry& entry);
 
@@ -52,6 +62,10 @@ class Cache {
   // be written gives a warning, not an error: the caller still has the bytes.
   void add(const Access& access, const Record& record, const std::string& artifact);
 
+  // As add, in bounded memory, for an artifact that is a file, whose digest and size it fills in.
+  // It counts no compile. Throws Error if the file cannot be read.
+  void add_file(const Access& access, Record record, const std::string& path);
+
   // Counts a compile that left nothing to store.
   void count_compile();
 
@@ -59,6 +73,10 @@ class Cache {
   // op. Neither counts a hit or fetches an artifact.
   std::vector<Record> records_of_key(const Access& access, const Digest& key, Lookup lookup);
   std::vector<Record> records_of_op(const Access& access, const std::string& op);
+  // As records_of_key, with where each is. Local ones come first.
+  std::vector<ListedRecord> list_key(const Access& access, const Digest& key, Lookup lookup);
+  // The keys under which the team store has had wheels of that package.
+  std::set<Digest> keys_of_team_wheels(const Access& access, const std::string& package);
 
   // What has lately kept the team store from answering, if anything.
   std::string team_trouble(const Access& access);

@@ -21,18 +21,44 @@ std::size_t stated_size(std::string_view frame, std::size_t limit) {
   return size;
 }
 
+int level_for(std::uint64_t size) { return size > (16 << 20) ? 1 : ZSTD_CLEVEL_DEFAULT; }
+
+std::size_t checked(std::size_t result) {
+  if (ZSTD_isError(result) != 0) {
+    fail("cannot compress: {}", ZSTD_getErrorName(result));
+  }
+  return result;
+}
+
 }  // namespace
 
 std::string compress(std::string_view bytes) {
   // Not zeroed, so only the pages that zstd writes count against memory.
   const std::size_t capacity = max_compressed_size(bytes.size());
   const auto buffer = std::make_unique_for_overwrite<char[]>(capacity);
-  const int level = bytes.size() > (16 << 20) ? 1 : ZSTD_CLEVEL_DEFAULT;
-  const std::size_t size = ZSTD_compress(buffer.get(), capacity, bytes.data(), bytes.size(), level);
-  if (ZSTD_isError(size) != 0) {
-    fail("cannot compress: {}", ZSTD_getErrorName(size));
-  }
-  return {buffer.get(), size};
+  return {buffer.get(), checked(ZSTD_compress(buffer.get(), capacity, bytes.data(), bytes.size(),
+                                              level_for(bytes.size())))};
+}
+
+void compress_pieces(const Pieces& plain, std::uint64_t size, const Sink& frame) {
+  const std::unique_ptr<ZSTD_CCtx, std::size_t (*)(ZSTD_CCtx*)> context(ZSTD_createCCtx(),
+                                                                        ZSTD_freeCCtx);
+  ZSTD_CCtx_setParameter(context.get(), ZSTD_c_compressionLevel, level_for(size));
+  ZSTD_CCtx_setPledgedSrcSize(context.get(), size);
+  std::string buffer(ZSTD_CStreamOutSize(), '\0');
+  const auto feed = [&](std::string_view piece, ZSTD_EndDirective step) {
+    ZSTD_inBuffer input{piece.data(), piece.size(), 0};
+    for (bool has_more = true; has_more;) {
+      ZSTD_outBuffer output{buffer.data(), buffer.size(), 0};
+      const std::size_t unsent =
+          checked(ZSTD_compressStream2(context.get(), &output, &input, step));
+      frame({buffer.data(), output.pos});
+      has_more = step == ZSTD_e_end ? unsent > 0 : input.pos < input.size;
+    }
+  };
+  feed({}, ZSTD_e_continue);  // Or zstd would take an input that ends at once for the whole.
+  plain([&](std::string_view piece) { feed(piece, ZSTD_e_continue); });
+  feed({}, ZSTD_e_end);
 }
 
 std::size_t max_compressed_size(std::size_t size) { return ZSTD_compressBound(size); }

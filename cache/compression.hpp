@@ -18,6 +18,9 @@ std::string decompress(std::string_view frame, std::size_t limit);
 // Calls its argument with each piece of some bytes.
 using Pieces = std::function<void(const Sink&)>;
 
+// In bounded memory, into one frame. Throws Error unless `plain` gives exactly `size` bytes.
+void compress_pieces(const Pieces& plain, std::uint64_t size, const Sink& frame);
+
 // In bounded memory. Throws BadData unless the frame holds what `expected` is the digest of, within
 // `limit` bytes. `plain` may have been given some of them by then.
 void decompress_checked(const Pieces& frame, std::size_t limit, const Digest& expected,

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <openssl/evp.h>
 
+#include <charconv>
 #include <system_error>
 
 #include "base/file.hpp"
@@ -49,6 +50,15 @@ Digest Digest::of(std::string_view data) {
   Digest digest;
   EVP_Digest(data.data(), data.size(), digest.bytes.data(), nullptr, sha256(), nullptr);
   return digest;
+}
+
+std::optional<Digest> Digest::from_hex(std::string_view digits) {
+  Digest digest;
+  for (std::size_t index = 0; index < digest.bytes.size() && 2 * index + 1 < digits.size();
+       ++index) {
+    std::from_chars(&digits[2 * index], &digits[2 * index] + 2, digest.bytes[index], 16);
+  }
+  return digest.hex() == digits ? std::optional(digest) : std::nullopt;
 }
 
 std::string Digest::hex() const {

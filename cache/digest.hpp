@@ -16,6 +16,7 @@ struct Digest {
   std::array<std::uint8_t, 32> bytes{};
 
   static Digest of(std::string_view data);
+  static std::optional<Digest> from_hex(std::string_view digits);
 
   std::string hex() const;
   auto operator<=>(const Digest&) const = default;

@@ -6,7 +6,8 @@
 
 namespace opkiln::cache {
 
-inline constexpr std::size_t k_max_artifact_size = std::size_t{512} << 20;
+inline constexpr std::size_t k_max_artifact_size = std::size_t{8} << 30;
+inline constexpr std::size_t k_max_artifact_size_before_version_3 = std::size_t{512} << 20;
 inline constexpr std::size_t k_max_record_size = std::size_t{16} << 20;
 inline constexpr std::size_t k_max_catalog_size = std::size_t{64} << 20;
 inline constexpr std::uint64_t k_max_bundle_size = std::uint64_t{16} << 30;

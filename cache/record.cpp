@@ -1,5 +1,6 @@
 #include "cache/record.hpp"
 
+#include <array>
 #include <climits>
 
 #include "cache/encoding.hpp"
@@ -9,8 +10,8 @@ namespace opkiln::cache {
 namespace {
 
 // A signature covers the encoded record, so each is encoded again in its own version.
-constexpr std::string_view k_first_record_header = "opkiln record 1\n";
-constexpr std::string_view k_record_header = "opkiln record 2\n";
+constexpr std::array<std::string_view, 3> k_record_headers{"opkiln record 1\n", "opkiln record 2\n",
+                                                           "opkiln record 3\n"};
 constexpr std::uint64_t k_max_listed = 1 << 16;
 
 void encode_words(Encoder& encoder, const Words& words) {
@@ -51,6 +52,10 @@ Compiler compiler_labelled(const std::string& label) {
 
 }  // namespace
 
+std::uint64_t Record::max_artifact_size() const {
+  return version < 3 ? k_max_artifact_size_before_version_3 : k_max_artifact_size;
+}
+
 Digest Record::id() const {
   Encoder encoder;
   encoder.digest(key).digest(fingerprint).string(target);
@@ -66,28 +71,33 @@ Digest Record::id() const {
 }
 
 std::string encode_record(const Record& record) {
-  Encoder encoder(record.version == 1 ? k_first_record_header : k_record_header);
+  Encoder encoder(k_record_headers.at(record.version - 1));
   encoder.digest(record.key).digest(record.fingerprint);
   encoder.digest(record.artifact).number(record.artifact_size);
   encode_requirements(encoder, record.requirements);
   encoder.string(record.op).string(record.kind).string(record.variant).string(record.target);
   encoder.string(record.toolchain).number(record.compile_ms);
-  encoder.string(record.signatures).string(record.inputs).string(record.key_parts);
+  encoder.string(record.details).string(record.inputs).string(record.key_parts);
   if (record.version > 1) {
     encoder.number(static_cast<std::uint64_t>(record.compiler)).string(record.messages);
     encode_words(encoder, record.requirements.libraries);
     encode_later_inputs(encoder, record);
   }
+  if (record.version > 2) {
+    encoder.number(record.is_withheld ? 1 : 0);
+  }
   return encoder.take();
 }
 
 Record decode_record(std::string_view bytes) {
-  Record record{.version = bytes.starts_with(k_first_record_header) ? 1 : 2};
-  Decoder decoder(bytes, record.version == 1 ? k_first_record_header : k_record_header);
+  Record record{.version = bytes.starts_with(k_record_headers[0])   ? 1
+                           : bytes.starts_with(k_record_headers[1]) ? 2
+                                                                    : 3};
+  Decoder decoder(bytes, k_record_headers.at(record.version - 1));
   record.key = decoder.digest();
   record.fingerprint = decoder.digest();
   record.artifact = decoder.digest();
-  record.artifact_size = decoder.number(k_max_artifact_size);
+  record.artifact_size = decoder.number(record.max_artifact_size());
   record.requirements = decode_requirements(decoder);
   record.op = decoder.string();
   record.kind = decoder.string();
@@ -95,7 +105,7 @@ Record decode_record(std::string_view bytes) {
   record.target = decoder.string();
   record.toolchain = decoder.string();
   record.compile_ms = decoder.number(INT_MAX);
-  record.signatures = decoder.string();
+  record.details = decoder.string();
   record.inputs = decoder.string();
   record.key_parts = decoder.string();
   record.compiler = compiler_labelled(record.toolchain);
@@ -108,6 +118,7 @@ Record decode_record(std::string_view bytes) {
     record.preprocessed.resize(decoder.number(k_max_listed));
     std::ranges::generate(record.preprocessed, [&] { return decoder.digest(); });
   }
+  record.is_withheld = record.version > 2 && decoder.number(1) != 0;
   decoder.expect_end();
   return record;
 }

@@ -23,8 +23,10 @@ enum class Compiler : std::uint8_t {
   nvrtc,
   nvcc,
   nvcc_for_nvrtc,  // Where NVRTC could not. It serves callers whose own choice is NVRTC.
-  foreign,         // Triton or Inductor, in the caller's process.
+  foreign,         // Triton, Inductor or a package's backend, in the caller's process.
 };
+
+constexpr const char* k_wheel_kind = "wheel";
 
 // The kind of a record whose variant lists its kernels. A key has one for each set of them.
 constexpr const char* k_kernel_set = "device set";
@@ -45,10 +47,9 @@ struct Record {
   std::string toolchain;  // "NVRTC 12.4". Only for showing.
   std::uint64_t compile_ms = 0;
 
-  // Bytes that only the builder understands.
-  std::string signatures;
+  std::string details;    // Of the type that its kind has. See details.hpp.
   std::string inputs;     // The headers that the compiler read, and those it found absent.
-  std::string key_parts;  // What went into the key, to explain misses.
+  std::string key_parts;  // What went into the key, to explain misses. See key_parts.hpp.
 
   // Version 1 has none of the following, nor Requirements::libraries.
   int version = 2;
@@ -58,12 +59,18 @@ struct Record {
   std::uint64_t link_folders = 0;    // How many folders those are numbered by.
   std::vector<Digest> preprocessed;  // For each source. Zeros where `inputs` tell the whole story.
 
+  // Version 3 adds this, and allows larger artifacts. Older releases cannot read it, so a record
+  // that needs neither stays at version 2.
+  bool is_withheld = false;  // From the team store, and from bundles.
+
+  std::uint64_t max_artifact_size() const;
+
   // Covers key, fingerprint, target, requirements and inputs: two builds with one id are
   // interchangeable, though their bytes may differ.
   Digest id() const;
 
   // A precompiled header names this machine's files, so it is never uploaded or exported.
-  bool is_shareable() const { return kind != "pch"; }
+  bool is_shareable() const { return kind != "pch" && !is_withheld; }
 
   bool operator==(const Record&) const = default;
 };

@@ -10,6 +10,7 @@
 
 #include "base/bounded_cache.hpp"
 #include "base/file.hpp"
+#include "base/text.hpp"
 #include "cache/encoding.hpp"
 
 namespace opkiln::cache {
@@ -44,7 +45,8 @@ std::string read_key_file(const std::string& path) {
   }
 }
 
-EVP_PKEY* parse_next_key(const Bio& text, bool is_private) {
+EVP_PKEY* parse_key(const std::string& block, bool is_private) {
+  const Bio text(BIO_new_mem_buf(block.data(), static_cast<int>(block.size())));
   const auto no_passphrase = [](char*, int, int, void*) { return -1; };
   const auto parse = is_private ? PEM_read_bio_PrivateKey : PEM_read_bio_PUBKEY;
   EVP_PKEY* key = parse(text.get(), nullptr, no_passphrase, nullptr);
@@ -54,6 +56,14 @@ EVP_PKEY* parse_next_key(const Bio& text, bool is_private) {
     return nullptr;
   }
   return key;
+}
+
+// One for each key, even where a file that lacked its last newline was joined to the next.
+Words pem_blocks(std::string text) {
+  replace_all(text, "-----BEGIN", std::string_view("\n\0-----BEGIN", 12));
+  Words blocks = split(text, std::string_view("\0", 1));
+  std::erase_if(blocks, [](const std::string& block) { return !contains(block, "-----"); });
+  return blocks;
 }
 
 void write_key_file(const std::string& path, mode_t mode, const Bio& text) {
@@ -89,31 +99,39 @@ SigningKey::SigningKey(EVP_PKEY* owned)
   }
 }
 
-SigningKey SigningKey::read_private(const std::string& path) { return read(path, true).front(); }
-
-std::vector<SigningKey> SigningKey::read_public(const std::string& path) {
-  return read(path, false);
+SigningKey SigningKey::read_private(const std::string& path) {
+  return read(path, true, {}).front();
 }
 
-std::vector<SigningKey> SigningKey::read(const std::string& path, bool is_private) {
-  // Parsing takes OpenSSL several times as long as a whole hit.
-  static BoundedCache<std::pair<Digest, bool>, std::vector<SigningKey>> parsed(256);
+std::vector<SigningKey> SigningKey::read_public(const std::string& path, const Report& on_bad_key) {
+  return read(path, false, on_bad_key);
+}
 
-  const std::string text = read_key_file(path);
-  const std::pair identity(Digest::of(text), is_private);
-  if (const auto known = parsed.find(identity)) {
-    return *known;
-  }
-  const Bio bio(BIO_new_mem_buf(text.data(), static_cast<int>(text.size())));
+std::vector<SigningKey> SigningKey::read(const std::string& path, bool is_private,
+                                         const Report& on_bad_key) {
+  // Parsing takes OpenSSL several times as long as a whole hit.
+  static BoundedCache<std::pair<Digest, bool>, SigningKey> parsed(1024);
+
   std::vector<SigningKey> keys;
-  while (EVP_PKEY* key = parse_next_key(bio, is_private)) {
-    keys.push_back(SigningKey(key));
+  Words bad;
+  for (const std::string& block : pem_blocks(read_key_file(path))) {
+    const std::pair identity(Digest::of(block), is_private);
+    if (const auto known = parsed.find(identity)) {
+      keys.push_back(*known);
+    } else if (EVP_PKEY* const key = parse_key(block, is_private)) {
+      parsed.put(identity, keys.emplace_back(SigningKey(key)));
+    } else {
+      bad.push_back(std::to_string(keys.size() + bad.size() + 1));
+    }
   }
   if (keys.empty()) {
     fail("{} is not an Ed25519 {} key, like the {} file of `opkiln keygen NAME`", path,
          is_private ? "private" : "public", is_private ? "NAME.key" : "NAME.pub");
   }
-  parsed.put(identity, keys);
+  if (!bad.empty() && on_bad_key) {
+    on_bad_key(fmt::format("key {} in {} is damaged, or is not an Ed25519 public key",
+                           join(bad, " and "), path));
+  }
   return keys;
 }
 

@@ -27,7 +27,7 @@ class SigningKey {
  public:
   // Both throw Error. The file is read each time, so a replaced key takes effect at once.
   static SigningKey read_private(const std::string& path);
-  static std::vector<SigningKey> read_public(const std::string& path);
+  static std::vector<SigningKey> read_public(const std::string& path, const Report& on_bad_key);
 
   // Writes NAME.key and NAME.pub, neither of which may exist.
   static SigningKey generate(const std::string& name);
@@ -37,7 +37,8 @@ class SigningKey {
 
  private:
   explicit SigningKey(evp_pkey_st* owned);
-  static std::vector<SigningKey> read(const std::string& path, bool is_private);
+  static std::vector<SigningKey> read(const std::string& path, bool is_private,
+                                      const Report& on_bad_key);
 
   std::shared_ptr<evp_pkey_st> m_key;
   std::string m_public_key;

@@ -11,21 +11,27 @@ const std::vector<std::string>& Trust::keys() {
     return *m_keys;
   }
   m_keys.emplace();
-  const auto add = [&](auto read, const std::string& path, const char* setting) {
+  const auto complain = [&](const std::string& fault, const char* setting) {
+    warn(m_access, fmt::format("{}. What it signed is not used. Check {}.", fault, setting));
+  };
+  const Report complain_of_trusted = [&](const std::string& fault) {
+    complain(fault, "OPKILN_TRUSTED_KEYS");
+  };
+  for (const std::string& path : m_access.trusted_keys) {
     try {
-      for (const SigningKey& key : std::vector<SigningKey>{read(path)}) {
+      for (const SigningKey& key : SigningKey::read_public(path, complain_of_trusted)) {
         m_keys->push_back(key.public_key());
       }
     } catch (const Error& error) {
-      warn(m_access,
-           fmt::format("{}. What it signed is not used. Check {}.", error.what(), setting));
+      complain_of_trusted(error.what());
     }
-  };
-  for (const std::string& path : m_access.trusted_keys) {
-    add(SigningKey::read_public, path, "OPKILN_TRUSTED_KEYS");
   }
-  if (!m_access.signing_key.empty()) {
-    add(SigningKey::read_private, m_access.signing_key, "OPKILN_SIGNING_KEY");
+  try {
+    if (!m_access.signing_key.empty()) {
+      m_keys->push_back(SigningKey::read_private(m_access.signing_key).public_key());
+    }
+  } catch (const Error& error) {
+    complain(error.what(), "OPKILN_SIGNING_KEY");
   }
   return *m_keys;
 }

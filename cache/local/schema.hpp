@@ -6,7 +6,7 @@ namespace opkiln::cache {
 inline constexpr int k_schema_version = 1;
 
 inline constexpr const char* k_schema = R"(
-  -- Compressed. `digest` is the SHA-256 of the plain bytes.
+  -- Compressed. `digest` is the SHA-256 of the plain bytes. Empty `data` is in a file.
   CREATE TABLE artifacts (
     number INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, data BLOB NOT NULL);
 

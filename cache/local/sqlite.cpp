@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "base/text.hpp"
 #include "cache/encoding.hpp"
 #include "cache/local/schema.hpp"
 
@@ -77,6 +78,10 @@ void Connection::run_script(const char* sql) {
   check_status(m_handle.get(), sqlite3_exec(m_handle.get(), sql, nullptr, nullptr, nullptr));
 }
 
+std::string Connection::directory() const {
+  return parent_of(sqlite3_db_filename(m_handle.get(), "main"));
+}
+
 Connection::Blob Connection::open_artifact(std::int64_t row, bool for_writing) {
   sqlite3_blob* blob = nullptr;
   check_status(m_handle.get(), sqlite3_blob_open(m_handle.get(), "main", "artifacts", "data", row,
@@ -84,7 +89,7 @@ Connection::Blob Connection::open_artifact(std::int64_t row, bool for_writing) {
   return {blob, sqlite3_blob_close};
 }
 
-void Connection::read_artifact(std::int64_t row, const Sink& sink) {
+bool Connection::read_artifact(std::int64_t row, const Sink& sink) {
   const Blob blob = open_artifact(row, false);
   const int size = sqlite3_blob_bytes(blob.get());
   std::string piece;
@@ -94,6 +99,7 @@ void Connection::read_artifact(std::int64_t row, const Sink& sink) {
     check_status(m_handle.get(), sqlite3_blob_read(blob.get(), piece.data(), count, offset));
     sink(piece);
   }
+  return size > 0;
 }
 
 void Connection::write_artifact(std::int64_t row, const Spool& bytes) {

@@ -75,8 +75,12 @@ class Connection {
 
   void run_script(const char* sql);
 
+  // The folder that holds the database.
+  std::string directory() const;
+
   // The data of that row of `artifacts`, a piece at a time. Writing cannot change its size.
-  void read_artifact(std::int64_t row, const Sink& sink);
+  // Reading returns false if there is none.
+  bool read_artifact(std::int64_t row, const Sink& sink);
   void write_artifact(std::int64_t row, const Spool& bytes);
 
   // Empties the write-ahead log. False at once if a reader is in the way.

@@ -36,13 +36,6 @@ void Store::for_each_row(const std::function<void(const Row&)>& visit) {
   }
 }
 
-std::optional<std::string> Store::artifact(const Row& row) {
-  std::string bytes;
-  return pour_artifact(row, [&](std::string_view piece) { bytes += piece; })
-             ? std::optional(std::move(bytes))
-             : std::nullopt;
-}
-
 bool Store::pour_artifact(const Row& row, const Sink& plain, const Sink& compressed) {
   bool is_sound = false;
   try {
@@ -55,19 +48,20 @@ bool Store::pour_artifact(const Row& row, const Sink& plain, const Sink& compres
   return is_sound;
 }
 
-void Store::insert(const NewRow& added, std::uint64_t max_size, const std::string& remote) {
+void Store::insert(NewRow added, std::uint64_t max_size, const std::string& remote) {
   if (const std::size_t size = added.body.size() + added.artifact.size();
       max_size != 0 && size > max_size) {
     fail("{} is not cached, since its {} bytes exceed OPKILN_MAX_SIZE. Raise that.",
          added.row.record->op, size);
   }
+  explain_faults([&] { added.stage(m_database.directory()); });
   write([&](Connection& connection) {
-    tables::insert(connection, added);
+    const RowId id = tables::insert(connection, added);
     if (!remote.empty()) {
       tables::queue_upload(connection, remote, Upload::of(*added.row.record));
     }
     if (max_size != 0) {
-      tables::evict(connection, max_size, added.row.id.body);
+      tables::evict(connection, max_size, id.body);
     }
   });
 }
@@ -151,6 +145,7 @@ void Store::write(const Database::Work& work) {
           tables::note_use(connection, id, use);
         }
         work(connection);
+        tables::remove_unused_files(connection);
       });
     });
   } catch (...) {

@@ -25,12 +25,11 @@ class Store {
   // One record at a time, since all of them may not fit in memory.
   void for_each_row(const std::function<void(const Row&)>& visit);
 
-  std::optional<std::string> artifact(const Row& row);
   // As tables::read_artifact. The sinks must not throw.
   bool pour_artifact(const Row& row, const Sink& plain, const Sink& compressed = {});
 
   // Evicts others to stay within `max_size`, which is no limit if 0. A `remote` queues an upload.
-  void insert(const NewRow& added, std::uint64_t max_size, const std::string& remote = {});
+  void insert(NewRow added, std::uint64_t max_size, const std::string& remote = {});
   void remove(const Row& row);
 
   // These two only take a note, which the next write stores.

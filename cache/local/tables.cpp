@@ -5,6 +5,7 @@
 
 #include "cache/compression.hpp"
 #include "cache/limits.hpp"
+#include "cache/local/artifact_files.hpp"
 #include "cache/local/sqlite.hpp"
 
 #define OPKILN_SELECT_ROWS "SELECT key, body, signer, signature, last_used, prewarmed FROM records "
@@ -53,6 +54,37 @@ void keep_best(Connection& connection, std::vector<Row> rows, std::size_t kept, 
   }
 }
 
+bool has_artifact(Connection& connection, const Digest& artifact) {
+  return connection.number("SELECT 1 FROM artifacts WHERE digest = ?", artifact) != 0;
+}
+
+std::uint64_t size_of_files(Connection& connection) {
+  std::uint64_t total = 0;
+  for (const auto& [artifact, size] : ArtifactFiles(connection.directory()).sizes()) {
+    total += has_artifact(connection, artifact) ? size : 0;
+  }
+  return total;
+}
+
+// Other records may share the artifact, so it keeps its number; but its bytes may be damaged.
+std::int64_t write_artifact(Connection& connection, NewRow& added) {
+  const Digest& digest = added.row.record->artifact;
+  added.stage(connection.directory());
+  const std::shared_ptr<PendingFile> file = std::move(added.staged);
+  connection.run(
+      "INSERT INTO artifacts VALUES (NULL, ?1, zeroblob(?2))"
+      " ON CONFLICT (digest) DO UPDATE SET data = zeroblob(?2)",
+      digest, file ? 0 : static_cast<std::int64_t>(added.artifact.size()));
+  const std::int64_t number =
+      connection.number("SELECT number FROM artifacts WHERE digest = ?", digest);
+  if (file) {
+    file->replace(false);
+  } else {
+    connection.write_artifact(number, added.artifact);
+  }
+  return number;
+}
+
 // Prewarmed records go last, but old ones must leave daily work a quarter of the store.
 Row next_to_evict(Connection& connection, const Row& first_ordinary, std::uint64_t max_size) {
   const std::vector<Row> prewarmed = collect_rows(connection.query(
@@ -67,15 +99,15 @@ Row next_to_evict(Connection& connection, const Row& first_ordinary, std::uint64
       k_ample_records);
   ordinary.next();
   const bool has_its_share = ordinary.number(0) == k_ample_records ||
-                             static_cast<std::uint64_t>(ordinary.number(1)) > max_size / 4;
+                             ordinary.number(1) + size_of_files(connection) > max_size / 4;
   return has_its_share ? first_ordinary : prewarmed[0];
 }
 
 void check_stored_size(const Record& record, const char* part, std::uint64_t size,
                        std::size_t limit) {
   if (size > limit) {
-    fail("{} is not cached, since its {} is over the limit of {} MiB. Split the op.", record.op,
-         part, limit >> 20);
+    fail("{} is not cached, since its {} is over the limit of {} MiB. {}", record.op, part,
+         limit >> 20, record.kind == k_wheel_kind ? "Build it for fewer GPUs." : "Split the op.");
   }
 }
 
@@ -89,7 +121,7 @@ Use Use::now(bool prewarmed) {
 NewRow::NewRow(const Record& source, Spool compressed_artifact, Signature signed_by, bool prewarmed)
     : artifact(std::move(compressed_artifact)) {
   const std::string encoded = encode_record(source);
-  check_stored_size(source, "artifact", source.artifact_size, k_max_artifact_size);
+  check_stored_size(source, "artifact", source.artifact_size, source.max_artifact_size());
   check_stored_size(source, "record", encoded.size(), k_max_record_size);
   row = {{source.key, Digest::of(encoded)},
          std::move(signed_by),
@@ -98,9 +130,16 @@ NewRow::NewRow(const Record& source, Spool compressed_artifact, Signature signed
   body = compress(encoded);
 }
 
+void NewRow::stage(const std::string& store) {
+  if (!staged && ArtifactFiles::suit(*row.record, artifact.size())) {
+    staged = ArtifactFiles(store).write(row.record->artifact, artifact);
+  }
+}
+
 Upload Upload::of(const Record& record) {
   const std::string variant = record.variant.empty() ? "" : " " + record.variant;
-  return {record.key, record.id(), fmt::format("{}{} for {}", record.op, variant, record.target)};
+  return {record.key, record.id(),
+          record.op + variant + (record.target.empty() ? "" : " for " + record.target)};
 }
 
 namespace tables {
@@ -150,39 +189,46 @@ bool read_artifact(Connection& connection, const Row& row, const Sink& plain,
     fail<BadData>("its artifact is missing");
   }
   const auto frame = [&](const Sink& sink) {
-    connection.read_artifact(query.number(0), [&](std::string_view piece) {
+    const Sink both = [&](std::string_view piece) {
       sink(piece);
       if (compressed) {
         compressed(piece);
       }
-    });
+    };
+    if (!connection.read_artifact(query.number(0), both)) {
+      ArtifactFiles(connection.directory()).read(row.record->artifact, both);
+    }
   };
   decompress_checked(frame, row.record->artifact_size, row.record->artifact, plain);
   return true;
 }
 
-void insert(Connection& connection, const NewRow& added) {
+RowId insert(Connection& connection, NewRow& added) {
   Row row = added.row;
   const Record& record = *row.record;
   const Digest id = record.id();
+  // Our own build may come back in a bundle. It keeps its messages, and still needs no trust.
+  const std::vector<Row> own =
+      collect_rows(connection.query(
+          OPKILN_SELECT_ROWS "WHERE key = ? AND id = ? AND length(signer) = 0 AND body != ?"
+                             " AND artifact = (SELECT number FROM artifacts WHERE digest = ?)",
+          record.key, id, row.id.body, record.artifact));
+  if (!own.empty() && !row.signature.signer.empty()) {
+    write_artifact(connection, added);
+    note_use(connection, own[0].id, row.use);
+    return own[0].id;
+  }
   const std::vector<Row> replaced = collect_rows(
       connection.query(OPKILN_SELECT_ROWS "WHERE key = ? AND (body = ? OR id = ? AND signer = ?)",
                        record.key, row.id.body, id, row.signature.signer));
   for (const Row& old : replaced) {
     row.use.prewarmed |= old.use.prewarmed;
     if (old.signature.signer.empty()) {
-      row.signature = {};  // Our own build came back in a bundle, and still needs no trust.
+      row.signature = {};
     }
     remove(connection, old.id);
   }
-  // Other records may share the artifact, so it keeps its number; but its bytes may be damaged.
-  connection.run(
-      "INSERT INTO artifacts VALUES (NULL, ?1, zeroblob(?2))"
-      " ON CONFLICT (digest) DO UPDATE SET data = zeroblob(?2)",
-      record.artifact, static_cast<std::int64_t>(added.artifact.size()));
-  const std::int64_t artifact =
-      connection.number("SELECT number FROM artifacts WHERE digest = ?", record.artifact);
-  connection.write_artifact(artifact, added.artifact);
+  const std::int64_t artifact = write_artifact(connection, added);
   connection.run("INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                  record.key, row.id.body, id, record.fingerprint, record.target, record.op,
                  artifact, row.signature.signer, row.signature.value, row.use.prewarmed,
@@ -196,6 +242,7 @@ void insert(Connection& connection, const NewRow& added) {
   std::erase_if(header_sets, [](const Row& other) { return other.use.prewarmed; });
   keep_best(connection, std::move(header_sets), k_max_header_sets, row);
   keep_best(connection, rows_of_key(connection, record.key), k_max_records_per_key, row);
+  return row.id;
 }
 
 bool remove(Connection& connection, const RowId& id) {
@@ -238,7 +285,18 @@ std::int64_t evict(Connection& connection, std::uint64_t max_size, const Digest&
 
 std::uint64_t size(Connection& connection) {
   return (connection.number("PRAGMA page_count") - connection.number("PRAGMA freelist_count")) *
-         connection.number("PRAGMA page_size");
+             connection.number("PRAGMA page_size") +
+         size_of_files(connection);
+}
+
+void remove_unused_files(Connection& connection) {
+  const ArtifactFiles files(connection.directory());
+  for (const auto& [artifact, size] : files.sizes()) {
+    if (!has_artifact(connection, artifact)) {
+      files.remove(artifact);
+    }
+  }
+  files.remove_abandoned();
 }
 
 void count(Connection& connection, const Counters& amounts) {

@@ -42,9 +42,13 @@ struct NewRow {
   // Throws Error if the record or its artifact is over its size limit.
   NewRow(const Record& source, Spool compressed_artifact, Signature signed_by, bool prewarmed);
 
+  // Writes the artifact's file, if it gets one, so that an insert need only rename it.
+  void stage(const std::string& store);
+
   Row row;
   std::string body;
   Spool artifact;
+  std::shared_ptr<PendingFile> staged;
 };
 
 struct Upload {
@@ -76,7 +80,8 @@ std::optional<std::string> read_record(Connection& connection, const RowId& id);
 bool read_artifact(Connection& connection, const Row& row, const Sink& plain,
                    const Sink& compressed);
 
-void insert(Connection& connection, const NewRow& added);
+// Returns the row that holds it, which is this machine's own if it has built the same.
+RowId insert(Connection& connection, NewRow& added);
 // False if it was not there.
 bool remove(Connection& connection, const RowId& id);
 void note_use(Connection& connection, const RowId& id, const Use& use);
@@ -85,6 +90,8 @@ void note_use(Connection& connection, const RowId& id, const Use& use);
 // never, until the file is within `max_size`. Returns how many went.
 std::int64_t evict(Connection& connection, std::uint64_t max_size, const Digest& spared = {});
 std::uint64_t size(Connection& connection);
+// Deletes the files of artifacts that are gone.
+void remove_unused_files(Connection& connection);
 
 void count(Connection& connection, const Counters& amounts);
 Usage usage(Connection& connection);

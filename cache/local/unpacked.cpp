@@ -17,8 +17,8 @@ constexpr std::size_t k_most_plain_files = 2048;
 
 // Debuggers and profilers show the name.
 std::string unpacked_path(const std::string& store, const Record& record) {
-  return fmt::format("{}/{}.{}.so", unpacked_dir(store), name_of(record.op).substr(0, 100),
-                     record.artifact.hex());
+  return fmt::format("{}/{}.{}.{}", unpacked_dir(store), name_of(record.op).substr(0, 100),
+                     record.artifact.hex(), record.kind == "command" ? "o" : "so");
 }
 
 // A folder, such as that of a Triton kernel, counts as one file.

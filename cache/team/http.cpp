@@ -284,6 +284,12 @@ class Transfer {
 
 }  // namespace
 
+std::string percent_encoded(const std::string& text) {
+  const std::unique_ptr<char, void (*)(void*)> encoded(
+      curl_easy_escape(nullptr, text.data(), static_cast<int>(text.size())), curl_free);
+  return encoded.get();
+}
+
 void attempt_http(const Remote& remote, const RetryPolicy& retry_policy, const HttpRequest& request,
                   HttpResponse& response) {
   Transfer(remote, request, response).perform(retry_policy);

@@ -26,6 +26,8 @@ struct HttpResponse {
   bool is_success() const { return status / 100 == 2; }
 };
 
+std::string percent_encoded(const std::string& text);
+
 // One attempt. `response` is that of the attempt before, if any, and gets the new one. Throws
 // BadData for a body over the limit.
 void attempt_http(const Remote& remote, const RetryPolicy& retry_policy, const HttpRequest& request,

@@ -1,10 +1,12 @@
 // S3, or any server with GET and PUT.
 #include <algorithm>
 #include <cctype>
+#include <set>
 
 #include "base/bounded_cache.hpp"
 #include "base/file.hpp"
 #include "cache/team/http.hpp"
+#include "cache/team/listing.hpp"
 
 namespace opkiln::cache {
 namespace {
@@ -116,24 +118,29 @@ class HttpStore : public ObjectStore {
     }
   }
 
-  // Any server's page for a folder will do, since only its words are used.
   std::optional<Words> list(const std::string& folder) override {
-    Words words;
-    for (std::string last;;) {
+    Words names;
+    std::set<std::string> tokens;
+    for (std::string token; tokens.insert(token).second;) {
       const HttpResponse response =
-          persist({"GET", is_s3() ? s3_listing(folder, last) : "/" + folder + "/", nullptr,
+          persist({"GET", is_s3() ? s3_listing(folder, token) : "/" + folder + "/", nullptr,
                    k_max_listing_size});
       if (!response.is_success()) {
+        if (!token.empty() || response.is_passing) {
+          refuse("GET", response);
+        }
         return std::nullopt;
       }
-      const std::string page = response.object.bytes.text();
-      append(words, split(page, "<>\"/ \r\n"));
-      const std::size_t key = page.rfind("<Key>");
-      if (!is_s3() || !contains(page, "<IsTruncated>true") || key == std::string::npos) {
-        return words;
+      const std::string text = response.object.bytes.text();
+      const ListingPage page =
+          is_s3() ? parse_s3_listing(text) : ListingPage{parse_folder_index(text)};
+      append(names, page.names);
+      if (page.next.empty()) {
+        return names;
       }
-      last = split(page.substr(key), "<>").at(1);
+      token = page.next;
     }
+    fail<RemoteFault>("it answered with the same page of a listing twice");
   }
 
   bool needs_index() const override { return true; }
@@ -142,12 +149,10 @@ class HttpStore : public ObjectStore {
   bool is_s3() const { return m_remote.kind == Remote::Kind::s3; }
 
   // Older libcurls sign a query as it stands, so it is sorted and encoded as S3 would.
-  std::string s3_listing(const std::string& folder, const std::string& after) const {
-    std::string query =
-        fmt::format("list-type=2&prefix={}/{}", (m_remote.prefix + "/" + folder).substr(1),
-                    after.empty() ? "" : "&start-after=" + after);
-    replace_all(query, "/", "%2F");
-    return "/?" + query;
+  std::string s3_listing(const std::string& folder, const std::string& token) const {
+    return fmt::format("/?{}list-type=2&prefix={}",
+                       token.empty() ? "" : "continuation-token=" + percent_encoded(token) + "&",
+                       percent_encoded((m_remote.prefix + "/" + folder + "/").substr(1)));
   }
 
   bool move_to_region(const std::string& region) {

@@ -28,8 +28,32 @@ Inventory::Inventory(const Access& access, Store& local, std::size_t most_keys) 
   std::ranges::sort(m_records, std::greater(), &TeamRecord::published);
 }
 
-std::size_t Inventory::remove(const std::vector<TeamRecord>& chosen,
-                              const std::optional<SigningKey>& key) {
+// Also those that older releases left, which kept no list.
+void Inventory::list_withdrawals(const std::vector<TeamRecord>& chosen, bool withdraws,
+                                 const SigningKey& key) const {
+  Words added;
+  Words lifted;
+  for (const TeamRecord& each : m_records) {
+    if (is_withdrawal(*each.record)) {
+      added.push_back(withdrawal_item(*each.record));
+    }
+  }
+  for (const TeamRecord& each : chosen) {
+    if (is_withdrawal(*each.record)) {
+      lifted.push_back(withdrawal_item(*each.record));
+    } else if (withdraws) {
+      added.push_back(withdrawal_item(withdrawal_of(*each.record)));
+    }
+  }
+  open().amend_list(k_withdrawals_list, added, lifted, key);
+}
+
+std::size_t Inventory::remove(const std::vector<TeamRecord>& chosen, bool withdraws) {
+  std::optional<SigningKey> key;
+  if (withdraws || !m_access.signing_key.empty()) {
+    key = SigningKey::read_private(m_access.signing_key);
+    list_withdrawals(chosen, withdraws, *key);  // First, so that none is ever left unlisted.
+  }
   std::set<Digest> ids;
   std::set<Digest> keys;
   std::set<Digest> artifacts;
@@ -41,7 +65,7 @@ std::size_t Inventory::remove(const std::vector<TeamRecord>& chosen,
     if (!is_withdrawal(record)) {
       artifacts.insert(record.artifact);
     }
-    if (ids.insert(record.id()).second && key && !is_withdrawal(record)) {
+    if (ids.insert(record.id()).second && withdraws && !is_withdrawal(record)) {
       of_key.push_back(SignedRecord::sign(withdrawal_of(record), *key));
     }
   }

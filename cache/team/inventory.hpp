@@ -17,10 +17,12 @@ class Inventory {
   // Newest first, with the withdrawals.
   const std::vector<TeamRecord>& records() const { return m_records; }
 
-  // With a key, it signs a withdrawal for each. Returns how many artifacts it could not delete.
-  std::size_t remove(const std::vector<TeamRecord>& chosen, const std::optional<SigningKey>& key);
+  // A withdrawal needs the signing key. Returns how many artifacts it could not delete.
+  std::size_t remove(const std::vector<TeamRecord>& chosen, bool withdraws);
 
  private:
+  void list_withdrawals(const std::vector<TeamRecord>& chosen, bool withdraws,
+                        const SigningKey& key) const;
   void for_each(const std::set<Digest>& digests,
                 const std::function<void(TeamStore&, const Digest&)>& work) const;
   TeamStore open() const;

@@ -66,7 +66,7 @@ class ObjectStore {
   // Removes the object and its claim.
   virtual void release(const std::string& name) = 0;
 
-  // Words that include the names in a folder. Nothing if this store or user cannot list.
+  // The names in a folder. Nothing if this store or user cannot list.
   virtual std::optional<Words> list(const std::string& folder) = 0;
 
   // Whether reads cost enough for an index to be worth keeping.

@@ -1,5 +1,6 @@
 #include "cache/team/remote.hpp"
 
+#include <arpa/inet.h>
 #include <curl/curl.h>
 #include <unistd.h>
 
@@ -25,14 +26,18 @@ std::string first_of(const Environment& variables, std::initializer_list<std::st
   return otherwise;
 }
 
+std::string part_of(CURLU* url, CURLUPart which, unsigned flags = 0) {
+  char* value = nullptr;
+  curl_url_get(url, which, &value, flags);
+  const std::unique_ptr<char, void (*)(void*)> owner(value, curl_free);
+  return value == nullptr ? "" : value;
+}
+
 // Splits the credentials off an HTTP(S) URL. No message repeats the URL, which may hold them.
 void set_url(Remote& remote, const std::string& text, const char* setting) {
   const std::unique_ptr<CURLU, void (*)(CURLU*)> url(curl_url(), curl_url_cleanup);
   const auto part = [&](CURLUPart which, unsigned flags = 0) {
-    char* value = nullptr;
-    curl_url_get(url.get(), which, &value, flags);
-    const std::unique_ptr<char, void (*)(void*)> owner(value, curl_free);
-    return std::string(value == nullptr ? "" : value);
+    return part_of(url.get(), which, flags);
   };
   if (curl_url_set(url.get(), CURLUPART_URL, text.c_str(), 0) != CURLUE_OK ||
       (part(CURLUPART_SCHEME) != "http" && part(CURLUPART_SCHEME) != "https") ||
@@ -116,6 +121,34 @@ void set_network(Remote& remote, const Access& access, const std::string& aws_ca
   }
 }
 
+bool is_loopback(const std::string& address) {
+  const std::unique_ptr<CURLU, void (*)(CURLU*)> url(curl_url(), curl_url_cleanup);
+  curl_url_set(url.get(), CURLUPART_URL, address.c_str(),
+               CURLU_GUESS_SCHEME | CURLU_NON_SUPPORT_SCHEME);
+  const std::string host = part_of(url.get(), CURLUPART_HOST);
+  in_addr number{};
+  return host == "localhost" || host == "[::1]" ||
+         (host.starts_with("127.") && inet_pton(AF_INET, host.c_str(), &number) == 1);
+}
+
+// Over http://, a token or a password must not leave this machine.
+void keep_secrets_off_the_network(Remote& remote) {
+  if (remote.root.starts_with("https:") ||
+      (remote.token.empty() && remote.password.empty() && remote.user.empty())) {
+    return;
+  }
+  if (!is_loopback(remote.root)) {
+    fail(
+        "{} would go to {} unencrypted. Use https://, with OPKILN_REMOTE_CA if the certificate is "
+        "your own.",
+        remote.token.empty() ? "the password in OPKILN_REMOTE" : "OPKILN_REMOTE_TOKEN",
+        remote.root);
+  }
+  if (!is_loopback(remote.proxy)) {
+    remote.proxy.clear();
+  }
+}
+
 }  // namespace
 
 bool is_plain_path(std::string_view path) {
@@ -139,6 +172,7 @@ Remote Remote::of(const Access& access) {
     remote.token = access.remote_token;
     set_url(remote, url, "OPKILN_REMOTE");
     set_network(remote, access, "");
+    keep_secrets_off_the_network(remote);
     remote.queue = remote.root;
     remote.who = !remote.token.empty() ? "a bearer token" : remote.user.empty() ? "" : "a password";
   } else {

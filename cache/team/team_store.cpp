@@ -1,7 +1,7 @@
 #include "cache/team/team_store.hpp"
 
 #include <algorithm>
-#include <charconv>
+#include <utility>
 
 #include "cache/compression.hpp"
 #include "cache/limits.hpp"
@@ -28,12 +28,16 @@ std::string slot_name(const Digest& key, std::uint64_t slot) {
 }
 
 std::optional<Digest> key_named(std::string_view name) {
-  Digest key;
-  const std::string_view digits = name.substr(0, name.find('.'));
-  for (std::size_t index = 0; index < key.bytes.size() && 2 * index + 1 < digits.size(); ++index) {
-    std::from_chars(&digits[2 * index], &digits[2 * index] + 2, key.bytes[index], 16);
-  }
-  return digits != name && key.hex() == digits ? std::optional(key) : std::nullopt;
+  return contains(name, ".") ? Digest::from_hex(name.substr(0, name.find('.'))) : std::nullopt;
+}
+
+// Older releases pass over a record of version 3, so they neither show a list nor remove it.
+Record list_record(const std::string& name, const std::set<std::string>& items = {}) {
+  return {.key = Digest::of("opkiln list 1\n" + name),
+          .op = name,
+          .kind = "list",
+          .inputs = join({items.begin(), items.end()}, "\n"),
+          .version = 3};
 }
 
 // Null unless it is a record that its signer did sign.
@@ -43,6 +47,16 @@ std::shared_ptr<const Record> open_as_anyones(const SignedRecord& entry) try {
              : nullptr;
 } catch (const BadData&) {
   return nullptr;
+}
+
+std::set<std::string> items_in(const Catalog& catalog) {
+  std::set<std::string> items;
+  for (const SignedRecord& entry : catalog.records) {
+    if (const auto list = open_as_anyones(entry)) {
+      std::ranges::copy(split(list->inputs, "\n"), std::inserter(items, items.end()));
+    }
+  }
+  return items;
 }
 
 // Whether that signer has published this very build, though perhaps with another compile time.
@@ -93,9 +107,28 @@ std::vector<TeamRecord> TeamStore::records(const Digest& key, Trust& trust) {
   return take_trusted(key, catalog, trust);
 }
 
-bool TeamStore::has_withdrawn(const Record& record, Trust& trust) {
-  records(record.key, trust);
-  return m_withdrawn.contains(record.id().hex());
+std::set<std::string> TeamStore::read_list(const std::string& name) {
+  return items_in(read_all(list_record(name).key));
+}
+
+// Each adds a record with all the items that it has seen, and removes only those records that it
+// has seen. So no item is lost when several do so at once.
+void TeamStore::amend_list(const std::string& name, const Words& added, const Words& removed,
+                           const SigningKey& signing_key) {
+  const Catalog seen = read_all(list_record(name).key);
+  const std::set<std::string> before = items_in(seen);
+  std::set<std::string> items = before;
+  items.insert(added.begin(), added.end());
+  std::ranges::for_each(removed, [&](const std::string& item) { items.erase(item); });
+  if (items == before) {
+    return;
+  }
+  const Record list = list_record(name, items);
+  const auto is_replaced = [&](const Record& record) {
+    return record != list &&
+           std::ranges::count(seen.records, encode_record(record), &SignedRecord::body) > 0;
+  };
+  remove(list.key, is_replaced, {SignedRecord::sign(list, signing_key)});
 }
 
 TeamStore::Publication TeamStore::publish(const Record& record, const Spool& compressed,
@@ -109,6 +142,9 @@ TeamStore::Publication TeamStore::publish(const Record& record, const Spool& com
     return Publication::withdrawn;
   }
   const bool has_sent_artifact = publish_artifact(record, compressed);
+  if (record.kind == k_wheel_kind) {
+    amend_list(wheels_list(record.op), {key.hex()}, {}, signing_key);
+  }
   const std::uint64_t first_slot = catalog.next_slot;
   const bool has_won = win_slot(key, catalog, SignedRecord::sign(record, signing_key));
   if (is_index_stale || catalog.next_slot != first_slot) {
@@ -142,7 +178,8 @@ std::vector<TeamRecord> TeamStore::survey(const Digest& key) {
   }
   std::vector<TeamRecord> found;
   for (const SignedRecord& entry : all.records) {
-    if (const auto record = open_as_anyones(entry); record && record->key == key) {
+    if (const auto record = open_as_anyones(entry);
+        record && record->key == key && record->kind != "list") {
       const auto time = times.try_emplace(entry.signature.value, all.modified).first;
       found.push_back({record, entry.signature, time->second});
     }
@@ -152,10 +189,10 @@ std::vector<TeamRecord> TeamStore::survey(const Digest& key) {
 
 // A slot is emptied and not deleted, since readers stop at the first one that is absent.
 void TeamStore::remove(const Digest& key, const Choose& is_chosen,
-                       const std::vector<SignedRecord>& withdrawals) {
+                       const std::vector<SignedRecord>& replacements) {
   Catalog catalog = read_all(key);
-  for (const SignedRecord& withdrawal : withdrawals) {
-    win_slot(key, catalog, withdrawal);
+  for (const SignedRecord& replacement : replacements) {
+    win_slot(key, catalog, replacement);
   }
   for (std::uint64_t slot = 0; slot < catalog.next_slot; ++slot) {
     if (auto content = read_catalog(slot_name(key, slot));
@@ -236,6 +273,9 @@ bool TeamStore::read_new_slots(const Digest& key, Catalog& catalog, Reach reach)
 
 // Newest first, less what is withdrawn. Leaves the catalog with no records.
 std::vector<TeamRecord> TeamStore::take_trusted(const Digest& key, Catalog& catalog, Trust& trust) {
+  if (std::exchange(m_withdrawn_key, key) != key) {
+    m_withdrawn.clear();
+  }
   std::vector<TeamRecord> trusted;
   for (; !catalog.records.empty(); catalog.records.pop_back()) {
     const SignedRecord& entry = catalog.records.back();

@@ -4,6 +4,9 @@
 //   v1/keys/KEY.0, .1   slots: one signed record each, written by whoever claims the number
 //   v1/keys/KEY.index   a copy of all the slots, so that a hit takes two requests
 //
+// A list, such as that of all withdrawals, is a record under a key that is made of its name. Lists
+// only say where to look, so whoever signed one counts.
+//
 // Slots cannot be lost in a race, but a slow publisher can overwrite a newer index. So each
 // publisher looks for new slots after writing the index, and writes it again if there are any.
 // Whoever writes last then sees the slot of everyone who wrote before.
@@ -25,6 +28,15 @@ struct TeamRecord {
 Record withdrawal_of(const Record& record);
 inline bool is_withdrawal(const Record& record) { return record.kind == "withdrawal"; }
 
+// Its items are those of withdrawal_item.
+constexpr const char* k_withdrawals_list = "withdrawals";
+// The key of the record that a withdrawal is for, a blank, and that record's id.
+inline std::string withdrawal_item(const Record& withdrawal) {
+  return withdrawal.key.hex() + " " + withdrawal.inputs;
+}
+// Its items are the keys under which that package has had wheels.
+inline std::string wheels_list(const std::string& package) { return "wheels of " + package; }
+
 // For one thread. Every call may throw RemoteFault.
 class TeamStore {
  public:
@@ -36,10 +48,17 @@ class TeamStore {
   // Large artifacts pass through files in `spool_dir`.
   TeamStore(const Remote& remote, RetryPolicy retry_policy, std::string spool_dir = {});
 
+  void spool_in(std::string folder) { m_spool_dir = std::move(folder); }
+
   // Hands over the best record that has a sound artifact. False if there is none.
   bool fetch(const Digest& key, Trust& trust, const Rank& rank, const Receive& receive);
   std::vector<TeamRecord> records(const Digest& key, Trust& trust);
-  bool has_withdrawn(const Record& record, Trust& trust);
+  // The ids of the records of the latest call's key that have trusted withdrawals, in hexadecimal.
+  const std::set<std::string>& withdrawn() const { return m_withdrawn; }
+
+  std::set<std::string> read_list(const std::string& name);
+  void amend_list(const std::string& name, const Words& added, const Words& removed,
+                  const SigningKey& signing_key);
 
   // Repairs whatever is missing or damaged of this entry.
   Publication publish(const Record& record, const Spool& compressed, const SigningKey& signing_key,
@@ -49,9 +68,9 @@ class TeamStore {
   std::optional<std::set<Digest>> keys();
   // All of a key's records, whoever signed them, and its withdrawals.
   std::vector<TeamRecord> survey(const Digest& key);
-  // Takes the chosen records out, after adding `withdrawals`. Their artifacts stay.
+  // Takes the chosen records out, after adding `replacements`. Their artifacts stay.
   void remove(const Digest& key, const Choose& is_chosen,
-              const std::vector<SignedRecord>& withdrawals);
+              const std::vector<SignedRecord>& replacements);
   bool remove_artifact(const Digest& artifact);
 
   // Why each entry that was met and not used was rejected.
@@ -76,7 +95,8 @@ class TeamStore {
   std::string m_spool_dir;
   std::unique_ptr<ObjectStore> m_objects;
   Words m_rejections;
-  std::set<std::string> m_withdrawn;  // Record ids, as withdrawals hold them.
+  Digest m_withdrawn_key;
+  std::set<std::string> m_withdrawn;
   Clock::duration m_round_trip = Clock::duration::max();
   bool m_has_met_newer_catalog = false;
 };

@@ -4,7 +4,8 @@
 #include <utility>
 
 #include "cache/local/store.hpp"
-#include "cache/team/team_store.hpp"
+#include "cache/outgoing.hpp"
+#include "cache/team/withdrawals.hpp"
 #include "cache/trust.hpp"
 
 namespace opkiln::cache {
@@ -85,18 +86,10 @@ class Uploader::Batch {
     const auto row = std::ranges::find_if(rows, [&](const Row& each) {
       return each.signature.signer.empty() && each.record->id() == upload.id;
     });
-    const std::string& folder = m_store.database().directory();
-    Spool compressed = Spool::spilling_into(folder);
-    if (row != rows.end() && m_store.pour_artifact(*row, {}, [&](std::string_view piece) {
-          compressed.append(piece);
-        })) {
-      TeamStore team(Remote::signed_in(m_access),
-                     RetryPolicy::of(m_access, k_upload_timeouts, k_upload_timeouts, m_stop),
-                     folder);
-      Trust trust(m_access);
-      note(upload, *row->record, team.publish(*row->record, compressed, key, trust));
-    } else {
+    if (row == rows.end()) {
       m_owner.note_lost(m_access, upload);
+    } else if (row->record->is_shareable()) {
+      publish(upload, *row, key);
     }
     m_store.write([&](Connection& connection) {
       for (const std::string& name : m_queues) {
@@ -105,12 +98,36 @@ class Uploader::Batch {
     });
   }
 
-  void note(const Upload& upload, const Record& record, TeamStore::Publication publication) {
+  void publish(const Upload& upload, const Row& row, const SigningKey& key) {
+    const std::optional<Outgoing> outgoing = prepare_to_share(m_store, row);
+    if (!outgoing) {
+      m_owner.note_lost(m_access, upload);
+    } else if (outgoing->objection.empty()) {
+      TeamStore team(Remote::signed_in(m_access),
+                     RetryPolicy::of(m_access, k_upload_timeouts, k_upload_timeouts, m_stop),
+                     m_store.database().directory());
+      Trust trust(m_access);
+      note(upload, row, team.publish(outgoing->record, outgoing->compressed, key, trust));
+    } else if (m_access.prewarm) {
+      m_owner.note_lost(m_access, upload, outgoing->objection);
+    } else {
+      m_owner.m_log(fmt::format("{} is not published: {}", upload.label, outgoing->objection));
+    }
+  }
+
+  void note(const Upload& upload, const Row& row, TeamStore::Publication publication) {
     if (publication == TeamStore::Publication::withdrawn) {
       m_owner.note_lost(m_access, upload,
                         fmt::format("it was withdrawn (`opkiln rm --remote {:.12}` lifts that)",
-                                    withdrawal_of(record).id().hex()));
-    } else if (publication == TeamStore::Publication::written) {
+                                    withdrawal_of(*row.record).id().hex()));
+      // A publisher's prewarm fills bundles and images, which must not bring it back.
+      if (m_access.prewarm) {
+        m_store.remove(row);
+      }
+      return;
+    }
+    forget_withdrawal(m_store, upload.id);
+    if (publication == TeamStore::Publication::written) {
       m_store.count(Counter::uploads);
       const std::lock_guard lock(m_owner.m_mutex);
       if (m_access.prewarm) {

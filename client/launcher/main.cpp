@@ -62,9 +62,19 @@ void await_free_core(const Environment& environment) {
 }
 
 void act_out(const CompileReply& reply) {
-  for (const auto& [path, bytes] : reply.files) {
+  const auto create = [](const std::string& path) {
     unlink(path.c_str());  // As compilers do, since it may be a link to a file that must stay.
-    File(path, O_WRONLY | O_CREAT | O_TRUNC, 0666).write(bytes);
+    return File(path, O_WRONLY | O_CREAT | O_TRUNC, 0666);
+  };
+  for (const auto& [path, stored] : reply.copies) {
+    File original(stored, O_RDONLY);
+    File copy = create(path);
+    for (std::string piece; !(piece = original.read(256 << 10)).empty();) {
+      copy.write(piece);
+    }
+  }
+  for (const auto& [path, bytes] : reply.files) {
+    create(path).write(bytes);
   }
   std::fwrite(reply.printed.data(), 1, reply.printed.size(), stdout);
   std::fwrite(reply.messages.data(), 1, reply.messages.size(), stderr);

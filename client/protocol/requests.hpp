@@ -74,8 +74,9 @@ struct CompileReply {
   std::string printed;   // For stdout.
   std::string messages;  // For stderr.
   std::map<std::string, std::string> files;
+  std::map<std::string, std::string> copies;  // Large ones, to the store's files to copy them from.
 
-  OPKILN_FIELDS(run_instead, has_nvcc_flags, status, printed, messages, files)
+  OPKILN_FIELDS(run_instead, has_nvcc_flags, status, printed, messages, files, copies)
 };
 
 using NamedFiles = std::map<std::string, std::string>;

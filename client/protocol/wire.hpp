@@ -31,6 +31,11 @@ enum class MessageKind : std::uint32_t {
   find_files,      // A FilesSpec, for FoundFiles. Its build lock lasts until the hang-up.
   keep_files,      // A FilesSpec with files, for the FoundFiles that are stored now.
   files_folder,    // An empty spec, for the path of a folder on a local disk, if there is one.
+  find_wheels,     // A WheelSpec with a key, for a list of ListedWheel.
+  wheels_named,    // A WheelSpec with a name, for the same.
+  fetch_wheel,     // A WheelSpec, for the path of a file that lasts until the hang-up, or for "".
+  keep_wheel,      // A WheelSpec, for nothing.
+  finish_uploads,  // Any spec, for nothing once all are done. An error if some failed.
   progress = 100,  // What the daemon is doing, to show if it takes long.
   warning,         // Text to show now.
   error,           // Text.

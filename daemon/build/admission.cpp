@@ -25,7 +25,7 @@ void Admission::run(Demand demand, const std::function<void()>& checkpoint,
   const std::shared_ptr<void> leave(nullptr, [&](void*) {
     const std::lock_guard leaving(m_mutex);
     (is_running ? m_running : m_waiting).erase(job);
-    m_changed.notify_all();
+    wake_next();
   });
   while (true) {
     await_turn(job, checkpoint);
@@ -48,8 +48,11 @@ void Admission::run(Demand demand, const std::function<void()>& checkpoint,
 
 void Admission::await_turn(Jobs::iterator job, const std::function<void()>& checkpoint) {
   std::unique_lock lock(m_mutex);
-  while (next_in_line() != job || !has_memory_for(*job)) {
-    m_changed.wait_for(lock, 50ms);
+  while (!has_core_for(*job) || next_in_line() != job || !has_memory_for(*job)) {
+    // Those behind the first look less often the more they are, or a long queue would take the
+    // cores.
+    job->wake->wait_for(lock,
+                        job == m_waiting.begin() ? 50ms : 50ms + 10ms * std::ssize(m_waiting));
     lock.unlock();
     checkpoint();
     lock.lock();
@@ -62,7 +65,15 @@ void Admission::await_turn(Jobs::iterator job, const std::function<void()>& chec
   job->has_yielded = false;
   job->sampled = job->last_awake = Clock::now();
   m_running.splice(m_running.end(), m_waiting, job);
-  m_changed.notify_all();
+  wake_next();
+}
+
+void Admission::wake_next() {
+  if (const auto next = next_in_line(); next != m_waiting.end()) {
+    next->wake->notify_one();
+  } else if (!m_waiting.empty()) {
+    m_waiting.front().wake->notify_one();
+  }
 }
 
 bool Admission::must_yield(Job& job) {

@@ -46,10 +46,12 @@ class Admission {
     Clock::time_point sampled;
     Clock::time_point last_awake;
     bool has_yielded = false;
+    std::shared_ptr<std::condition_variable> wake = std::make_shared<std::condition_variable>();
   };
   using Jobs = std::list<Job>;
 
   void await_turn(Jobs::iterator job, const std::function<void()>& checkpoint);
+  void wake_next();
   bool must_yield(Job& job);
   void learn_from(const Job& job);
   std::uint64_t expected_bytes(const Job& job);
@@ -59,7 +61,6 @@ class Admission {
 
   std::function<std::uint64_t()> m_free_memory;
   std::mutex m_mutex;
-  std::condition_variable m_changed;
   Jobs m_waiting;
   Jobs m_running;
   BoundedCache<std::string, std::uint64_t> m_family_peaks{1024};

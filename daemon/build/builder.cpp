@@ -37,6 +37,7 @@ cache::Digest identity_of(const Session& session, const BuildRequest& request) {
 
 cache::Form form_for(const Session& session, const BuildRequest& request) {
   return request.is_at_hand                  ? cache::Form::unread
+         : request.is_copied                 ? cache::Form::file_if_large
          : !request.is_loaded                ? cache::Form::bytes
          : session.purpose != Purpose::serve ? cache::Form::none
          : session.reply.in_memory           ? cache::Form::bytes

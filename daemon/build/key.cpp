@@ -3,31 +3,18 @@
 #include <fmt/core.h>
 #include <opkiln/op.h>
 
-#include <charconv>
+#include "cache/key_parts.hpp"
 
 namespace opkiln::daemon {
 namespace {
 
-// Raise this when the meaning of a record's signatures or inputs, or the generated calling code,
+// Raise this when the meaning of a record's details or inputs, or the generated calling code,
 // changes. Older records then go unused.
 constexpr int k_key_version = 1;
 
-constexpr std::string_view k_content_mark = "sha256:";
-
-std::string counted(std::string_view text) { return fmt::format("{}:{}", text.size(), text); }
-
-std::string take_counted(std::string_view& text) {
-  size_t size = 0;
-  const char* colon = std::from_chars(text.data(), text.data() + text.size(), size).ptr;
-  text.remove_prefix(std::min<size_t>(text.size(), colon - text.data() + 1));
-  const std::string_view piece = text.substr(0, size);
-  text.remove_prefix(piece.size());
-  return std::string(piece);
-}
-
 std::string describe_change(const std::string& name, const std::string& now,
                             const std::string& was) {
-  if (now.starts_with(k_content_mark) || was.starts_with(k_content_mark)) {
+  if (cache::is_digest_part(now) || cache::is_digest_part(was)) {
     return name + (was.empty() ? " is new" : now.empty() ? " is gone" : " changed");
   }
   return fmt::format("{} {}, was {}", name, now.empty() ? "none" : now, was.empty() ? "none" : was);
@@ -47,13 +34,14 @@ void RequestKey::add(const std::string& name, const Words& words) {
   std::string value;
   for (const std::string& word : words) {
     const bool plain = !word.empty() && word.find_first_of(" {") == std::string::npos;
-    value += (value.empty() ? "" : " ") + (plain ? word : "{" + counted(word) + "}");
+    value +=
+        (value.empty() ? "" : " ") + (plain ? word : fmt::format("{{{}:{}}}", word.size(), word));
   }
   add(name, value);
 }
 
 void RequestKey::add_content(const std::string& name, const cache::Digest& digest) {
-  add(name, std::string(k_content_mark) + digest.hex());
+  add(name, cache::digest_part(digest));
 }
 
 void RequestKey::add_all(const std::string& prefix, const RequestKey& other) {
@@ -62,26 +50,21 @@ void RequestKey::add_all(const std::string& prefix, const RequestKey& other) {
   }
 }
 
-std::string RequestKey::text() const {
-  std::string text;
-  for (const auto& [name, value] : m_parts) {
-    text += counted(name) + counted(value);
-  }
-  return text;
-}
+std::string RequestKey::text() const { return cache::encode_key_parts(m_parts); }
 
 Words RequestKey::differences(std::string_view earlier) const {
   std::map<std::string, std::pair<std::string, std::string>> now_and_was;
   for (const auto& [name, value] : m_parts) {
     now_and_was[name].first = value;
   }
-  while (!earlier.empty()) {
-    const std::string name = take_counted(earlier);
-    now_and_was[name].second = take_counted(earlier);
+  for (const auto& [name, value] : cache::decode_key_parts(earlier)) {
+    now_and_was[name].second = value;
   }
   Words phrases;
   for (const auto& [name, values] : now_and_was) {
-    if (values.first != values.second) {
+    // Another machine's record has digests in place of most values.
+    if (values.first != values.second &&
+        cache::digest_part(cache::Digest::of(values.first)) != values.second) {
       phrases.push_back(describe_change(name, values.first, values.second));
     }
   }

@@ -49,6 +49,7 @@ struct BuildRequest {
   std::uint64_t expected_memory = std::uint64_t{300} << 20;
   std::string memory_family;      // If set, what earlier builds of it took replaces that guess.
   bool is_loaded = false;         // By the caller, who therefore gets it as a file.
+  bool is_copied = false;         // By the caller, who therefore gets a large one as a file.
   bool is_at_hand = false;        // The caller has a copy, and asks only whether it still counts.
   bool may_run_remotely = false;  // It takes long enough to send to the executor.
   int cores = 1;                  // That it then needs.

@@ -1,3 +1,5 @@
+#include "daemon/cli/prewarm.hpp"
+
 #include <algorithm>
 #include <charconv>
 
@@ -5,7 +7,6 @@
 #include "base/file_stamps.hpp"
 #include "cache/team/team_store.hpp"
 #include "client/runtime/gpus.hpp"
-#include "daemon/cli/commands.hpp"
 #include "daemon/cli/prewarm_report.hpp"
 #include "daemon/executors/executors.hpp"
 #include "daemon/prewarm/recording.hpp"
@@ -190,10 +191,13 @@ int obtain_all(const Invocation& invocation, Purpose purpose) {
   }
   run_batches(session, schedule, std::move(batches));
   if (purpose == Purpose::prewarm) {
-    for (const std::string& failure : builder.cache().finish_uploads(session.access)) {
+    const Words failures = builder.cache().finish_uploads(session.access);
+    for (const std::string& failure : failures) {
       report.add({"upload", TaskResult::failed, failure});
     }
-    confirm_stored(builder.cache(), session, report);
+    if (failures.empty()) {
+      confirm_stored(builder.cache(), session, report);
+    }
     report.add_published(builder.cache().published());
     if (report.count(TaskResult::built) > 0 && !session.settings.remote.empty() &&
         !publishes(session.access)) {
@@ -219,6 +223,26 @@ std::vector<Option> with_shared_options(std::vector<Option> options) {
 }
 
 }  // namespace
+
+std::set<cache::Digest> records_for_lists(const Invocation& invocation) {
+  const Session session(invocation.caller, Purpose::check);
+  std::set<cache::Digest> ids;
+  std::string missing;
+  const auto note = [&](const TaskResult& result, size_t) {
+    if (result.record) {
+      ids.insert(result.record->id());
+    } else {
+      missing = fmt::format("{} is missing ({})", result.name, result.detail);
+    }
+  };
+  Builder builder(session.settings.cache_dir, [](const std::string&) {});
+  run_batches(session, {.finished = note, .note = session.access.warn},
+              plan_batches(builder, session, wanted_entries(invocation, session)));
+  if (!missing.empty()) {
+    fail("{}. Run `opkiln prewarm --file` with that list first.", missing);
+  }
+  return ids;
+}
 
 std::vector<Subcommand> prewarm_commands() {
   return {

@@ -2,17 +2,19 @@
 #include <charconv>
 #include <ctime>
 
+#include "cache/details.hpp"
 #include "cache/team/inventory.hpp"
+#include "cache/team/withdrawals.hpp"
 #include "cache/trust.hpp"
+#include "client/protocol/wheels.hpp"
 #include "daemon/build/session.hpp"
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/opened_store.hpp"
+#include "daemon/cli/record_names.hpp"
 #include "daemon/cli/report.hpp"
 
 namespace opkiln::daemon {
 namespace {
-
-constexpr size_t k_shortest_id = 8;
 
 std::string local_time(std::time_t seconds) {
   std::tm parts{};
@@ -38,6 +40,29 @@ nlohmann::json describe_record(const cache::Record& record, const std::string& s
           {"signer", signer.empty() ? nlohmann::json() : nlohmann::json(cache::key_id(signer))}};
 }
 
+// What a wheel is for. Null for any other record, and for an untrusted one that cannot be read.
+nlohmann::json describe_wheel(const cache::Record& record) try {
+  if (!cache::has_details<client::StoredWheel>(record)) {
+    return {};
+  }
+  const auto [key, details] = cache::details_of<client::StoredWheel>(record);
+  return {{"version", details.version},   {"file_name", details.file_name},
+          {"torch", key.torch},           {"python", key.python},
+          {"gpus", details.gpus},         {"targets", details.targets},
+          {"glibc", details.glibc},       {"cpu_features", details.cpu_features},
+          {"private", record.is_withheld}};
+} catch (const BadData&) {
+  return {};
+}
+
+std::string wheel_summary(const nlohmann::json& wheel) {
+  const Words gpus = wheel["gpus"];
+  return fmt::format("{} for torch {}, {}, {}{}", wheel["version"].get<std::string>(),
+                     wheel["torch"].get<std::string>(), wheel["python"].get<std::string>(),
+                     gpus.empty() ? "no GPU" : join(gpus, " "),
+                     wheel["private"].get<bool>() ? " (private)" : "");
+}
+
 // A table as it goes, or JSON at the end.
 class RecordListing {
  public:
@@ -50,15 +75,22 @@ class RecordListing {
 
   void add(const cache::Record& record, const std::string& signer, std::time_t time,
            const nlohmann::json& more) {
+    const nlohmann::json wheel = describe_wheel(record);
+    const bool is_wheel = !wheel.is_null();
     if (m_as_json) {
       m_rows.emplace_back(describe_record(record, signer)).update(more);
+      if (is_wheel) {
+        m_rows.back()["wheel"] = wheel;
+      }
       return;
     }
     std::string line = fmt::format(
-        k_line, record.op, record.kind, record.target, record.toolchain,
-        readable_size(record.artifact_size), time == 0 ? "" : local_time(time),
-        signer.empty() ? "this machine" : cache::key_id(signer), record.id().hex().substr(0, 12),
-        record.variant + (more.value("trusted", true) ? "" : " (not trusted)"));
+        k_line, record.op, record.kind, is_wheel ? "" : record.target,
+        is_wheel ? "" : record.toolchain, readable_size(record.artifact_size),
+        time == 0 ? "" : local_time(time), signer.empty() ? "this machine" : cache::key_id(signer),
+        record.id().hex().substr(0, 12),
+        (is_wheel ? wheel_summary(wheel) : record.variant) +
+            (more.value("trusted", true) ? "" : " (not trusted)"));
     // A stranger's text must not steer the terminal.
     std::replace_if(
         line.begin(), line.end() - 1, [](unsigned char byte) { return byte < ' '; }, '?');
@@ -100,35 +132,25 @@ class Selection {
   // Only its id names a withdrawal, so that none is lifted by accident.
   bool has(const cache::Record& record, std::time_t time, bool spares_withdrawals) {
     const bool needs_id = spares_withdrawals && cache::is_withdrawal(record);
-    bool is_named = m_names.empty() && !needs_id;
-    const std::string id = m_names.empty() ? "" : record.id().hex();
-    for (const std::string& name : m_names) {
-      if ((name == record.op && !needs_id) ||
-          (name.size() >= k_shortest_id && id.starts_with(name))) {
-        is_named = true;
-        m_met.insert(name);
-      }
-    }
+    const bool is_named = m_names.empty() ? !needs_id : m_names.has(record, needs_id);
     return is_named && (!m_before || (time != 0 && time < *m_before));
   }
 
   void require_all_met(const char* listing) const {
-    for (const std::string& name : m_names) {
-      if (!m_met.contains(name)) {
-        fail("no record has the op or id '{}', so nothing was removed. See `{}`.", name, listing);
-      }
+    if (const auto name = m_names.first_unmet()) {
+      fail("no record has the op or id '{}', so nothing was removed. See `{}`.", *name, listing);
     }
   }
 
  private:
-  Words m_names;
-  std::set<std::string> m_met;
+  RecordNames m_names;
   std::optional<std::time_t> m_before;
 };
 
 // Runs a command on the caller's team store.
-int with_inventory(const Invocation& invocation,
-                   const std::function<int(cache::Inventory&, const cache::Access&)>& work) {
+int with_inventory(
+    const Invocation& invocation,
+    const std::function<int(cache::Inventory&, const cache::Access&, cache::Store&)>& work) {
   const Session session(invocation.caller, Purpose::serve);
   if (session.settings.remote.empty()) {
     fail("--remote needs a team store. Set OPKILN_REMOTE.");
@@ -141,7 +163,7 @@ int with_inventory(const Invocation& invocation,
           "the team store gives no listing (that takes s3:ListBucket, or nginx's autoindex), so "
           "only requests that are in the local store were looked up");
     }
-    return work(inventory, session.access);
+    return work(inventory, session.access, opened.store);
   } catch (const cache::RemoteFault& fault) {
     fail("cannot use the team store {}: {}.", cache::Remote::of(session.access).root, fault.what());
   }
@@ -151,7 +173,7 @@ int list_records(const Invocation& invocation) {
   Selection selection(invocation);
   if (invocation.has("--remote")) {
     return with_inventory(
-        invocation, [&](cache::Inventory& inventory, const cache::Access& access) {
+        invocation, [&](cache::Inventory& inventory, const cache::Access& access, cache::Store&) {
           cache::Trust trust(access);
           RecordListing listing(invocation.has("--json"), "PUBLISHED");
           for (const auto& [record, signature, time] : inventory.records()) {
@@ -174,8 +196,8 @@ int list_records(const Invocation& invocation) {
   return listing.finish();
 }
 
-int remove_from_team(cache::Inventory& inventory, const cache::Access& access, Selection& selection,
-                     bool is_pruning) {
+int remove_from_team(cache::Inventory& inventory, const cache::Access& access, cache::Store& local,
+                     Selection& selection, bool is_pruning) {
   std::vector<cache::TeamRecord> chosen;
   std::ranges::copy_if(inventory.records(), std::back_inserter(chosen), [&](const auto& each) {
     return selection.has(*each.record, each.published, true);
@@ -187,11 +209,14 @@ int remove_from_team(cache::Inventory& inventory, const cache::Access& access, S
   if (withdraws && access.signing_key.empty()) {
     fail("a withdrawal is signed. Set OPKILN_SIGNING_KEY to a key that the team trusts.");
   }
-  const size_t kept = inventory.remove(
-      chosen, withdraws ? std::optional(cache::SigningKey::read_private(access.signing_key))
-                        : std::nullopt);
+  const size_t kept = inventory.remove(chosen, withdraws);
+  for (const cache::TeamRecord& each : chosen) {
+    if (withdraws && !cache::is_withdrawal(*each.record)) {
+      cache::drop_withdrawn(local, each.record->key, {each.record->id().hex()});
+    }
+  }
   fmt::print("{} {} records.{}\n", withdraws ? "Withdrew" : "Removed", chosen.size(),
-             withdraws ? " Machines that have fetched them drop them at their next prewarm." : "");
+             withdraws ? " Machines that have them drop them within five minutes." : "");
   if (kept > 0) {
     fmt::print("{} artifacts stay, since this store or user cannot list or delete.\n", kept);
   }
@@ -204,10 +229,10 @@ int remove_records(const Invocation& invocation) {
   }
   Selection selection(invocation);
   if (invocation.has("--remote")) {
-    return with_inventory(
-        invocation, [&](cache::Inventory& inventory, const cache::Access& access) {
-          return remove_from_team(inventory, access, selection, invocation.has("--older-than"));
-        });
+    return with_inventory(invocation, [&](cache::Inventory& inventory, const cache::Access& access,
+                                          cache::Store& local) {
+      return remove_from_team(inventory, access, local, selection, invocation.has("--older-than"));
+    });
   }
   OpenedStore opened(invocation.caller);
   std::vector<cache::Row> chosen;

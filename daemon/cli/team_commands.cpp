@@ -5,6 +5,8 @@
 #include "daemon/build/session.hpp"
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/opened_store.hpp"
+#include "daemon/cli/prewarm.hpp"
+#include "daemon/cli/record_names.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -20,12 +22,38 @@ int generate_key(const Invocation& invocation) {
   return 0;
 }
 
+// Empty if the command line chooses nothing, and so everything.
+cache::IsNamed chosen_records(const Invocation& invocation, cache::Store& store) {
+  if (!invocation.has("NAME") && !invocation.has("--file")) {
+    return {};
+  }
+  std::set<cache::Digest> ids =
+      invocation.has("--file") ? records_for_lists(invocation) : std::set<cache::Digest>();
+  RecordNames names(invocation.all("NAME"));
+  store.for_each_row([&](const cache::Row& row) {
+    if (names.has(*row.record)) {
+      ids.insert(row.record->id());
+    }
+  });
+  if (const auto name = names.first_unmet()) {
+    fail("no record has the op or id '{}', so nothing was exported. See `opkiln ls`.", *name);
+  }
+  return [ids](const cache::Record& record) { return ids.contains(record.id()); };
+}
+
 int export_store(const Invocation& invocation) {
   OpenedStore opened(invocation.caller);
   const std::string file = invocation.last("FILE");
   const cache::Access access = Session(invocation.caller, Purpose::serve).access;
-  fmt::print("Exported {} records to {}.\n", cache::export_bundle(opened.store, access, file),
-             file);
+  const cache::ExportReport report =
+      cache::export_bundle(opened.store, access, file, chosen_records(invocation, opened.store));
+  fmt::print("Exported {} records to {}.\n", report.count(), file);
+  for (const auto& [op, count] : report.records) {
+    fmt::print("{:>6}  {}\n", count, op);
+  }
+  for (const std::string& line : report.left_out) {
+    fmt::print("Left out {}.\n", line);
+  }
   return 0;
 }
 
@@ -48,9 +76,12 @@ std::vector<Subcommand> team_commands() {
        {{"NAME", Option::required_value, "Writes NAME.key and NAME.pub"}},
        generate_key},
       {"export",
-       "Write the local store to a signed bundle",
-       "OPKILN_SIGNING_KEY=team.key opkiln export ops.bundle",
-       {{"FILE", Option::required_value, "The bundle to write"}},
+       "Write the local store, or a part of it, to a signed bundle",
+       "OPKILN_SIGNING_KEY=team.key opkiln export ops.bundle\nopkiln export ops.bundle cpu_adam "
+       "flash-attn\nopkiln export ops.bundle --file ops.toml",
+       {{"FILE", Option::required_value, "The bundle to write"},
+        {"NAME", Option::values, "Only these ops, packages or record ids"},
+        {"--file", Option::values, "Only what this prewarm list needs"}},
        export_store},
       {"import",
        "Add a bundle to the local store, all of it or nothing",

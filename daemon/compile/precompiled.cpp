@@ -91,7 +91,7 @@ std::string describe_file(const std::string& path) {
 
 std::string file_of(const Session& session, const cache::Record& record) {
   return cache::precompiled_dir(session.settings.cache_dir) + "/" +
-         rest_of_line(record.signatures, "");
+         rest_of_line(record.details, "");
 }
 
 // It is built without the extension's name and folders, and so serves other extensions. A compiler
@@ -125,7 +125,7 @@ Built precompile(const Session& session, CompileUnit unit) {
   unit.output = cache::precompiled_dir(store) + "/" + name_of(scratch.path()) + ".gch";
   try {
     Built built = run_unit(session, unit, scratch);
-    built.record.signatures = describe_file(unit.output);
+    built.record.details = describe_file(unit.output);
     return built;
   } catch (const std::exception&) {
     unlink(unit.output.c_str());
@@ -138,7 +138,7 @@ BuildRequest need_of_header(const Session& session, const CompileUnit& unit, Req
   key.add_all("", searched.key("pch"));
   key.add_content("folders", cache::Digest::of(searched.folders()));
   const auto judge_file = [session, unit](const cache::Record& record) {
-    return describe_file(file_of(session, record)) == record.signatures
+    return describe_file(file_of(session, record)) == record.details
                ? judge(session, record, Expectation::of(unit))
                : Verdict::other_headers("its file is gone");
   };

@@ -112,7 +112,7 @@ Built run_unit(const Session& session, const CompileUnit& unit, const ScratchDir
     built.artifact = client::read_output(run.output);
   }
   built.record.target = result.target;
-  built.record.signatures = std::move(result.signatures);
+  built.record.details = std::move(result.signatures);
   built.record.requirements = requirements_of(unit, result, built.artifact);
   result.messages = trimmed_end(result.messages, " \n");
   if (!result.messages.empty() && !unit.hides_warnings) {

@@ -1,6 +1,7 @@
 // One run of a compiler or a linker, as a value. Recipes make units, and only run_unit runs them.
 #pragma once
 
+#include "cache/details.hpp"
 #include "daemon/build/request.hpp"
 #include "daemon/build/scratch_dir.hpp"
 #include "daemon/toolchain/options.hpp"
@@ -49,15 +50,7 @@ struct CompileError : Error {
   int status;
 };
 
-// What a command said, which stands as its record's signatures.
-struct Transcript {
-  int status = 0;
-  std::string printed;
-  std::string messages;
-  std::string headers;  // As its depfile spells them, a line each, the source first.
-
-  OPKILN_FIELDS(status, printed, messages, headers)
-};
+using cache::Transcript;
 
 // A command that did not succeed.
 struct CommandFailure : CompileError {
@@ -73,7 +66,7 @@ struct NeedsAnotherCompiler : Error {
 };
 
 // Returns the output, with the tool's messages and all that it read, and shows its warnings. An
-// image's signatures are the symbols of its addresses, a line each.
+// image's details are the symbols of its addresses, a line each.
 Built run_unit(const Session& session, const CompileUnit& unit, const ScratchDir& scratch);
 
 // Makes a link's record cover one of its objects, so that a warm load looks at no object.

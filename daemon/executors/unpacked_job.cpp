@@ -86,9 +86,9 @@ cache::Record UnpackedJob::senders_record(cache::Record record) const {
   record.inputs = encode_inputs(inputs);
   record.messages = moved_back(record.messages);
   if (m_job.unit.kind == UnitKind::command) {
-    const auto said = unpack<Transcript>(record.signatures);
-    record.signatures = pack(Transcript{said.status, moved_back(said.printed),
-                                        moved_back(said.messages), moved_back(said.headers)});
+    const auto said = cache::details_of<Transcript>(record);
+    record.details = pack(Transcript{said.status, moved_back(said.printed),
+                                     moved_back(said.messages), moved_back(said.headers)});
   }
   return record;
 }

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/error.hpp"
+#include "cache/details.hpp"
 #include "client/protocol/arch.hpp"
 #include "daemon/recipes/extension/extension.hpp"
 #include "daemon/recipes/op/kernel_list.hpp"
@@ -60,7 +61,7 @@ std::vector<Batch> kernel_batches(Builder& builder, const Session& session, cons
   const auto sources = std::make_shared<DeviceSources>(device_sources(*wish.op, *scan.record));
   const bool has_plain_image =
       sources->has_variables ||
-      std::ranges::count(unpack<client::Functions>(scan.record->signatures),
+      std::ranges::count(cache::details_of<client::Functions>(*scan.record),
                          client::FunctionKind::kernel, &client::Function::kind) > 0;
   std::map<std::pair<std::string, std::string>, Batch> batches;
   for (auto [machine, kernels] : wish.kernels) {

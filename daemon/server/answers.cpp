@@ -8,6 +8,7 @@
 #include "daemon/recipes/op/kernel_list.hpp"
 #include "daemon/recipes/op/kernels.hpp"
 #include "daemon/recipes/op/library.hpp"
+#include "daemon/recipes/wheel/wheels.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -75,10 +76,19 @@ std::string answer_extension(Builder& builder, const Session& session,
       });
 }
 
+void finish_uploads(cache::Cache& cache, const Session& session) {
+  session.progress("uploading to the team store");
+  if (const Words failures = cache.finish_uploads(session.access); !failures.empty()) {
+    fail("{}{}.", failures.front(),
+         failures.size() > 1 ? fmt::format(" ({} uploads failed in all)", failures.size()) : "");
+  }
+}
+
 }  // namespace
 
 std::string answer(Builder& builder, const Session& session, client::Message& request,
-                   std::shared_ptr<void>& build_lock) {
+                   std::shared_ptr<void>& lease) {
+  const auto wheel = [&] { return unpack<client::WheelSpec>(request.part(1)); };
   switch (request.kind) {
     case client::MessageKind::load:
       return answer_load(builder, session, unpack<client::OpSpec>(request.part(1)));
@@ -90,11 +100,23 @@ std::string answer(Builder& builder, const Session& session, client::Message& re
       return pack(answer_command(builder, session, unpack<client::CompileSpec>(request.part(1))));
     case client::MessageKind::find_files:
       return pack(
-          find_jit_files(builder, session, unpack<client::FilesSpec>(request.part(1)), build_lock));
+          find_jit_files(builder, session, unpack<client::FilesSpec>(request.part(1)), lease));
     case client::MessageKind::keep_files:
       return pack(keep_jit_files(builder, session, unpack<client::FilesSpec>(request.part(1))));
     case client::MessageKind::files_folder:
       return jit_files_folder(session);
+    case client::MessageKind::find_wheels:
+      return pack(find_wheels(builder.cache(), session, wheel()));
+    case client::MessageKind::wheels_named:
+      return pack(wheels_named(builder.cache(), session, wheel().details.name));
+    case client::MessageKind::fetch_wheel:
+      return fetch_wheel(builder.cache(), session, wheel(), lease);
+    case client::MessageKind::keep_wheel:
+      keep_wheel(builder.cache(), session, wheel());
+      return "";
+    case client::MessageKind::finish_uploads:
+      finish_uploads(builder.cache(), session);
+      return "";
     default:
       fail("the daemon does not know this kind of request. Reinstall opkiln.");
   }

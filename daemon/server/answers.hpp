@@ -7,8 +7,8 @@
 namespace opkiln::daemon {
 
 // The packed reply. Throws Error.
-// If `build_lock` gets set, it must be held until the client hangs up.
+// If `lease` gets set, to a lock or a folder, it must be held until the client hangs up.
 std::string answer(Builder& builder, const Session& session, client::Message& request,
-                   std::shared_ptr<void>& build_lock);
+                   std::shared_ptr<void>& lease);
 
 }  // namespace opkiln::daemon

@@ -203,13 +203,13 @@ void Server::serve_request(const std::shared_ptr<Connection>& connection,
   }
   const std::shared_ptr<void> on_return(nullptr, [this](void*) { m_has_served = true; });
   const std::int64_t queued_before = m_builder.cache().uploads_queued();
-  std::shared_ptr<void> build_lock;
-  const std::string reply = answer(m_builder, session, request, build_lock);
+  std::shared_ptr<void> lease;
+  const std::string reply = answer(m_builder, session, request, lease);
   if (publishes(session.access) && m_builder.cache().uploads_queued() != queued_before) {
     connection->send(MessageKind::uploading, {});
   }
   connection->send(MessageKind::done, {reply});
-  while (build_lock && !connection->has_hung_up(-1)) {
+  while (lease && !connection->has_hung_up(-1)) {
   }
 }
 

@@ -13,7 +13,7 @@ TEST_CASE("an import is all or nothing") {
   const std::string path = team.folder / "ops.bundle";
   CHECK_THROWS_WITH(export_bundle(exported, {}, path), mentions("OPKILN_SIGNING_KEY"));
   CHECK_FALSE(fs::exists(path));
-  REQUIRE(export_bundle(exported, source.access, path) == 2);
+  REQUIRE(export_bundle(exported, source.access, path).count() == 2);
   const std::string bundle = read_bytes(path);
 
   Machine target({.trusted_keys = {team.folder / "team.pub"}});

@@ -20,7 +20,8 @@ void fill(Store store, int records, std::size_t size) {
       Build build(std::to_string(index));
       build.artifact.resize(build.record.artifact_size = size);
       build.record.artifact = Digest::of(build.artifact);
-      tables::insert(connection, NewRow(build.record, compress(build.artifact), {}, false));
+      NewRow added(build.record, compress(build.artifact), {}, false);
+      tables::insert(connection, added);
     }
   });
 }
@@ -114,7 +115,8 @@ TEST_CASE("time hits in a small and a large store", "[.scale]") {
 TEST_CASE("copy the build of op.cpp with N=1000000 for the next values of N", "[.copies]") {
   Store store(std::getenv("OPKILN_CACHE_DIR"), StoreMode::writable, [](const std::string&) {});
   const Row original = store.latest_rows_of_op("op.cpp").at(0);
-  const std::string library = store.artifact(original).value();
+  std::string library;
+  REQUIRE(store.pour_artifact(original, [&](std::string_view piece) { library += piece; }));
   const int copies = std::stoi(std::getenv("COPIES"));
   store.write([&](Connection& connection) {
     for (int index = 1; index < copies; ++index) {
@@ -125,7 +127,8 @@ TEST_CASE("copy the build of op.cpp with N=1000000 for the next values of N", "[
       record.key = Digest::of(record.key_parts);
       record.artifact = Digest::of(artifact);
       record.artifact_size = artifact.size();
-      tables::insert(connection, NewRow(record, compress(artifact), {}, false));
+      NewRow added(record, compress(artifact), {}, false);
+      tables::insert(connection, added);
     }
   });
   store.flush();

@@ -8,6 +8,7 @@
 #include "base/file.hpp"
 #include "cache/cache.hpp"
 #include "cache/local/store.hpp"
+#include "cache/outgoing.hpp"
 #include "tests/support/catch.hpp"
 
 namespace opkiln::cache::test {
@@ -53,7 +54,7 @@ struct Build {
               .target = target,
               .toolchain = "Clang 19",
               .compile_ms = 70,
-              .signatures = "signatures",
+              .details = "signatures",
               .inputs = "inputs",
               .key_parts = "parts",
               .compiler = Compiler::system,
@@ -98,7 +99,9 @@ struct Machine {
       return record.target == build.record.target ? std::optional(0) : std::nullopt;
     };
     const std::optional<Entry> entry = cache->find(access, build.record.key, rank, lookup);
-    if (entry && (*entry->record != build.record || entry->artifact != build.artifact)) {
+    if (entry && (entry->artifact != build.artifact ||
+                  (*entry->record != build.record &&
+                   (!entry->is_foreign || *entry->record != redacted(build.record))))) {
       throw std::logic_error("a wrong entry was served");
     }
     return entry.has_value();

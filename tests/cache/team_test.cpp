@@ -69,7 +69,7 @@ TEST_CASE("a fetched record is kept, and removing its key revokes it") {
   Machine machine(team.reader());
   CHECK_FALSE(machine.serves(build, Lookup::local));
   CHECK(machine.cache->records_of_key(machine.access, build.record.key, Lookup::everywhere) ==
-        std::vector{build.record});
+        std::vector{redacted(build.record)});
   CHECK(machine.serves(build));
   CHECK(machine.serves(build, Lookup::local));
   CHECK(machine.count(Counter::remote_hits) == 1);
@@ -163,7 +163,7 @@ TEST_CASE("a machine publishes only what it built and may share") {
   CHECK(machine.count(Counter::uploads) == 1);
   CHECK(Machine(team.reader()).serves(Build("earlier")));
   Store store = machine.store();
-  CHECK(export_bundle(store, machine.access, team.folder / "bundle") == 2);
+  CHECK(export_bundle(store, machine.access, team.folder / "bundle").count() == 2);
 }
 
 TEST_CASE("an upload that fails or is evicted is reported") {

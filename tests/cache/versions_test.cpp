@@ -140,7 +140,7 @@ TEST_CASE("a newer opkiln's bundle is refused by name") {
   const Build build("op");
   const std::string path = team.folder / "ops.bundle";
   BundleWriter writer(path);
-  writer.add(newer_record(build, team.key), build.artifact);
+  writer.add(newer_record(build, team.key), compress(build.artifact));
   writer.finish();
   Machine machine(team.reader());
   Store store = machine.store();

@@ -105,7 +105,8 @@ void decode_bundle(std::string_view input) {
   cache::BundleReader reader(file.path(), Signer::instance().trust);
   while (const std::optional<cache::BundleEntry> entry = reader.next()) {
     require(entry->record == sample_record());
-    require(must_accept([&] { return cache::decompress(entry->compressed, 100); }) == k_artifact);
+    require(must_accept([&] { return cache::decompress(entry->compressed.text(), 100); }) ==
+            k_artifact);
   }
 }
 
@@ -115,7 +116,7 @@ Seeds bundle_seeds() {
   for (const int entries : {0, 1, 2}) {
     cache::BundleWriter writer(folder / "bundle");
     for (int entry = 0; entry < entries; ++entry) {
-      writer.add(signed_sample(), k_artifact);
+      writer.add(signed_sample(), cache::compress(k_artifact));
     }
     writer.finish();
     seeds.push_back(client::read_output(folder / "bundle"));

@@ -5,6 +5,7 @@
 #include "client/python/native/row_calls.hpp"
 #include "client/python/native/stored_files.hpp"
 #include "client/python/native/system.hpp"
+#include "client/python/native/wheels.hpp"
 
 namespace opkiln::python {
 namespace {
@@ -101,6 +102,7 @@ Ref make_module() {
       PyModule_AddStringConstant(module.get(), "VERSION", OPKILN_VERSION) != 0) {
     throw PythonError{};
   }
+  add_wheel_functions(module.get());
   return module;
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/file.hpp"
 #include "base/file_stamps.hpp"
+#include "cache/details.hpp"
 #include "client/protocol/launchers.hpp"
 #include "client/protocol/limits.hpp"
 #include "daemon/compile/judge.hpp"
@@ -121,10 +122,14 @@ Words without_system_headers(Words headers, const CompileUnit& unit) {
 
 client::CompileReply reply_from(cache::Entry entry, const CommandLine& line,
                                 const CompileUnit& unit, const CommandFolders& folders) {
-  const auto said = unpack<Transcript>(entry.record->signatures);
+  const auto said = cache::details_of<Transcript>(*entry.record);
   client::CompileReply reply{.printed = folders.restored(said.printed),
                              .messages = folders.restored(said.messages)};
-  reply.files[line.output] = std::move(entry.artifact);
+  if (entry.file.empty()) {
+    reply.files[line.output] = std::move(entry.artifact);
+  } else {
+    reply.copies[line.output] = entry.file;
+  }
   if (const DepfileWish& wish = line.depfile; !wish.path.empty()) {
     const Words headers = split(folders.restored(said.headers), "\n");
     reply.files[wish.path] = format_depfile(
@@ -157,11 +162,11 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
       CompileUnit mapped = unit;
       append(mapped.flags, folders.prefix_maps(scratch.path()));
       Built built = run_unit(shared, mapped, scratch);
-      auto said = unpack<Transcript>(built.record.signatures);
+      auto said = cache::details_of<Transcript>(built.record);
       for (std::string* text : {&said.printed, &said.messages, &said.headers}) {
         *text = folders.numbered(*text);
       }
-      built.record.signatures = pack(said);
+      built.record.details = pack(said);
       if (file_stamp(unit.source_path()) != source_stamp) {
         built.uncacheable.mark_input_changed(unit.name + " changed");
       }
@@ -183,6 +188,7 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
          .expected_memory = guess_memory(line, unit),
          .memory_family = fmt::format("{} {} {} {}", name, name == "cc" ? unit.directory : "",
                                       line.language, nvcc ? nvcc_threads(line) : 1),
+         .is_copied = true,
          .may_run_remotely = true,
          .cores = nvcc ? nvcc_threads(line) : 1,
          .judge = [&](auto& record) { return judge(session, record, Expectation::of(unit)); },

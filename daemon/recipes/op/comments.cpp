@@ -1,5 +1,6 @@
 #include "daemon/recipes/op/comments.hpp"
 
+#include "cache/details.hpp"
 #include "client/protocol/limits.hpp"
 #include "daemon/compile/comment_place.hpp"
 
@@ -50,7 +51,7 @@ client::Functions without_places(client::Functions functions) {
 }  // namespace
 
 client::Functions documented_functions(const cache::Record& record, const SourceSet& set) {
-  auto functions = unpack<client::Functions>(record.signatures);
+  auto functions = cache::details_of<client::Functions>(record);
   bool lacks_any = false;
   for (const Source& source : set.sources) {
     lacks_any = take_comments_from(source.text, functions);
@@ -67,7 +68,7 @@ client::Functions documented_functions(const cache::Record& record, const Source
 
 client::Functions documented_functions(const cache::Record& record,
                                        const SourceSnapshot& snapshot) {
-  auto functions = unpack<client::Functions>(record.signatures);
+  auto functions = cache::details_of<client::Functions>(record);
   for (const auto& [name, text] : snapshot.files) {
     take_comments_from(text, functions);
   }

@@ -1,5 +1,6 @@
 #include "daemon/recipes/op/kernel_list.hpp"
 
+#include "cache/details.hpp"
 #include "daemon/compile/judge.hpp"
 #include "daemon/compile/kernel_scan.hpp"
 
@@ -86,7 +87,7 @@ Obtained obtain_kernel_list(Builder& builder, const Session& session, const OpDe
 }
 
 DeviceSources device_sources(const OpDescription& op, const cache::Record& list) {
-  const auto declared = unpack<client::Functions>(list.signatures);
+  const auto declared = cache::details_of<client::Functions>(list);
   return {.name = op.name,
           .built_in = op.built_in,
           .has_variables = std::ranges::any_of(declared, &client::Function::is_variable),

@@ -7,7 +7,7 @@
 
 namespace opkiln::daemon {
 
-// The signatures are its kernels, kernel templates and variables. It has no artifact.
+// The details are its kernels, kernel templates and variables. It has no artifact.
 Obtained obtain_kernel_list(Builder& builder, const Session& session, const OpDescription& op);
 
 // Reads the headers that the list names.

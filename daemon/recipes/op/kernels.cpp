@@ -115,7 +115,7 @@ class KernelImage {
     write_file(unit.source_path(), unit.set.sources[0].text + scan.epilogues[0]);
     reset_times(scratch.path());
     Built built = run_unit(session, unit, scratch);
-    built.record.signatures = pack(with_symbols(scan, split(built.record.signatures, "\n")));
+    built.record.details = pack(with_symbols(scan, split(built.record.details, "\n")));
     built.record.inputs = inputs_outside(unit, built.record.inputs);
     built.record.target = plan().target;
     return built;

@@ -200,7 +200,7 @@ class OpLibrary {
     for (const Built& object : objects) {
       add_to_link(built, object.record, object.uncacheable, link.all_roots());
     }
-    built.record.signatures = pack(scan.functions);
+    built.record.details = pack(scan.functions);
     return built;
   }
 

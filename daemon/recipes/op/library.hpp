@@ -9,7 +9,7 @@ namespace opkiln::daemon {
 
 bool asks_for_native(const CompileOptions& options);
 
-// The artifact is a shared object, and the signatures are its functions.
+// The artifact is a shared object, and the details are its functions.
 Obtained obtain_op_library(Builder& builder, const Session& session, const OpDescription& op,
                            const CpuTarget& target);
 

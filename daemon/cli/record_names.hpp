@@ -1,0 +1,24 @@
+#pragma once
+
+#include <set>
+
+#include "cache/record.hpp"
+
+namespace opkiln::daemon {
+
+// The ops, packages and record ids that a command line names.
+class RecordNames {
+ public:
+  explicit RecordNames(Words names) : m_names(std::move(names)) {}
+
+  bool empty() const { return m_names.empty(); }
+  bool has(const cache::Record& record, bool needs_id = false);
+  // A name for which `has` never returned true.
+  std::optional<std::string> first_unmet() const;
+
+ private:
+  Words m_names;
+  std::set<std::string> m_met;
+};
+
+}  // namespace opkiln::daemon
