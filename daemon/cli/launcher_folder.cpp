@@ -67,6 +67,14 @@ bool make_links(const std::string& folder, const Links& links) try {
   return false;
 }
 
+// Builds put these paths as they are into shell commands, Makefiles and nvcc's lists.
+bool needs_no_quotes(const std::string& path) {
+  return std::ranges::all_of(path, [](unsigned char c) {
+    return c >= 0x80 || std::isalnum(c) ||
+           std::string_view("+-./@_").find(static_cast<char>(c)) != std::string::npos;
+  });
+}
+
 // The home folder is best, since a job's other nodes may see it too. The GPUs are part of the name
 // because ninja compiles again only when a command changes.
 std::string folder_of_links(const client::Caller& caller, const Links& links) {
@@ -76,9 +84,7 @@ std::string folder_of_links(const client::Caller& caller, const Links& links) {
   const std::string data = toolkits.substr(0, toolkits.rfind("/opkiln/"));
   for (const std::string& parent : {data, client::runtime_dir(caller)}) {
     const std::string folder = fmt::format("{}{}{}", parent, client::k_launcher_folders, name);
-    // Builds put these paths into shell commands as they are.
-    if (!parent.empty() && folder.find_first_of(": ") == std::string::npos &&
-        make_links(folder, links)) {
+    if (!parent.empty() && needs_no_quotes(folder) && make_links(folder, links)) {
       return folder;
     }
   }

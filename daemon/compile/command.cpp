@@ -44,9 +44,20 @@ ToolResult run_command(const ToolRun& run) {
   said.headers = join(spelled, "\n");
   ToolResult result{.signatures = pack(said)};
   for (size_t index = 1; index < spelled.size(); ++index) {
-    result.readings.files.push_back(absolute(spelled[index], command.directory));
+    const std::string path = absolute(spelled[index], command.directory);
+    // Such as the caller's stdin, or a name that a depfile cannot spell.
+    if (is_per_process(path) || !file_stamp(path)) {
+      fail("{} reads {}, which is no plain file.", run.unit.name, spelled[index]);
+    }
+    result.readings.files.push_back(path);
   }
-  add_assemblers_readings(run, command.directory, result.readings);
+  // The assembler looks in the working directory, which no key holds. It also lists the source's
+  // name.
+  Readings of_assembler;
+  add_assemblers_readings(run, command.directory, of_assembler);
+  std::erase(of_assembler.files, absolute(run.unit.name, command.directory));
+  result.readings.untrackable =
+      of_assembler.files.empty() ? "" : "the assembler reads " + of_assembler.files[0];
   return result;
 }
 

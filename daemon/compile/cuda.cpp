@@ -134,6 +134,19 @@ std::string symbols_in_ptx(const CompileUnit& unit, const std::string& ptx) {
   return symbols;
 }
 
+// As a response file for the host compiler, since no shell reads that.
+std::string maps_to_real_folders(const Roots& roots) {
+  std::string text;
+  for (size_t index = 0; index < roots.size(); ++index) {
+    text += fmt::format("-ffile-prefix-map={}/=", link_name(index));
+    for (const char c : roots[index].prefix()) {
+      text += {'\\', c};
+    }
+    text += '\n';
+  }
+  return text;
+}
+
 // nvcc cannot read stdin. It gets the user's file if that holds the text, and else a copy.
 Words object_arguments(const ToolRun& run) {
   const CompileUnit& unit = run.unit;
@@ -148,8 +161,19 @@ Words object_arguments(const ToolRun& run) {
   if (!unit.toolchain.is_clang) {
     words.emplace_back("-Xcompiler=-fno-canonical-system-headers");
   }
-  return words + unit.set.options.macro_arguments() + linked_root_arguments(run, unit.all_roots()) +
-         unit.flags + Words{"-o", name_of(run.output)};
+  if (unit.keeps_paths) {
+    write_file(run.scratch / "opkiln_paths", maps_to_real_folders(unit.all_roots()));
+    words.emplace_back("-Xcompiler=@opkiln_paths");
+  }
+  Words macros = unit.set.options.macro_arguments();
+  for (size_t index = 0; index < unit.set.roots.size(); ++index) {
+    if (const Root& root = unit.set.roots[index]; !root.forced.empty()) {
+      std::ranges::replace(macros, root.prefix() + root.forced,
+                           link_name(index) + "/" + root.forced);
+    }
+  }
+  return words + macros + linked_root_arguments(run, unit.all_roots()) + unit.flags +
+         Words{"-o", name_of(run.output)};
 }
 
 }  // namespace

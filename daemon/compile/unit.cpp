@@ -27,16 +27,28 @@ ToolResult run_tool(const ToolRun& run) {
   }
 }
 
+// nvcc includes its runtime by itself, and -include searches for a name as #include does.
+std::vector<Source> implied_includes(const CompileUnit& unit) {
+  const RootedPath& place = unit.set.sources[0].place;
+  std::vector<Source> implied;
+  if (unit.toolchain.compiler == cache::Compiler::nvcc) {
+    implied.push_back({place, "#include <cuda_runtime.h>\n"});
+  }
+  for (const std::string& header : unit.set.options.forced_includes) {
+    if (!header.starts_with('/')) {
+      // Beside a file in /dev there is no header, so that the search starts at -iquote.
+      implied.push_back({{.name = "/dev/null"}, fmt::format("#include \"{}\"\n", header)});
+    }
+  }
+  return implied;
+}
+
 // Runs the tool, and has the record name what it read.
 ToolResult run_compile(const ToolRun& run, Built& built) {
   const CompileUnit& unit = run.unit;
   const bool is_cxx = unit.toolchain.compiler == cache::Compiler::system;
   const auto preprocessed = [&] { return preprocessed_digest(run.session, unit); };
-  // nvcc includes this by itself.
-  const std::vector<Source> sources =
-      unit.set.sources +
-      std::vector(unit.toolchain.compiler == cache::Compiler::nvcc ? 1 : 0,
-                  Source{unit.set.sources[0].place, "#include <cuda_runtime.h>\n"});
+  const std::vector<Source> sources = unit.set.sources + implied_includes(unit);
   const InputTracker tracker(unit.set.roots, sources, unit.set.options.defines);
   const auto before =
       is_cxx && tracker.foresees_untraced() ? std::optional(preprocessed()) : std::nullopt;

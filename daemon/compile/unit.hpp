@@ -34,13 +34,14 @@ struct CompileUnit {
   std::string directory;     // Where a link or a command runs.
   std::string output;        // If set, the artifact stays in this file.
   bool hides_warnings = false;
-  bool needs_nvcc = false;  // A list is for nvcc, whether or not there is an NVRTC.
+  bool keeps_paths = false;  // __FILE__ holds whole paths, which the key must then cover.
+  bool needs_nvcc = false;   // A list is for nvcc, whether or not there is an NVRTC.
 
   Roots all_roots() const { return set.roots + toolchain.roots; }
   std::string source_path() const { return set.sources.at(0).place.path(set.roots); }
 
   OPKILN_FIELDS(kind, name, toolchain, set, flags, architecture, epilogue, kernels, other_inputs,
-                precompiled, directory, output, hides_warnings, needs_nvcc)
+                precompiled, directory, output, hides_warnings, keeps_paths, needs_nvcc)
 };
 
 // The tool failed, and gave this status.

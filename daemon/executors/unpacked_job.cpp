@@ -134,6 +134,11 @@ Words UnpackedJob::moved_flags() const {
         flag.effect == Effect::forced_include || flag.effect == Effect::for_compiler ||
         (flag.effect != Effect::macro && contains(flag.words[0], "-prefix-map="));
     for (const std::string& word : flag.words) {
+      // The toolchain's folders do not move, so their maps must also stay as they are.
+      if (word.starts_with("-ffile-prefix-map=") ||
+          word.starts_with("-Xcompiler=-ffile-prefix-map=")) {
+        words.push_back(word);
+      }
       words.push_back(names_input ? with_moved_paths(word) : word);
     }
   }

@@ -1,6 +1,7 @@
 #include "daemon/inputs/directives.hpp"
 
 #include <cctype>
+#include <utility>
 
 namespace opkiln::daemon {
 namespace {
@@ -61,6 +62,7 @@ class DirectiveScanner {
     while (skip_blanks(), !m_rest.empty()) {
       const std::string_view before = m_rest;
       if (!m_line && (take("#") || take("%:"))) {
+        end_statement();
         skip_blanks();
         on_directive(take_word());
         continue;
@@ -69,8 +71,9 @@ class DirectiveScanner {
         on_literal(take_literal());
       } else if (is_word_character(m_rest[0])) {
         on_word(take_word());
-      } else if (take_front(1) == "\n") {
-        m_line = nullptr;
+      } else if (const char mark = take_front(1)[0];
+                 mark == ';' || (mark == '\n' && std::exchange(m_line, nullptr))) {
+        end_statement();
       }
       if (m_line) {
         m_line->body.append(before.substr(0, before.size() - m_rest.size()));
@@ -78,6 +81,7 @@ class DirectiveScanner {
         m_line = m_line->body.ends_with('\n') ? nullptr : m_line;
       }
     }
+    end_statement();
     return std::move(m_found);
   }
 
@@ -132,19 +136,29 @@ class DirectiveScanner {
     }
   }
 
+  void end_statement() {
+    m_found.uses_own_path |= m_has_file_macro && !m_has_line_macro;
+    m_has_file_macro = m_has_line_macro = false;
+  }
+
   void on_include(bool next) {
+    const bool may_be_first = !m_is_past_first_include;
+    m_is_past_first_include |= m_open_conditionals == 0;
     skip_blanks();
     const bool quoted = take("\"");
     if (!quoted && !take("<")) {
       m_found.has_computed_include = true;
+      m_found.starts_with_computed_include |= may_be_first;
       return;
     }
     const std::string_view name = take_front(m_rest.find_first_of(quoted ? "\"\n" : ">\n"));
     take_front(1);
     m_found.includes.push_back({std::string(name), quoted, next});
+    m_found.leading_includes += may_be_first ? 1 : 0;
   }
 
   void on_directive(std::string_view word) {
+    m_open_conditionals += word.starts_with("if") ? 1 : word == "endif" ? -1 : 0;
     if (word == "include" || word == "include_next" || word == "import") {
       on_include(word == "include_next");
     } else if (word == "embed") {
@@ -167,6 +181,10 @@ class DirectiveScanner {
   void on_word(std::string_view word) {
     if (word == "__DATE__" || word == "__TIME__" || word == "__TIMESTAMP__") {
       m_found.untrackable = word;
+    } else if (word == "__FILE__" || word == "__BASE_FILE__" || word == "__builtin_FILE") {
+      m_has_file_macro = true;
+    } else if (word == "__LINE__" || word == "__builtin_LINE") {
+      m_has_line_macro = true;
     } else if ((word == "R" || word == "u8R" || word == "uR" || word == "UR" || word == "LR") &&
                take("\"")) {
       on_literal(take_through(")" + std::string(take_through("(")) + "\""));
@@ -182,6 +200,10 @@ class DirectiveScanner {
   }
 
   MacroLine* m_line = nullptr;  // The one that is being read.
+  int m_open_conditionals = 0;
+  bool m_is_past_first_include = false;
+  bool m_has_file_macro = false;  // In this statement.
+  bool m_has_line_macro = false;
   std::string_view m_rest;
   Directives m_found;
 };

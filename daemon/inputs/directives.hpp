@@ -25,8 +25,13 @@ struct Directives {
   std::vector<Directive> includes;
   std::vector<MacroLine> macro_lines;
   bool has_computed_include = false;  // #include MACRO
-  std::string untrackable;            // Something that no key can cover, such as "__TIME__".
-  std::string assembler_input;        // ".incbin" or ".include", if a string has one.
+  // How many of `includes` could be the first that is taken, and whether a computed one could.
+  size_t leading_includes = 0;
+  bool starts_with_computed_include = false;
+  // It has __FILE__ in a statement without __LINE__, and so for more than a message.
+  bool uses_own_path = false;
+  std::string untrackable;      // Something that no key can cover, such as "__TIME__".
+  std::string assembler_input;  // ".incbin" or ".include", if a string has one.
 };
 
 Directives scan_directives(std::string_view text);

@@ -57,11 +57,17 @@ void IncludeWalk::walk(const std::vector<Source>& sources, const Words& defines,
     visit(flag, std::make_shared<Directives>(scan_directives(define)));
   }
   for (const Source& source : sources) {
-    visit(source.place, std::make_shared<Directives>(scan_directives(source.text)));
+    const auto directives = std::make_shared<Directives>(scan_directives(source.text));
+    for (size_t index = 0; index < directives->leading_includes; ++index) {
+      note_precompiled(candidates(directives->includes[index], source.place), ".gch");
+    }
+    visit(source.place, directives);
   }
   for (size_t index = 0; index < m_roots.size(); ++index) {
     if (const RootedPath forced{static_cast<std::uint16_t>(index), m_roots[index].forced};
         !forced.name.empty()) {
+      note_precompiled({forced}, ".gch");
+      note_precompiled({forced}, ".pch");
       note(forced, file_stamp(forced.path(m_roots)));
     }
   }
@@ -247,6 +253,28 @@ void IncludeWalk::note(const RootedPath& place, const std::optional<FileStamp>& 
   }
 }
 
+// gcc looks for a precompiled first header in each place before the header itself. It reports
+// neither that file nor the headers in it. torch's `use_pch` leaves one among headers that nobody
+// edits.
+void IncludeWalk::note_precompiled(const std::vector<RootedPath>& places, const char* ending) {
+  for (const RootedPath& header : m_read ? places : std::vector<RootedPath>{}) {
+    const RootedPath place{header.root, header.name + ending};
+    const std::string path = place.path(m_roots);
+    if (access(path.c_str(), F_OK) != 0) {
+      note_gap(place);
+    } else if (place.root != RootedPath::k_absolute && m_roots[place.root].skips_prescan &&
+               file_stamp(path)) {
+      note(place, file_stamp(path));
+    } else {
+      untrackable = path + " may stand in for its header";
+    }
+    const auto stamp = file_stamp(header.path(m_roots));
+    if (stamp && was_read(header.path(m_roots), *stamp) && ends_search(header)) {
+      break;
+    }
+  }
+}
+
 // One missing folder stands for all the names under it, which keeps hits quick.
 void IncludeWalk::note_gap(const RootedPath& place) {
   for (size_t end = 0; end != std::string::npos;) {
@@ -270,6 +298,7 @@ void IncludeWalk::visit(const RootedPath& place, std::shared_ptr<const Directive
   if (!directives->assembler_input.empty()) {
     assembler_input = place.name + " uses " + directives->assembler_input;
   }
+  uses_own_path |= directives->uses_own_path;
   if (directives->has_computed_include) {
     m_computing_includers.insert(place);
   }

@@ -36,6 +36,8 @@ class IncludeWalk {
   std::string assembler_input;
   // The files that ask for a header whose name only a preprocessor can work out.
   std::set<RootedPath> untraced;
+  // Whether any file does, as Directives has it.
+  bool uses_own_path = false;
 
  private:
   using FileId = std::pair<std::uint64_t, std::uint64_t>;
@@ -47,6 +49,7 @@ class IncludeWalk {
   void search(const Directive& directive, const RootedPath& includer);
   void reach(const std::string& path);
   void note(const RootedPath& place, const std::optional<FileStamp>& stamp);
+  void note_precompiled(const std::vector<RootedPath>& places, const char* ending);
   void note_gap(const RootedPath& place);
   void visit(const RootedPath& place, std::shared_ptr<const Directives> directives);
   void visit_pending();

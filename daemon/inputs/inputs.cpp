@@ -74,6 +74,11 @@ std::string RootedPath::path(const Roots& roots) const {
   return root == k_absolute ? name : roots.at(root).prefix() + name;
 }
 
+bool is_per_process(const std::string& path) {
+  return path.starts_with("/proc/") ||
+         (path.starts_with("/dev/") && !path.starts_with("/dev/shm/"));
+}
+
 std::string encode_inputs(const std::vector<Input>& inputs) {
   std::string bytes;
   for (const Input& input : inputs) {

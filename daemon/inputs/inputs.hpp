@@ -64,6 +64,9 @@ struct Input {
   auto operator<=>(const Input&) const = default;
 };
 
+// Whether it leads elsewhere in each process, as /dev/stdin does.
+bool is_per_process(const std::string& path);
+
 // For each: the state, the root in 2 bytes (low first), a file's digest, the name and a NUL.
 std::string encode_inputs(const std::vector<Input>& inputs);
 std::vector<Input> decode_inputs(std::string_view bytes);

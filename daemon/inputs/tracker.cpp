@@ -1,7 +1,5 @@
 #include "daemon/inputs/tracker.hpp"
 
-#include <filesystem>
-
 namespace opkiln::daemon {
 
 IncludeWalk survey_includes(Roots roots, const std::vector<Source>& sources, const Words& defines) {
@@ -32,14 +30,11 @@ TrackedInputs InputTracker::finish(const Roots& all_roots, const Readings& readi
   TrackedInputs tracked{
       encode_inputs(after.inputs()), {after.untrackable}, !after.untraced.empty()};
   tracked.uncacheable.add({readings.has_assemblers ? "" : after.assembler_input});
+  tracked.uncacheable.add({readings.untrackable});
   // A header that __has_include saw leaves no other trace when it goes.
   for (const auto& [path, stamp] : m_before.stamps()) {
     if (!file_stamp(path)) {
       tracked.uncacheable.mark_input_changed(path + " went away");
-    }
-    // gcc takes this in place of the header, and does not say so.
-    if (std::filesystem::exists(path + ".gch")) {
-      tracked.uncacheable.add({path + ".gch may stand in for its header"});
     }
   }
   for (const auto& [path, stamp] : after.stamps()) {

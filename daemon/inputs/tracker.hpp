@@ -13,6 +13,7 @@ struct Readings {
   bool is_partial = false;      // It takes other branches than the real compile, or tells nothing.
   bool has_assemblers = false;  // `files` also has those that the assembler read.
   std::optional<std::vector<Directive>> header_tests;
+  std::string untrackable;  // Why no record can cover them, if so.
 };
 
 struct TrackedInputs {
@@ -21,7 +22,7 @@ struct TrackedInputs {
   bool is_untraced = false;  // They lack a header that was tested for.
 };
 
-// All that these sources could include from `roots`, but for the vast ones.
+// All that these sources could include from `roots`, but for those that skip the prescan.
 IncludeWalk survey_includes(Roots roots, const std::vector<Source>& sources, const Words& defines);
 
 // Make one before the compiler starts.

@@ -1,7 +1,9 @@
 #include "daemon/toolchain/flags.hpp"
 
 #include "base/error.hpp"
+#include "base/file_stamps.hpp"
 #include "client/protocol/limits.hpp"
+#include "daemon/inputs/inputs.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -59,7 +61,7 @@ constexpr OptionRow k_options[] = {
     {k_gnu, none, code, "-ansi -pie -pg -p -pipe -rdynamic -s -trigraphs -undef -H"},
     {k_gnu, value, code,
      "-Xassembler -Xclang -mllvm -target|--target --param -specs|--specs --sysroot"},
-    {k_gnu, attached, code, "-x -T -u -z -e -B -isysroot"},
+    {k_gnu, attached, code, "-Wa, -x -T -u -z -e -B -isysroot"},
     {k_gnu, family, side_output,
      "-fstack-usage -fcallgraph-info -ftime- -fsave-optimization-record -fopt-info "
      "-fprofile-generate -fdiagnostics-format -fdeps- -frecord- -grecord-command-line"},
@@ -88,6 +90,9 @@ constexpr OptionRow k_options[] = {
      "-Wext-lambda-captures-this -nohdinitlist|--no-host-device-initializer-list "
      "-nohdmoveforward|--no-host-device-move-forward"},
     {k_nvcc, none, side_output, "-keep -save-temps"},
+    {k_nvcc, value, side_output, "-time -fdevice-time-trace"},
+    {k_nvcc, value, unaccounted, "-odir|--output-directory -ldir|--libdevice-directory"},
+    {k_nvcc, none, unaccounted, "-lib -link -ltoir -fatbin"},
     {k_nvcc, value, code,
      "-Xptxas|--ptxas-options -maxrregcount -ftz -fmad -prec-div -prec-sqrt -dopt -diag-suppress "
      "-diag-error -diag-warn -split-compile -split-compile-extended -Ofc|--Ofast-compile "
@@ -106,6 +111,7 @@ struct KnownOption {
   std::string name;
   Arity arity;
   Effect effect;
+  bool is_gnu_only;
 };
 
 using Spellings = std::map<std::string, KnownOption, std::less<>>;
@@ -118,7 +124,8 @@ Spellings spellings_in(Dialect dialect) {
       const Words names = split(option, "|");
       for (const std::string& name :
            row.dialect == k_nvcc ? names + Words{"-" + names[0]} : names) {
-        known.insert_or_assign(name, KnownOption{names[0], row.arity, row.effect});
+        known.insert_or_assign(name,
+                               KnownOption{names[0], row.arity, row.effect, row.dialect == k_gnu});
       }
     }
   }
@@ -132,17 +139,62 @@ Flag match_option(const std::string& word, const Spellings& known, bool& takes_n
     if (found == known.end()) {
       continue;
     }
-    const auto& [name, arity, effect] = found->second;
+    const auto& [name, arity, effect, is_gnu_only] = found->second;
     const bool has_equals = word[size] == '=';
     if (arity == family || size == word.size()) {
       takes_next = arity == value || arity == attached;
-      return {name, effect, {}, {word}};
+      return {name, effect, {}, {word}, is_gnu_only};
     }
     if (arity != none && (has_equals || (arity == attached && !word.starts_with("--")))) {
-      return {name, effect, word.substr(size + (has_equals ? 1 : 0)), {word}};
+      return {name, effect, word.substr(size + (has_equals ? 1 : 0)), {word}, is_gnu_only};
     }
   }
   return {word, word.starts_with('-') ? unaccounted : operand, {}, {word}};
+}
+
+// Releases of gcc and Clang disagree on a backslash in quotes or at a line's end, and on empty
+// words.
+std::optional<Words> split_gnu_file(std::string_view text) {
+  char quote = 0;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char c = text[at];
+    if (c == '\\') {
+      const char next = ++at < text.size() ? text[at] : '\n';
+      if (quote == '\'' || next == '\n' || next == '\r' ||
+          (quote == '"' && next != '"' && next != '\\')) {
+        return std::nullopt;
+      }
+    } else if (quote == 0 ? c == '"' || c == '\'' : c == quote) {
+      quote = quote == 0 ? c : '\0';
+    }
+  }
+  const Words words = split_words(text);
+  return quote == 0 && std::ranges::count(words, "") == 0 ? std::optional(words) : std::nullopt;
+}
+
+// nvcc drops double quotes and keeps single ones. It reads backslashes twice over.
+std::optional<Words> split_nvcc_file(std::string_view text) {
+  Words words = split_outside_quotes(text, " \t\r\n");
+  for (std::string& word : words) {
+    if (contains(word, "\\") || (contains(word, "\"") && contains(word, ",")) ||
+        std::ranges::count(word, '"') % 2 != 0) {
+      return std::nullopt;
+    }
+    std::erase(word, '"');
+  }
+  return words;
+}
+
+std::optional<Words> read_response_file(const std::string& path, Dialect dialect) {
+  if (is_per_process(path) || !file_stamp(path)) {
+    return std::nullopt;
+  }
+  const std::string text = client::read_source(path);
+  if (text.find_first_of(std::string_view("\0\f\v", 3)) != text.npos ||
+      without_byte_order_mark(text) != text) {
+    return std::nullopt;
+  }
+  return dialect == k_gnu ? split_gnu_file(text) : split_nvcc_file(text);
 }
 
 }  // namespace
@@ -168,29 +220,65 @@ std::vector<Flag> parse_flags(const Words& words, Dialect dialect) {
   return flags;
 }
 
-std::vector<Flag> parse_with_response_files(const Words& words, Dialect dialect,
-                                            const std::string& directory, int depth) {
+Words words_of(const std::vector<Flag>& flags) {
+  Words words;
+  std::ranges::for_each(flags, [&](const Flag& flag) { append(words, flag.words); });
+  return words;
+}
+
+Words expand_response_files(const Words& words, Dialect dialect, const std::string& directory,
+                            int depth) {
   constexpr int k_deepest = 16;
-  std::vector<Flag> flags;
-  for (Flag& flag : parse_flags(words, dialect)) {
-    if (flag.effect != response_file) {
-      flags.push_back(std::move(flag));
-    } else if (depth == k_deepest) {
-      fail("the response file {} includes itself.", *flag.value);
-    } else {
-      const Words inner = split_words(client::read_source(absolute(*flag.value, directory)));
-      append(flags, parse_with_response_files(inner, dialect, directory, depth + 1));
+  Words expanded;
+  const auto expand = [&](const Words& files, const Words& as_given) {
+    if (depth == k_deepest) {
+      fail("the response file {} includes itself.", files.at(0));
     }
+    Words inner;
+    for (const std::string& file : files) {
+      const auto read = read_response_file(absolute(file, directory), dialect);
+      if (!read) {
+        return append(expanded, as_given);
+      }
+      append(inner, *read);
+    }
+    append(expanded, expand_response_files(inner, dialect, directory, depth + 1));
+  };
+  if (dialect == k_gnu) {
+    // This comes before any option is read, so a file may also stand for a value.
+    for (const std::string& word : words) {
+      word.starts_with('@') ? expand({word.substr(1)}, {word}) : expanded.push_back(word);
+    }
+    return expanded;
   }
-  return flags;
+  for (const Flag& flag : parse_flags(words, dialect)) {
+    const bool is_own = flag.effect == response_file && !flag.words[0].starts_with('@') &&
+                        flag.value->find_first_not_of(',') != std::string::npos;
+    is_own ? expand(split(*flag.value, ","), flag.words) : append(expanded, flag.words);
+  }
+  return expanded;
+}
+
+Words split_outside_quotes(std::string_view text, std::string_view separators) {
+  Words pieces{""};
+  bool is_quoted = false;
+  for (const char c : text) {
+    is_quoted ^= c == '"';
+    !is_quoted&& separators.find(c) != separators.npos ? void(pieces.emplace_back())
+                                                       : pieces.back().push_back(c);
+  }
+  std::erase(pieces, "");
+  return pieces;
 }
 
 Words passed_on_by(const Flag& flag) {
   const std::string& options = flag.value.value();
-  if (flag.name == "-Xcompiler") {
-    return split_words(join(split(options, ","), " "));  // nvcc hands them to a shell.
+  if (flag.is_gnu_only) {
+    return flag.name.ends_with(',') ? split(options, ",") : Words{options};
   }
-  return flag.name.ends_with(',') ? split(options, ",") : Words{options};
+  return flag.name == "-Xlinker"
+             ? Words{options}
+             : split_words(join(split_outside_quotes(options, ","), " "));  // As a shell does.
 }
 
 std::string value_of(const std::vector<Flag>& flags, std::string_view name) {

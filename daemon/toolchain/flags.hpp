@@ -31,15 +31,22 @@ struct Flag {
   std::string name;  // Its usual spelling, such as "-I".
   Effect effect;
   std::optional<std::string> value;
-  Words words;  // As it was written.
+  Words words;               // As it was written.
+  bool is_gnu_only = false;  // nvcc does not know it, and at most forwards it.
 };
 
 // Throws Error if an option lacks its value.
 std::vector<Flag> parse_flags(const Words& words, Dialect dialect);
 
-// Has the options of each response file in its place.
-std::vector<Flag> parse_with_response_files(const Words& words, Dialect dialect,
-                                            const std::string& directory, int depth = 0);
+Words words_of(const std::vector<Flag>& flags);
+
+// Has the words of each response file in its place. A file stays named if it cannot be read, or if
+// it quotes in a way that compilers of that dialect disagree on.
+Words expand_response_files(const Words& words, Dialect dialect, const std::string& directory,
+                            int depth = 0);
+
+// Splits at `separators` outside double quotes, which stay. nvcc reads its lists and variables so.
+Words split_outside_quotes(std::string_view text, std::string_view separators);
 
 // The options in the value of one that passes them on.
 Words passed_on_by(const Flag& flag);

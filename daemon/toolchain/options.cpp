@@ -28,23 +28,45 @@ std::string with_named_files(const std::string& word, const std::string& directo
   std::string resolved;
   for (size_t start = 0; start <= word.size();) {
     const size_t end = std::min(word.find_first_of("=,", start), word.size());
-    const std::string piece = word.substr(start, end - start);
+    const std::string mark = word[start] == '@' ? "@" : "";
+    const std::string piece = word.substr(start + mark.size(), end - start - mark.size());
     const std::string path = absolute(piece, directory);
-    const bool is_file =
-        start > 0 && piece.find_first_of("./") != std::string::npos && file_stamp(path);
+    const bool may_be_file = piece.find_first_of("./") != std::string::npos ||
+                             word.substr(0, start).ends_with("-specs=");
+    const bool is_file = (!mark.empty() || (start > 0 && may_be_file)) && file_stamp(path);
     if (is_file) {
       files.push_back(path);
     }
-    resolved += (is_file ? path : piece) + word.substr(end, 1);
+    resolved += mark + (is_file ? path : piece) + word.substr(end, 1);
     start = end + 1;
   }
   return resolved;
 }
 
+// Options for the assembler or Clang's front end can lead to files, and macros that are passed on
+// are not scanned as those of -D are.
+bool passes_on_hidden_input(const Flag& flag) {
+  if (flag.effect == Effect::for_compiler) {
+    const std::string text = join(flag.words, " ");
+    return contains(text, "__TIME") || contains(text, "__DATE__") ||
+           contains(text, "__has_include");
+  }
+  return (flag.name == "-Wa," || flag.name == "-Xassembler" || flag.name == "-Xclang") &&
+         std::ranges::any_of(passed_on_by(flag), [](const std::string& word) {
+           return word.starts_with("-I") || word.starts_with("-i");
+         });
+}
+
 }  // namespace
 
 void CompileOptions::add(const Words& words, const std::string& directory) {
-  for (const Flag& flag : parse_with_response_files(words, dialect, directory)) {
+  // An op's flags may name a file with @ for its device code too.
+  const Words expanded = expand_response_files(words, Dialect::gnu, directory);
+  for (const Flag& flag :
+       parse_flags(expand_response_files(expanded, dialect, directory), dialect)) {
+    unaccounted = flag.effect == Effect::response_file || passes_on_hidden_input(flag)
+                      ? flag.words[0]
+                      : unaccounted;
     const std::string value = flag.value.value_or("");
     const auto path = [&] { return absolute(value, directory); };
     switch (flag.effect) {
@@ -52,9 +74,7 @@ void CompileOptions::add(const Words& words, const std::string& directory) {
         add_macro(flag.name + value);
         break;
       case Effect::include_dir:
-        include_roots.push_back({path(), std::ranges::find(k_root_flags, flag.name, [](auto& it) {
-                                           return it.second;
-                                         })->first});
+        add_include_dirs(flag, directory);
         break;
       case Effect::forced_include:
         forced_includes.push_back(file_stamp(path()) ? path() : value);
@@ -98,6 +118,17 @@ void CompileOptions::add_macro(std::string macro) {
     std::ranges::replace_if(macro, [](char c) { return c == '\n' || c == '\r'; }, ' ');
   }
   defines.push_back(std::move(macro));
+}
+
+// nvcc takes a list, but our own callers also name folders that have a comma.
+void CompileOptions::add_include_dirs(const Flag& flag, const std::string& directory) {
+  const bool is_list = dialect == Dialect::nvcc && contains(*flag.value, ",") &&
+                       !folder_stamp(absolute(*flag.value, directory));
+  const auto* const known =
+      std::ranges::find(k_root_flags, flag.name, [](auto& it) { return it.second; });
+  for (const std::string& folder : is_list ? split(*flag.value, ",") : Words{*flag.value}) {
+    include_roots.push_back({absolute(folder, directory), known->first});
+  }
 }
 
 void CompileOptions::add_as_text(const Flag& flag, const std::string& directory) {
@@ -281,7 +312,7 @@ void SourceSet::give_depfile(std::string_view inputs, const Roots& their_roots) 
              format_depfile(target.empty() ? name_of(paths[0]) + ".o" : target, paths));
 }
 
-Words root_arguments(const Roots& roots) {
+Words root_arguments(const Roots& roots, bool keeps_paths) {
   Words words;
   for (const Root& root : roots) {
     for (const auto& [role, flag] : k_root_flags) {
@@ -289,7 +320,7 @@ Words root_arguments(const Roots& roots) {
         words.insert(words.end(), {std::string(flag), root.path});
       }
     }
-    if (root.role != Root::toolchain && root.path.find('=') == std::string::npos) {
+    if (!keeps_paths && root.role != Root::toolchain && root.path.find('=') == std::string::npos) {
       words.push_back("-ffile-prefix-map=" + root.prefix() + "=");
     }
   }

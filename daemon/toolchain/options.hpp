@@ -51,6 +51,7 @@ struct CompileOptions {
                 needs_system_linker)
 
  private:
+  void add_include_dirs(const Flag& flag, const std::string& directory);
   void add_as_text(const Flag& flag, const std::string& directory);
   void add_operand(const Flag& flag, const std::string& directory);
   void add_passed_on(const Flag& flag, const std::string& directory);
@@ -76,7 +77,7 @@ struct SourceSet {
   OPKILN_FIELDS(sources, roots, options)
 };
 
-// -I and its like for `roots`, and flags that keep them out of __FILE__.
-Words root_arguments(const Roots& roots);
+// -I and its like for `roots`, and unless it `keeps_paths`, flags that keep them out of __FILE__.
+Words root_arguments(const Roots& roots, bool keeps_paths = false);
 
 }  // namespace opkiln::daemon

@@ -105,3 +105,11 @@ def test_a_refused_target_and_an_old_standard_are_mended(node):
     result = node.run(*project.command("kernel.cu", **megatrons))
     assert result.stdout == "41\n"
     assert result.stderr.count("leaving out sm_70") == result.stderr.count("needs C++20") == 1
+
+
+def test_file_macro_holds_the_whole_path_and_no_shell_reads_it(node):
+    project = Project(node, "a b,$(touch x)")
+    project.write("forced.h", "#define ONE 1\n")
+    kernel = project.write("kernel.cu", 'extern "C" int answer() { return sizeof __FILE__ - ONE; }')
+    flags = options(AMPERE, "-include", "forced.h")
+    assert project.answer("kernel.cu", **flags) == len(str(kernel))

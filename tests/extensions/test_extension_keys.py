@@ -221,3 +221,34 @@ def test_ranks_share_a_build_that_cannot_be_cached(project):
     compiler.release()
     assert [rank.communicate()[0] for rank in ranks] == ["9\n"] * 3
     assert len(compiler.started()) == 1
+
+
+BESIDE = """
+#include <fstream>
+#include <string>
+inline int number_beside(std::string path) {
+  int number = 0;
+  std::ifstream(path.substr(0, path.rfind('/')) + "/number") >> number;
+  return path[0] == '/' ? number : -1;
+}
+"""
+
+
+@pytest.mark.parametrize("user", ["main.cpp", "here.h"])
+def test_file_macro_leads_to_each_checkouts_own_data(node, user):
+    for number in (1, 2, 2):
+        project = Project(node, f"checkout {number}")
+        project.write("number", str(number))
+        project.write("here.h", BESIDE + "const char* here = __FILE__;" * (user == "here.h"))
+        path = "here" if user == "here.h" else "__FILE__"
+        project.write("main.cpp", source(f"number_beside({path})", '"here.h"'))
+        assert project.answer("main.cpp") == number
+    assert project.built().count("ext") == 2
+
+
+def test_file_macro_in_a_message_leaves_a_build_shared(node):
+    for name in ("one", "two"):
+        project = Project(node, name)
+        project.write("main.cpp", source("sizeof __FILE__ + __LINE__", "<c10/base.h>"))
+        project.answer("main.cpp")
+    assert project.built() == ["ext", "ext main.cpp"]

@@ -9,7 +9,6 @@
 #include "client/protocol/launchers.hpp"
 #include "daemon/build/miss.hpp"
 #include "daemon/recipes/command/object.hpp"
-#include "daemon/recipes/command/package.hpp"
 #include "daemon/toolchain/cuda/discovery.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"
 #include "daemon/toolchain/flag_fixes.hpp"
@@ -24,7 +23,8 @@ class LaunchedCommand {
         m_session(std::move(session)),
         m_spec(spec),
         m_compiler(spec.command.at(0)),
-        m_arguments(spec.command.begin() + 1, spec.command.end()) {
+        m_arguments(spec.command.begin() + 1, spec.command.end()),
+        m_unfixed(m_arguments) {
     Environment& environment = m_session.caller.environment;
     m_journal = variable(environment, client::k_journal_variable).value_or("");
     // A job that ran before there was a launcher must still run.
@@ -40,15 +40,12 @@ class LaunchedCommand {
     // No object depends on these, though fingerprints do.
     environment.erase("LIBRARY_PATH");
     environment.erase("LD_RUN_PATH");
-    // Debug information would name the working directory by this path, which no map covers.
-    if (find_package(m_session.caller.directory + "/", m_session.caller)) {
-      environment.erase("PWD");
-    }
   }
 
   client::CompileReply answer() {
     client::CompileReply reply;
     try {
+      expand_arguments();
       if (dialect_of(m_compiler) == Dialect::nvcc) {
         fix_flags_for_nvcc();
       }
@@ -60,8 +57,9 @@ class LaunchedCommand {
       if (std::ranges::count(m_arguments, "-c") > 0) {
         m_session.access.warn(fmt::format("a compile is not cached: {}", error.what()));
       }
-      reply = {.run_instead = Words{m_compiler} + m_arguments,
-               .has_nvcc_flags = m_nvcc.has_value()};
+      const bool is_fixed = m_arguments != m_unfixed;
+      reply = {.run_instead = is_fixed ? Words{m_compiler} + m_arguments : m_spec.command,
+               .has_nvcc_flags = is_fixed && m_nvcc};
     }
     if (!m_journal.empty()) {
       report_portability(!reply.run_instead.empty());
@@ -83,20 +81,11 @@ class LaunchedCommand {
 
   // What may keep the package's wheel from serving another machine.
   void report_portability(bool is_uncached) const {
-    Words words = m_arguments;
-    try {
-      for (const Flag& flag : parse_with_response_files(m_arguments, dialect_of(m_compiler),
-                                                        m_session.caller.directory)) {
-        append(words, flag.words);
-      }
-    } catch (const Error&) {
-      // The compiler will say what is wrong.
-    }
-    if (std::ranges::any_of(words, client::asks_for_native_code)) {
+    if (std::ranges::any_of(m_arguments, client::asks_for_native_code)) {
       write_event(m_journal, {{"native", true}});
     }
-    if (const auto source = std::ranges::find_if(words, client::is_source_name);
-        is_uncached && source != words.end()) {
+    if (const auto source = std::ranges::find_if(m_arguments, client::is_source_name);
+        is_uncached && source != m_arguments.end()) {
       write_event(m_journal, {{"uncached", *source}});
     }
   }
@@ -112,6 +101,21 @@ class LaunchedCommand {
     }
   }
 
+  // All that the compiler would read as its arguments.
+  void expand_arguments() {
+    const Dialect dialect = dialect_of(m_compiler);
+    Environment& environment = m_session.caller.environment;
+    Words words = m_arguments;
+    if (dialect == Dialect::nvcc) {
+      if (join(with_nvcc_flags(environment, {}), "").find_first_of("\\\t\n") != std::string::npos) {
+        fail("NVCC_PREPEND_FLAGS or NVCC_APPEND_FLAGS has a backslash, tab or line break");
+      }
+      words = with_nvcc_flags(environment, words);
+      environment = without_nvcc_flags(environment);
+    }
+    m_arguments = m_unfixed = expand_response_files(words, dialect, m_session.caller.directory);
+  }
+
   void fix_flags_for_nvcc() {
     client::Caller& caller = m_session.caller;
     const CudaFind find = survey_cuda(caller, {.nvcc = m_compiler}, CudaCompiler::nvcc).at(0);
@@ -120,8 +124,6 @@ class LaunchedCommand {
     }
     m_nvcc = find.toolchain;
     m_compiler = m_nvcc->path;
-    m_arguments = with_nvcc_flags(caller.environment, m_arguments);
-    caller.environment = without_nvcc_flags(caller.environment);
     say_once(drop_refused_targets(m_arguments, *m_nvcc));
     if (const auto gpus = variable(caller.environment, client::k_gpus_variable)) {
       say_once(keep_targets_for(m_arguments, parse_arch_list(*gpus), *m_nvcc));
@@ -149,7 +151,7 @@ class LaunchedCommand {
     const std::string& directory = m_session.caller.directory;
     Roots roots;
     bool is_c = false;
-    for (const Flag& flag : parse_with_response_files(m_arguments, dialect, directory)) {
+    for (const Flag& flag : parse_flags(m_arguments, dialect)) {
       is_c |= flag.effect == Effect::operand && flag.name.ends_with(".c");
       if (flag.effect == Effect::include_dir) {
         roots.push_back({absolute(*flag.value, directory)});
@@ -191,6 +193,7 @@ class LaunchedCommand {
   const client::CompileSpec& m_spec;
   std::string m_compiler;
   Words m_arguments;
+  Words m_unfixed;
   Words m_with_own_standard;
   std::string m_raised_standard;
   std::optional<CudaInstall> m_nvcc;

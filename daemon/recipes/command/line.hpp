@@ -6,7 +6,7 @@
 
 namespace opkiln::daemon {
 
-struct DepfileWish {
+struct DepfileRequest {
   std::string path;  // Empty if none is wanted.
   std::string target;
   bool has_system_headers = false;
@@ -18,15 +18,16 @@ struct CommandLine {
   std::string language;  // As after -x.
   std::string source;    // These two are as they were spelled.
   std::string output;
-  DepfileWish depfile;
+  DepfileRequest depfile;
   Words arguments;  // All but those that name the output or ask for the depfile.
   Words options;    // Those of `arguments` that say how the object comes out.
-  Words places;     // The folders and files that those name.
+  Words places;     // The folders and files that those and CPATH name, as they were spelled.
 };
 
 Dialect dialect_of(const std::string& compiler);
 
-// Throws Error, with the reason, if the command does anything else.
+// Throws Error, with the reason, if the command does anything else. Response files must have been
+// expanded.
 CommandLine read_command_line(const Words& command, const client::Caller& caller);
 
 }  // namespace opkiln::daemon

@@ -6,7 +6,7 @@
 #include "client/protocol/launchers.hpp"
 #include "client/protocol/limits.hpp"
 #include "daemon/compile/judge.hpp"
-#include "daemon/inputs/depfile.hpp"
+#include "daemon/inputs/tracker.hpp"
 #include "daemon/recipes/command/folders.hpp"
 
 namespace opkiln::daemon {
@@ -18,7 +18,9 @@ constexpr std::uint64_t k_mebibyte = 1 << 20;
 Words host_flags_of(const std::vector<Flag>& flags) {
   Words words;
   for (const Flag& flag : flags) {
-    append(words, flag.name == "-Xcompiler" ? passed_on_by(flag) : Words{});
+    append(words, flag.name == "-Xcompiler" ? passed_on_by(flag)
+                  : flag.is_gnu_only        ? flag.words
+                                            : Words{});
   }
   CompileOptions options;
   options.add(words, "/");
@@ -29,7 +31,11 @@ Toolchain toolchain_of_command(const Session& session, const std::string& compil
                                const CommandLine& line, const CompileOptions& options,
                                const std::optional<CudaInstall>& nvcc) {
   if (!nvcc) {
-    return system_toolchain(session, {compiler}, options.flags, line.language);
+    Toolchain toolchain = system_toolchain(session, {compiler}, options.flags, line.language);
+    if (toolchain.is_clang && std::ranges::count(options.flags, "-grecord-gcc-switches") > 0) {
+      fail("with -grecord-gcc-switches, Clang puts its whole command line into the object");
+    }
+    return toolchain;
   }
   Toolchain toolchain = nvcc_toolchain(session, *nvcc, line.arguments,
                                        host_flags_of(parse_flags(options.flags, Dialect::nvcc)));
@@ -46,6 +52,9 @@ CompileUnit unit_of_command(const Session& session, const std::string& compiler,
   const client::Caller& caller = session.caller;
   CompileOptions options(line.dialect);
   options.add(line.options, caller.directory);
+  if (!options.unaccounted.empty()) {
+    fail("opkiln cannot replay what {} does", options.unaccounted);
+  }
   options.add_variable_roots(caller, line.language == "c");
   const std::string path = absolute(line.source, caller.directory);
   Roots roots = Roots{{parent_of(path), Root::source}} + options.roots();
@@ -68,19 +77,40 @@ bool depends_on_directory(const CommandLine& line) {
          });
 }
 
+// Compilers prefer $PWD, which may lead through links.
+std::string spelled_directory(const client::Caller& caller) {
+  const std::string named = variable(caller.environment, "PWD").value_or("");
+  const bool is_right =
+      named != caller.directory && named.starts_with('/') && real_path(named) == caller.directory;
+  return is_right ? named : caller.directory;
+}
+
 // The paths that reach the object, its depfile and the messages.
-std::string spelling_of(const CommandLine& line, const CompileUnit& unit,
+std::string spelling_of(const CommandLine& line, const std::string& directory,
                         const CommandFolders& folders) {
   Words paths = Words{line.source} + line.places;
-  paths.push_back(depends_on_directory(line) ? unit.directory : "");
-  // The rest are those of CPATH and -Xcompiler, which `places` lacks.
-  if (unit.set.roots.size() != line.places.size() + 1) {
-    std::ranges::transform(unit.set.roots, std::back_inserter(paths), &Root::path);
-  }
-  for (std::string& path : paths) {
-    path = folders.keyed(path);
-  }
+  paths.push_back(depends_on_directory(line) ? directory : "");
+  std::ranges::transform(paths, paths.begin(), [&](auto& path) { return folders.keyed(path); });
   return join(paths, " ");
+}
+
+// Records that name no target were stored with no regard to precompiled headers, whose own headers
+// are not listed, nor to the folder in which the assembler looks for files.
+bool may_lack_inputs(const cache::Record& record, const CompileUnit& unit) {
+  if (!record.target.empty()) {
+    return false;
+  }
+  const SourceSet& set = unit.set;
+  const Directives own = scan_directives(set.sources[0].text);
+  const std::vector<Input> inputs = decode_inputs(record.inputs);
+  const auto is_listed = [&](const Directive& include) {
+    return std::ranges::any_of(inputs, [&](const Input& input) {
+      return input.state == Input::file && input.place.name == include.name;
+    });
+  };
+  return own.starts_with_computed_include ||
+         !std::all_of(own.includes.data(), own.includes.data() + own.leading_includes, is_listed) ||
+         !survey_includes(set.roots, set.sources, set.options.defines).assembler_input.empty();
 }
 
 int nvcc_threads(const CommandLine& line) {
@@ -98,23 +128,25 @@ std::uint64_t guess_memory(const CommandLine& line, const CompileUnit& unit) {
                                              : 300);
 }
 
-// -MMD leaves out what is under a system folder.
+// -MMD leaves out what was found through a system folder. A header stays if another folder holds it
+// too, since a build that misses a dependency goes stale.
 Words without_system_headers(Words headers, const CompileUnit& unit) {
-  std::vector<std::pair<std::string, bool>> folders;
-  for (const Root& root : unit.all_roots()) {
-    const bool is_system =
-        root.role == Root::system || root.role == Root::after || root.role == Root::toolchain;
-    folders.insert(folders.end(),
-                   {{root.prefix(), is_system}, {real_path(root.path) + "/", is_system}});
+  Words of_system;
+  Words of_user;
+  if (unit.toolchain.cuda) {
+    of_user = unit.toolchain.cuda->toolchain.include_dirs;  // nvcc passes them with -I.
   }
-  std::erase_if(folders, [](auto& folder) { return folder.first == "/"; });
-  std::ranges::sort(folders, std::greater());  // So that the nearest comes first.
+  for (const Root& root : unit.all_roots()) {
+    if (root.role == Root::source || root.role == Root::quote || root.role == Root::include) {
+      of_user.push_back(root.prefix());
+    } else if (const std::string real = real_path(root.path); !real.empty()) {
+      append(of_system, {root.prefix(), real + "/"});
+    }
+  }
   const auto is_system = [&](const std::string& header) {
-    const auto nearest = std::ranges::find_if(
-        folders, [path = absolute(header, unit.directory)](const auto& folder) {
-          return path.starts_with(folder.first);
-        });
-    return nearest != folders.end() && nearest->second;
+    const std::string path = absolute(header, unit.directory);
+    const auto holds_it = [&](const std::string& folder) { return path.starts_with(folder); };
+    return std::ranges::any_of(of_system, holds_it) && std::ranges::none_of(of_user, holds_it);
   };
   headers.erase(std::remove_if(headers.begin() + 1, headers.end(), is_system), headers.end());
   return headers;
@@ -130,11 +162,15 @@ client::CompileReply reply_from(cache::Entry entry, const CommandLine& line,
   } else {
     reply.copies[line.output] = entry.file;
   }
-  if (const DepfileWish& wish = line.depfile; !wish.path.empty()) {
+  if (const DepfileRequest& depfile = line.depfile; !depfile.path.empty()) {
     const Words headers = split(folders.restored(said.headers), "\n");
-    reply.files[wish.path] = format_depfile(
-        wish.target, wish.has_system_headers ? headers : without_system_headers(headers, unit),
-        wish.has_empty_rules);
+    reply.files[depfile.path] =
+        format_depfile(depfile.target,
+                       depfile.has_system_headers ? headers : without_system_headers(headers, unit),
+                       depfile.has_empty_rules);
+    if (line.dialect == Dialect::nvcc) {
+      replace_all(reply.files[depfile.path], "\\#", "#");  // It escapes only blanks.
+    }
   }
   return reply;
 }
@@ -151,17 +187,32 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
   const auto make_key = [&] {
     RequestKey key = SourceSet{unit.set.sources, unit.all_roots(), unit.set.options}.key("command");
     key.add("language", line.language);
-    key.add("paths", spelling_of(line, unit, folders));
+    key.add("paths", spelling_of(line, package ? unit.directory : spelled_directory(session.caller),
+                                 folders));
+    // Clang warns that it has no use for these.
+    if (const Words unused = unit.set.options.library_dirs + unit.set.options.libraries;
+        unit.toolchain.is_clang && !unused.empty()) {
+      key.add("link flags", unused);
+    }
     key.add("in a package", !package ? "no" : package->is_editable ? "editable" : "relocated");
     return key;
   };
   std::optional<Transcript> failure;
   const auto build = [&](const Session& shared) {
+    const ScratchDir scratch(shared.caller);
     try {
-      const ScratchDir scratch(shared.caller);
       CompileUnit mapped = unit;
       append(mapped.flags, folders.prefix_maps(scratch.path()));
-      Built built = run_unit(shared, mapped, scratch);
+      Session running = shared;
+      if (package) {
+        running.caller.environment.erase("PWD");  // No map covers that spelling.
+      }
+      Built built = run_unit(running, mapped, scratch);
+      built.record.target = session.caller.cpu.architecture;
+      if (!nvcc && !unit.toolchain.is_clang &&
+          scan_directives(unit.set.sources[0].text).starts_with_computed_include) {
+        built.uncacheable.add({"a macro names its first header, which may be precompiled"});
+      }
       auto said = cache::details_of<Transcript>(built.record);
       for (std::string* text : {&said.printed, &said.messages, &said.headers}) {
         *text = folders.numbered(*text);
@@ -173,6 +224,7 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
       return built;
     } catch (const CommandFailure& failed) {
       failure = failed.transcript;
+      replace_all(failure->messages, scratch / "opkiln_output", line.output);
       throw;
     }
   };
@@ -191,7 +243,14 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
          .is_copied = true,
          .may_run_remotely = true,
          .cores = nvcc ? nvcc_threads(line) : 1,
-         .judge = [&](auto& record) { return judge(session, record, Expectation::of(unit)); },
+         .judge =
+             [&](auto& record) {
+               const Verdict verdict = judge(session, record, Expectation::of(unit));
+               return verdict.rank && may_lack_inputs(record, unit)
+                          ? Verdict::other_headers(
+                                "an earlier opkiln may not have listed all that it read")
+                          : verdict;
+             },
          .build = build,
          .present_inputs =
              [&] { return unit.toolchain.fingerprint.hex() + unit.set.present_inputs(); },
@@ -205,6 +264,9 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
   } catch (const Error&) {
     if (!failure) {
       throw;
+    }
+    if (unit.toolchain.is_clang && !nvcc) {
+      unlink(absolute(line.output, unit.directory).c_str());  // As it would have.
     }
     return {{.status = failure->status, .printed = failure->printed, .messages = failure->messages},
             true};

@@ -35,19 +35,19 @@ class Extension {
             [this] {
               return m_plan.spec.ldflags + m_plan.library_dirs + Words{m_plan.spec.torch_dir};
             }};
-    m_need.is_withheld = m_tools.misfits_torch;
+    m_request.is_withheld = m_tools.misfits_torch;
   }
   Extension(const Extension&) = delete;
 
   bool is_reordered() const { return !std::ranges::is_sorted(m_plan.link_order); }
 
   std::optional<cache::Entry> find() {
-    return m_builder.find(m_session, m_need, m_session.widest_lookup());
+    return m_builder.find(m_session, m_request, m_session.widest_lookup());
   }
 
   Obtained build() {
     if (!m_session.may_compile()) {
-      throw Miss(m_builder.cache(), m_session, m_need);
+      throw Miss(m_builder.cache(), m_session, m_request);
     }
     if (!m_why_no_tools.empty()) {
       fail("cannot build {}: {}", m_plan.spec.name, m_why_no_tools);
@@ -58,13 +58,13 @@ class Extension {
     const ScratchDir scratch(m_session.caller);
     link.other_inputs.resize(m_plan.sets.size());
     const std::vector<Obtained> objects = obtain_objects(all, scratch);
-    m_need.present_inputs = [&] {
+    m_request.present_inputs = [&] {
       std::string digests = m_expected.fingerprint->hex();
       std::ranges::for_each(objects,
                             [&](auto& object) { digests += object.entry.record->id().hex(); });
       return digests;
     };
-    m_need.build = [&](const Session& shared) {
+    m_request.build = [&](const Session& shared) {
       Built built = run_unit(shared, link, scratch);
       for (size_t index = 0; index < objects.size(); ++index) {
         add_to_link(built, *objects[index].entry.record, objects[index].uncacheable,
@@ -72,7 +72,7 @@ class Extension {
       }
       return built;
     };
-    return m_builder.obtain(m_session, m_need);
+    return m_builder.obtain(m_session, m_request);
   }
 
   void finish(const cache::Record& record) const {
@@ -92,6 +92,7 @@ class Extension {
                      fmt::format("{} of {}", set.sources[0].place.name, spec.name),
                      is_cuda(set) ? m_tools.cuda : m_tools.cxx, set,
                      is_cuda(set) ? m_tools.cuda_flags : m_tools.cxx.probed_flags});
+      all.back().keeps_paths = m_plan.keeps_paths;
     }
     all.push_back({.kind = UnitKind::link,
                    .name = spec.name,
@@ -103,11 +104,15 @@ class Extension {
     return all;
   }
 
-  BuildRequest need_of_object(const CompileUnit& unit) const {
+  BuildRequest object_request(const CompileUnit& unit) const {
     const SourceSet searched{unit.set.sources, unit.all_roots(), unit.set.options};
-    const auto make_key = [this, searched] {
+    const Words folders = unit.keeps_paths ? own_folders(unit.set) : Words{};
+    const auto make_key = [this, searched, folders] {
       RequestKey key = m_plan.surroundings();
       key.add_all("", searched.key("object"));
+      if (!folders.empty()) {
+        key.add("folders", folders);
+      }
       return key;
     };
     const auto build = [this, &unit](const Session& shared) {
@@ -122,7 +127,7 @@ class Extension {
             .failure_key = searched.folders(),
             .expected_memory = k_torch_compile_bytes,
             .memory_family = m_plan.spec.name + " " + unit.toolchain.label,
-            .may_run_remotely = true,
+            .may_run_remotely = !unit.keeps_paths,
             .is_withheld = m_tools.misfits_torch,
             .judge = [this, &unit](
                          auto& record) { return judge(m_session, record, Expectation::of(unit)); },
@@ -147,7 +152,7 @@ class Extension {
     const bool has_team = !m_session.settings.remote.empty();
     parallel_for(has_team ? count : 0, m_session.useful_width(), [&](size_t index) {
       if (auto hit =
-              m_builder.find(m_session, need_of_object(all[index]), m_session.widest_lookup())) {
+              m_builder.find(m_session, object_request(all[index]), m_session.widest_lookup())) {
         keep(index, {std::move(*hit)});
       }
     });
@@ -155,7 +160,7 @@ class Extension {
     parallel_for(count, has_cluster ? m_session.useful_width() : m_session.job_limit(),
                  [&](size_t index) {
                    if (!objects[index].entry.record) {
-                     keep(index, m_builder.obtain(m_session, need_of_object(all[index])));
+                     keep(index, m_builder.obtain(m_session, object_request(all[index])));
                    }
                  });
     return objects;
@@ -167,7 +172,7 @@ class Extension {
   ExtensionTools m_tools;
   std::string m_why_no_tools;
   Expectation m_expected;
-  BuildRequest m_need{
+  BuildRequest m_request{
       .key = m_plan.library_key(),
       .op = m_plan.spec.name,
       .kind = "extension",

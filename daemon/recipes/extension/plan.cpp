@@ -4,6 +4,7 @@
 
 #include "base/file_stamps.hpp"
 #include "client/protocol/limits.hpp"
+#include "daemon/inputs/tracker.hpp"
 #include "daemon/toolchain/libraries.hpp"
 
 namespace opkiln::daemon {
@@ -63,6 +64,21 @@ void add_sets(ExtensionPlan& plan) {
          Roots{plan.number({parent_of(path), Root::source})} + (is_cuda ? for_cuda : for_cxx),
          is_cuda ? plan.cuda : plan.cxx});
   }
+}
+
+// Sets that search the same folders are walked together, as they mostly share their headers.
+bool uses_own_path(const std::vector<SourceSet>& sets) {
+  std::map<std::pair<bool, std::string>, SourceSet> merged;
+  for (const SourceSet& set : sets) {
+    if (const auto [alike, is_new] = merged.try_emplace({is_cuda(set), set.folders()}, set);
+        !is_new) {
+      append(alike->second.sources, set.sources);
+    }
+  }
+  return std::ranges::any_of(merged, [](const auto& each) {
+    const SourceSet& set = each.second;
+    return survey_includes(set.roots, set.sources, set.options.defines).uses_own_path;
+  });
 }
 
 cache::Digest identify_torch(const std::string& folder) {
@@ -132,6 +148,7 @@ ExtensionPlan::ExtensionPlan(const client::ExtensionSpec& described, const clien
   library_dirs = user_library_dirs(link, caller);
   is_native = contains(join(cxx.flags + cuda.flags, " "), "=native");
   add_sets(*this);
+  keeps_paths = uses_own_path(sets);
 }
 
 Root ExtensionPlan::number(Root root) {
@@ -161,7 +178,18 @@ RequestKey ExtensionPlan::library_key() const {
   key.add_all("CUDA ", SourceSet{{}, cuda.roots(), cuda}.key("flags"));
   key.add("torch's include path", spec.torch_includes);
   add_link_to(key, *this);
+  for (size_t index = 0; keeps_paths && index < sets.size(); ++index) {
+    key.add(fmt::format("folders of source {}", index + 1), own_folders(sets[index]));
+  }
   return key;
+}
+
+Words own_folders(const SourceSet& set) {
+  Words folders;
+  for (const Root& root : set.roots) {
+    append(folders, root.skips_prescan ? Words{} : Words{root.path});
+  }
+  return folders;
 }
 
 cache::Digest library_identity(const std::string& path) {

@@ -31,10 +31,15 @@ struct ExtensionPlan {
   std::string host_compiler;  // nvcc's, if the flags name one.
   Words library_dirs;
   bool is_native = false;
+  // Its own files use __FILE__ for more than messages, so a build serves only where they lie.
+  bool keeps_paths = false;
   cache::Digest torch_build;
 };
 
 inline bool is_cuda(const SourceSet& set) { return set.options.dialect == Dialect::nvcc; }
+
+// Those of its roots that are not torch's.
+Words own_folders(const SourceSet& set);
 
 // Tells builds of a shared library apart without reading hundreds of megabytes.
 cache::Digest library_identity(const std::string& path);

@@ -61,10 +61,10 @@ std::string host_compiler_refusal(const std::string& nvcc, const std::string& co
 }
 
 Words with_nvcc_flags(const Environment& environment, const Words& flags) {
-  const auto words_of = [&](const char* name) {
-    return split_words(variable(environment, name).value_or(""));
+  const auto words_in = [&](const char* name) {
+    return split_outside_quotes(variable(environment, name).value_or(""), " ");
   };
-  return words_of("NVCC_PREPEND_FLAGS") + flags + words_of("NVCC_APPEND_FLAGS");
+  return words_in("NVCC_PREPEND_FLAGS") + flags + words_in("NVCC_APPEND_FLAGS");
 }
 
 Environment without_nvcc_flags(Environment environment) {
