@@ -201,7 +201,7 @@ std::string keep_targets_for(Words& words, const std::vector<Arch>& gpus, const 
   }
   return kept == targets.all
              ? ""
-             : fmt::format("building only {} of {} targets, as your GPUs run no other",
+             : fmt::format("building only {} of {} targets, as your GPUs need no other",
                            names_of(kept), targets.all.size());
 }
 

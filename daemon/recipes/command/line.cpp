@@ -152,7 +152,7 @@ CommandLine read_command_line(const Words& command, const client::Caller& caller
   for (const Flag& flag : flags) {
     // To gcc, -x holds only for what follows.
     if (!is_cacheable(flag, line.dialect) || (flag.name == "-x" && !is_nvcc && !sources.empty())) {
-      fail("opkiln cannot replay what {} does", join(flag.words, " "));
+      fail("it has the option {}", join(flag.words, " "));
     }
     if (flag.name == "-o") {
       line.output = *flag.value;

@@ -53,7 +53,7 @@ CompileUnit unit_of_command(const Session& session, const std::string& compiler,
   CompileOptions options(line.dialect);
   options.add(line.options, caller.directory);
   if (!options.unaccounted.empty()) {
-    fail("opkiln cannot replay what {} does", options.unaccounted);
+    fail("it has the option {}", options.unaccounted);
   }
   options.add_variable_roots(caller, line.language == "c");
   const std::string path = absolute(line.source, caller.directory);
