@@ -13,6 +13,12 @@ std::size_t size_of(const SignedRecord& record) {
   return record.signature.signer.size() + record.signature.value.size() + record.body.size();
 }
 
+bool holds_withdrawal(const SignedRecord& entry) try {
+  return decode_record(entry.body).kind == "withdrawal";
+} catch (const BadData&) {
+  return false;
+}
+
 }  // namespace
 
 void Catalog::add(SignedRecord record) {
@@ -22,8 +28,11 @@ void Catalog::add(SignedRecord record) {
     size += size_of(each);
   }
   while (records.size() > k_max_records_per_key || size > k_max_catalog_size) {
-    size -= size_of(records.front());
-    records.pop_front();
+    // Dropping a withdrawal would lift it.
+    const auto other = std::find_if_not(records.begin(), records.end() - 1, holds_withdrawal);
+    const auto dropped = other == records.end() - 1 ? records.begin() : other;
+    size -= size_of(*dropped);
+    records.erase(dropped);
   }
 }
 

@@ -8,11 +8,20 @@
 
 namespace opkiln::cache {
 
-Inventory::Inventory(const Access& access, Store& local, std::size_t most_keys) : m_access(access) {
+Inventory::Inventory(const Access& access, Store& local, std::size_t most_keys,
+                     const Words& packages)
+    : m_access(access) {
   const std::optional<std::set<Digest>> listed = open().keys();
   std::set<Digest> keys = listed.value_or(std::set<Digest>());
   if (!listed) {
     local.for_each_row([&](const Row& row) { keys.insert(row.id.key); });
+    Words lists{k_withdrawals_list};
+    std::ranges::transform(packages, std::back_inserter(lists), wheels_list);
+    for (const std::string& list : lists) {
+      for (const std::string& item : open().read_list(list)) {
+        keys.insert(Digest::from_hex(item.substr(0, item.find(' '))).value_or(Digest()));
+      }
+    }
   }
   m_can_list = listed.has_value();
   m_is_whole = m_can_list && keys.size() <= most_keys;

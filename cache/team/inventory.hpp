@@ -10,8 +10,10 @@ class Store;
 // Every call may throw RemoteFault.
 class Inventory {
  public:
-  // Reads at most that many keys. Of a store that cannot be listed, it reads those of `local`.
-  Inventory(const Access& access, Store& local, std::size_t most_keys = SIZE_MAX);
+  // Reads at most that many keys. Of a store that cannot be listed, it reads those of `local`,
+  // of withdrawals, and of those packages' wheels.
+  Inventory(const Access& access, Store& local, std::size_t most_keys = SIZE_MAX,
+            const Words& packages = {});
 
   bool can_list() const { return m_can_list; }
   // Newest first, with the withdrawals.

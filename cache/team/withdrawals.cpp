@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <filesystem>
 #include <utility>
 
 #include "cache/local/folder.hpp"
@@ -11,11 +12,12 @@
 namespace opkiln::cache {
 namespace {
 
+constexpr const char* k_markers_folder = "/withdrawn/";
 constexpr std::chrono::seconds k_access_lifetime{10};
 constexpr std::chrono::hours k_followed_without_callers{1};
 
 std::string withdrawal_marker(Store& store, const std::string& id) {
-  return store.database().directory() + "/withdrawn/" + id;
+  return store.database().directory() + k_markers_folder + id;
 }
 
 std::vector<Row> withdrawn_rows(Store& store, const Digest& key, const std::set<std::string>& ids) {
@@ -31,14 +33,29 @@ std::vector<Row> withdrawn_rows(Store& store, const Digest& key, const std::set<
 }  // namespace
 
 void drop_withdrawn(Store& store, const Digest& key, const std::set<std::string>& ids) {
-  std::ranges::for_each(withdrawn_rows(store, key, ids),
-                        [&](const Row& row) { store.remove(row); });
+  std::map<std::string, std::string> kinds;
+  for (const Row& row : withdrawn_rows(store, key, ids)) {
+    store.remove(row);
+    kinds[row.record->id().hex()] = row.record->kind;
+  }
   for (const std::string& id : ids) {
-    if (Digest::from_hex(id)) {
+    if (Digest::from_hex(id) && (kinds.contains(id) || !is_present(withdrawal_marker(store, id)))) {
       make_private_folder(store.database().directory());
-      write_file(withdrawal_marker(store, id), "");
+      make_private_folder(parent_of(withdrawal_marker(store, id)));
+      write_file(withdrawal_marker(store, id), kinds[id]);
     }
   }
+}
+
+Words dropped_as_withdrawn(const std::string& store, const std::string& kind) {
+  Words ids;
+  std::error_code absent;
+  for (const auto& marker : std::filesystem::directory_iterator(store + k_markers_folder, absent)) {
+    if (head_of_file(marker.path(), kind.size()) == kind) {
+      ids.push_back(marker.path().filename());
+    }
+  }
+  return ids;
 }
 
 void forget_withdrawal(Store& store, const Digest& id) {

@@ -2,6 +2,7 @@
 //
 // What this machine built before it learnt of a withdrawal goes too. What it builds afterwards
 // stays, or each load would compile; a file in the store's `withdrawn` folder tells the two apart.
+// It holds the record's kind, if there was one to drop.
 #pragma once
 
 #include <condition_variable>
@@ -14,6 +15,8 @@ namespace opkiln::cache {
 
 // Removes the records of that key that have these ids. Throws Error.
 void drop_withdrawn(Store& store, const Digest& key, const std::set<std::string>& ids);
+// The ids of the withdrawn records that a store has dropped, of kinds that start so.
+Words dropped_as_withdrawn(const std::string& store, const std::string& kind);
 // For a record that the team store has taken again.
 void forget_withdrawal(Store& store, const Digest& id);
 

@@ -36,6 +36,7 @@ enum class MessageKind : std::uint32_t {
   fetch_wheel,     // A WheelSpec, for the path of a file that lasts until the hang-up, or for "".
   keep_wheel,      // A WheelSpec, for nothing.
   finish_uploads,  // Any spec, for nothing once all are done. An error if some failed.
+  withdrawals,  // A kind's first word, for the ids of such records that were dropped, a line each.
   progress = 100,  // What the daemon is doing, to show if it takes long.
   warning,         // Text to show now.
   error,           // Text.

@@ -157,11 +157,13 @@ int with_inventory(
   }
   OpenedStore opened(invocation.caller);
   try {
-    cache::Inventory inventory(session.access, opened.store);
+    Words packages = invocation.all("NAME");
+    std::ranges::transform(packages, packages.begin(), normalized_package_name);
+    cache::Inventory inventory(session.access, opened.store, SIZE_MAX, packages);
     if (!inventory.can_list()) {
       session.access.warn(
           "the team store gives no listing (that takes s3:ListBucket, or nginx's autoindex), so "
-          "only requests that are in the local store were looked up");
+          "only the named packages' wheels and what this machine has also cached were looked up");
     }
     return work(inventory, session.access, opened.store);
   } catch (const cache::RemoteFault& fault) {

@@ -5,12 +5,6 @@ namespace {
 
 constexpr size_t k_shortest_id = 8;
 
-// As pip compares them, so that flash-attn names the wheel and the objects of flash_attn.
-std::string normalized_package_name(std::string name) {
-  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
-  return join(split(name, "-_."), "-");
-}
-
 bool is_called(const cache::Record& record, const std::string& name) {
   const bool is_package = record.kind == cache::k_wheel_kind || record.kind == "command";
   return record.op == name ||
@@ -18,6 +12,11 @@ bool is_called(const cache::Record& record, const std::string& name) {
 }
 
 }  // namespace
+
+std::string normalized_package_name(std::string name) {
+  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+  return join(split(name, "-_."), "-");
+}
 
 bool RecordNames::has(const cache::Record& record, bool needs_id) {
   const std::string id = record.id().hex();

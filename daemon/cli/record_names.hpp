@@ -6,6 +6,9 @@
 
 namespace opkiln::daemon {
 
+// As pip compares them, so that flash-attn names the wheel and the objects of flash_attn.
+std::string normalized_package_name(std::string name);
+
 // The ops, packages and record ids that a command line names.
 class RecordNames {
  public:

@@ -1,5 +1,6 @@
 #include "daemon/server/answers.hpp"
 
+#include "cache/team/withdrawals.hpp"
 #include "daemon/prewarm/recording.hpp"
 #include "daemon/recipes/command/command.hpp"
 #include "daemon/recipes/extension/extension.hpp"
@@ -76,6 +77,12 @@ std::string answer_extension(Builder& builder, const Session& session,
       });
 }
 
+std::string list_withdrawals(cache::Cache& cache, const Session& session, const std::string& kind) {
+  // Any lookup makes a new daemon catch up with the team store first.
+  cache.list_key(session.access, {}, cache::Lookup::local);
+  return join(cache::dropped_as_withdrawn(session.settings.cache_dir, kind), "\n");
+}
+
 void finish_uploads(cache::Cache& cache, const Session& session) {
   session.progress("uploading to the team store");
   if (const Words failures = cache.finish_uploads(session.access); !failures.empty()) {
@@ -117,6 +124,8 @@ std::string answer(Builder& builder, const Session& session, client::Message& re
     case client::MessageKind::finish_uploads:
       finish_uploads(builder.cache(), session);
       return "";
+    case client::MessageKind::withdrawals:
+      return list_withdrawals(builder.cache(), session, request.part(1));
     default:
       fail("the daemon does not know this kind of request. Reinstall opkiln.");
   }

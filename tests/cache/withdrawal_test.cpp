@@ -2,6 +2,7 @@
 #include <thread>
 
 #include "base/parallel_for.hpp"
+#include "cache/limits.hpp"
 #include "cache/team/inventory.hpp"
 #include "tests/cache/scene.hpp"
 
@@ -84,6 +85,17 @@ TEST_CASE("the list of withdrawals alone removes nothing") {
                              {withdrawal_item(withdrawal_of(build.record)), "junk"}, {}, team.key);
   machine.restart();
   CHECK(machine.serves(build, Lookup::local));
+}
+
+TEST_CASE("a full catalog keeps its withdrawals") {
+  const Build build("op");
+  const std::string withdrawal = encode_record(withdrawal_of(build.record));
+  Catalog catalog{.records = {{.body = withdrawal}}};
+  for (std::size_t count = 0; count < k_max_records_per_key + 5; ++count) {
+    catalog.add({.body = encode_record(build.record)});
+  }
+  CHECK(catalog.records.size() == k_max_records_per_key);
+  CHECK(catalog.records.front().body == withdrawal);
 }
 
 TEST_CASE("a list loses no item when many amend it at once") {

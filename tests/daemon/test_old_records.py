@@ -32,11 +32,9 @@ def test_an_extension_serves_in_the_order_of_its_sources(old):
     assert project.answer("second.cc", "first.cc", env={"OPKILN_NO_COMPILE": 1}) == 42
 
 
-def test_its_records_keep_their_signatures_in_a_new_bundle(old, make_node):
-    old.node.opkiln("export", "again.bundle")
-    other = make_node(OPKILN_TRUSTED_KEYS=V1 / "old.pub")
-    other.opkiln("import", old.node.folder / "again.bundle")
-    assert other.report("verify")["sound"] == len(old.node.report("ls"))
+def test_its_records_hold_comments_and_so_go_into_no_new_bundle(old):
+    assert "kept its comments" in old.node.opkiln("export", "again.bundle", status=1).stderr
+    assert old.node.report("verify")["sound"] == len(old.node.report("ls")) > 0
 
 
 def test_a_link_that_read_more_than_it_listed_is_made_again(old):
@@ -64,6 +62,16 @@ def second(kiln):
 
 def test_an_op_of_version_2_serves(second):
     assert second.value("system.cc", {"OPKILN_NO_COMPILE": 1}) == 2
+
+
+def test_records_of_version_2_are_redacted_for_a_new_bundle(second, make_node):
+    second.node.opkiln("keygen", "new")
+    second.node.opkiln("export", "again.bundle", OPKILN_SIGNING_KEY="new.key")
+    assert b"unused" in (V2 / "old.bundle").read_bytes()
+    assert b"unused" not in (second.node.folder / "again.bundle").read_bytes()
+    other = make_node(OPKILN_TRUSTED_KEYS=second.node.folder / "new.pub")
+    other.opkiln("import", second.node.folder / "again.bundle")
+    assert other.report("verify")["sound"] == len(second.node.report("ls"))
 
 
 def test_a_command_of_version_2_serves_the_compiler_that_made_it(second):

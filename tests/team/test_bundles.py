@@ -67,3 +67,36 @@ def test_a_base_store_serves_hits_and_is_not_written(make_node):
     load(container)
     assert counts(container, "local_hits", "records") == (1, 0)
     assert {path: path.read_bytes() for path in image.store.glob("store.db*")} == before
+
+
+def test_export_takes_names_or_a_list_and_says_what_went_in(publisher, reader):
+    source = publisher()
+    for name in ("public", "private"):
+        source.opkiln("prewarm", source.write(f"{name}.cpp", f'extern "C" void {name}_op() {{}}'))
+    source.write("ops.toml", 'version = 1\n[[op]]\nname = "./public.cpp"')
+    for choice, ops in [
+        ([], ["private.cpp", "public.cpp"]),
+        (["public.cpp"], ["public.cpp"]),
+        (["--file", "ops.toml"], ["public.cpp"]),
+    ]:
+        said = source.opkiln("export", "ops.bundle", *choice).stdout.splitlines()
+        assert [line.split() for line in said[1:]] == [["1", op] for op in ops]
+        node = reader()
+        node.opkiln("import", source.folder / "ops.bundle")
+        assert sorted(row["op"] for row in node.report("ls")) == ops
+    assert "'pubic.cpp'" in source.opkiln("export", "no.bundle", "pubic.cpp", status=1).stderr
+    source.opkiln("rm", "public.cpp")
+    assert "is missing" in source.opkiln("export", "no.bundle", "--file=ops.toml", status=1).stderr
+    assert not (source.folder / "no.bundle").exists()
+
+
+def test_a_bad_key_among_several_is_reported_and_the_others_count(publisher, node, keys):
+    source = publisher()
+    prewarm(source)
+    source.opkiln("export", node.folder / "ops.bundle")
+    team, other = ((keys / f"{name}.pub").read_text() for name in ("team", "other"))
+    node.write("joined.pub", other.rstrip() + team)
+    assert node.opkiln("import", "ops.bundle", OPKILN_TRUSTED_KEYS="joined.pub").stderr == ""
+    damaged = node.write("damaged.pub", other.replace("MC", "??", 1) + team)
+    warning = node.opkiln("import", "ops.bundle", OPKILN_TRUSTED_KEYS=damaged).stderr
+    assert f"key 1 in {damaged} is damaged" in warning

@@ -123,3 +123,19 @@ def test_the_proxy_is_the_callers_and_not_the_daemons(scripted, reader):
 def test_a_wrong_remote_is_named_without_its_secret(node):
     message = load(node, status=1, OPKILN_REMOTE=f"ftp://me:{PASSWORD}@127.0.0.1")
     assert "OPKILN_REMOTE must start with" in message and PASSWORD not in message
+
+
+@pytest.mark.parametrize("host", ["store.invalid", "127.0.0.1.invalid", "localhost.invalid"])
+def test_no_secret_goes_to_another_machine_unencrypted(scripted, reader, host):
+    proxy = scripted()  # It would get any request, so no such host is ever looked for.
+    node = reader(http_proxy=proxy.url, no_proxy=None, NO_PROXY=None)
+    for settings in (
+        {"OPKILN_REMOTE": f"http://{host}/ops", "OPKILN_REMOTE_TOKEN": TOKEN},
+        {"OPKILN_REMOTE": f"http://me:{PASSWORD}@{host}/ops"},
+    ):
+        message = load(node, status=1, **settings)
+        assert "unencrypted. Use https://" in message
+        assert TOKEN not in message and PASSWORD not in message
+    assert proxy.seen == []
+    load(node, OPKILN_REMOTE=f"http://{host}/ops")
+    assert proxy.seen

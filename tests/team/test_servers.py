@@ -168,8 +168,9 @@ def test_a_withdrawn_record_stays_withdrawn_until_that_is_lifted(request, kind, 
     refusal = prewarm(builder, status=1).stderr
     assert f"opkiln rm --remote {withdrawal['id'][:12]}" in refusal
     load(reader(**settings, OPKILN_NO_COMPILE=1), status=1)
-    prewarm(early, "--check", status=1)
-    assert early.report("ls") == []
+    early.stop()
+    load(early, status=1)
+    assert early.report("ls") == builder.report("ls", "answer.cpp") == []
 
     time.sleep(2)  # Servers tell whole seconds.
     assert "Removed 0" in operator.opkiln("rm", "--remote", "--older-than=1h").stdout

@@ -188,3 +188,21 @@ def test_stopping_the_daemon_waits_for_uploads_and_tells_of_those_left(scripted,
     server.script = lambda _: None
     load(node, 2)
     wait_until(lambda: counts(node, "uploads", "queued_uploads") == (2, 0))
+
+
+def test_many_hits_of_a_large_object_take_little_memory(node):
+    node.write("table.c", "char table[20 << 20] = {1};")
+    command = [COMMAND, "cc", "gcc", "-c", "table.c", "-o"]
+    node.run(*command, "built.o")
+    node.stop()
+    jobs = [node.start(*command, f"{n}.o") for n in range(32)]
+    assert [job.communicate() for job in jobs] == [("", "")] * 32
+    assert counts(node, "compiles", "local_hits") == (1, 32) and daemon_peak(node) < 64 << 20
+    built = node.folder / "built.o"
+    for n in range(32):
+        copy = node.folder / f"{n}.o"
+        assert (copy.read_bytes(), copy.stat().st_mode) == (
+            built.read_bytes(),
+            built.stat().st_mode,
+        )
+        copy.unlink()

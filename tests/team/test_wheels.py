@@ -95,6 +95,9 @@ def test_a_packages_wheels_are_found_on_a_server_that_cannot_list(scripted, publ
     found = call(node, "wheels_named('flash-attn')")
     assert [each["is_local"] for each in found] == [True, False, False]
     assert {each["key"]["torch"] for each in found} == {KEY["torch"], "2.14", "2.15"}
+    operator = publisher(**remote)
+    assert "Withdrew 2" in operator.opkiln("rm", "--remote", "flash_attn").stdout
+    assert [row["kind"] for row in operator.report("ls", "--remote")] == ["withdrawal"] * 2
 
 
 def test_listings_say_what_a_wheel_is_for_and_rm_takes_it_away(shared, publisher, reader):

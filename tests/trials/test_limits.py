@@ -187,7 +187,7 @@ def test_bundles(team, make_node, tmp_path):
     bomb = zeros(48 * MIB, 48 * MIB)
     node = make_node(**trusting)
     for size, start, cause in [
-        (16 * GIB + 1, sound, "over the limit of 16 GiB. Export several smaller stores"),
+        (16 * GIB + 1, sound, "over the limit of 16 GiB. Export fewer names"),
         (8 * GIB, sound[:record] + struct.pack("<Q", 4 * GIB), "over the limit"),
         (8 * GIB, sound[:artifact] + struct.pack("<Q", 4 * GIB), "over the limit"),
         (8 * GIB, sound[:artifact] + struct.pack("<Q", len(bomb)) + bomb, "it holds 50331648"),

@@ -1,5 +1,7 @@
 #include "client/python/native/stored_files.hpp"
 
+#include "client/protocol/connection.hpp"
+
 namespace opkiln::python {
 namespace {
 
@@ -35,6 +37,15 @@ PyObject* keep_files(PyObject*, PyObject* fields) {
       return client::keep_files(spec, gil.requester());
     }();
     return own(Py_BuildValue("yO", kept.digest.c_str(), make_files(kept.files).get()));
+  });
+}
+
+PyObject* withdrawals(PyObject*, PyObject* kind) {
+  return guarded([&] {
+    return make_bytes([spec = view_bytes(kind)] {
+      GilReleased gil;
+      return client::ask_daemon(client::MessageKind::withdrawals, spec, {}, gil.requester());
+    }());
   });
 }
 

@@ -7,6 +7,7 @@ namespace opkiln::python {
 
 PyObject* find_files(PyObject* module, PyObject* fields);
 PyObject* keep_files(PyObject* module, PyObject* fields);
+PyObject* withdrawals(PyObject* module, PyObject* kind);
 PyObject* files_folder(PyObject* module, PyObject* nothing);
 
 }  // namespace opkiln::python
