@@ -206,6 +206,23 @@ void read_dynamic_symbols(std::string_view file, const SymbolVisitor& read) {
   }
 }
 
+Words symbols_in_section(std::string_view file, std::string_view name) {
+  const std::vector<Elf64_Shdr> sections = section_headers(file);
+  const size_t names_index = item_at<Elf64_Ehdr>(file, 0).e_shstrndx;
+  const Section names{{},
+                      names_index < sections.size() ? contents(file, sections[names_index]) : ""};
+  const Section table = find_section(file, SHT_SYMTAB);
+  Words found;
+  for (size_t at = 0; at + sizeof(Elf64_Sym) <= table.sh_size; at += sizeof(Elf64_Sym)) {
+    const auto symbol = item_at<Elf64_Sym>(file, table.sh_offset + at);
+    if (symbol.st_size > 0 && symbol.st_shndx < sections.size() &&
+        names.name(sections[symbol.st_shndx].sh_name) == name) {
+      found.push_back(table.name(symbol.st_name));
+    }
+  }
+  return found;
+}
+
 void edit_dynamic_symbols(std::string& file, const SymbolVisitor& edit) {
   const Section table = find_section(file, SHT_DYNSYM);
   for (auto& [at, symbol] : entries_of<Elf64_Sym>(file, table)) {

@@ -20,6 +20,9 @@ bool is_sound_elf(std::string_view file);
 // Empty if there is none.
 std::string_view section_named(std::string_view file, std::string_view name);
 
+// Those that have a size.
+Words symbols_in_section(std::string_view file, std::string_view name);
+
 // The texts of the dynamic section's entries with that tag, such as DT_NEEDED, in order.
 Words dynamic_strings(std::string_view file, Elf64_Sxword tag);
 

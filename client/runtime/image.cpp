@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "base/elf.hpp"
 #include "base/error.hpp"
 
 namespace opkiln::client {
@@ -10,11 +11,40 @@ namespace {
 // A larger variable is taken to hold data, and no addresses from its initialiser.
 constexpr std::size_t k_largest_table = 64 << 10;
 
+Words global_symbols(const std::string& image) {
+  if (image.starts_with(ELFMAG)) {
+    return symbols_in_section(image, ".nv.global") + symbols_in_section(image, ".nv.global.init");
+  }
+  Words symbols;
+  // In PTX, such as ".global .align 4 .b8 NAME[12] = {1, 2};".
+  for (const std::string& line : split(image, "\n")) {
+    if (line.find(".global .align") != line.npos && !line.starts_with(".extern")) {
+      symbols.push_back(split(line.substr(0, line.find_first_of("[=;")), " ").back());
+    }
+  }
+  return symbols;
+}
+
+// The Itanium ABI starts a function's static with _ZZ. It ends template arguments with E, and a
+// name in a namespace, which starts with _ZN, with one more. Virtual tables start with _ZT.
+bool is_static_or_instance(std::string_view symbol) {
+  return symbol.starts_with("_ZZ") || (symbol.starts_with("_Z") && !symbol.starts_with("_ZT") &&
+                                       symbol.ends_with(symbol.starts_with("_ZN") ? "EE" : "E"));
+}
+
+bool is_unnamed(const Function& variable) { return variable.params.empty(); }
+
 }  // namespace
 
-Image::Image(const GpuDevice& gpu, LoadedKernels loaded)
+Image::Image(const GpuDevice& gpu, LoadedKernels loaded, bool has_unnamed_variables)
     : m_gpu(gpu), m_functions(std::move(loaded.kernels)) {
   cuda::driver().module_load(&m_module, loaded.image.data());
+  for (const std::string& symbol : has_unnamed_variables ? global_symbols(loaded.image) : Words()) {
+    if (is_static_or_instance(symbol) &&
+        std::ranges::count(m_functions, symbol, &Function::symbol) == 0) {
+      m_functions.push_back({.name = symbol, .kind = FunctionKind::variable, .symbol = symbol});
+    }
+  }
 }
 
 bool Image::has(std::string_view name) const {
@@ -77,7 +107,7 @@ void Image::write(const Function& variable, std::string_view bytes) const {
 
 void Image::note_initial_values() {
   for (const Function& function : m_functions) {
-    if (function.is_variable() && function.params.at(0).size <= k_largest_table) {
+    if (function.is_variable() && storage_of(function).size <= k_largest_table) {
       m_initial_values[function.name] = read(function);
     }
   }
@@ -108,9 +138,16 @@ std::string Image::carried_value(const Function& variable, std::string fresh) co
   return fresh;
 }
 
+std::string Image::unnamed_variable_shared_with(const Image& other) const {
+  const auto found = std::ranges::find_if(m_functions, [&](const Function& function) {
+    return function.is_variable() && is_unnamed(function) && other.has(function.name);
+  });
+  return found == m_functions.end() ? "" : found->name;
+}
+
 void Image::copy_variables_from(const Image& other, cuda::Handle stream) const {
   for (const Function& function : m_functions) {
-    if (function.kind == FunctionKind::variable) {
+    if (function.kind == FunctionKind::variable && !is_unnamed(function)) {
       const Storage own = storage_of(function);
       const Storage theirs = other.storage_of(other.variable(function.name));
       cuda::driver().copy_on_device(own.address, theirs.address, own.size, stream);
@@ -121,7 +158,13 @@ void Image::copy_variables_from(const Image& other, cuda::Handle stream) const {
 void Image::take_variables_from(const Image& earlier) const {
   cuda::driver().synchronize();
   for (const Function& function : earlier.m_functions) {
-    if (function.is_variable()) {
+    if (!function.is_variable()) {
+      continue;
+    }
+    const auto initial = earlier.m_initial_values.find(function.name);
+    // A symbol with internal linkage may be spelled otherwise in each build.
+    if (has(function.name) || initial == earlier.m_initial_values.end() ||
+        initial->second != earlier.read(function)) {
       const Function& own = variable(function.name);
       write(own, earlier.carried_value(function, read(own)));
     }

@@ -13,7 +13,8 @@ using Overloads = std::list<Kernel>;
 
 class Image {
  public:
-  Image(const GpuDevice& gpu, LoadedKernels loaded);
+  // With `has_unnamed_variables`, those count among its variables too, under their symbols.
+  Image(const GpuDevice& gpu, LoadedKernels loaded, bool has_unnamed_variables);
 
   bool has(std::string_view name) const;
   Words instantiations() const;
@@ -32,7 +33,10 @@ class Image {
   // Takes what has been written to the variables of `earlier`.
   void take_variables_from(const Image& earlier) const;
 
-  // Queues a plain copy of the variables, which a CUDA graph can hold.
+  // The symbol of an unnamed variable that both have, or else nothing.
+  std::string unnamed_variable_shared_with(const Image& other) const;
+
+  // Queues a plain copy of the named variables, which a CUDA graph can hold.
   void copy_variables_from(const Image& other, cuda::Handle stream) const;
 
  private:

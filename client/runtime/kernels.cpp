@@ -1,6 +1,7 @@
 #include "client/runtime/kernels.hpp"
 
 #include "base/error.hpp"
+#include "client/protocol/unnamed_variables.hpp"
 
 namespace opkiln::client {
 namespace {
@@ -16,6 +17,8 @@ std::string name_in_image(std::string_view name) {
 Kernels::Kernels(const LoadedOp& op)
     : m_device_sources(op.device_sources),
       m_has_variables(std::ranges::any_of(op.functions, &Function::is_variable)),
+      m_has_unnamed_variables(
+          std::ranges::count(op.functions, k_unnamed_variables, &Function::name) > 0),
       m_needs_one_image(needs_one_image(op.functions)) {}
 
 const Kernels& Kernels::of(const LoadedOp& op) {
@@ -23,7 +26,8 @@ const Kernels& Kernels::of(const LoadedOp& op) {
 }
 
 Image Kernels::load(const GpuDevice& gpu, const Words& kernels, const Requester& requester) const {
-  return {gpu, request_kernels({m_device_sources, kernels, gpu.target}, requester)};
+  return {gpu, request_kernels({m_device_sources, kernels, gpu.target}, requester),
+          m_has_unnamed_variables};
 }
 
 Kernels::Sharing& Kernels::sharing(const GpuDevice& gpu) const {
@@ -67,6 +71,14 @@ const Image& Kernels::image_with(const GpuDevice& gpu, const std::string& name,
     return shared.images.front();
   }
   Image image = load(gpu, {is_instantiation(name) ? name : ""}, requester);
+  for (const Image& pinned : shared.images) {
+    if (const std::string symbol = image.unnamed_variable_shared_with(pinned); !symbol.empty()) {
+      fail(
+          "cannot load {} now: it shares the variable {} with a kernel in a CUDA graph. Launch it "
+          "once at the start, where an empty grid will do.",
+          name, symbol);
+    }
+  }
   for (const auto& [constant, bytes] : shared.constants) {
     image.write(image.variable(constant), bytes);
   }

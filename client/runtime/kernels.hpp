@@ -64,6 +64,7 @@ class Kernels {
 
   std::string m_device_sources;
   bool m_has_variables;
+  bool m_has_unnamed_variables;
   bool m_needs_one_image;
   std::array<Lazy<Independent>, k_max_gpus> m_independent;
   std::array<Lazy<Sharing>, k_max_gpus> m_sharing;

@@ -10,6 +10,8 @@
 #include <clang/Tooling/Tooling.h>
 
 #include "client/protocol/cpu.hpp"
+#include "client/protocol/unnamed_variables.hpp"
+#include "daemon/worker/unnamed_variables.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -100,12 +102,21 @@ class ScanAction : public clang::ASTFrontendAction {
     compiler.getFrontendOpts().SkipFunctionBodies = true;
     compiler.getPreprocessor().addPPCallbacks(
         std::make_unique<IncludeRecorder>(m_result, compiler.getLangOpts().CUDA != 0));
-    return std::make_unique<clang::ASTConsumer>();
+    auto finder = std::make_unique<UnnamedVariableFinder>(compiler.getSourceManager());
+    m_finder = finder.get();
+    compiler.getPreprocessor().setTokenWatcher(
+        [this](const clang::Token& token) { m_finder->watch(token); });
+    return finder;
   }
 
   void EndSourceFileAction() override {
     clang::CompilerInstance& compiler = getCompilerInstance();
     m_result.functions = read_signatures(compiler.getASTContext());
+    if (compiler.getLangOpts().CUDA && m_finder->has_found_any(compiler.getASTContext())) {
+      m_result.functions.push_back({.function = {.name = client::k_unnamed_variables,
+                                                 .kind = client::FunctionKind::variable,
+                                                 .params = {client::Param()}}});
+    }
     // The predefined ones only: a source that defines __AVX2__ itself gains no instruction by it.
     const auto note_macro = [&](const std::string& name) {
       if (compiler.getPreprocessor().getPredefines().find("#define " + name + " ") !=
@@ -121,6 +132,7 @@ class ScanAction : public clang::ASTFrontendAction {
 
  private:
   FrontendResult& m_result;
+  UnnamedVariableFinder* m_finder = nullptr;
 };
 
 void run_action(std::unique_ptr<clang::FrontendAction> action, const WorkerSource& source,

@@ -1,5 +1,6 @@
 """__device__ and __constant__ variables, which all of an op's kernels share."""
 
+import ctypes
 import itertools
 
 import numpy as np
@@ -104,6 +105,69 @@ def test_graphs_and_later_instantiations_share_a_variable(driver, tmp_path):
     for replay in 2 * replays:
         replay()
     assert op.count.get() == 22
+
+
+ADDING = "template <int N> __global__ void add(int* x) { *x = atomicAdd(&counter(), N); }"
+UNNAMED = {
+    "static": "__device__ int& counter() { static int n = 5; return n; }",
+    "in a macro": "#define KEPT static\n__device__ int& counter() { KEPT int n(5); return n; }",
+    "in a method": "struct S { __device__ int& get() { static int n = 5; return n; } };"
+    "__device__ int& counter() { return S().get(); }",
+    "deduced": "__device__ auto& counter() { static int n = 5; return n; }",
+    "template": "template <class T> __device__ T n = 5;"
+    "__device__ int& counter() { return n<int>; }",
+}
+NO_STATE = """
+    static __device__ int twice(int x) { static const int two[] = {2, 2}; return x * two[x & 1]; }
+    struct Sizes { static constexpr int size = 4; static __device__ int get() { return size; } };
+    template <class T> static __device__ T same(T x) { static constexpr int k = 1; return x * k; }
+    template <int N> __global__ void add(int* x) { static __shared__ int s; *x = s = twice(N); }
+"""
+
+
+@pytest.mark.parametrize("kind", [*UNNAMED, None])
+def test_only_writable_statics_and_variable_templates_need_one_image(node, kind):
+    path = node.write("k.cu", f"{UNNAMED[kind]}\n{ADDING}" if kind else NO_STATE)
+    node.opkiln("prewarm", path, "--arch", "9.0", "--kernel", "add<{1,10}>")
+    assert sum("add<" in row["variant"] for row in node.report("ls")) == (1 if kind else 2)
+
+
+@pytest.mark.parametrize("kind", ["static", "template"])
+def test_an_unnamed_variable_moves_to_a_later_instantiation_or_is_refused(driver, tmp_path, kind):
+    """The test driver's kernels do not share these, so this reads and writes the image's memory."""
+    (tmp_path / "k.cu").write_text(f"{UNNAMED[kind]}\n{ADDING}")
+    driver.add_source(tmp_path / "k.cu")
+    op, x, stream = (
+        opkiln.load_op(tmp_path / "k.cu"),
+        SimulatedGpu(driver).zeros(1, "int32"),
+        driver.stream(),
+    )
+
+    def memory_after_loading(kernel):
+        with driver.recording() as calls:
+            op[kernel][0, 1](x)
+        found = calls.named("cuModuleGetGlobal_v2")
+        assert {call["symbol"] for call in found} <= {"_ZZ7countervE1n", "_Z1nIiE"}
+        return found[0]["address"]
+
+    first, value = memory_after_loading("add<1>"), ctypes.c_int(77)
+    driver.call("cuMemcpyHtoD_v2", first, ctypes.byref(value), 4)
+    second, value.value = memory_after_loading("add<10>"), 0
+    driver.call("cuMemcpyDtoH_v2", ctypes.byref(value), second, 4)
+    assert second != first and value.value == 77
+    with driver.current(0), driver.capturing(stream):
+        op["add<1>"][1, 1, 0, stream](x)
+    with pytest.raises(opkiln.Error, match=r"add<100> now: it shares the variable _Z"):
+        op["add<100>"][1, 1](x)
+
+
+@pytest.mark.parametrize("cuda_device", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("kind", UNNAMED)
+def test_instantiations_share_an_unnamed_variable(load, cuda_device, kind):
+    op, x = load(f"{UNNAMED[kind]}\n{ADDING}"), cuda_device.zeros(1, "int32")
+    for number in (1, 10, 1, 100):
+        op[f"add<{number}>"][1, 1](x)
+    assert cuda_device.read(x) == 17
 
 
 def test_a_variable_with_a_constructor(load):

@@ -7,6 +7,9 @@
 namespace opkiln::daemon {
 namespace {
 
+// Lists from before this one say nothing of unnamed variables.
+constexpr const char* k_list_variant = "kernel list, revision 2";
+
 CompileUnit listing_unit(const Session& session, const OpDescription& op) {
   return {.kind = UnitKind::kernel_list,
           .name = op.name,
@@ -20,9 +23,10 @@ CompileUnit listing_unit(const Session& session, const OpDescription& op) {
 
 bool seems_to_have_variables(const SourceSnapshot& snapshot) {
   for (const auto& [name, text] : snapshot.files) {
-    for (const char* keyword : {"__device__", "__constant__", "__managed__"}) {
+    for (const char* keyword : {"__device__", "__constant__", "__managed__", "static"}) {
       for (size_t at = 0; (at = text.find(keyword, at)) != text.npos; ++at) {
-        if (const size_t end = text.find_first_of("(;", at); end != text.npos && text[end] == ';') {
+        const size_t end = text.find_first_of("(;=[", at);
+        if (end != text.npos && text[end] != '(') {
           return true;
         }
       }
@@ -38,7 +42,7 @@ std::string shortcoming_of(const Session& session, const OpDescription& op,
       list.fingerprint != listing_toolkits(session, listing_unit(session, op))) {
     return "it was made without a header that may be here";
   }
-  if (list.version > 1) {
+  if (list.variant == k_list_variant) {
     return "";
   }
   // The first release kept the sources as a list's artifact, and those must not be published.
@@ -47,7 +51,7 @@ std::string shortcoming_of(const Session& session, const OpDescription& op,
   }
   return seems_to_have_variables(take_snapshot(op.device, decode_inputs(list.inputs))) &&
                  can_build_kernels(session, listing_unit(session, op))
-             ? "an earlier opkiln made it, and listed no variables"
+             ? "an earlier opkiln made it, and may have missed variables"
              : "";
 }
 
@@ -64,7 +68,8 @@ Obtained obtain_kernel_list(Builder& builder, const Session& session, const OpDe
     if (!shortcoming.empty()) {
       return Verdict::other_toolchain(shortcoming);
     }
-    return verdict.rank ? Verdict{record.target == k_partial_list ? 0 : record.version} : verdict;
+    const int recency = record.version + (record.variant == k_list_variant ? 1 : 0);
+    return verdict.rank ? Verdict{record.target == k_partial_list ? 0 : recency} : verdict;
   };
   const auto build = [&](const Session& shared) {
     const CompileUnit unit = listing_unit(shared, op);
@@ -79,7 +84,7 @@ Obtained obtain_kernel_list(Builder& builder, const Session& session, const OpDe
   return builder.obtain(session, {.key = key,
                                   .op = op.name,
                                   .kind = "scan",
-                                  .variant = "kernel list",
+                                  .variant = k_list_variant,
                                   .failure_key = op.device.folders(),
                                   .judge = judge_list,
                                   .build = build,

@@ -102,11 +102,16 @@ def _effects(
     for _, _, params, _ in [described] if kind == "host" else function._describe_overloads(gpu):
         for position, (name, _, is_written, *_) in enumerate(params or ()):
             written.update((position, name, f"{name}_") if is_written else ())
-    op = function._arguments[0]
-    has_state = (kind == "host" and gpu is None) or any(
-        op[name]._describe()[0] == "variable" for name in dir(op)
-    )
+    has_state = (kind == "host" and gpu is None) or _has_variables(function._arguments[0])
     return tuple(each in written for each in (*range(count), *keywords)), has_state, bool(result)
+
+
+def _has_variables(op: Any) -> bool:
+    try:
+        op["opkiln::unnamed_variables"]
+    except KeyError:
+        return any(op[name]._describe()[0] == "variable" for name in dir(op))
+    return True
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
