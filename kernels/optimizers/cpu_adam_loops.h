@@ -16,11 +16,12 @@ struct Interleaved {
     simd::Words even, odd;
   };
 
-  static OPKILN_INLINE Noise noise(u32 seed, i64 at) {
+  static OPKILN_INLINE Noise noise(u32 seed, i64 at, Pair gradient) {
     if constexpr (k_at_random) {
       const simd::Words even =
           simd::bit_cast<simd::Words>(simd::lane_numbers()) * 2 + static_cast<u32>(at);
-      return {noise_at(seed, even), noise_at(seed, even + 1)};
+      return {noise_at(seed, even, simd::bit_cast<simd::Words>(gradient.a)),
+              noise_at(seed, even + 1, simd::bit_cast<simd::Words>(gradient.b))};
     }
     return {0, 0};
   }
@@ -86,7 +87,9 @@ __attribute__((noinline)) void run_bfloat16_adam(const Adam::Step<float>& genera
     Codec::load(g, at, even[Operand::g], odd[Operand::g]);
     Codec::load(m, at, even[Operand::m], odd[Operand::m]);
     Codec::load(v, at, even[Operand::v], odd[Operand::v]);
-    const Pending pending{{step.direction(even), step.direction(odd)}, Codec::noise(seed, at)};
+    const Pending pending{
+        {step.direction(even), step.direction(odd)},
+        Codec::noise(seed, at, {even[Operand::unscaled], odd[Operand::unscaled]})};
     Codec::store(m, at, {even[Operand::m], odd[Operand::m]}, Operand::m, pending.noise);
     Codec::store(v, at, {even[Operand::v], odd[Operand::v]}, Operand::v, pending.noise);
     return pending;

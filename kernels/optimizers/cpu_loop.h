@@ -142,8 +142,10 @@ struct Strides {
   OPKILN_INLINE void dither(i64 at) {
     const simd::Words elements =
         simd::bit_cast<simd::Words>(simd::lane_numbers()) + static_cast<u32>(at);
-    const simd::Words first = noise_at(seed, elements);
-    const simd::Words second = noise_at(seed, elements + simd::k_lanes);
+    const simd::Words first =
+        noise_at(seed, elements, simd::bit_cast<simd::Words>(a[Operand::unscaled]));
+    const simd::Words second =
+        noise_at(seed, elements + simd::k_lanes, simd::bit_cast<simd::Words>(b[Operand::unscaled]));
     ((dither<k_operand>(a, first), dither<k_operand>(b, second)), ...);
   }
 

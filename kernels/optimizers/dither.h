@@ -1,6 +1,7 @@
-// Stochastic rounding to bfloat16. The random bits are a hash of the step's number and the
-// element's place, so every replica and every resumed run draws the same ones, with no generator to
-// save. W is u32 or a vector of them.
+// Stochastic rounding to bfloat16. The random bits are a hash of the step's number, the tensor's
+// size and salt, and the element's place and gradient. Every replica and every resumed run draws
+// the same ones, with no generator to save. Shards draw different ones, even if nobody knows them
+// for shards, since their gradients differ. W is u32 or a vector of them.
 #pragma once
 
 #include "rule.h"
@@ -16,12 +17,20 @@ OPKILN_RULE W scrambled(W x) {
 }
 
 OPKILN_RULE u32 seed_of(const Item& item) {
-  return scrambled(scrambled(u32(item.size)) + u32(i64(item.step_number())));
+  return scrambled(scrambled(u32(item.size) + scrambled(item.salt)) + u32(i64(item.step_number())));
 }
 
 template <class W>
-OPKILN_RULE W noise_at(u32 seed, W element) {
-  return scrambled(element + seed);
+OPKILN_RULE W noise_at(u32 seed, W element, W gradient_bits) {
+  return scrambled(element + seed + gradient_bits);
+}
+
+OPKILN_RULE u32 bits_of(float number) {
+  union {
+    float number;
+    u32 bits;
+  } both = {number};
+  return both.bits;
 }
 
 // An operand's 16 bits of an element's noise. Any two of p, m and v get independent ones.

@@ -97,6 +97,7 @@ struct List {
 struct Lists {
   List operands[k_max_operands] = {};
   u32 modes = 0;
+  const i64* salts = nullptr;  // One for each position. By default they are the positions.
 
   i64 size() const { return operands[0].tensors->size; }
 
@@ -123,6 +124,7 @@ struct Lists {
     item.modes = modes & useful_modes;
     item.size = size_of(*at(0, index));
     item.index = static_cast<i32>(index);
+    item.salt = static_cast<u32>(salts != nullptr ? salts[index] : index);
     item.step_is_previous = false;
     item.step = step;
     return item;

@@ -90,14 +90,18 @@ struct Item {
   void* data[k_max_operands];
   Format formats[k_max_operands];  // An operand without one reads as zero and is not written.
   bool is_double;                  // Some operand is float64, so the arithmetic is too.
-  i64 size;
+  // Packed, since the bytes of an Item decide how many tensors fit in one launch.
+  i64 size : 47;
+  bool step_is_previous : 1;  // `step` counts finished steps, and will be advanced afterwards.
+  u16 modes;                  // k_follows and k_dithers, where they have something to do.
   i32 index;
-  bool step_is_previous;  // `step` counts finished steps, and will be advanced afterwards.
-  u16 modes;              // k_follows and k_dithers, where they have something to do.
+  u32 salt;  // Sets its random bits apart from those of other tensors.
   Scalar step;
 
   OPKILN_RULE double step_number() const { return step.get() + (step_is_previous ? 1 : 0); }
 };
+
+static_assert(sizeof(Item) == 96, "the host and the device must lay it out alike");
 
 // A step's elements: one for each operand, then two terms that it hands to the reduction.
 enum Term { k_first_term = k_max_operands, k_second_term, k_slots };

@@ -16,6 +16,13 @@ def test_shards_train_as_whole_tensors_do_and_resume_on_more_ranks(user, tmp_pat
     run_ranks(user, 4, tmp_path, "hsdp sixteen_bits resume")
 
 
+def test_clipping_takes_the_whole_norm_or_refuses_where_ranks_hold_different_tensors(
+    user, tmp_path
+):
+    cases = ["zero", "fsdp1", "pipeline", "unknown", "compiled", "replicas"]
+    assert user.succeeds("divided_optimizers.py", tmp_path, *cases, **LOOPBACK).split() == cases
+
+
 @pytest.mark.slow
 def test_two_kinds_of_sharding_compiled_steps_and_a_resume_on_fewer_ranks(user, tmp_path):
     run_ranks(user, 4, tmp_path, "fsdp_over_tensor_parallel save")

@@ -120,6 +120,27 @@ def test_replicas_and_a_resumed_run_round_alike(place, name, options):
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
+@pytest.mark.parametrize("together", [True, False], ids=["one optimizer", "shards of two"])
+def test_tensors_of_one_size_are_rounded_independently(place, together):
+    """In one optimizer even equal gradients will do. Apart, only they tell shards from replicas."""
+    params = [torch.full((4096,), 1.5, dtype=torch.bfloat16, device=place) for _ in range(2)]
+    for param, grad in zip(params, (1, 1 if together else 1 + 2**-7)):
+        param.grad = torch.full_like(param, grad)
+    for own in [params] if together else [params[:1], params[1:]]:
+        opkiln.torch.SGD(own, lr=2**-8, stochastic_rounding=True).step()
+    assert torch.corrcoef(torch.stack(params).double())[0, 1].abs() < 4 / 64
+
+
+def test_a_weight_that_two_stages_share_is_rounded_alike_in_both(place):
+    copies = [torch.full((4096,), 1.5, dtype=torch.bfloat16, device=place) for _ in range(2)]
+    other = torch.ones(7, dtype=torch.bfloat16, device=place)
+    for stage in ([copies[0], other], [other, copies[1]]):
+        for param in stage:
+            param.grad = torch.ones_like(param)
+        opkiln.torch.SGD(stage, lr=2**-8, stochastic_rounding=True).step()
+    assert torch.equal(*copies) and len(copies[0].unique()) == 2
+
+
 def test_only_bfloat16_is_rounded_at_random(place):
     optimizer = make(opkiln.torch, "AdamW", {}, make_params(place), stochastic_rounding=True)
     assert_alike(train(optimizer, range(3)), reference("AdamW", {}, range(3)))

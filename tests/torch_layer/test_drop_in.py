@@ -15,6 +15,7 @@ from support.optimizers import (
     params_of,
     random,
     reference,
+    saved,
     set_grads,
     train,
     values,
@@ -23,8 +24,7 @@ from support.optimizers import (
 
 @like_torch
 def test_an_optimizer_is_an_instance_of_torchs_and_has_its_groups(name, options):
-    own = dict(max_grad_norm=1.0, stochastic_rounding=True)
-    ours = make(opkiln.torch, name, options, make_params("cpu"), **own)
+    ours = make(opkiln.torch, name, options, make_params("cpu"))
     assert isinstance(ours, getattr(torch.optim, name))
     assert (
         ours.state_dict()["param_groups"] == reference(name, options).state_dict()["param_groups"]
@@ -110,25 +110,64 @@ def test_a_step_runs_on_fake_tensors_and_under_other_modes(name, options):
     assert_alike(train(ours, [6]), reference(name, options, [0, 2, 4, 6]))
 
 
-@every_class
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_masters_survive_a_distributed_checkpoint(tmp_path, name, options):
+def resume_directly(before, after, _):
+    after.load_state_dict(saved(before))
+    for param, other in zip(params_of(after), params_of(before)):
+        param.data.copy_(other)
+
+
+def resume_through_files(before, after, folder):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint import state_dict
 
-    def start():
-        model = torch.nn.ParameterList(make_params("cpu", torch.bfloat16))
-        return model, make(opkiln.torch, name, options, list(model), master_weights=True)
+    def state_of(model, optimizer):
+        parts = state_dict.get_state_dict(model, optimizer)
+        return dict(zip(("model_state_dict", "optim_state_dict"), parts))
 
-    def state_of(run):
-        return dict(zip(("model_state_dict", "optim_state_dict"), state_dict.get_state_dict(*run)))
+    writer, reader = ((torch.nn.ParameterList(params_of(it)), it) for it in (before, after))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")
+        dcp.save(state_of(*writer), checkpoint_id=folder)
+        dcp.load(state := state_of(*reader), checkpoint_id=folder)
+    state_dict.set_state_dict(*reader, **state)
 
-    before, after = start(), start()
-    train(before[1], [0, 2])
-    dcp.save(state_of(before), checkpoint_id=tmp_path)
-    dcp.load(state := state_of(after), checkpoint_id=tmp_path)
-    state_dict.set_state_dict(*after, **state)
-    assert_alike(train(after[1], [4]), train(before[1], [4]), scale=0)
+
+def in_bfloat16(module, name, options, **more):
+    params = [torch.nn.Parameter(it) for it in make_params("cpu", torch.bfloat16)]
+    return make(module, name, options, params, **more)
+
+
+each_way_to_resume = pytest.mark.parametrize("resume", [resume_directly, resume_through_files])
+
+
+@every_class
+def test_masters_survive_a_distributed_checkpoint(tmp_path, name, options):
+    before, after = (in_bfloat16(opkiln.torch, name, options, master_weights=True) for _ in "ab")
+    resume_through_files(train(before, [0, 2]), after, tmp_path)
+    assert_alike(train(after, [4]), train(before, [4]), scale=0)
+
+
+@each_way_to_resume
+def test_options_come_back_from_a_checkpoint(tmp_path, resume):
+    before = in_bfloat16(opkiln.torch, "AdamW", {}, max_grad_norm=0.5, stochastic_rounding=True)
+    after = in_bfloat16(opkiln.torch, "AdamW", {})
+    resume(train(before, [0, 2]), after, tmp_path)
+    assert all(map(torch.equal, params_of(train(after, [4])), params_of(train(before, [4]))))
+    assert after.grad_norm == before.grad_norm
+
+
+@each_way_to_resume
+@pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("SGD", dict(momentum=0.9))], ids=str)
+def test_options_outlast_a_checkpoint_of_torchs(tmp_path, name, options, resume):
+    theirs = train(in_bfloat16(torch.optim, name, options), [0, 2])
+    own = dict(master_weights=True, max_grad_norm=1e9, stochastic_rounding=True)
+    ours = in_bfloat16(opkiln.torch, name, options, **own)
+    resume(theirs, ours, tmp_path)
+    assert all(own.items() <= group.items() for group in ours.param_groups)
+    exact = make(torch.optim, name, options, [it.detach().double() for it in params_of(theirs)])
+    exact.load_state_dict(saved(theirs))
+    for param, other in zip(params_of(train(ours, [4])), params_of(train(exact, [4]))):
+        assert_close(values(ours.state[param]["master_param"]), values(other), "float32", scale=5)
 
 
 def test_a_checkpoint_that_names_master_weights_as_off_loads():

@@ -181,6 +181,14 @@ def test_sparse_gradients_work_where_they_do_in_torch(place, name):
     assert_close(values(table.weight), values(twin), "float32", scale=1)
 
 
+def test_adagrad_without_eps_leaves_the_rows_that_a_sparse_gradient_lacks(place):
+    params = [torch.ones(3, 2, device=place) for _ in range(2)]
+    for module, param in zip((opkiln.torch, torch.optim), params):
+        param.grad = torch.tensor([[0.0, 0], [2, -3], [0, 0]], device=place).to_sparse(1)
+        module.Adagrad([param], lr=0.5, eps=0).step()
+    assert params[0].tolist() == params[1].tolist() == [[1, 1], [0.5, 1.5], [1, 1]]
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_torchs_sparse_momentum_buffer_takes_in_new_rows(place, dtype):
     param, rows = torch.zeros(3, 1, device=place), torch.eye(3, device=place)[:, :, None]

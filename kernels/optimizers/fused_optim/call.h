@@ -72,6 +72,18 @@ class Call {
     return static_cast<Totals*>(numbers(name, tensor, 2 * count).data);
   }
 
+  // Sets the modes of an optimizer. `salts` is optional, and the host reads it.
+  OPKILN_COLD Lists with_modes(Lists lists, bool follows_copy, bool stochastic,
+                               const Tensor* salts) {
+    lists.modes = (follows_copy ? k_follows : 0) | (stochastic ? k_dithers : 0);
+    if (salts != nullptr && (salts->dtype != k_int64 || salts->device.is_cuda())) {
+      refuse(Failure::type, "_salts", "must be an int64 tensor on the CPU");
+    } else if (salts != nullptr && accepts("_salts", *salts, lists.size(), true)) {
+      lists.salts = static_cast<const i64*>(salts->data);
+    }
+    return lists;
+  }
+
   OPKILN_COLD Clip clip(const Tensor* norm, double limit) {
     if (norm != nullptr && !(limit > 0)) {
       refuse(Failure::value, "max_grad_norm", "must be positive");

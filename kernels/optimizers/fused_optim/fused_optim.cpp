@@ -22,21 +22,16 @@ constexpr Kernel k_adam_rollback = OPKILN_KERNEL(AdamRollback);
 constexpr Kernel k_novograd = OPKILN_KERNEL(Novograd);
 constexpr Kernel k_trusted_update = OPKILN_KERNEL(TrustedUpdate);
 
-u32 modes(bool follows_copy, bool stochastic) {
-  return (follows_copy ? k_follows : 0) | (stochastic ? k_dithers : 0);
-}
-
-OPKILN_COLD Lists optimizer_lists(u32 modes, TensorList& p, const TensorList& g,
-                                  TensorList* copy_to, TensorList* unscaled_to, const List& m,
-                                  const List& v = {}, const List& extra = {}) {
+OPKILN_COLD Lists optimizer_lists(TensorList& p, const TensorList& g, TensorList* copy_to,
+                                  TensorList* unscaled_to, const List& m, const List& v = {},
+                                  const List& extra = {}) {
   return {{{"p", &p},
            {"g", &g},
            {"copy_to", copy_to, true},
            {"unscaled_to", unscaled_to, true},
            m,
            v,
-           extra},
-          modes};
+           extra}};
 }
 
 }  // namespace
@@ -73,10 +68,11 @@ extern "C" OPKILN_COLD void adam(
     const Tensor* lr_tensor = nullptr, const Tensor* inv_scale = nullptr,
     TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr,
     const Tensor* _grad_norm = nullptr, double _max_grad_norm = 0.0, bool _follows_copy = false,
-    bool _stochastic = false, bool _is_checked = false) {
+    bool _stochastic = false, const Tensor* _salts = nullptr, bool _is_checked = false) {
   Call call(context, _is_checked);
-  const Lists lists = optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to,
-                                      {"m", &m}, {"v", &v}, {"max_v", max_v});
+  const Lists lists = call.with_modes(
+      optimizer_lists(p, g, copy_to, unscaled_to, {"m", &m}, {"v", &v}, {"max_v", max_v}),
+      _follows_copy, _stochastic, _salts);
   const Adam rule{{},
                   call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, adamw,
                                call.clip(_grad_norm, _max_grad_norm)),
@@ -90,21 +86,20 @@ extern "C" OPKILN_COLD void adam(
 ///
 ///   m = momentum * m + (1 - dampening) * g
 ///   p -= lr * m, or with nesterov lr * (g + momentum * m)
-extern "C" OPKILN_COLD void sgd(const Context& context, TensorList& p, const TensorList& g,
-                                TensorList* m = nullptr, double lr = 1e-3, double momentum = 0.0,
-                                double dampening = 0.0, double weight_decay = 0.0,
-                                bool nesterov = false, bool first_step = false,
-                                bool decoupled = false, double grad_multiplier = 1.0,
-                                TensorList* copy_to = nullptr, const Tensor* lr_tensor = nullptr,
-                                const Tensor* inv_scale = nullptr,
-                                TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr,
-                                TensorList* _steps = nullptr, const Tensor* _grad_norm = nullptr,
-                                double _max_grad_norm = 0.0, bool _follows_copy = false,
-                                bool _stochastic = false, bool _is_checked = false) {
+extern "C" OPKILN_COLD void sgd(
+    const Context& context, TensorList& p, const TensorList& g, TensorList* m = nullptr,
+    double lr = 1e-3, double momentum = 0.0, double dampening = 0.0, double weight_decay = 0.0,
+    bool nesterov = false, bool first_step = false, bool decoupled = false,
+    double grad_multiplier = 1.0, TensorList* copy_to = nullptr, const Tensor* lr_tensor = nullptr,
+    const Tensor* inv_scale = nullptr, TensorList* unscaled_to = nullptr,
+    const Tensor* skip = nullptr, TensorList* _steps = nullptr, const Tensor* _grad_norm = nullptr,
+    double _max_grad_norm = 0.0, bool _follows_copy = false, bool _stochastic = false,
+    const Tensor* _salts = nullptr, bool _is_checked = false) {
   Call call(context, _is_checked);
   const bool has_momentum = momentum != 0;
-  const Lists lists = optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to,
-                                      {"m", has_momentum ? m : nullptr});
+  const Lists lists = call.with_modes(
+      optimizer_lists(p, g, copy_to, unscaled_to, {"m", has_momentum ? m : nullptr}), _follows_copy,
+      _stochastic, _salts);
   const Sgd rule{{},
                  call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, decoupled,
                               call.clip(_grad_norm, _max_grad_norm)),
@@ -132,10 +127,10 @@ extern "C" OPKILN_COLD void lion(
     const Tensor* inv_scale = nullptr, TensorList* unscaled_to = nullptr,
     const Tensor* skip = nullptr, double _sign_of_zero = 0.0, TensorList* _steps = nullptr,
     const Tensor* _grad_norm = nullptr, double _max_grad_norm = 0.0, bool _follows_copy = false,
-    bool _stochastic = false, bool _is_checked = false) {
+    bool _stochastic = false, const Tensor* _salts = nullptr, bool _is_checked = false) {
   Call call(context, _is_checked);
-  const Lists lists =
-      optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to, {"m", &m});
+  const Lists lists = call.with_modes(optimizer_lists(p, g, copy_to, unscaled_to, {"m", &m}),
+                                      _follows_copy, _stochastic, _salts);
   const Lion rule{{},
                   call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, true,
                                call.clip(_grad_norm, _max_grad_norm)),
@@ -159,10 +154,10 @@ extern "C" OPKILN_COLD void adagrad(
     const Tensor* lr_tensor = nullptr, const Tensor* inv_scale = nullptr,
     TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr, bool _decay_only_sum = false,
     const Tensor* _grad_norm = nullptr, double _max_grad_norm = 0.0, bool _follows_copy = false,
-    bool _stochastic = false, bool _is_checked = false) {
+    bool _stochastic = false, const Tensor* _salts = nullptr, bool _is_checked = false) {
   Call call(context, _is_checked);
-  const Lists lists =
-      optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to, {}, {"v", &v});
+  const Lists lists = call.with_modes(optimizer_lists(p, g, copy_to, unscaled_to, {}, {"v", &v}),
+                                      _follows_copy, _stochastic, _salts);
   const Adagrad rule{{},
                      call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay,
                                   decoupled, call.clip(_grad_norm, _max_grad_norm)),
@@ -183,6 +178,7 @@ extern "C" OPKILN_COLD void adagrad(
 /// Gradients shrink by max_grad_norm / grad_norm if the latter is larger. Each tensor's rate is
 /// scaled by its trust ratio if weight_decay is not 0 or always_adapt is set. The ratio is kept
 /// within min_ratio and max_ratio, and is also written to ratios.
+/// found_inf is set to 1 if a norm is not finite. adam explains the other arguments.
 extern "C" OPKILN_COLD void lamb(
     const Context& context, TensorList& p, const TensorList& g, TensorList& m, TensorList& v,
     long step = 0, double lr = 1e-3, double beta1 = 0.9, double beta2 = 0.999, double eps = 1e-6,
@@ -195,11 +191,12 @@ extern "C" OPKILN_COLD void lamb(
     TensorList* unscaled_to = nullptr, const Tensor* skip = nullptr, Tensor* found_inf = nullptr,
     TensorList* _update_to = nullptr, bool _eps_inside_sqrt = false, Tensor* _squares_to = nullptr,
     const Tensor* _squares = nullptr, bool _follows_copy = false, bool _stochastic = false,
-    bool _is_checked = false) {
+    const Tensor* _salts = nullptr, bool _is_checked = false) {
   // For shards, a call with _squares_to only measures. The next gets the sums over all shards.
   Call call(context, _is_checked);
-  const Lists lists = optimizer_lists(modes(_follows_copy, _stochastic), p, g, copy_to, unscaled_to,
-                                      {"m", &m}, {"v", &v}, {"_update_to", _update_to});
+  const Lists lists = call.with_modes(
+      optimizer_lists(p, g, copy_to, unscaled_to, {"m", &m}, {"v", &v}, {"_update_to", _update_to}),
+      _follows_copy, _stochastic, _salts);
   LambNorms rule{{{},
                   call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, adamw),
                   call.moments(beta1, beta2, eps, bias_correction),
@@ -274,7 +271,7 @@ extern "C" OPKILN_COLD void _adam_rollback(const Context& context, TensorList& p
                                            long step, double lr, double beta1, double beta2,
                                            double eps, double weight_decay) {
   Call call(context);
-  const Lists lists = optimizer_lists(0, p, g, nullptr, nullptr, {"m", &m}, {"v", &v});
+  const Lists lists = optimizer_lists(p, g, nullptr, nullptr, {"m", &m}, {"v", &v});
   const AdamRollback rule{{},
                           {{},
                            call.descent(lr, nullptr, nullptr, 1, weight_decay, true),
@@ -293,7 +290,7 @@ extern "C" OPKILN_COLD void _novograd(const Context& context, TensorList& p, con
                                       bool use_largest, Tensor* found_inf = nullptr,
                                       const Tensor* measured = nullptr) {
   Call call(context);
-  const Lists lists = optimizer_lists(0, p, g, nullptr, nullptr, {"m", &m});
+  const Lists lists = optimizer_lists(p, g, nullptr, nullptr, {"m", &m});
   const Novograd rule{{},
                       call.descent(lr, nullptr, nullptr, 1, weight_decay, decoupled),
                       call.moments(beta1, beta2, eps, bias_correction),
@@ -323,7 +320,7 @@ extern "C" OPKILN_COLD void _lamb_stage1(const Context& context, TensorList& p, 
                                          double max_grad_norm) {
   Call call(context);
   const Lists lists =
-      optimizer_lists(0, p, g, nullptr, nullptr, {"m", &m}, {"v", &v}, {"update", &update});
+      optimizer_lists(p, g, nullptr, nullptr, {"m", &m}, {"v", &v}, {"update", &update});
   const Lamb rule{{},
                   call.descent(0, nullptr, nullptr, 1, 0, true),
                   call.moments(beta1, beta2, eps, true),

@@ -76,7 +76,8 @@ OPKILN_DEVICE void update_tile(const Share<Rule, S>& share, const Item& item, co
   if ((modes & k_dithers) != 0) {
 #pragma unroll
     for (int i = 0; i < Tile<S>::k_width; ++i) {
-      const u32 noise = noise_at(share.seed, mover.element(i));
+      const u32 noise =
+          noise_at(share.seed, u32(mover.element(i)), bits_of(float(tile.x[i][Operand::unscaled])));
 #pragma unroll
       for (int operand = 0; operand < k_max_operands; ++operand) {
         tile.x[i][operand] = dithered(item, operand, tile.x[i][operand], noise);

@@ -101,7 +101,8 @@ OPKILN_COLD Totals double_loop(const void* rule, const Item& item, i64 begin, i6
     step(x);
     for (int operand = 0; operand < k_max_operands; ++operand) {
       if ((item.modes & Rule::k_modes & k_dithers) != 0) {
-        x[operand] = dithered(item, operand, x[operand], noise_at(seed_of(item), u32(at)));
+        const u32 noise = noise_at(seed_of(item), u32(at), bits_of(float(x[Operand::unscaled])));
+        x[operand] = dithered(item, operand, x[operand], noise);
       }
       if (Rule::k_writes >> operand & 1 && item.formats[operand] != Format::none) {
         store_double(item, operand, at,

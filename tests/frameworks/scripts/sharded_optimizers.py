@@ -197,6 +197,13 @@ def sixteen_bits(_):
     optimizer.step()
     assert all((whole(param) == 5).all() for param in model.parameters())
 
+    # Even shards that start alike and get the same gradients are rounded independently.
+    ones = torch.ones(2, 4096, dtype=torch.bfloat16)
+    param = nn.Parameter(distribute_tensor(ones, mesh, [Replicate(), Shard(0)]))
+    param.grad = param.detach().clone()
+    opkiln.torch.SGD([param], lr=2**-9, stochastic_rounding=True).step()
+    assert torch.corrcoef(whole(param).double())[0, 1].abs() < 4 / 64
+
 
 def overflow(_):
     """One rank's overflow skips the step on all."""

@@ -1,7 +1,8 @@
 """Optimizers with torch.optim's arguments and state. fused_optim.cpp has the formulas.
 
 `foreach` and `fused` choose among torch's implementations. Here there is only one, but as in torch
-`fused` moves loss scaling into the step.
+`fused` moves loss scaling into the step. `shard_group` is the process group whose ranks hold
+different parts of the model, where clipping cannot find it, or False to clip by this rank's norm.
 """
 
 from __future__ import annotations
@@ -46,23 +47,9 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         master_weights: bool = False,
         max_grad_norm: float | None = None,
         stochastic_rounding: bool = False,
+        shard_group: Any = None,
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            foreach=foreach,
-            maximize=maximize,
-            capturable=capturable,
-            differentiable=differentiable,
-            fused=fused,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
-        super().__init__(
-            params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding
-        )
+        super().__init__(locals())
 
     def _state_arguments(self, options: Group) -> dict[str, str]:
         return {**_MOMENTS, "max_v": "max_exp_avg_sq"} if options["amsgrad"] else _MOMENTS
@@ -123,23 +110,11 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         master_weights: bool = False,
         max_grad_norm: float | None = None,
         stochastic_rounding: bool = False,
+        shard_group: Any = None,
     ) -> None:
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError("nesterov needs a momentum and no dampening")
-        defaults = dict(
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            maximize=maximize,
-            foreach=foreach,
-            differentiable=differentiable,
-            fused=fused,
-        )
-        super().__init__(
-            params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding
-        )
+        super().__init__(locals())
 
     def _state_arguments(self, options: Group) -> dict[str, str]:
         return {"m": "momentum_buffer"} if options["momentum"] != 0 else {}
@@ -177,21 +152,9 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
         master_weights: bool = False,
         max_grad_norm: float | None = None,
         stochastic_rounding: bool = False,
+        shard_group: Any = None,
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            lr_decay=lr_decay,
-            weight_decay=weight_decay,
-            initial_accumulator_value=initial_accumulator_value,
-            eps=eps,
-            foreach=foreach,
-            maximize=maximize,
-            differentiable=differentiable,
-            fused=fused,
-        )
-        super().__init__(
-            params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding
-        )
+        super().__init__(locals())
         # torch's class expects state for every parameter in a checkpoint.
         for group in self.param_groups:
             for param in group["params"]:
@@ -229,17 +192,10 @@ class Lion(FusedOptimizer):
         master_weights: bool = False,
         max_grad_norm: float | None = None,
         stochastic_rounding: bool = False,
+        shard_group: Any = None,
         fused: bool | None = None,
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            betas=betas,
-            weight_decay=weight_decay,
-            maximize=maximize,
-        )
-        super().__init__(
-            params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding
-        )
+        super().__init__(locals(), unrecorded=["fused"])
 
     def _state_arguments(self, options: Group) -> dict[str, str]:
         return {"m": "exp_avg"}
@@ -274,23 +230,13 @@ class LAMB(FusedOptimizer):
         capturable: bool = False,
         master_weights: bool = False,
         stochastic_rounding: bool = False,
+        shard_group: Any = None,
         fused: bool | None = None,
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            bias_correction=bias_correction,
-            grad_averaging=grad_averaging,
-            max_grad_norm=max_grad_norm,
-            always_adapt=always_adapt,
-            maximize=maximize,
-            capturable=capturable,
-        )
-        super().__init__(
-            params, defaults, fused, master_weights, max_grad_norm, stochastic_rounding
-        )
+        super().__init__(locals(), unrecorded=["fused"])
+        # Even None is recorded, since it is not the default.
+        for group in (self.defaults, *self.param_groups):
+            group.setdefault("max_grad_norm", max_grad_norm)
 
     def _state_arguments(self, options: Group) -> dict[str, str]:
         return _MOMENTS
@@ -308,12 +254,37 @@ class LAMB(FusedOptimizer):
         )
 
     def _run(self, buckets: list[Bucket], calls: list[Call]) -> None:
-        self._clip(buckets, calls)
-        for (options, kind, tensors, _), call in zip(buckets, calls):
-            if kind.spread is not None and (options["weight_decay"] or options["always_adapt"]):
-                # A trust ratio is the whole tensor's, so a first call only measures the shards.
-                shape = len(tensors["param"]), 2
-                squares = torch.zeros(shape, dtype=torch.float64, device=kind.device)
-                run(call._replace(written={**call.written, "_squares_to": squares}))
-                call.read["_squares"] = combine(squares, kind.spread)
+        """A trust ratio is the whole tensor's, so a first call only measures the shards."""
+        partition = self._find_partition()
+        adapts = any(map(_adapts, self.param_groups))
+        if adapts and partition.hides_tensors:
+            raise RuntimeError(
+                "LAMB needs each tensor's norm. Under FSDP1, pass use_orig_params=True to FSDP and"
+                " shard all of this optimizer's parameters over one group, or use fully_shard"
+            )
+        if adapts and partition.fsdp is not None:
+            # A rank has gradients only for its own shards, so ranks exchange one table for all.
+            rows = {id(param): row for row, param in enumerate(self._all_params())}
+            places = [[rows[id(param)] for param in bucket.params()] for bucket in buckets]
+            table = torch.zeros(len(rows), 2, dtype=torch.float64, device=partition.fsdp.device)
+            for own, bucket, call in zip(places, buckets, calls):
+                table[own] = _squares(bucket, call).to(table.device)
+            table = partition.fsdp.sum(table)
+            for own, bucket, call in zip(places, buckets, calls):
+                call.read["_squares"] = table[own].to(bucket.kind.device)
+        for bucket, call in zip(buckets, calls):
+            if bucket.kind.spread is not None and _adapts(bucket.options):
+                call.read["_squares"] = combine(_squares(bucket, call), bucket.kind.spread)
         run_all(calls)
+
+
+def _adapts(group: Group) -> bool:
+    return bool(group.get("weight_decay") or group.get("always_adapt"))
+
+
+def _squares(bucket: Bucket, call: Call) -> Tensor:
+    """The sums of squares of each shard of a parameter, and of its update."""
+    shape = len(bucket.tensors["param"]), 2
+    squares = torch.zeros(shape, dtype=torch.float64, device=bucket.kind.device)
+    run(call._replace(written={**call.written, "_squares_to": squares}))
+    return squares

@@ -11,12 +11,17 @@ from torch import Tensor
 
 from opkiln.torch._optim.buckets import MASTER, NARROW, Bucket, Group, Kind, Needs, sort_into_kinds
 from opkiln.torch._optim.calls import Call, is_recorded, run, run_all
-from opkiln.torch._optim.shards import local, local_grad, total_norm
+from opkiln.torch._optim.checkpoints import OPTIONAL, extend_load_planner
+from opkiln.torch._optim.partition import Partition, find_partition, has_peers
+from opkiln.torch._optim.shards import local, local_grad, shard_number, total_norm
 from opkiln.torch._optim.step_plan import StepPlan
 from opkiln.torch._support import is_capturing, is_compiling
 
 Params = Union[Iterable[Tensor], Iterable[Group], Iterable[Tuple[str, Tensor]]]
 Rate = Union[float, Tensor]
+
+# An odd number near 2^32 over the golden ratio, whose multiples lie far apart.
+_SALTS_PER_SHARD = 0x9E3779B1
 
 
 def has_master(group: Group, param: Tensor) -> bool:
@@ -67,25 +72,25 @@ class FusedOptimizer(torch.optim.Optimizer):
     _starts_apart = False
     _norm_argument, _limit_argument = "_grad_norm", "_max_grad_norm"
     _plan: StepPlan | None = None
-    # Our options, for groups that do not name their own. They stay out of `defaults`, and so out of
-    # checkpoints: torch.distributed.checkpoint refuses one that lacks any key of the groups.
+    _partition: Partition | None = None
+    _shard_group: Any = None
+    _has_searched = False
+    # The options that torch's classes lack, for groups that do not name their own.
     _own_defaults: Group = {"max_grad_norm": None, "stochastic_rounding": False}  # noqa: RUF012
 
-    def __init__(
-        self,
-        params: Params,
-        defaults: Group,
-        fused: bool | None,
-        master_weights: bool,
-        max_grad_norm: float | None,
-        stochastic_rounding: bool,
-    ) -> None:
-        own = {"max_grad_norm": max_grad_norm, "stochastic_rounding": stochastic_rounding}
-        own["fused"] = fused
-        _check_options({**own, **defaults})
-        masters = {"master_weights": True} if master_weights else {}
-        torch.optim.Optimizer.__init__(self, params, {**defaults, **masters})
-        self._own_defaults = own
+    def __init__(self, arguments: dict[str, Any], *, unrecorded: Iterable[str] = ()) -> None:
+        """Takes the `locals()` of a subclass's constructor, whose arguments become the defaults."""
+        _check_options(arguments)
+        left_out = {"self", "__class__", "params", "shard_group", *unrecorded}
+        # A checkpoint without our options has exactly the keys of torch's.
+        left_out.update(name for name in OPTIONAL if not arguments[name])
+        defaults = {name: value for name, value in arguments.items() if name not in left_out}
+        torch.optim.Optimizer.__init__(self, arguments["params"], defaults)
+        self._own_defaults = {name: arguments[name] for name in (*self._own_defaults, "fused")}
+        self._shard_group = arguments["shard_group"]
+        if has_peers():
+            # A compiled step cannot look, and makes do with this.
+            self._partition = find_partition(self, self._shard_group, searches=False)
         # torch.compile replays writes to a dict, but drops those to an optimizer's attributes.
         self._measured: dict[str, Tensor] = {}
 
@@ -94,7 +99,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if torch.__version__.startswith("1."):
             return False  # Its scaler has another protocol.
         # The scaler refuses to unscale float16 gradients itself.
-        dtypes = {param.dtype for group in self.param_groups for param in group["params"]}
+        dtypes = {param.dtype for param in self._all_params()}
         return bool(self._own_defaults.get("fused")) or torch.float16 in dtypes
 
     # Decided when first asked, as the model may be cast after this is made. Users may assign it.
@@ -160,9 +165,14 @@ class FusedOptimizer(torch.optim.Optimizer):
                     buckets += self._gather(options["params"], options, need, started)
             elif not self._follow(plan, groups, needs, buckets, started):
                 return False
+            calls = [self._call(bucket) for bucket in buckets]
+            if any(options["max_grad_norm"] is not None for options in groups):
+                self._clip(buckets, calls)
+            if any(need.rounds_at_random for need in needs):
+                self._add_salts(buckets, calls)
             found_inf = getattr(self, "found_inf", None)
             if not (started and found_inf is not None and found_inf.item()):
-                self._run(buckets, [self._call(bucket) for bucket in buckets])
+                self._run(buckets, calls)
                 started = []
                 if plan is not None:
                     plan.note_success()
@@ -191,7 +201,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                 params = [options["params"][place] for place in places]
                 buckets += self._gather(params, options, needs[number], started)
             elif tensors := next(columns):
-                buckets.append(Bucket(options, kind, tensors, plan.is_checked))
+                where = options["params"], places
+                buckets.append(Bucket(options, kind, tensors, plan.is_checked, where))
         return True
 
     def _gather(
@@ -202,7 +213,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         for kind, places in sort_into_kinds(params, needs, self.state):
             members = [params[place] for place in places]
             started += [(param, needs.keys[0]) for param in members] if kind.is_starting else []
-            buckets.append(Bucket(options, kind, self._lists(members, options, needs, kind), False))
+            tensors = self._lists(members, options, needs, kind)
+            buckets.append(Bucket(options, kind, tensors, False, (params, places)))
         return buckets
 
     def _lists(
@@ -237,13 +249,36 @@ class FusedOptimizer(torch.optim.Optimizer):
         return torch.zeros_like(param, dtype=dtype)
 
     def _run(self, buckets: list[Bucket], calls: list[Call]) -> None:
-        self._clip(buckets, calls)
         run_all(calls)
+
+    def _all_params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def _find_partition(self) -> Partition:
+        """At the first step, since a wrapper or a pipeline may be made after the optimizer."""
+        if not has_peers():
+            return Partition()
+        if not self._has_searched and not is_compiling():
+            self._partition = find_partition(self, self._shard_group, searches=True)
+            self._has_searched = True
+        return self._partition or Partition()
+
+    def _add_salts(self, buckets: list[Bucket], calls: list[Call]) -> None:
+        """Gives other random bits to each tensor of one size, and to each shard.
+
+        Counting by size keeps a weight that two pipeline stages share equal in both.
+        """
+        counts: dict[int, int] = {}
+        salts = {}
+        for param in self._all_params():
+            salts[id(param)] = counts[param.numel()] = counts.get(param.numel(), -1) + 1
+        for bucket, call in zip(buckets, calls):
+            first = shard_number(bucket.kind.spread) * _SALTS_PER_SHARD
+            own = [first + salts[id(param)] for param in bucket.params()]
+            call.read["_salts"] = torch.tensor(own, dtype=torch.int64, device="cpu")
 
     def _clip(self, buckets: list[Bucket], calls: list[Call]) -> None:
         """Gives the calls the norm of all groups' gradients, by which they scale what they read."""
-        if all(bucket.options["max_grad_norm"] is None for bucket in buckets):
-            return
         norms = []
         for bucket, call in zip(buckets, calls):
             norm = torch.empty((), dtype=torch.float64, device=bucket.kind.device)
@@ -251,7 +286,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             read = {"x": call.read["g"], **scaling}
             run(Call("l2norm", {"total": norm}, read, {"_is_checked": bucket.is_checked}))
             norms.append((norm, bucket.kind.spread))
-        self._measured["grad_norm"] = total = total_norm(norms)
+        own = total_norm(norms) if norms else torch.zeros((), dtype=torch.float64, device="cpu")
+        self._measured["grad_norm"] = total = self._find_partition().whole_norm(own)
         for bucket, call in zip(buckets, calls):
             if bucket.options["max_grad_norm"] is not None:
                 call.read[self._norm_argument] = total.to(bucket.kind.device)
@@ -266,7 +302,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return scaling
 
     def _new_call(self, function: str, bucket: Bucket, **numbers: float) -> Call:
-        options, kind, tensors, is_checked = bucket
+        options, kind, tensors, is_checked, _ = bucket
         read = {"g": tensors["grad"], **self._scaling(kind.device)}
         written = {"p": tensors[MASTER if kind.has_masters else "param"]}
         if kind.has_masters:
@@ -297,16 +333,23 @@ class FusedOptimizer(torch.optim.Optimizer):
             option = "capturable" if "capturable" in options else "fused"
             raise RuntimeError(f"pass {option}=True to capture this optimizer in a CUDA graph")
 
+    def state_dict(self) -> dict[str, Any]:
+        # torch.distributed.checkpoint asks for this before it loads.
+        extend_load_planner()
+        return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the checkpoints of torch's class of the same name, and of apex's."""
-        own_groups = [group.get("master_weights") for group in self.param_groups]
-        saved_groups = [group.get("master_weights") for group in state_dict["param_groups"]]
-        with quiet_state_cast(any(own_groups + saved_groups)):
-            super().load_state_dict(state_dict)
-        for group, saved_group, had_masters in zip(
-            self.param_groups, state_dict["param_groups"], own_groups
+        earlier_groups, saved_groups = self.param_groups, state_dict["param_groups"]
+        with quiet_state_cast(
+            any(it.get("master_weights") for it in [*earlier_groups, *saved_groups])
         ):
-            if had_masters:
+            super().load_state_dict(state_dict)
+        for group, earlier, saved_group in zip(self.param_groups, earlier_groups, saved_groups):
+            for name in OPTIONAL:
+                if name in earlier and name not in saved_group:
+                    group[name] = earlier[name]
+            if earlier.get("master_weights"):
                 group["master_weights"] = True
             for param, number in zip(group["params"], saved_group["params"]):
                 if has_master(group, param):
@@ -316,11 +359,17 @@ class FusedOptimizer(torch.optim.Optimizer):
                             self.state[param][key] = _dense(wide)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_own_defaults": self._own_defaults}
+        # A process group cannot be pickled.
+        alone = {"_shard_group": False} if self._shard_group is False else {}
+        return {**super().__getstate__(), "_own_defaults": self._own_defaults, **alone}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         torch.optim.Optimizer.__setstate__(self, state)
         self._measured = {}
+        # An optimizer that an earlier release pickled has these only among its own defaults.
+        self.defaults.update(
+            (it, on) for it, on in self._own_defaults.items() if on and it in OPTIONAL
+        )
         for group in self.param_groups:
             for name, default in self.defaults.items():
                 group.setdefault(name, default)

@@ -49,6 +49,11 @@ class Bucket(NamedTuple):
     kind: Kind
     tensors: dict[str, Any]
     is_checked: bool  # The op has accepted tensors of these layouts before.
+    places: tuple[list[Tensor], list[int]]  # A list of parameters, and where this bucket's may be.
+
+    def params(self) -> list[Tensor]:
+        params, places = self.places
+        return [params[place] for place in places if params[place].grad is not None]
 
 
 def _is_starting(param: Tensor, needs: Needs, state: State) -> bool:

@@ -19,7 +19,7 @@ from opkiln.torch._support import (
 # A zero gradient changes nothing in these, so a sparse one means the same as its dense form.
 _TAKE_SPARSE = ("sgd", "adagrad", "l2norm")
 # Tensors with a row for each position of the lists.
-_BY_POSITION = ("_squares", "_squares_to")
+_BY_POSITION = ("_squares", "_squares_to", "_salts")
 
 
 class Call(NamedTuple):
@@ -94,7 +94,11 @@ def _flattened(call: Call) -> tuple[Call, list[tuple[Tensor, Tensor]]]:
                 form = _flat_form(tensor, model, is_written)
                 stand_ins += [(tensor, form)] if is_written and form is not tensor else []
                 tensors[index] = torch.view_as_real(form) if form.is_complex() else form
-    return call._replace(written=written, read=read), stand_ins
+    options = call.options
+    if call.function == "adagrad" and any(g.layout != torch.strided for g in call.read["g"]):
+        # The rows that a sparse gradient leaves out must stay as they are, and not become 0 / 0.
+        options = {**options, "eps": options["eps"] or torch.finfo(torch.float32).tiny}
+    return Call(call.function, written, read, options), stand_ins
 
 
 def _position(call: Call, index: int) -> Call:

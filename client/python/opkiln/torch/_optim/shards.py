@@ -81,6 +81,16 @@ def combine(measures: Tensor, spread: Spread | None, largest: bool = False) -> T
     return shared.to(measures.device)
 
 
+def shard_number(spread: Spread | None) -> int:
+    """Which of a tensor's shards this rank holds. Replicas have the same number."""
+    if spread is None or (coordinate := spread.mesh.get_coordinate()) is None:
+        return 0
+    number = 0
+    for dim in spread.dims:
+        number = number * spread.mesh.size(dim) + coordinate[dim]
+    return number
+
+
 def total_norm(norms: list[tuple[Tensor, Spread | None]]) -> Tensor:
     """Turns the norms of this rank's tensors into the norm of the whole tensors together."""
     first, first_spread = norms[0]

@@ -1,0 +1,159 @@
+"""Ranks whose optimizers hold different plain tensors: ZeRO, FSDP1 and pipeline stages.
+
+Unlike a DTensor, such a parameter does not say where the others are. So torch's own wrappers are
+looked for among the live objects, and any other division shows when the ranks' norms disagree.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import math
+import sys
+import time
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from opkiln.torch._optim.calls import is_recorded
+from opkiln.torch._support import HAS_CUSTOM_OPS, is_capturing
+
+_FSDP = "torch.distributed.fsdp._flat_param", "FlatParamHandle"
+_ZERO = "torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer"
+_STAGE = "torch.distributed.pipelining.stage", "_PipelineStageBase"
+
+_SECONDS_TO_AGREE = 10.0
+# Norms agree within about one part in this many, which leaves room for other hardware.
+_STEPS_PER_E_FOLD = 1e5
+
+_numbers, _comparisons = itertools.count(), itertools.count()
+_compared: set[int] = set()
+
+
+class Ranks(NamedTuple):
+    group: Any
+    device: str  # Of what they exchange. A rank with no parameters could not tell it from those.
+
+    def sum(self, measures: Tensor) -> Tensor:
+        shared = measures.to(self.device, copy=True)
+        dist.all_reduce(shared, group=self.group)
+        return shared.to(measures.device)
+
+
+class Partition(NamedTuple):
+    """How the model is divided, apart from its DTensors."""
+
+    ranks: tuple[Ranks, ...] = ()  # Within each of these, every rank has other parameters.
+    fsdp: Ranks | None = None  # Those among which FSDP1 cuts every tensor.
+    hides_tensors: bool = False  # FSDP1 has cut them so that no sum gives a tensor's own norm.
+    number: int | None = None  # Set if there may be further divisions. It names this partition.
+
+    def whole_norm(self, norm: Tensor) -> Tensor:
+        """Every rank must call this, whether or not it has gradients."""
+        for ranks in self.ranks:
+            norm = ranks.sum(norm.square()).sqrt()
+        if self.number is not None:
+            (torch.ops.opkiln.compare_norms if is_recorded() else _compare_norms)(norm, self.number)
+        return norm
+
+
+def has_peers() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def find_partition(optimizer: Any, given: Any, searches: bool) -> Partition:
+    """`given` is the optimizer's `shard_group`. FSDP1 is looked for even without `searches`."""
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    fsdp, hides_tensors = _find_fsdp(params)
+    if given is not None:
+        return Partition((_ranks(given),) if given else (), fsdp, hides_tensors)
+    groups = []
+    if searches:
+        own = set(map(id, params))
+        groups += [it.process_group for it in _live(*_ZERO) if vars(it).get("optim") is optimizer]
+        stages = [it for it in _live(*_STAGE) if own & set(map(id, it.submod.parameters()))]
+        # One optimizer for each of a rank's stages would see only a part of that rank's norm.
+        is_whole = stages and len(stages) * stages[0].group_size == stages[0].num_stages
+        groups += [stages[0].group] if is_whole else []
+    ranks = (*([fsdp] if fsdp else []), *map(_ranks, groups))
+    return Partition(ranks, fsdp, hides_tensors, next(_numbers))
+
+
+def _ranks(group: Any) -> Ranks:
+    backend = getattr(dist, "get_backend_config", dist.get_backend)(group)
+    return Ranks(group, "cuda" if "nccl" in backend and torch.cuda.is_available() else "cpu")
+
+
+def _live(module: str, name: str) -> list[Any]:
+    """The instances of a class, which each refer to their type."""
+    kind = getattr(sys.modules.get(module), name, None)
+    if kind is None:
+        return []
+    kinds = [kind]
+    for each in kinds:
+        kinds += each.__subclasses__()
+    return [it for it in gc.get_referrers(*kinds) if type(it) in kinds]
+
+
+def _find_fsdp(params: list[Tensor]) -> tuple[Ranks | None, bool]:
+    if not any(getattr(param, "_fsdp_flattened", False) for param in params):
+        return None, False
+    group_of = {
+        id(param): handle.process_group
+        for handle in _live(*_FSDP)
+        if handle.uses_sharded_strategy
+        for param in (handle.flat_param, *(handle.flat_param._params or ()))
+    }
+    groups = {group_of.get(id(param)) for param in params}
+    if len(groups) > 1:
+        return None, True
+    (group,) = groups
+    is_joined = any(getattr(param, "_num_params", 1) > 1 for param in params)
+    return None if group is None else _ranks(group), is_joined
+
+
+def _compare_norms(norm: Tensor, number: int) -> None:
+    """Raises if the ranks' first usable norms differ, as they do unless each is the whole norm.
+
+    It goes through the store, as a collective would hang where only some ranks have an optimizer.
+    """
+    if number in _compared or (norm.is_cuda and is_capturing()):
+        return
+    value = norm.item()
+    if not 0 < value < math.inf:
+        return
+    store, level = dist.distributed_c10d._get_default_store(), math.log(value) * _STEPS_PER_E_FOLD
+    alike = [f"opkiln/norm/{round(level) + step}" for step in (0, -1, 1)]
+    # A rank counts once for a value, even if the job has restarted with the same store.
+    if store.add(f"{alike[0]}/{dist.get_rank()}", 1) == 1:
+        store.add(alike[0], 1)
+    everyone = f"opkiln/comparison/{next(_comparisons)}"
+    store.add(everyone, 1)
+    start = time.monotonic()
+    while True:
+        arrived, agreeing = store.add(everyone, 0), sum(store.add(key, 0) for key in alike)
+        waited = time.monotonic() - start
+        if agreeing >= dist.get_world_size() or waited > _SECONDS_TO_AGREE:
+            break
+        time.sleep(0.002 + waited / 4)
+    if agreeing < min(arrived, dist.get_world_size()):
+        raise RuntimeError(
+            f"max_grad_norm needs the norm of all gradients, but this rank's is {value:.6g} and"
+            " other ranks' differ. If the ranks hold different parts of one model, pass the process"
+            " group that spans those parts as shard_group=, or pass max_grad_norm=None and use"
+            " your framework's clipping. If each rank is to clip by its own norm, pass"
+            " shard_group=False."
+        )
+    _compared.add(number)
+
+
+if HAS_CUSTOM_OPS:
+    # It claims to write the norm, so that a compiler keeps it, and ahead of the step.
+    torch.library.custom_op(
+        "opkiln::compare_norms",
+        _compare_norms,
+        mutates_args=("norm",),
+        schema="(Tensor(a!) norm, int number) -> ()",
+    )
