@@ -10,14 +10,9 @@ namespace norm {
 OPKILN_DEVICE float inverse_sqrt(float value) { return fast_rsqrt(value); }
 OPKILN_DEVICE double inverse_sqrt(double value) { return 1 / sqrt(value); }
 
-OPKILN_DEVICE float invert_weight(float weight) {
-  const bool tiny = weight < k_min_invertible_weight && weight > -k_min_invertible_weight;
-  return tiny ? 0 : fast_reciprocal(weight);
-}
-
-OPKILN_DEVICE double invert_weight(double weight) {
-  return weight < k_min_invertible_weight && weight > -k_min_invertible_weight ? 0 : 1 / weight;
-}
+// A kernel cannot refuse a zero weight. Its gradients come out as NaN, and never as wrong numbers.
+OPKILN_DEVICE float invert_weight(float weight) { return fast_reciprocal(weight); }
+OPKILN_DEVICE double invert_weight(double weight) { return 1 / weight; }
 
 // Rounding can take the difference below zero. A NaN passes through.
 template <class Real>

@@ -38,9 +38,6 @@ struct Backward {
   Affinity affinity;
 };
 
-// The output says nothing about a column with a smaller weight, whose reciprocal might overflow.
-constexpr float k_min_invertible_weight = 1e-30F;
-
 constexpr int k_column_threads = 256;
 
 // How many partial sums a thread loads at once when it adds them up.

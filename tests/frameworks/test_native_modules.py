@@ -319,6 +319,26 @@ def test_norm_functions(place, prefix, variant, from_output, mode):
         check(actual.reshape(value.shape), value, 2 * scale)
 
 
+@pytest.mark.parametrize("prefix", ["", "rms_"])
+def test_a_backward_pass_from_the_output_with_a_zero_weight(place, prefix, monkeypatch):
+    monkeypatch.setattr(fused_layer_norm_cuda, "_uses_output", None)
+    x, dy = torch.randn(2, 6, 8, device=place)
+    affine = [*torch.rand(1 if prefix else 2, 8, device=place) + 1]
+    affine[0][3] = 0
+    forward = getattr(fused_layer_norm_cuda, f"{prefix}forward_affine")
+    backward = getattr(fused_layer_norm_cuda, f"{prefix}backward_affine")
+    y, *_, invvar = forward(x.requires_grad_(), [8], *affine, 1e-5)
+    no_mean = [] if prefix else [None]
+    gradients = backward(dy, *no_mean, invvar, y, [8], *affine, 1e-5, True)
+    weight, bias = [*map(wide, affine), 0][:2]
+    expected = reference("rms_norm" if prefix else "layer_norm", wide(x), weight, bias, wide(dy))
+    for name, actual in zip(("dx", "dweight", "dbias"), gradients):
+        check(actual, expected[name][0], 2 * expected[name][1])
+    # As after hooks that move the saved tensors elsewhere.
+    with pytest.raises(RuntimeError, match="memory_efficient=False"):
+        backward(dy, *no_mean, invvar.clone(), y, [8], *affine, 1e-5, True)
+
+
 def test_colossalai_layer_norm_has_the_weights_dtype(place):
     x, weight = torch.randn(4, 8, device=place), torch.ones(8, dtype=BFLOAT, device=place)
     y, _, _ = colossalai_norm.forward_affine(x, (8,), weight, weight, 1e-5)

@@ -123,3 +123,20 @@ def test_what_only_looks_like_a_norm_is_left_alone_and_named():
     (warning,) = caught
     assert all(kind.__name__ in str(warning.message) for kind in (*kinds, LlamaRMSNorm))
     assert not any(isinstance(module, OURS) for module in model)
+
+
+@pytest.mark.parametrize("kept", [0, 3], ids=["ZeRO-3", "FSDP1"])
+def test_a_weight_that_is_whole_only_during_a_call(kept):
+    norm, x = LlamaRMSNorm(8), torch.randn(2, 8)
+    whole = torch.nn.init.uniform_(norm.weight).data
+    expected, norm.weight.data = norm(x), whole[:kept]
+    assert isinstance(opkiln.torch.swap_norms(norm), OURS)
+    norm.weight.data = whole
+    torch.testing.assert_close(norm(x), expected)
+
+
+def test_zero_3_does_not_hide_a_weight_of_two_dimensions():
+    norm = LlamaRMSNorm(0)
+    norm.weight.ds_shape = torch.Size([2, 8])
+    with pytest.warns(UserWarning, match="LlamaRMSNorm alone"):
+        opkiln.torch.swap_norms(norm)

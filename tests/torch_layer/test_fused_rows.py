@@ -1,13 +1,14 @@
 """scaled_softmax, and the norms with a residual, an offset, a scale and a shift, against torch's
 operations in float64."""
 
+import io
 import itertools
 
 import opkiln.torch
 import pytest
 import torch
 import torch.nn.functional as F
-from opkiln.torch._norms import fused_passes as _fused_norm_passes
+from opkiln.torch._norms import kernels
 from support.norm_situations import SITUATIONS, Watching
 from support.pairwise import pairwise
 from torch.utils.checkpoint import checkpoint
@@ -117,10 +118,8 @@ def test_a_float32_residual_stays_float32(place):
 
 
 def test_a_dit_block_takes_one_call_of_the_op_each_way(place, monkeypatch):
-    calls, built_in = [], _fused_norm_passes.built_in
-    monkeypatch.setattr(
-        _fused_norm_passes, "built_in", lambda name: calls.append(name) or built_in(name)
-    )
+    calls, built_in = [], kernels.built_in
+    monkeypatch.setattr(kernels, "built_in", lambda name: calls.append(name) or built_in(name))
     inputs = draw(["x", "residual", "scale"], place, scale=(2, 48))
     scale, shift = inputs["scale"].chunk(2, dim=1)
     norm = opkiln.torch.LayerNorm(24, elementwise_affine=False)
@@ -231,9 +230,7 @@ def test_compiled_in_one_graph_with_the_kernels(backend, place):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         results_of(compiled, {"x": x.requires_grad_()})
     wanted = {
-        f"opkiln::{op}{end}"
-        for op in ("fused_norm", "scaled_softmax")
-        for end in ("", "_gradients")
+        f"opkiln::{op}{end}" for op in ("norm", "scaled_softmax") for end in ("", "_gradients")
     }
     assert wanted <= {event.name for event in profile.events()}
 
@@ -245,3 +242,18 @@ def test_exported_graphs_need_no_opkiln():
     for graph in (exported, traced):
         assert "torch.ops.opkiln" not in graph.code
         torch.testing.assert_close(graph(x), judge(x))
+
+
+def with_optional_residual(x, residual=None):
+    return opkiln.torch.rms_norm(x, 24, residual=residual)
+
+
+def test_an_fx_graph_with_an_optional_residual_before_and_after_it_is_saved():
+    traced, file = torch.fx.symbolic_trace(with_optional_residual), io.BytesIO()
+    torch.save(traced, file)
+    # So small that float32's eps, in place of float64's, would show.
+    x, residual = torch.randn(2, 3, 24, dtype=torch.float64) * 1e-4
+    for graph in (traced, torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        torch.testing.assert_close(graph(x), F.rms_norm(x, (24,)))
+        total = x + residual
+        torch.testing.assert_close(graph(x, residual), (F.rms_norm(total, (24,)), total))

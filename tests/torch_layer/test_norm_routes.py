@@ -4,7 +4,6 @@ import opkiln.torch
 import pytest
 import torch
 from opkiln._frameworks.apex import normalization as apex
-from opkiln.torch._norms import kernels as _norm_kernels
 from support import norm_situations
 from support.norm_situations import SITUATIONS, make_pair, trained
 from torch._subclasses import FakeTensor, FakeTensorMode
@@ -52,8 +51,6 @@ def test_memory_efficient_in_all_but_second_derivatives(classes, place):
 
 @over(LAYER_NORMS[:1] + RMS_NORMS[:1])
 def test_with_no_gradient_wanted(classes, place):
-    """Such calls are first offered to a shortcut, which must turn these down."""
-
     def under(mode):
         return lambda norm, x: norm_situations.mode_around(mode, norm)(x)
 
@@ -91,8 +88,7 @@ def test_ordinary_calls_take_the_kernels(classes, place):
 
 
 @pytest.mark.parametrize("shape", [8, [8], (3, 8), torch.Size([2, 3, 8])], ids=str)
-def test_a_plain_call_with_no_gradient_takes_the_shortcut(shape, place, monkeypatch):
-    monkeypatch.delattr(_norm_kernels, "output")
+def test_each_way_to_spell_a_shape(shape, place):
     x = torch.randn(2, 3, 8, device=place)
     sizes = [shape] if isinstance(shape, int) else shape
     for name in ("layer_norm", "rms_norm"):

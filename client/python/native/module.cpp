@@ -2,9 +2,9 @@
 #include "client/python/native/extension.hpp"
 #include "client/python/native/function.hpp"
 #include "client/python/native/layout_cache.hpp"
-#include "client/python/native/row_calls.hpp"
 #include "client/python/native/stored_files.hpp"
 #include "client/python/native/system.hpp"
+#include "client/python/native/torch.hpp"
 #include "client/python/native/wheels.hpp"
 
 namespace opkiln::python {
@@ -87,7 +87,6 @@ PyMethodDef g_module_functions[] = {{"load", load, METH_VARARGS},
                                     {"withdrawals", withdrawals, METH_O},
                                     {"files_folder", files_folder, METH_NOARGS},
                                     {"are_plain_floats", are_plain_floats, METH_O},
-                                    {"try_row_call", try_row_call, METH_VARARGS},
                                     {"private_folder", private_folder, METH_NOARGS},
                                     {}};
 PyModuleDef g_module{PyModuleDef_HEAD_INIT, "opkiln._native", nullptr, -1, g_module_functions};

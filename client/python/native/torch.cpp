@@ -112,6 +112,18 @@ std::variant<Tensor, std::string> Torch::describe(PyObject* tensor, client::Aren
   return reason.empty() ? cause : reason;
 }
 
+bool Torch::is_plain_floats(PyObject* tensor) const {
+  const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
+  if (type != m_tensor_type.get() && type != m_parameter_type.get()) {
+    return false;
+  }
+  client::Arena arena;
+  const std::variant<Tensor, std::string> described = describe(tensor, arena);
+  const Tensor* found = std::get_if<Tensor>(&described);
+  return found != nullptr && (found->dtype == k_float32 || found->dtype == k_bfloat16 ||
+                              found->dtype == k_float16 || found->dtype == k_float64);
+}
+
 Tensor Torch::read_by_table(PyObject* tensor, client::Arena& arena) const {
   Tensor described{};
   if (m_exchange->describe(tensor, &described) != 0) {
@@ -203,6 +215,25 @@ std::shared_ptr<void> Torch::allocate(Device device, u64 bytes, GilReleased& gil
     } catch (const PythonError&) {
       fail("torch cannot allocate a workspace of {} bytes", bytes);
     }
+  });
+}
+
+PyObject* are_plain_floats(PyObject* /*module*/, PyObject* tensors) {
+  return guarded([&] {
+    const Py_ssize_t count = PyTuple_Size(tensors);
+    if (count < 0) {
+      throw PythonError{};
+    }
+    for (Py_ssize_t index = 0; index < count; ++index) {
+      PyObject* item = PyTuple_GetItem(tensors, index);
+      if (item == Py_None) {
+        continue;
+      }
+      if (const Torch* torch = Torch::of(item); torch == nullptr || !torch->is_plain_floats(item)) {
+        return share(Py_False);
+      }
+    }
+    return share(Py_True);
   });
 }
 

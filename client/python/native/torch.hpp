@@ -25,6 +25,9 @@ class Torch {
 
   PyObject* tensor_type() const { return m_tensor_type.get(); }
 
+  // Whether it is a Tensor or a Parameter itself, whose memory holds floats of 16 to 64 bits.
+  bool is_plain_floats(PyObject* tensor) const;
+
   // True for fake tensors and wrappers, whose storage is not their value.
   bool intercepts_operators(PyObject* tensor) const;
 
@@ -60,5 +63,8 @@ class Torch {
   const dlpack::Exchange* m_exchange = nullptr;
   std::optional<Libtorch> m_libtorch;
 };
+
+// Asks is_plain_floats of each item of a tuple that is not None.
+PyObject* are_plain_floats(PyObject* module, PyObject* tensors);
 
 }  // namespace opkiln::python

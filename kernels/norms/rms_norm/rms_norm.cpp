@@ -23,8 +23,9 @@ extern "C" void forward(const Context& context, const Tensor& x, Tensor& y,
 
 /// Writes the gradients dx, dweight and dbias for the output's gradient dy.
 ///
-/// `saved` is forward's x. With from_output it is forward's y instead. That loses the columns whose
-/// weight is zero or makes y underflow; opkiln.torch.rms_norm keeps x for such weights.
+/// `saved` is forward's x. With from_output it is forward's y instead. That divides by the weight,
+/// so a zero weight is refused on the CPU and gives NaN on a GPU. opkiln.torch.rms_norm keeps x for
+/// such weights. dweight and dbias are overwritten.
 ///
 /// If forward had a `sum`, that is `saved`, and dsum is its gradient. dresidual gets the same
 /// values as dx, in a dtype of its own.

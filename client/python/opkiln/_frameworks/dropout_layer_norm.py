@@ -11,8 +11,8 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from opkiln.torch._fused_norm import FUSED_NORM
-from opkiln.torch._norms.fused_passes import Kernels
+from opkiln.torch._norms import kernels
+from opkiln.torch._norms.op import NORM
 
 Maybe = Optional[Tensor]
 
@@ -21,15 +21,10 @@ def _norm(
     x: Tensor, residual: Maybe, gamma: Tensor, beta: Maybe, eps: float, is_rms: bool, like: Tensor
 ) -> tuple[Tensor, Maybe, Tensor, Tensor]:
     """Returns z, the sum with any residual, mu and rsigma."""
-    options = not is_rms, 1, float(eps), 0.0, False, like.dtype, x.dtype
-    passes = FUSED_NORM.passes_for(x, residual, gamma, beta)
-    z, total, rsigma, *mean = passes.forward(x, residual, gamma, beta, *options)
-    return (
-        z,
-        None if residual is None else total,
-        mean[0] if mean else torch.zeros_like(rsigma),
-        rsigma,
-    )
+    options = not is_rms, 1, float(eps), like.dtype, x.dtype, 0.0, False
+    z, *rest = NORM.passes_for(x, residual, gamma, beta).forward(x, residual, gamma, beta, *options)
+    total = None if residual is None else rest.pop(0)
+    return z, total, torch.zeros_like(rest[0]) if is_rms else rest[1], rest[0]
 
 
 def _norm_gradients(
@@ -44,12 +39,11 @@ def _norm_gradients(
 ) -> Any:
     """The input's in `dtype`, the same in x's dtype if `for_residual`, then gamma's and beta's."""
     mu, rsigma = statistics
-    saved = x, gamma, gamma, rsigma, *([] if is_rms else [mu])
-    dx = x.new_empty(0) if dx is None else dx
+    saved = dx, x, gamma, gamma, rsigma, *([] if is_rms else [mu])
     is_second = for_residual and dtype is not x.dtype
     # The caller passes no eps, and only the kernels can do without it.
-    options = not is_rms, 1, None, 0.0, False, dz.dtype, dtype
-    first, second, *rest = Kernels.backward(dz, dx, saved, [True, is_second, True, True], *options)
+    options = not is_rms, 1, None, dz.dtype, dtype, 0.0, False
+    first, second, *rest = kernels.backward(dz, saved, [True, is_second, True, True], *options)
     return first, second if is_second else first if for_residual else None, *rest
 
 

@@ -1,126 +1,75 @@
 """apex's fused_layer_norm_cuda.
 
-With `memory_efficient`, which callers older than September 2023 leave out, `saved` is the output.
+A forward function takes (x, shape, *parameters, eps). A backward one takes (dy, mean, invvar,
+saved, shape, *parameters, eps, memory_efficient), and RMSNorm's no mean. With `memory_efficient`,
+which callers older than September 2023 leave out, `saved` is the output.
 """
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Sequence
 
 import torch
 from torch import Tensor
 
+from opkiln.torch._norms.from_output import HeldInput, is_invertible
 from opkiln.torch._norms.op import NORM
 from opkiln.torch._rows.op import check_shape
+from opkiln.torch._rows.routes import may_run_kernel
+from opkiln.torch._support import is_capturing
 
-Shape = Sequence[int]
+# Whether any backward pass has worked from the output, or None before the first. A forward function
+# is not told, so it must be ready for that until the job has shown otherwise.
+_uses_output: bool | None = None
 
 
 # Like the binary that they replace, these functions are not differentiable themselves.
 @torch.no_grad()
-def _forward(
-    centered: bool, x: Tensor, shape: Shape, gamma: Any, beta: Any, eps: float, like: Tensor
-) -> list[Tensor]:
-    arguments = centered, x, gamma, beta, check_shape(x, shape), float(eps), like.dtype
-    y, invvar, *mean = NORM.passes_for(x, gamma, beta).forward(*arguments)
+def _forward(centered: bool, is_mixed: bool, x: Tensor, shape: Sequence[int], *rest: Any) -> Any:
+    gamma, beta = (*rest[:-1], None, None)[:2]
+    dtype = (gamma if is_mixed else x).dtype
+    options = centered, check_shape(x, shape), float(rest[-1]), dtype, x.dtype, 0.0, False
+    y, invvar, *mean = NORM.passes_for(x, gamma, beta).forward(x, None, gamma, beta, *options)
+    is_at_risk = gamma is not None and x.requires_grad and _uses_output is not False
+    if is_at_risk and may_run_kernel(x, gamma, beta):
+        invertible = None if x.is_cuda and is_capturing() else is_invertible(gamma, beta, dtype)
+        # The caller saves this tensor whichever way it goes.
+        vars(invvar)["_opkiln_held"] = HeldInput(x, invertible), mean
     return [y, *mean, invvar]
 
 
 @torch.no_grad()
-def _backward(
-    centered: bool,
-    dy: Tensor,
-    mean: Tensor | None,
-    invvar: Tensor,
-    saved: Tensor,
-    shape: Shape,
-    gamma: Any,
-    beta: Any,
-    eps: float,
-    memory_efficient: bool,
-) -> list[Tensor]:
-    tensors = saved, gamma, beta, invvar, mean
-    options = centered, check_shape(dy, shape), float(eps), dy.dtype
-    input_dtype = saved.dtype if memory_efficient else None
-    passes = NORM.passes_for(dy, *tensors)
-    gradients = passes.backward(dy, tensors, [True] * 3, *options, input_dtype)
-    return [gradient for gradient in gradients if gradient is not None]
+def _backward(centered: bool, parameters: int, dy: Tensor, *arguments: Any) -> Any:
+    global _uses_output
+    mean, invvar, saved, shape, *rest = arguments if centered else (None, *arguments)
+    gamma, beta = (*rest[:parameters], None, None)[:2]
+    eps, from_output = (*rest[parameters:], False)[:2]
+    options = centered, check_shape(dy, shape), float(eps), dy.dtype, saved.dtype, 0.0, False
+    _uses_output = bool(_uses_output or from_output)
+    if from_output and hasattr(invvar, "_opkiln_held"):
+        held, means = invvar._opkiln_held
+        if (x := held.get()) is not None:
+            saved, mean, from_output = x, means[0] if centered else None, False
+    elif from_output and parameters and not _can_invert(gamma, beta, saved):
+        raise RuntimeError(
+            "a norm's weight is nearly zero, so its output does not determine the gradients, and"
+            " the input was not kept; pass memory_efficient=False to this norm"
+        )
+    tensors = None, saved, gamma, beta, invvar, mean
+    wanted = True, False, parameters > 0, parameters > 1
+    dx, _, *others = NORM.gradients(dy, tensors, wanted, *options, from_output=bool(from_output))
+    return [dx, *others[:parameters]] if parameters else dx
 
 
-def forward(x: Tensor, shape: Shape, eps: float) -> list[Tensor]:
-    return _forward(True, x, shape, None, None, eps, like=x)
+def _can_invert(gamma: Tensor, beta: Tensor | None, y: Tensor) -> bool:
+    """A CUDA graph cannot wait for the answer, which its warm-up had."""
+    return (y.is_cuda and is_capturing()) or bool(is_invertible(gamma, beta, y.dtype))
 
 
-def forward_affine(
-    x: Tensor, shape: Shape, gamma: Tensor, beta: Tensor, eps: float
-) -> list[Tensor]:
-    return _forward(True, x, shape, gamma, beta, eps, like=x)
-
-
-def forward_affine_mixed_dtypes(
-    x: Tensor, shape: Shape, gamma: Tensor, beta: Tensor, eps: float
-) -> list[Tensor]:
-    return _forward(True, x, shape, gamma, beta, eps, like=gamma)
-
-
-def backward(
-    dy: Tensor,
-    mean: Tensor | None,
-    invvar: Tensor,
-    saved: Tensor,
-    shape: Shape,
-    eps: float,
-    memory_efficient: bool = False,
-) -> Tensor:
-    return _backward(True, dy, mean, invvar, saved, shape, None, None, eps, memory_efficient)[0]
-
-
-def backward_affine(
-    dy: Tensor,
-    mean: Tensor | None,
-    invvar: Tensor,
-    saved: Tensor,
-    shape: Shape,
-    gamma: Tensor,
-    beta: Tensor,
-    eps: float,
-    memory_efficient: bool = False,
-) -> list[Tensor]:
-    return _backward(True, dy, mean, invvar, saved, shape, gamma, beta, eps, memory_efficient)
-
-
-def rms_forward(x: Tensor, shape: Shape, eps: float) -> list[Tensor]:
-    return _forward(False, x, shape, None, None, eps, like=x)
-
-
-def rms_forward_affine(x: Tensor, shape: Shape, gamma: Tensor, eps: float) -> list[Tensor]:
-    return _forward(False, x, shape, gamma, None, eps, like=x)
-
-
-def rms_forward_affine_mixed_dtypes(
-    x: Tensor, shape: Shape, gamma: Tensor, eps: float
-) -> list[Tensor]:
-    return _forward(False, x, shape, gamma, None, eps, like=gamma)
-
-
-def rms_backward(
-    dy: Tensor,
-    invvar: Tensor,
-    saved: Tensor,
-    shape: Shape,
-    eps: float,
-    memory_efficient: bool = False,
-) -> Tensor:
-    return _backward(False, dy, None, invvar, saved, shape, None, None, eps, memory_efficient)[0]
-
-
-def rms_backward_affine(
-    dy: Tensor,
-    invvar: Tensor,
-    saved: Tensor,
-    shape: Shape,
-    gamma: Tensor,
-    eps: float,
-    memory_efficient: bool = False,
-) -> list[Tensor]:
-    return _backward(False, dy, None, invvar, saved, shape, gamma, None, eps, memory_efficient)
+forward = forward_affine = partial(_forward, True, False)
+forward_affine_mixed_dtypes = partial(_forward, True, True)
+backward, backward_affine = partial(_backward, True, 0), partial(_backward, True, 2)
+rms_forward = rms_forward_affine = partial(_forward, False, False)
+rms_forward_affine_mixed_dtypes = partial(_forward, False, True)
+rms_backward, rms_backward_affine = partial(_backward, False, 0), partial(_backward, False, 1)

@@ -1,35 +1,25 @@
 """A norm together with what surrounds it: a residual, a weight offset, a scale and a shift."""
 
-from typing import Any, Callable, Optional, Sequence, Tuple
+from typing import Any, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
-from opkiln.torch._norms import formulas
-from opkiln.torch._norms.fused_passes import PARAMETERS, Formulas, Kernels
-from opkiln.torch._rows.op import RowOp, Tensors, WrongValueError, check_shape
-from opkiln.torch._rows.routes import TORCH, route_for
+from opkiln.torch._norms import kernels
+from opkiln.torch._norms.formulas import wide_output, widened
+from opkiln.torch._norms.op import NORM
+from opkiln.torch._rows.op import WrongValueError, check_shape
+from opkiln.torch._rows.routes import KERNEL, TORCH, route_for
 
 _MOST_SAMPLES = 65535
 
 
-class _FusedNorm(RowOp):
-    def save(self, ctx: Any, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
-        x, residual, weight, bias, *ctx.options = arguments
-        ctx.save_for_backward(x if residual is None else results[1], weight, bias, *results[2:])
-        ctx.shares_gradient = residual is not None and residual.dtype is x.dtype
-
-    def backward(
-        self, ctx: Any, dys: Sequence[Tensor], wanted: Sequence[bool], run: Callable[..., Tensors]
-    ) -> Tensors:
-        if not ctx.shares_gradient:
-            return super().backward(ctx, dys, wanted, run)
-        dx, _, *rest = super().backward(ctx, dys, [True, False, *wanted[2:]], run)
-        return [dx if wanted[0] else None, dx if wanted[1] else None, *rest]
-
-
-FUSED_NORM = _FusedNorm(PARAMETERS, Kernels(), Formulas(), outputs=2)
-FUSED_NORM.define_custom_op("fused_norm")
+def default_eps(x: Tensor) -> Optional[float]:
+    """RMSNorm's. A graph of torch.fx leaves it open until it runs, and so knows the dtype."""
+    if isinstance(x, Proxy):
+        return None
+    return 2.0**-52 if x.dtype in (torch.float64, torch.complex128) else 2.0**-23
 
 
 def normalize_fused(
@@ -49,10 +39,16 @@ def normalize_fused(
     if offset and weight is None:
         raise WrongValueError("weight_offset is added to a weight, and there is none")
     route = route_for(x, residual, weight, bias, scale, shift)
+    for it in (weight, bias, residual, scale, shift) if route is TORCH else ():
+        # An optional input of a graph of torch.fx may turn out to be None, so the call stays whole.
+        if isinstance(it, Proxy) and it.node.op == "placeholder" and it.node.args:
+            arguments = centered, x, shape, weight, bias, eps, dtype, residual, offset, scale, shift
+            return it.tracer.create_proxy("call_function", normalize_fused, arguments, {})
+    eps = default_eps(x) if eps is None else eps
     dtype = dtype or x.dtype
     if route is TORCH or eps < 0 or (residual is not None and residual.shape != x.shape):
         total = x if residual is None else x + residual
-        y = _in_torch(centered, total, shape, weight, bias, eps, offset)
+        y = wide_output(centered, total, weight, bias, shape, eps, offset)
         y = _modulated(y, _aligned(scale, total, shape), _aligned(shift, total, shape)).to(dtype)
         return y if residual is None else (y, total)
 
@@ -65,29 +61,19 @@ def normalize_fused(
         scale, shift = (_one_row_each(it, x, dims, leading) for it in (scale, shift))
         weight, bias, offset = _folded(weight, bias, offset, scale, shift)
         scale = shift = None
-    options = centered, dims, eps, float(offset), leading is not None, dtype, x.dtype
-    y, total = FUSED_NORM.run(route, x, residual, weight, bias, *options)
-    y = _modulated(y, scale, shift).to(dtype)
-    return y if residual is None else (y, total)
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    """At least float32, also in a graph of torch.fx, which knows no dtypes."""
-    if isinstance(tensor, Tensor):
-        return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-    return tensor * tensor.new_ones(1, dtype=torch.float32)
-
-
-def _in_torch(
-    centered: bool, x: Tensor, shape: Any, weight: Any, bias: Any, eps: Any, offset: float
-) -> Tensor:
-    y = formulas.output(centered, _wide(x), None, None, shape, eps, None)
-    y = y if weight is None else y * (_wide(weight) + offset)
-    return y if bias is None else y + bias
+    options = centered, dims, eps, dtype, x.dtype, float(offset), leading is not None
+    if route is KERNEL:
+        y, *sums = kernels.forward(x, residual, weight, bias, *options, with_statistics=False)
+    else:
+        outputs = NORM.run(route, x, residual, weight, bias, *options)
+        y, *sums = [outputs] if residual is None else outputs
+    if scale is not None or shift is not None:
+        y = _modulated(y, scale, shift).to(dtype)
+    return y if residual is None else (y, *sums)
 
 
 def _modulated(y: Tensor, scale: Optional[Tensor], shift: Optional[Tensor]) -> Tensor:
-    y = y if scale is None else y * (1 + _wide(scale))
+    y = y if scale is None else y * (1 + widened(scale))
     return y if shift is None else y + shift
 
 
@@ -135,8 +121,8 @@ def _folded(
     """The weight, bias and offset of each sample. Autograd carries their gradients back."""
     if weight is None and bias is None:
         return scale, shift, 0.0 if scale is None else 1.0
-    factor = torch.ones_like(_wide(shift)) if scale is None else 1 + _wide(scale)
+    factor = torch.ones_like(widened(shift)) if scale is None else 1 + widened(scale)
     if bias is not None:
         shift = bias * factor if shift is None else bias * factor + shift
-    weight = factor if weight is None else (_wide(weight) + offset) * factor
+    weight = factor if weight is None else (widened(weight) + offset) * factor
     return weight, None if shift is None else shift.to(weight.dtype), 0.0

@@ -8,14 +8,12 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from opkiln.torch._norms.op import normalize
-from opkiln.torch._rows.routes import is_in_dynamo, shortcut_to
 
-from ._fused_norm import normalize_fused
+from ._fused_norm import default_eps, normalize_fused
 
 Shape = Union[int, Sequence[int]]
 
 _SIZES = numbers.Integral, getattr(torch, "SymInt", int)
-_try_layer_norm, _try_rms_norm = shortcut_to("layer_norm"), shortcut_to("rms_norm")
 
 
 def as_tuple(shape: Any) -> Tuple[int, ...]:
@@ -29,14 +27,6 @@ def is_autocast(x: Tensor) -> bool:
     """Whether CUDA autocast applies. Like torch's norms, ours ignore the CPU's."""
     # For a tensor that torch.fx is tracing, is_cuda is no bool.
     return x.is_cuda is True and torch.is_autocast_enabled() and x.dtype is not torch.float64
-
-
-def _fused(*arguments: Any) -> Any:
-    """An optional input of a graph of torch.fx may turn out to be None, so the call stays whole."""
-    for argument in arguments:
-        if isinstance(argument, Proxy) and argument.node.op == "placeholder" and argument.node.args:
-            return argument.tracer.create_proxy("call_function", normalize_fused, arguments, {})
-    return normalize_fused(*arguments)
 
 
 def layer_norm(
@@ -60,15 +50,10 @@ def layer_norm(
     returns `(y, input + residual)`. `weight_offset` is added to the weight. `scale` and `shift`
     have a row for each sample, and make the result `y * (1 + scale) + shift`.
     """
-    dtype = torch.float32 if is_autocast(input) else None
+    shape, dtype = as_tuple(normalized_shape), torch.float32 if is_autocast(input) else None
     if weight_offset or not (residual is None and scale is None and shift is None):
         more = residual, weight_offset, scale, shift
-        return _fused(True, input, as_tuple(normalized_shape), weight, bias, eps, dtype, *more)
-    if dtype is None and not is_in_dynamo():
-        y = _try_layer_norm(normalized_shape, input, weight, bias, None, None, eps)
-        if y is not None:
-            return y
-    shape = as_tuple(normalized_shape)
+        return normalize_fused(True, input, shape, weight, bias, eps, dtype, *more)
     return normalize(True, input, shape, weight, bias, eps, dtype, memory_efficient)
 
 
@@ -89,18 +74,11 @@ def rms_norm(
     `eps` defaults to the machine epsilon of float32, or of float64 for such an input. The
     keywords are those of `layer_norm`.
     """
-    # A graph of torch.fx leaves the default to torch, which knows the dtype when it runs.
-    if eps is None and not isinstance(input, Proxy):
-        eps = 2.0**-52 if input.dtype in (torch.float64, torch.complex128) else 2.0**-23
-    dtype = torch.float32 if is_autocast(input) else None
+    eps = default_eps(input) if eps is None else eps
+    shape, dtype = as_tuple(normalized_shape), torch.float32 if is_autocast(input) else None
     if weight_offset or not (residual is None and scale is None and shift is None):
         more = residual, weight_offset, scale, shift
-        return _fused(False, input, as_tuple(normalized_shape), weight, None, eps, dtype, *more)
-    if dtype is None and not is_in_dynamo():
-        y = _try_rms_norm(normalized_shape, input, weight, None, eps)
-        if y is not None:
-            return y
-    shape = as_tuple(normalized_shape)
+        return normalize_fused(False, input, shape, weight, None, eps, dtype, *more)
     return normalize(False, input, shape, weight, None, eps, dtype, memory_efficient)
 
 
@@ -159,15 +137,8 @@ class LayerNorm(_NormModule, torch.nn.LayerNorm):
         memory_efficient: bool = False,
         weight_offset: float = 0.0,
     ) -> None:
-        super().__init__(
-            normalized_shape,
-            eps,
-            elementwise_affine,
-            memory_efficient,
-            weight_offset,
-            device=device,
-            dtype=dtype,
-        )
+        options = eps, elementwise_affine, memory_efficient, weight_offset
+        super().__init__(normalized_shape, *options, device=device, dtype=dtype)
         has_bias = elementwise_affine and bias
         zeros = torch.nn.Parameter(torch.zeros_like(self.weight)) if has_bias else None
         self.register_parameter("bias", zeros)
@@ -213,15 +184,8 @@ class RMSNorm(_NormModule, _TorchRMSNorm):  # type: ignore[misc]
         memory_efficient: bool = False,
         weight_offset: float = 0.0,
     ) -> None:
-        super().__init__(
-            normalized_shape,
-            eps,
-            elementwise_affine,
-            memory_efficient,
-            weight_offset,
-            device=device,
-            dtype=dtype,
-        )
+        options = eps, elementwise_affine, memory_efficient, weight_offset
+        super().__init__(normalized_shape, *options, device=device, dtype=dtype)
 
     def forward(
         self,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opkiln.torch._norms.op import normalize
-from opkiln.torch._norms.proof import prove_rms_norm
+from opkiln.torch._norms.proof import prove_rms_norm, whole_shape
 
 from ._fused_norm import normalize_fused
 from ._norm import LayerNorm, RMSNorm, _NormModule
@@ -27,7 +27,9 @@ class _ProvenRMSNorm(RMSNorm):
     def forward(self, hidden_states: Tensor) -> Any:  # type: ignore[override]
         weight: Any = self.weight
         dtype = self.result_dtypes.get((hidden_states.dtype, weight.dtype))
-        plain = False, hidden_states, self.normalized_shape, weight, None, self.eps, dtype
+        # When the swap was made, ZeRO-3 or FSDP may have held only a part of the weight.
+        shape = weight.shape[-1:] if isinstance(weight, Tensor) else self.normalized_shape
+        plain = False, hidden_states, shape, weight, None, self.eps, dtype
         if self.weight_offset:
             return normalize_fused(*plain, None, self.weight_offset, None, None)
         return normalize(*plain, self.memory_efficient)
@@ -65,7 +67,7 @@ def _our_class_for(module: torch.nn.Module) -> Optional[type]:
     if form is None:
         return None
     vars(module).update(
-        normalized_shape=tuple(module.get_parameter("weight").shape),
+        normalized_shape=whole_shape(module.get_parameter("weight")),
         elementwise_affine=True,
         eps=form.eps,
         weight_offset=form.weight_offset,

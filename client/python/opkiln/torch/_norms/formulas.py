@@ -1,4 +1,4 @@
-"""The norms in torch's operations, with the arguments and results of _norm_kernels."""
+"""The norms in torch's operations, with the arguments and results of kernels.py."""
 
 from typing import Any, List, Optional, Sequence, Tuple
 
@@ -8,12 +8,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx import Proxy
 
-from opkiln.torch._norms.kernels import statistics_dtype
+from opkiln.torch._norms.kernels import count_samples, statistics_dtype
 from opkiln.torch._rows.op import Tensors, check_shape
 from opkiln.torch._support import is_compiling
 
-# The kernels' own limit for a divisor.
-_MIN_DIVISOR = 1e-30
 # torch's first rms_norm took no jagged tensors and no symbolic sizes.
 _HAS_FULL_RMS_NORM = hasattr(F, "rms_norm") and not torch.__version__.startswith(("2.4.", "2.5."))
 
@@ -44,52 +42,74 @@ def output(
     return y.to(dtype) if is_symbolic or y.dtype is not dtype else y
 
 
-def forward(
-    centered: bool,
-    x: Tensor,
-    weight: Optional[Tensor],
-    bias: Optional[Tensor],
-    dims: int,
-    eps: float,
-    dtype: torch.dtype,
-) -> List[Tensor]:
-    y = output(centered, x, weight, bias, x.shape[-dims:], eps, dtype)
-    _, *statistics = _normalized(centered, x.to(statistics_dtype(x.dtype)), dims, eps)
-    return [y, *(statistic.flatten() for statistic in statistics)]
+def widened(tensor: Tensor) -> Tensor:
+    """At least float32, also in a graph of torch.fx, which knows no dtypes."""
+    if isinstance(tensor, Tensor):
+        return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor * tensor.new_ones(1, dtype=torch.float32)
+
+
+def wide_output(
+    centered: bool, x: Tensor, weight: Any, bias: Any, shape: Any, eps: Any, offset: float
+) -> Tensor:
+    """For what torch's functions do not take. It is in float32 or wider."""
+    y = output(centered, widened(x), None, None, shape, eps, None)
+    y = y if weight is None else y * (widened(weight) + offset)
+    return y if bias is None else y + bias
+
+
+def forward(x: Tensor, residual: Any, weight: Any, bias: Any, *options: Any) -> List[Tensor]:
+    centered, dims, eps, dtype, _, offset, sampled = options
+    total, shape = x if residual is None else (x + residual).to(residual.dtype), x.shape[-dims:]
+    if offset or sampled or (bias is not None and not centered):
+        rows, weight, bias = _by_sample(sampled, dims, [total], weight, bias)
+        y = wide_output(centered, rows, weight, bias, shape, eps, offset).reshape(x.shape).to(dtype)
+    else:
+        y = output(centered, total, weight, bias, shape, eps, dtype)
+    _, *statistics = _normalized(centered, total.to(statistics_dtype(total.dtype)), dims, eps)
+    return [y, *([] if residual is None else [total]), *(it.flatten() for it in statistics)]
 
 
 def backward(
-    dy: Tensor,
-    saved: Sequence[Any],
-    wanted: Sequence[bool],
-    centered: bool,
-    dims: int,
-    eps: float,
-    dtype: torch.dtype,
-    input_dtype: Optional[torch.dtype] = None,
+    dy: Tensor, saved: Any, wanted: Sequence[bool], *options: Any, from_output: bool = False
 ) -> Tensors:
     """Written out, since a nested call of autograd would run the user's hooks a second time."""
-    rows, weight, bias, rstd = saved[:4]
+    centered, dims, eps, _, input_dtype, offset, sampled = options
+    dtotal, rows, weight, bias, rstd = saved[:5]
     wide = _arithmetic_dtype([it.dtype for it in (dy, *saved) if it is not None])
-    dy, axes = dy.to(wide), tuple(range(-dims, 0))
-    if input_dtype is None:
-        # Not from the saved statistics, which a second derivative would take for constants.
-        normalized, rstd, *_ = _normalized(centered, rows.to(wide), dims, eps)
-    else:
-        normalized = _undo_affine(rows.to(wide), weight, bias)
+    dy, x, factor, term = _by_sample(sampled, dims, [dy.to(wide), rows.to(wide)], weight, bias)
+    factor = None if factor is None else factor.to(wide) + offset
+    if from_output:
+        normalized = x if term is None else x - term
+        normalized = normalized if factor is None else normalized / factor
         rstd = rstd.reshape(*rows.shape[:-dims], *[1] * dims)
+    else:
+        # Not from the saved statistics, which a second derivative would take for constants.
+        normalized, rstd, *_ = _normalized(centered, x, dims, eps)
 
-    dx = dweight = dbias = None
-    if wanted[0]:
-        scaled = dy if weight is None else dy * weight
-        dx = scaled - normalized * (scaled * normalized).mean(axes, keepdim=True)
-        dx = dx - scaled.mean(axes, keepdim=True) if centered else dx
-        dx = (dx * rstd).to(input_dtype or rows.dtype)
-    if weight is not None and wanted[1]:
-        dweight = (dy * normalized).sum_to_size(weight.shape).to(weight.dtype)
-    if bias is not None and wanted[2]:
-        dbias = dy.sum_to_size(bias.shape).to(bias.dtype)
-    return dx, dweight, dbias
+    scaled, axes = dy if factor is None else dy * factor, tuple(range(-dims, 0))
+    dx = scaled - normalized * (scaled * normalized).mean(axes, keepdim=True)
+    dx = ((dx - scaled.mean(axes, keepdim=True) if centered else dx) * rstd).reshape(rows.shape)
+    dx = dx if dtotal is None else dx + dtotal
+
+    def summed(terms: Tensor, broadcast: Tensor, parameter: Tensor) -> Tensor:
+        return terms.sum_to_size(broadcast.shape).reshape(parameter.shape).to(parameter.dtype)
+
+    return (
+        dx.to(input_dtype) if wanted[0] else None,
+        dx.to(rows.dtype) if wanted[1] else None,
+        summed(dy * normalized, factor, weight) if wanted[2] else None,
+        summed(dy, term, bias) if wanted[3] else None,
+    )
+
+
+def _by_sample(sampled: bool, dims: int, rows: Sequence[Tensor], *parameters: Any) -> List[Any]:
+    """The same tensors, in shapes in which the parameters broadcast to the rows."""
+    if not sampled:
+        return [*rows, *parameters]
+    samples, shape = count_samples(*parameters), rows[0].shape[-dims:]
+    runs = [it.reshape(samples, it.shape[:-dims].numel() // samples, *shape) for it in rows]
+    return [*runs, *(None if it is None else it.unsqueeze(1) for it in parameters)]
 
 
 def _arithmetic_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
@@ -114,14 +134,6 @@ def _normalized(centered: bool, x: Tensor, dims: int, eps: float) -> Tuple[Tenso
     return (x * rstd, rstd, *means)
 
 
-def _undo_affine(y: Tensor, weight: Optional[Tensor], bias: Optional[Tensor]) -> Tensor:
-    y = y if bias is None else y - bias
-    if weight is None:
-        return y
-    weight = weight.to(y.dtype)
-    return y * weight.reciprocal().masked_fill(weight.abs() < _MIN_DIVISOR, 0)
-
-
 def _in_one_dtype(
     centered: bool, x: Tensor, weight: Any, bias: Any, shape: Any, eps: Any
 ) -> Tensor:
@@ -131,12 +143,8 @@ def _in_one_dtype(
     # On the CPU, torch's rms_norm fails for rows that are split among ranks.
     if not centered and _HAS_FULL_RMS_NORM and not _has_split_rows(x, shape):
         return F.rms_norm(x, shape, weight, eps)
-    if isinstance(x, Proxy):
-        # The product is at least float32, whatever the dtype turns out to be.
-        dims, wide = len(shape), x * x.new_ones(1, dtype=torch.float32)
-    else:
-        dims, wide = check_shape(x, shape), x.to(torch.promote_types(x.dtype, torch.float32))
-    y = _normalized(centered, wide, dims, 2.0**-23 if eps is None else eps)[0]
+    dims = len(shape) if isinstance(x, Proxy) else check_shape(x, shape)
+    y = _normalized(centered, widened(x), dims, 2.0**-23 if eps is None else eps)[0]
     y = y if weight is None else y * weight
     return (y if bias is None else y + bias).to(x.dtype)
 

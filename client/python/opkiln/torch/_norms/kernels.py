@@ -1,9 +1,11 @@
 """The norms' passes as calls of the layer_norm and rms_norm ops.
 
-Throughout, `centered` means LayerNorm, a row is the last `dims` dimensions, and `dtype` is y's.
+`centered` means LayerNorm, a row is the last `dims` dimensions, and `dtype` is y's. `offset` is
+added to the weight. With `sampled`, the weight and the bias have one more dimension in front, and
+the rows are that many runs.
 """
 
-from typing import List, Optional, Sequence
+from typing import Any, List, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -16,10 +18,8 @@ def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
-def new_statistics(centered: bool, x: Tensor, dims: int) -> List[Tensor]:
-    """Room for rstd and, if `centered`, the mean."""
-    rstd = x.new_empty(x.shape[:-dims].numel(), dtype=statistics_dtype(x.dtype))
-    return [rstd, torch.empty_like(rstd)] if centered else [rstd]
+def count_samples(weight: Any, bias: Any) -> Any:
+    return (bias if weight is None else weight).shape[0]
 
 
 def _like(tensor: Tensor, dtype: Optional[torch.dtype]) -> Tensor:
@@ -29,67 +29,68 @@ def _like(tensor: Tensor, dtype: Optional[torch.dtype]) -> Tensor:
     return torch.empty_like(tensor, dtype=dtype)
 
 
-def output(
-    centered: bool,
+def forward(
     x: Tensor,
+    residual: Optional[Tensor],
     weight: Optional[Tensor],
     bias: Optional[Tensor],
+    centered: bool,
     dims: int,
     eps: float,
     dtype: Optional[torch.dtype],
-    rstd: Optional[Tensor] = None,
-    mean: Optional[Tensor] = None,
-) -> Tensor:
-    """Returns y, by default in x's dtype, and fills in the statistics that are given."""
-    x, weight, bias = contiguous(x, weight, bias)
+    _input_dtype: Optional[torch.dtype],
+    offset: float,
+    sampled: bool,
+    with_statistics: bool = True,
+) -> List[Tensor]:
+    """Gives y, any x + residual in the residual's dtype, rstd and, if `centered`, the mean."""
+    x = x.contiguous()
+    weight = None if weight is None else weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
     y = _like(x, dtype)
+    results = [y]
+    total = rstd = mean = None
+    if residual is not None:
+        residual = residual.contiguous()
+        results.append(total := torch.empty_like(residual))
+    if with_statistics:
+        wide = statistics_dtype((x if total is None else total).dtype)
+        results.append(rstd := x.new_empty(x.shape[:-dims].numel(), dtype=wide))
+        if centered:
+            results.append(mean := torch.empty_like(rstd))
+    samples = count_samples(weight, bias) if sampled else 0
     try:
         if centered:
-            built_in("layer_norm").forward(x, y, weight, bias, mean, rstd, eps, dims)
+            built_in("layer_norm").forward(
+                x, y, weight, bias, mean, rstd, eps, dims, residual, total, offset, samples
+            )
         else:
-            built_in("rms_norm").forward(x, y, weight, rstd, eps, dims)
+            built_in("rms_norm").forward(
+                x, y, weight, rstd, eps, dims, residual, total, offset, samples, bias
+            )
     except (TypeError, ValueError) as error:
         raise as_torch_raises(error) from None
-    return y
-
-
-def forward(
-    centered: bool,
-    x: Tensor,
-    weight: Optional[Tensor],
-    bias: Optional[Tensor],
-    dims: int,
-    eps: float,
-    dtype: torch.dtype,
-) -> List[Tensor]:
-    """Returns y, rstd and, if `centered`, the mean. The last two have one dimension."""
-    statistics = new_statistics(centered, x, dims)
-    return [output(centered, x, weight, bias, dims, eps, dtype, *statistics), *statistics]
+    return results
 
 
 def backward(
-    dy: Tensor,
-    saved: Tensors,
-    wanted: Sequence[bool],
-    centered: bool,
-    dims: int,
-    eps: float,
-    dtype: torch.dtype,
-    input_dtype: Optional[torch.dtype] = None,
+    dy: Tensor, saved: Tensors, wanted: Sequence[bool], *options: Any, from_output: bool = False
 ) -> Tensors:
-    """`saved` is x, weight, bias and the statistics. With `input_dtype`, y is in place of x."""
-    dy, rows, weight, bias, rstd, *mean = contiguous(dy, *saved)
-    from_output = input_dtype is not None
+    """`saved` is the sum's gradient, what was normalised (or y), weight, bias and statistics."""
+    centered, dims, _, _, input_dtype, offset, sampled = options
+    dy, dtotal, rows, weight, bias, rstd, *mean = contiguous(dy, *saved)
     dx = _like(rows, input_dtype)
-    dweight = torch.empty_like(weight) if weight is not None and wanted[1] else None
-    dbias = torch.empty_like(bias) if bias is not None and wanted[2] else None
+    dresidual = torch.empty_like(rows) if wanted[1] else None
+    dweight = torch.empty_like(weight) if wanted[2] else None
+    dbias = torch.empty_like(bias) if wanted[3] else None
+    samples = count_samples(weight, bias) if sampled else 0
+    rest = dims, from_output, dtotal, dresidual, offset, samples
     try:
         if centered:
-            built_in("layer_norm").backward(
-                dy, rows, *mean, rstd, dx, weight, bias, dweight, dbias, dims, from_output
-            )
+            parameters = weight, bias, dweight, dbias
+            built_in("layer_norm").backward(dy, rows, *mean, rstd, dx, *parameters, *rest)
         else:
-            built_in("rms_norm").backward(dy, rows, rstd, dx, weight, dweight, dims, from_output)
+            built_in("rms_norm").backward(dy, rows, rstd, dx, weight, dweight, *rest, dbias)
     except (TypeError, ValueError) as error:
         raise as_torch_raises(error) from None
-    return dx if wanted[0] else None, dweight, dbias
+    return dx if wanted[0] else None, dresidual, dweight, dbias

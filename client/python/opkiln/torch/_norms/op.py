@@ -1,27 +1,74 @@
-"""The one call behind all the norms' functions and modules."""
+"""The one op behind all the norms' functions and modules."""
 
+import functools
 from typing import Any, Optional, Sequence
 
 import torch
 from torch import Tensor
 
 from opkiln.torch._norms import formulas, kernels
-from opkiln.torch._norms.from_output import NormFromOutput
-from opkiln.torch._rows.op import RowOp, WrongTypeError, check_shape
+from opkiln.torch._norms.from_output import HeldInput, is_invertible
+from opkiln.torch._rows.op import Backward, RowOp, Tensors, WrongTypeError, check_shape
 from opkiln.torch._rows.routes import CUSTOM_OP, KERNEL, TORCH, route_for
+from opkiln.torch._support import is_capturing
 
 _PARAMETERS = (
-    "bool centered",
-    "Tensor x",
-    "Tensor? weight",
-    "Tensor? bias",
-    "SymInt dims",
-    "float eps",
-    "ScalarType dtype",
+    *("Tensor x", "Tensor? residual", "Tensor? weight", "Tensor? bias"),
+    *("bool centered", "SymInt dims", "float eps", "ScalarType dtype", "ScalarType input_dtype"),
+    *("float offset", "bool sampled"),
 )
 
-NORM = RowOp(_PARAMETERS, kernels, formulas)
-NORM_FROM_OUTPUT = NormFromOutput(_PARAMETERS, kernels, formulas)
+
+class _Norm(RowOp):
+    """With a residual, the sum is a second output, and is saved in place of x."""
+
+    def outputs(self, arguments: Sequence[Any], results: Sequence[Tensor]) -> Any:
+        return results[0] if arguments[1] is None else (results[0], results[1])
+
+    def save(self, ctx: Any, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
+        x, residual, weight, bias, *ctx.options = arguments
+        ctx.has_residual = residual is not None
+        ctx.shares_gradient = ctx.has_residual and residual.dtype is x.dtype
+        rows, *statistics = results[1:] if ctx.has_residual else (x, *results[1:])
+        ctx.save_for_backward(rows, weight, bias, *statistics)
+
+    def backward(self, ctx: Any, dys: Tensors, wanted: Sequence[bool], run: Backward) -> Tensors:
+        saved = dys[1] if ctx.has_residual else None, *ctx.saved_tensors
+        if not ctx.shares_gradient:
+            return run(dys[0], saved, wanted, *ctx.options)
+        dx, _, *rest = run(dys[0], saved, [True, False, *wanted[2:]], *ctx.options)
+        return [dx if wanted[0] else None, dx if wanted[1] else None, *rest]
+
+
+class _NormFromOutput(_Norm):
+    """The memory-efficient norm, which takes no residual."""
+
+    def save(self, ctx: Any, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
+        x, _, weight, bias, *options = arguments
+        ctx.from_output, ctx.held = True, None
+        if weight is not None or bias is not None:
+            if not x.is_cuda:
+                ctx.from_output = bool(is_invertible(weight, bias, results[0].dtype))
+            # A graph cannot wait for the answer, so it works from the input. A call from the output
+            # has loaded the kernel for that, but only the one for an aligned input.
+            elif is_capturing() or x.data_ptr() % 16:
+                ctx.from_output = False
+            else:
+                ctx.held = HeldInput(x, is_invertible(weight, bias, results[0].dtype))
+        rows = results[0] if ctx.from_output else x
+        super().save(ctx, (rows, None, weight, bias, *options), results)
+
+    def backward(self, ctx: Any, dys: Tensors, wanted: Sequence[bool], run: Backward) -> Tensors:
+        if ctx.from_output and torch.is_grad_enabled():
+            raise RuntimeError("second derivatives need memory_efficient=False")
+        rows, *rest = ctx.saved_tensors
+        x = None if ctx.held is None else ctx.held.get()
+        run = functools.partial(run, from_output=ctx.from_output and x is None)
+        return run(dys[0], (None, rows if x is None else x, *rest), wanted, *ctx.options)
+
+
+NORM = _Norm(_PARAMETERS, kernels, formulas)
+NORM_FROM_OUTPUT = _NormFromOutput(_PARAMETERS, kernels, formulas)
 NORM.define_custom_op("norm")
 
 
@@ -50,9 +97,12 @@ def normalize(
 
     dims = check_shape(x, shape)
     if route is KERNEL:
-        return kernels.output(centered, x, weight, bias, dims, eps, dtype)
+        return kernels.forward(
+            x, None, weight, bias, centered, dims, eps, dtype, None, 0.0, False, False
+        )[0]
     op = NORM_FROM_OUTPUT if memory_efficient and route is not CUSTOM_OP else NORM
-    y: Tensor = op.run(route, centered, x, weight, bias, dims, eps, dtype or x.dtype)
+    options = centered, dims, eps, dtype or x.dtype, x.dtype, 0.0, False
+    y: Tensor = op.run(route, x, None, weight, bias, *options)
     return y
 
 

@@ -103,10 +103,15 @@ def _constants_of(formula: Any) -> Optional[Tuple[float, float]]:
     return None
 
 
+def whole_shape(weight: Tensor) -> Tuple[int, ...]:
+    """ZeRO-3 leaves a parameter empty between its uses."""
+    return tuple(getattr(weight, "ds_shape", weight.shape))
+
+
 def prove_rms_norm(module: torch.nn.Module) -> Optional[RmsForm]:
     weight = module._parameters.get("weight")
     has_only_weight = len(module._parameters) == 1 and not module._buffers and not module._modules
-    if not isinstance(weight, Tensor) or weight.dim() != 1 or not has_only_weight:
+    if not isinstance(weight, Tensor) or len(whole_shape(weight)) != 1 or not has_only_weight:
         return None
     stand_in: Any = copy.copy(module)
     formulas, dtypes = set(), {}

@@ -17,6 +17,7 @@ from opkiln.torch._rows.routes import (
 from opkiln.torch._support import HAS_CUSTOM_OPS
 
 Tensors = Sequence[Optional[Tensor]]
+Backward = Callable[..., Tensors]
 
 
 # Ops raise TypeError and ValueError for what torch's layers raise RuntimeError.
@@ -55,8 +56,8 @@ class Passes(Protocol):
         """Takes the op's arguments. Gives its outputs, and then any extras for backward."""
 
     @property
-    def backward(self) -> Callable[..., Tensors]:
-        """Takes each output's gradient, what was saved, `wanted`, and the op's other arguments.
+    def backward(self) -> Backward:
+        """Takes the first output's gradient, what was saved, `wanted`, and the op's options.
 
         For each tensor argument, `wanted` has a flag, and the result has a gradient or None.
         """
@@ -65,10 +66,7 @@ class Passes(Protocol):
 class RowOp:
     """`parameters` are those of the forward pass, each as a custom op's schema spells it."""
 
-    def __init__(
-        self, parameters: Sequence[str], kernels: Passes, formulas: Passes, outputs: int = 1
-    ) -> None:
-        self._outputs = outputs
+    def __init__(self, parameters: Sequence[str], kernels: Passes, formulas: Passes) -> None:
         self._parameters, self._kernels, self._formulas = parameters, kernels, formulas
         is_tensor = [parameter.startswith("Tensor") for parameter in parameters]
         self._tensor_places = [place for place, flag in enumerate(is_tensor) if flag]
@@ -92,62 +90,58 @@ class RowOp:
         """The forward pass of an autograd.Function. `apply` takes what follows `ctx`."""
         results = (self._kernels if with_kernel else self._formulas).forward(*arguments)
         self.save(ctx, arguments, results)
-        return results[0] if self._outputs == 1 else tuple(results[: self._outputs])
+        return self.outputs(arguments, results)
 
-    def backward(
-        self, ctx: Any, dys: Sequence[Tensor], wanted: Sequence[bool], run: Callable[..., Tensors]
-    ) -> Tensors:
-        saved, options = self.restore(ctx)
-        return run(dys, saved, wanted, options)
-
-    def gradients(self, dys: Any, saved: Tensors, wanted: Sequence[bool], options: Any) -> Tensors:
-        return self.passes_for(*dys, *saved).backward(*dys, saved, wanted, *options)
+    def gradients(self, dy: Tensor, saved: Tensors, *rest: Any, **keywords: Any) -> Tensors:
+        return self.passes_for(dy, *saved).backward(dy, saved, *rest, **keywords)
 
     def run(self, route: Route, *arguments: Any) -> Any:
-        """Gives the output, or all of them, by any route but TORCH."""
+        """Gives the outputs by any route but TORCH."""
         if route is KERNEL or route is CUSTOM_OP:
             results = (self._kernels.forward if route is KERNEL else self._custom_op)(*arguments)
-            return results[0] if self._outputs == 1 else tuple(results[: self._outputs])
+            return self.outputs(arguments, results)
         return self.apply(route is FUNCTION, *arguments)
 
+    def outputs(self, arguments: Sequence[Any], results: Sequence[Tensor]) -> Any:
+        return results[0]
+
     def save(self, ctx: Any, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
-        """Keeps the op's tensors and then the extras. An op that needs others overrides this."""
-        ctx.save_for_backward(*self._tensors_of(arguments), *results[1:])
+        """Keeps the first output and the options. An op that needs more overrides this."""
+        ctx.save_for_backward(results[0])
         ctx.options = self._options_of(arguments)
 
-    def restore(self, ctx: Any) -> Tuple[Tensors, Sequence[Any]]:
-        return ctx.saved_tensors, ctx.options
+    def backward(self, ctx: Any, dys: Tensors, wanted: Sequence[bool], run: Backward) -> Tensors:
+        return run(dys[0], ctx.saved_tensors, wanted, *ctx.options)
 
     def define_custom_op(self, name: str) -> None:
         """Defines opkiln::NAME, whose results are the forward pass's, unless torch is too old."""
         if not HAS_CUSTOM_OPS:
             return
 
-        def kernels_backward(*arguments: Any) -> List[Tensor]:
+        def kernels_backward(dy: Tensor, saved: Tensors, *rest: Any) -> List[Tensor]:
             # The graph was traced before anyone could know of this.
             if forward_ad._current_level >= 0 and any(
-                forward_ad.unpack_dual(dy).tangent is not None for dy in arguments[: self._outputs]
+                forward_ad.unpack_dual(it).tangent is not None for it in _present((dy, *saved))
             ):
                 raise RuntimeError(
                     f"the compiled backward pass of opkiln::{name} has no forward-mode derivative;"
                     " run the forward pass inside dual_level() too, or without torch.compile"
                 )
-            return _present(self._kernels.backward(*arguments))
+            return _present(self._kernels.backward(dy, saved, *rest))
 
         def formulas_backward(*arguments: Any) -> List[Tensor]:
             return _present(self._formulas.backward(*arguments))
 
-        def traced(dys: Any, saved: Tensors, wanted: Sequence[bool], options: Any) -> Tensors:
-            gradients = iter(gradients_op(*dys, list(saved), wanted, *options))
+        def traced(dy: Tensor, saved: Tensors, wanted: Sequence[bool], *options: Any) -> Tensors:
+            gradients = iter(gradients_op(dy, list(saved), wanted, *options))
             return [next(gradients) if flag else None for flag in wanted]
 
-        def backward(ctx: Any, of_results: Sequence[Tensor]) -> Tuple[Optional[Tensor], ...]:
-            dys, wanted = of_results[: self._outputs], self._tensors_of(ctx.needs_input_grad)
-            run = traced if all(map(is_traced_by_compiler, dys)) else self.gradients
+        def backward(ctx: Any, dys: Tensors) -> Tuple[Optional[Tensor], ...]:
+            wanted = self._tensors_of(ctx.needs_input_grad)
+            run: Any = traced if all(map(is_traced_by_compiler, _present(dys))) else self.gradients
             return self._in_places(self.backward(ctx, dys, wanted, run))
 
-        parameters = [f"Tensor dy{output or ''}" for output in range(self._outputs)]
-        parameters += ["Tensor?[] saved", "bool[] wanted"]
+        parameters = ["Tensor dy", "Tensor?[] saved", "bool[] wanted"]
         parameters += self._options_of(self._parameters)
         gradients_op = _define(f"{name}_gradients", parameters, kernels_backward, formulas_backward)
         _define(

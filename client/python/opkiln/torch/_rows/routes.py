@@ -5,15 +5,14 @@ is their value, and only while nothing follows or changes torch's operations.
 """
 
 import enum
-import functools
 from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 from torch.autograd import forward_ad
 
-from opkiln._native import are_plain_floats, try_row_call
-from opkiln.torch._support import built_in, is_compiling, is_jit_tracing, is_transforming
+from opkiln._native import are_plain_floats
+from opkiln.torch._support import is_compiling, is_jit_tracing, is_transforming
 
 
 class Route(enum.Enum):
@@ -27,7 +26,7 @@ class Route(enum.Enum):
 # Reading a member from its class would slow a small call measurably.
 KERNEL, FUNCTION, FUNCTION_IN_TORCH, CUSTOM_OP, TORCH = Route
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _CHECKPOINT = "torch.utils.checkpoint"
 # A ROCm build of torch calls its GPUs "cuda" too.
@@ -39,28 +38,22 @@ _count_function_modes = getattr(torch._C, "_len_torch_function_stack", int)
 _saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 _compiler: Any = getattr(torch, "compiler", None)
 
-# True only while torch.compile reads the caller's bytecode, in which it cannot follow a shortcut.
-is_in_dynamo: Callable[[], bool] = getattr(_compiler, "is_dynamo_compiling", bool)
+# True only while torch.compile reads the caller's bytecode, which cannot be said of is_compiling.
+_is_in_dynamo: Callable[[], bool] = getattr(_compiler, "is_dynamo_compiling", bool)
 
 
 def route_for(*tensors: Any) -> Route:
     """How an op is to run on these tensors. Its input comes first, and the others may be None."""
-    compiling = is_compiling()
-    if compiling and _may_be_exporting():
-        return TORCH
-    for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES:
-            return TORCH
-    if forward_ad._current_level >= 0 or is_transforming() or (_IS_ROCM and tensors[0].is_cuda):
+    if forward_ad._current_level >= 0 or is_transforming():
         return TORCH
     has_function_mode = _count_function_modes() and _has_function_mode()
-    if compiling:
-        suits = not has_function_mode and all(map(_suits_custom_op, tensors))
-        return CUSTOM_OP if suits else TORCH
+    if is_compiling():
+        suits = not (_may_be_exporting() or has_function_mode)
+        return CUSTOM_OP if suits and all(map(_suits_custom_op, tensors)) else TORCH
     has_mode = has_function_mode or _count_dispatch_modes()
     if has_mode and not _may_rerun_outside_modes():
         return TORCH
-    if is_jit_tracing() or not are_plain_floats(tensors):
+    if is_jit_tracing() or not are_plain_floats(tensors) or (_IS_ROCM and tensors[0].is_cuda):
         return TORCH
     if has_mode:
         # Both runs must save the same tensors, so TORCH will not do.
@@ -77,28 +70,10 @@ def is_plain_mask(mask: Optional[Tensor]) -> bool:
     return mask is None or (type(mask) in _PLAIN_TYPES and mask.layout is torch.strided)
 
 
-def shortcut_to(op: str) -> Callable[..., Optional[Tensor]]:
-    """Gives f(shape, x, *rest), which runs the op's forward(x, y, *rest, dims) and returns y.
-
-    It serves only the plainest calls of the route KERNEL, and returns None for all others.
-    """
-    # Each thing that route_for asks about, with the answer that leaves no doubt.
-    quiet_answers = (
-        (functools.partial(vars(forward_ad).get, "_current_level"), -1),
-        (is_transforming, False),
-        (_count_function_modes, 0),
-        (_count_dispatch_modes, 0),
-        (is_jit_tracing, None),
-    )
-    rules = () if _IS_ROCM else _PLAIN_TYPES, quiet_answers, is_grad_enabled, torch.empty_like
-    get_function = functools.lru_cache(maxsize=None)(lambda: built_in(op).forward)
-    return functools.partial(try_row_call, rules, get_function)
-
-
 def may_run_kernel(*tensors: Any) -> bool:
     """For code that cannot choose its route, such as a backward pass."""
     # In a backward pass, torch.compile forbids some of route_for's questions.
-    return not is_in_dynamo() and route_for(*tensors) is KERNEL
+    return not _is_in_dynamo() and route_for(*tensors) is KERNEL
 
 
 def is_traced_by_compiler(tensor: Tensor) -> bool:
@@ -119,8 +94,9 @@ def _may_be_exporting() -> bool:
 def _suits_custom_op(tensor: Optional[Tensor]) -> bool:
     """The dispatcher itself gives a custom op real memory for lazy views and lazy zeros."""
     return tensor is None or (
-        tensor.dtype in _FLOATS
-        and tensor.device.type in ("cpu", "cuda")
+        type(tensor) in _PLAIN_TYPES
+        and tensor.dtype in _FLOATS
+        and (tensor.device.type == "cpu" or (tensor.is_cuda and not _IS_ROCM))
         and tensor.layout is torch.strided
         and not tensor.is_nested
     )

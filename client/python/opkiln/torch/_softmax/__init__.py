@@ -67,13 +67,7 @@ class _Formulas:
         return (scale * y * (dy - (dy * y).sum(-1, keepdim=True))).to(saved[0].dtype), None
 
 
-class _Softmax(RowOp):
-    def save(self, ctx: Any, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
-        ctx.save_for_backward(results[0])
-        ctx.options = arguments[2:]
-
-
-_SOFTMAX = _Softmax(
+_SOFTMAX = RowOp(
     ("Tensor x", "Tensor? mask", "float scale", "bool causal"), _Kernels(), _Formulas()
 )
 _SOFTMAX.define_custom_op("scaled_softmax")
@@ -99,7 +93,7 @@ def scaled_softmax(
 
 def input_gradient(dy: Tensor, y: Tensor, scale: float) -> Tensor:
     """For callers that have an autograd.Function of their own."""
-    gradient: Any = _SOFTMAX.passes_for(dy, y).backward(dy, [y], [True, False], float(scale))[0]
+    gradient: Any = _SOFTMAX.gradients(dy, [y], [True, False], float(scale))[0]
     return gradient  # type: ignore[no-any-return]
 
 

@@ -1,6 +1,6 @@
 """apex's autograd Functions. Megatron-LM reads the names of forward's arguments."""
 
-from typing import Any, Optional, Sequence, Tuple
+from typing import Any, Callable, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -12,102 +12,52 @@ from opkiln.torch._rows.routes import FUNCTION_IN_TORCH, KERNEL, route_for
 Shape = Sequence[int]
 
 
-def _forward(
-    ctx: Any,
-    centered: bool,
-    tensors: Tuple[Tensor, Optional[Tensor], Optional[Tensor]],
-    shape: Shape,
-    eps: float,
-    like: Tensor,
-    memory_efficient: bool,
-) -> Tensor:
-    route = route_for(*tensors)
-    from_output = memory_efficient and route in (KERNEL, FUNCTION_IN_TORCH)
-    ctx.op = op = NORM_FROM_OUTPUT if from_output else NORM
-    dims = check_shape(tensors[0], shape)
-    y: Tensor = op.forward(ctx, route is KERNEL, centered, *tensors, dims, float(eps), like.dtype)
-    return y
+def _backward(ctx: Any, dy: Tensor) -> Tuple[Optional[Tensor], ...]:
+    # In every signature the tensors come first, and autograd ignores surplus Nones.
+    wants_x, *wanted = ctx.needs_input_grad[:3]
+    dx, _, *rest = ctx.op.backward(ctx, [dy], [wants_x, False, *wanted], ctx.op.gradients)
+    return (dx, *rest, None, None, None)
 
 
-class _Function(torch.autograd.Function):
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Tuple[Optional[Tensor], ...]:
-        # In every signature the tensors come first, and autograd ignores surplus Nones.
-        gradients = ctx.op.backward(ctx, [dy], ctx.needs_input_grad, ctx.op.gradients)
-        return (*gradients, None, None, None)
+def _define(name: str, centered: bool, parameters: int, is_mixed: bool = False) -> Any:
+    """The output has the input's dtype, or if `is_mixed` the weight's."""
 
-
-class FusedLayerNormAffineFunction(_Function):
-    @staticmethod
-    def forward(
+    def with_bias(
         ctx: Any,
         input: Tensor,
-        weight: Tensor,
-        bias: Tensor,
+        weight: Any,
+        bias: Any,
         normalized_shape: Shape,
         eps: float,
         memory_efficient: bool = False,
-    ) -> Tensor:
-        tensors = input, weight, bias
-        return _forward(ctx, True, tensors, normalized_shape, eps, input, memory_efficient)
+    ) -> Any:
+        route = route_for(input, weight, bias)
+        from_output = memory_efficient and route in (KERNEL, FUNCTION_IN_TORCH)
+        ctx.op = op = NORM_FROM_OUTPUT if from_output else NORM
+        dims, dtype = check_shape(input, normalized_shape), (weight if is_mixed else input).dtype
+        options = centered, dims, float(eps), dtype, input.dtype, 0.0, False
+        return op.forward(ctx, route is KERNEL, input, None, weight, bias, *options)
+
+    def with_weight(
+        ctx: Any, input: Any, weight: Any, shape: Shape, eps: float, memory_efficient: bool = False
+    ) -> Any:
+        return with_bias(ctx, input, weight, None, shape, eps, memory_efficient)
+
+    def plain(ctx: Any, input: Any, shape: Any, eps: float, memory_efficient: bool = False) -> Any:
+        return with_bias(ctx, input, None, None, shape, eps, memory_efficient)
+
+    forwards: Sequence[Callable[..., Any]] = plain, with_weight, with_bias
+    members = {"forward": staticmethod(forwards[parameters]), "backward": staticmethod(_backward)}
+    return type(name, (torch.autograd.Function,), {**members, "__module__": __name__})
 
 
-class FusedLayerNormAffineMixedDtypesFunction(_Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        normalized_shape: Shape,
-        eps: float,
-        memory_efficient: bool = False,
-    ) -> Tensor:
-        tensors = input, weight, bias
-        return _forward(ctx, True, tensors, normalized_shape, eps, weight, memory_efficient)
-
-
-class FusedLayerNormFunction(_Function):
-    @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
-    ) -> Tensor:
-        tensors = input, None, None
-        return _forward(ctx, True, tensors, normalized_shape, eps, input, memory_efficient)
-
-
-class FusedRMSNormAffineFunction(_Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor,
-        normalized_shape: Shape,
-        eps: float,
-        memory_efficient: bool = False,
-    ) -> Tensor:
-        tensors = input, weight, None
-        return _forward(ctx, False, tensors, normalized_shape, eps, input, memory_efficient)
-
-
-class FusedRMSNormAffineMixedDtypesFunction(_Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor,
-        normalized_shape: Shape,
-        eps: float,
-        memory_efficient: bool = False,
-    ) -> Tensor:
-        tensors = input, weight, None
-        return _forward(ctx, False, tensors, normalized_shape, eps, weight, memory_efficient)
-
-
-class FusedRMSNormFunction(_Function):
-    @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
-    ) -> Tensor:
-        tensors = input, None, None
-        return _forward(ctx, False, tensors, normalized_shape, eps, input, memory_efficient)
+FusedLayerNormFunction = _define("FusedLayerNormFunction", True, 0)
+FusedLayerNormAffineFunction = _define("FusedLayerNormAffineFunction", True, 2)
+FusedLayerNormAffineMixedDtypesFunction = _define(
+    "FusedLayerNormAffineMixedDtypesFunction", True, 2, is_mixed=True
+)
+FusedRMSNormFunction = _define("FusedRMSNormFunction", False, 0)
+FusedRMSNormAffineFunction = _define("FusedRMSNormAffineFunction", False, 1)
+FusedRMSNormAffineMixedDtypesFunction = _define(
+    "FusedRMSNormAffineMixedDtypesFunction", False, 1, is_mixed=True
+)

@@ -1,6 +1,7 @@
 """apex's norms. The output has the input's dtype, or the weight's in the mixed variants."""
 
 import warnings
+from functools import partial
 from typing import TYPE_CHECKING, Any, List, Optional
 
 import torch
@@ -21,22 +22,22 @@ from ._functions import (  # noqa: F401
 
 def _normalize(
     centered: bool,
-    x: Tensor,
-    shape: Shape,
-    weight: Optional[Tensor],
-    bias: Optional[Tensor],
-    eps: float,
-    like: Tensor,
-    memory_efficient: bool,
+    is_mixed: bool,
+    input: Tensor,
+    weight: Any,
+    bias: Any,
+    normalized_shape: Shape,
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
 ) -> Tensor:
     # Unlike torch's norms, apex's round their operands to the dtype of autocast.
-    dtype = _autocast_dtype() if is_autocast(like) else like.dtype
     operands: List[Any] = [
         it.to(_autocast_dtype()) if it is not None and is_autocast(it) else it
-        for it in (x, weight, bias)
+        for it in (input, weight, bias)
     ]
-    x, weight, bias = operands
-    return normalize(centered, x, as_tuple(shape), weight, bias, eps, dtype, memory_efficient)
+    input, weight, bias = operands
+    shape, dtype = as_tuple(normalized_shape), (weight if is_mixed else input).dtype
+    return normalize(centered, input, shape, weight, bias, eps, dtype, memory_efficient)
 
 
 def _autocast_dtype() -> torch.dtype:
@@ -44,58 +45,20 @@ def _autocast_dtype() -> torch.dtype:
     return torch.get_autocast_dtype("cuda") if modern else torch.get_autocast_gpu_dtype()
 
 
-def fused_layer_norm_affine(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    normalized_shape: Shape,
-    eps: float = 1e-6,
-    memory_efficient: bool = False,
-) -> Tensor:
-    return _normalize(True, input, normalized_shape, weight, bias, eps, input, memory_efficient)
+def _with_weight(is_mixed: bool, input: Tensor, weight: Tensor, *rest: Any, **named: Any) -> Tensor:
+    return _normalize(False, is_mixed, input, weight, None, *rest, **named)
 
 
-def mixed_dtype_fused_layer_norm_affine(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    normalized_shape: Shape,
-    eps: float = 1e-6,
-    memory_efficient: bool = False,
-) -> Tensor:
-    return _normalize(True, input, normalized_shape, weight, bias, eps, weight, memory_efficient)
+def _without_parameters(centered: bool, input: Tensor, *rest: Any, **named: Any) -> Tensor:
+    return _normalize(centered, False, input, None, None, *rest, **named)
 
 
-def fused_layer_norm(
-    input: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
-) -> Tensor:
-    return _normalize(True, input, normalized_shape, None, None, eps, input, memory_efficient)
-
-
-def fused_rms_norm_affine(
-    input: Tensor,
-    weight: Tensor,
-    normalized_shape: Shape,
-    eps: float = 1e-6,
-    memory_efficient: bool = False,
-) -> Tensor:
-    return _normalize(False, input, normalized_shape, weight, None, eps, input, memory_efficient)
-
-
-def mixed_dtype_fused_rms_norm_affine(
-    input: Tensor,
-    weight: Tensor,
-    normalized_shape: Shape,
-    eps: float = 1e-6,
-    memory_efficient: bool = False,
-) -> Tensor:
-    return _normalize(False, input, normalized_shape, weight, None, eps, weight, memory_efficient)
-
-
-def fused_rms_norm(
-    input: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
-) -> Tensor:
-    return _normalize(False, input, normalized_shape, None, None, eps, input, memory_efficient)
+fused_layer_norm = partial(_without_parameters, True)
+fused_layer_norm_affine = partial(_normalize, True, False)
+mixed_dtype_fused_layer_norm_affine = partial(_normalize, True, True)
+fused_rms_norm = partial(_without_parameters, False)
+fused_rms_norm_affine = partial(_with_weight, False)
+mixed_dtype_fused_rms_norm_affine = partial(_with_weight, True)
 
 
 def manual_rms_norm(
@@ -113,8 +76,6 @@ class _ApexNorm(_NormModule):
         bias: Any
         normalized_shape: Any
 
-
-class FusedLayerNorm(_ApexNorm):
     def __init__(
         self,
         normalized_shape: Shape,
@@ -124,71 +85,51 @@ class FusedLayerNorm(_ApexNorm):
     ) -> None:
         shape = torch.Size(as_tuple(normalized_shape))
         super().__init__(shape, eps, elementwise_affine, memory_efficient, weight_offset=0.0)
-        bias = torch.nn.Parameter(torch.zeros(shape)) if elementwise_affine else None
-        self.register_parameter("bias", bias)
+        if isinstance(self, FusedLayerNorm):
+            bias = torch.nn.Parameter(torch.zeros(shape)) if elementwise_affine else None
+            self.register_parameter("bias", bias)
 
+
+class FusedLayerNorm(_ApexNorm):
     def forward(self, input: Tensor) -> Tensor:
         shape, weight, bias = self.normalized_shape, self.weight, self.bias
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return torch.nn.functional.layer_norm(input, shape, weight, bias, self.eps)
         else:
-            like = weight if isinstance(self, MixedFusedLayerNorm) else input
-            return _normalize(
-                True, input, shape, weight, bias, self.eps, like, self.memory_efficient
-            )
+            options = shape, self.eps, self.memory_efficient
+            return _normalize(True, isinstance(self, _MixedNorm), input, weight, bias, *options)
 
 
 class FusedRMSNorm(_ApexNorm):
-    def __init__(
-        self,
-        normalized_shape: Shape,
-        eps: float = 1e-5,
-        elementwise_affine: bool = True,
-        memory_efficient: bool = False,
-    ) -> None:
-        shape = torch.Size(as_tuple(normalized_shape))
-        super().__init__(shape, eps, elementwise_affine, memory_efficient, weight_offset=0.0)
-
     def forward(self, input: Tensor) -> Tensor:
         shape, weight = self.normalized_shape, self.weight
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return manual_rms_norm(input, shape, weight, self.eps)
         else:
             # As T5's own norm, which this replaces: float16 T5 gives it float32 activations.
-            like = input if weight is None else weight
-            return _normalize(
-                False, input, shape, weight, None, self.eps, like, self.memory_efficient
-            )
+            is_mixed = weight is not None
+            return _with_weight(is_mixed, input, weight, shape, self.eps, self.memory_efficient)
 
 
-def _require_affine(options: Any) -> None:
-    if "elementwise_affine" in options:
-        warnings.warn("a mixed norm takes no elementwise_affine argument", stacklevel=3)
-        if not options["elementwise_affine"]:
+class _MixedNorm(_ApexNorm):
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: float = 1e-5,
+        *,
+        memory_efficient: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if "elementwise_affine" in kwargs:
+            warnings.warn("a mixed norm takes no elementwise_affine argument", stacklevel=2)
+        if not kwargs.get("elementwise_affine", True):
             raise RuntimeError("a mixed norm takes its dtype from its weight, so it must have one")
-
-
-class MixedFusedLayerNorm(FusedLayerNorm):
-    def __init__(
-        self,
-        normalized_shape: Shape,
-        eps: float = 1e-5,
-        *,
-        memory_efficient: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        _require_affine(kwargs)
         super().__init__(normalized_shape, eps, True, memory_efficient)
 
 
-class MixedFusedRMSNorm(FusedRMSNorm):
-    def __init__(
-        self,
-        normalized_shape: Shape,
-        eps: float = 1e-5,
-        *,
-        memory_efficient: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        _require_affine(kwargs)
-        super().__init__(normalized_shape, eps, True, memory_efficient)
+class MixedFusedLayerNorm(_MixedNorm, FusedLayerNorm):
+    pass
+
+
+class MixedFusedRMSNorm(_MixedNorm, FusedRMSNorm):
+    pass
