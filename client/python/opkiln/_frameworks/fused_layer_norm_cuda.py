@@ -27,7 +27,7 @@ _uses_output: bool | None = None
 # Like the binary that they replace, these functions are not differentiable themselves.
 @torch.no_grad()
 def _forward(centered: bool, is_mixed: bool, x: Tensor, shape: Sequence[int], *rest: Any) -> Any:
-    gamma, beta = (*rest[:-1], None, None)[:2]
+    gamma, beta = _padded(rest[:-1], None)
     dtype = (gamma if is_mixed else x).dtype
     options = centered, check_shape(x, shape), float(rest[-1]), dtype, x.dtype, 0.0, False
     y, invvar, *mean = NORM.passes_for(x, gamma, beta).forward(x, None, gamma, beta, *options)
@@ -42,9 +42,10 @@ def _forward(centered: bool, is_mixed: bool, x: Tensor, shape: Sequence[int], *r
 @torch.no_grad()
 def _backward(centered: bool, parameters: int, dy: Tensor, *arguments: Any) -> Any:
     global _uses_output
-    mean, invvar, saved, shape, *rest = arguments if centered else (None, *arguments)
-    gamma, beta = (*rest[:parameters], None, None)[:2]
-    eps, from_output = (*rest[parameters:], False)[:2]
+    mean = arguments[0] if centered else None
+    invvar, saved, shape, *rest = arguments[centered:]
+    gamma, beta = _padded(rest[:parameters], None)
+    eps, from_output = _padded(rest[parameters:], False)
     options = centered, check_shape(dy, shape), float(eps), dy.dtype, saved.dtype, 0.0, False
     _uses_output = bool(_uses_output or from_output)
     if from_output and hasattr(invvar, "_opkiln_held"):
@@ -60,6 +61,10 @@ def _backward(centered: bool, parameters: int, dy: Tensor, *arguments: Any) -> A
     wanted = True, False, parameters > 0, parameters > 1
     dx, _, *others = NORM.gradients(dy, tensors, wanted, *options, from_output=bool(from_output))
     return [dx, *others[:parameters]] if parameters else dx
+
+
+def _padded(given: Sequence[Any], filler: Any) -> Sequence[Any]:
+    return (*given, filler, filler)[:2]
 
 
 def _can_invert(gamma: Tensor, beta: Tensor | None, y: Tensor) -> bool:

@@ -92,7 +92,7 @@ def backward(
     dx = ((dx - scaled.mean(axes, keepdim=True) if centered else dx) * rstd).reshape(rows.shape)
     dx = dx if dtotal is None else dx + dtotal
 
-    def summed(terms: Tensor, broadcast: Tensor, parameter: Tensor) -> Tensor:
+    def summed(terms: Tensor, broadcast: Any, parameter: Tensor) -> Tensor:
         return terms.sum_to_size(broadcast.shape).reshape(parameter.shape).to(parameter.dtype)
 
     return (
