@@ -56,23 +56,24 @@ TORCH = {
     "LAMB": "params lr=0.001 betas=(0.9, 0.999) eps=1e-06 weight_decay=0.01 *"
     " bias_correction=True grad_averaging=True max_grad_norm=1.0 always_adapt=False"
     " maximize=False capturable=False master_weights=False stochastic_rounding=False"
-    " fused=None",
+    " fused=None shard_group=None",
     "SGD": "params lr=0.001 momentum=0 dampening=0 weight_decay=0 nesterov=False *"
     " maximize=False foreach=None differentiable=False fused=None master_weights=False"
-    " max_grad_norm=None stochastic_rounding=False",
+    " max_grad_norm=None stochastic_rounding=False shard_group=None",
     "Adagrad": "params lr=0.01 lr_decay=0 weight_decay=0 initial_accumulator_value=0 eps=1e-10"
     " foreach=None * maximize=False differentiable=False fused=None master_weights=False"
-    " max_grad_norm=None stochastic_rounding=False",
+    " max_grad_norm=None stochastic_rounding=False shard_group=None",
     "Adam": "params lr=0.001 betas=(0.9, 0.999) eps=1e-08 weight_decay=0 amsgrad=False *"
     " foreach=None maximize=False capturable=False differentiable=False fused=None"
     " decoupled_weight_decay=False master_weights=False max_grad_norm=None"
-    " stochastic_rounding=False",
+    " stochastic_rounding=False shard_group=None",
     "AdamW": "params lr=0.001 betas=(0.9, 0.999) eps=1e-08 weight_decay=0.01 amsgrad=False"
     " **options",
     "LayerNorm": "normalized_shape eps=1e-05 elementwise_affine=True bias=True device=None"
     " dtype=None * memory_efficient=False weight_offset=0.0",
     "Lion": "params lr=0.0001 betas=(0.9, 0.99) weight_decay=0 * maximize=False"
-    " master_weights=False max_grad_norm=None stochastic_rounding=False fused=None",
+    " master_weights=False max_grad_norm=None stochastic_rounding=False fused=None"
+    " shard_group=None",
     "RMSNorm": "normalized_shape eps=None elementwise_affine=True device=None dtype=None *"
     " memory_efficient=False weight_offset=0.0",
     "layer_norm": "input normalized_shape weight=None bias=None eps=1e-05 * memory_efficient=False"

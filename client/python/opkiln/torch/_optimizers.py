@@ -192,8 +192,8 @@ class Lion(FusedOptimizer):
         master_weights: bool = False,
         max_grad_norm: float | None = None,
         stochastic_rounding: bool = False,
-        shard_group: Any = None,
         fused: bool | None = None,
+        shard_group: Any = None,
     ) -> None:
         super().__init__(locals(), unrecorded=["fused"])
 
@@ -230,8 +230,8 @@ class LAMB(FusedOptimizer):
         capturable: bool = False,
         master_weights: bool = False,
         stochastic_rounding: bool = False,
-        shard_group: Any = None,
         fused: bool | None = None,
+        shard_group: Any = None,
     ) -> None:
         super().__init__(locals(), unrecorded=["fused"])
         # Even None is recorded, since it is not the default.
