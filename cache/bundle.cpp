@@ -66,7 +66,7 @@ ExportReport export_bundle(Store& store, const Access& access, const std::string
     }
   });
   if (writer.count() == 0) {
-    fail("the store in {} holds nothing to export{}", store.database().directory(),
+    fail("the cache in {} holds nothing to export{}", store.database().directory(),
          report.left_out.empty() ? ". Fill it with `opkiln prewarm`."
                                  : ". Left out: " + report.left_out[0] + ".");
   }

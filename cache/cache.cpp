@@ -86,8 +86,9 @@ struct Cache::State {
   std::optional<Uploader> uploader{std::in_place, *local, log};
 
   BoundedCache<std::string, std::shared_ptr<Store>> base_stores{8};
-  std::array<std::mutex, 64> unpacking;        // By digest, so that many ranks read it once.
-  std::atomic<std::uint64_t> trim_due_to = 0;  // The limit for plain files, if there are new ones.
+  std::array<std::mutex, 64> unpacking;  // By digest, so that many ranks read it once.
+  std::atomic<std::uint64_t> trim_due_to =
+      0;  // The limit for unpacked files, if there are new ones.
   std::atomic<std::int64_t> uploads_queued = 0;
 
   std::mutex mutex;
@@ -498,7 +499,7 @@ std::string Cache::await_uploads(const Access& access) try {
 
 void Cache::flush() {
   if (const std::uint64_t limit = m_state->trim_due_to.exchange(0)) {
-    trim_plain_files(m_state->local->database().directory(), limit);
+    trim_unpacked_files(m_state->local->database().directory(), limit);
   }
   try {
     m_state->local->flush();

@@ -55,7 +55,7 @@ class Cache {
   // Moves the entry's artifact into a file, if the store can hold it.
   void unpack(const Access& access, Entry& entry);
 
-  // Tells that a caller adds a folder to the store's plain files, which are then due for a trim.
+  // Tells that a caller adds a folder to the store's unpacked files, which are then due for a trim.
   void expect_plain_files(const Access& access);
 
   // Stores what this machine built, counts the compile and queues the upload. A store that cannot

@@ -30,15 +30,15 @@ struct CounterInfo {
 // In the order of Counter.
 inline constexpr auto k_counters = std::to_array<CounterInfo>({
     {"compiles", "Compiles"},
-    {"local_hits", "Hits in the local or base store"},
-    {"remote_hits", "Hits in the team store"},
+    {"local_hits", "Hits in the local or base cache"},
+    {"remote_hits", "Hits in the remote cache"},
     {"compile_ms", "Time spent compiling"},
     {"saved_ms", "Compile time saved by hits"},
     {"evictions", "Records evicted"},
     {"damaged", "Damaged records and databases dropped"},
-    {"store_errors", "Failed reads and writes of the local or base store"},
-    {"remote_errors", "Failed lookups in the team store"},
-    {"remote_rejected", "Untrusted or damaged entries in the team store"},
+    {"store_errors", "Failed reads and writes of the local or base cache"},
+    {"remote_errors", "Failed lookups in the remote cache"},
+    {"remote_rejected", "Untrusted or damaged entries in the remote cache"},
     {"uploads", "Records published"},
     {"upload_errors", "Failed uploads"},
 });

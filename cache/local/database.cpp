@@ -262,7 +262,7 @@ void Database::set_aside(const Stamp& file, const std::string& cause) const {
   if (std::rename(m_path.c_str(), aside.c_str()) != 0) {
     throw_errno(m_path);
   }
-  m_on_set_aside(fmt::format("the store was damaged ({}), and is set aside as {}", cause, aside));
+  m_on_set_aside(fmt::format("the cache was damaged ({}), and is set aside as {}", cause, aside));
 }
 
 }  // namespace opkiln::cache

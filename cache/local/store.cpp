@@ -164,7 +164,7 @@ void Store::explain_faults(const std::function<void()>& work) {
   } catch (const BadData&) {
     throw;
   } catch (const std::runtime_error& cause) {
-    fail("cannot use the store in {}: {}. Fix that, or set {} to another folder.",
+    fail("cannot use the cache in {}: {}. Fix that, or set {} to another folder.",
          m_database.directory(), cause.what(),
          m_mode == StoreMode::writable ? "OPKILN_CACHE_DIR" : "OPKILN_BASE_CACHE");
   }

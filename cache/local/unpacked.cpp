@@ -76,7 +76,7 @@ std::string UnpackedFile::finish() try {
   return "";
 }
 
-void trim_plain_files(const std::string& store, std::uint64_t most_bytes) {
+void trim_unpacked_files(const std::string& store, std::uint64_t most_bytes) {
   std::vector<std::pair<FileStamp, std::string>> files;
   std::error_code absent;
   for (const std::string& folder : {unpacked_dir(store), precompiled_dir(store)}) {

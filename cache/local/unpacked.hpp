@@ -1,5 +1,5 @@
-// The store's folders of plain files, which callers and compilers map, and of Triton's own folders.
-// Any may be deleted.
+// The store's folders of unpacked files, which callers and compilers map, and of Triton's own
+// folders. Any may be deleted.
 #pragma once
 
 #include <cstdint>
@@ -33,6 +33,6 @@ class UnpackedFile {
 };
 
 // Removes the oldest entries of both folders. Whoever has mapped one keeps it.
-void trim_plain_files(const std::string& store, std::uint64_t most_bytes);
+void trim_unpacked_files(const std::string& store, std::uint64_t most_bytes);
 
 }  // namespace opkiln::cache

@@ -33,8 +33,8 @@ void Fetcher::consult(const Access& access, bool insists, const Look& look) {
     }
     if (!team.rejections().empty()) {
       m_local.count(Counter::remote_rejected, std::ssize(team.rejections()));
-      const std::string message = fmt::format("an entry in the team store {} is not used: {}", root,
-                                              team.rejections().front());
+      const std::string message = fmt::format("an entry in the remote cache {} is not used: {}",
+                                              root, team.rejections().front());
       m_log(message);
       if (!has_found) {
         warn(access, message);
@@ -44,7 +44,8 @@ void Fetcher::consult(const Access& access, bool insists, const Look& look) {
       tell_of_miss(access, root, team.remark());
     }
   } catch (const RemoteFault& fault) {
-    const std::string outage = fmt::format("cannot use the team store {}: {}", root, fault.what());
+    const std::string outage =
+        fmt::format("cannot use the remote cache {}: {}", root, fault.what());
     note(access, {outage, Clock::now(), true, insists});
     m_local.count(Counter::remote_errors);
     m_log(outage);
@@ -54,7 +55,7 @@ void Fetcher::consult(const Access& access, bool insists, const Look& look) {
 
 void Fetcher::tell_of_miss(const Access& access, const std::string& root, const Remark& remark) {
   const std::string text =
-      fmt::format("nothing came from the team store {}: {}", root, remark.text);
+      fmt::format("nothing came from the remote cache {}: {}", root, remark.text);
   if (trouble(access) != text) {
     note(access, {text, Clock::now()});
     const bool is_made = access.remote.starts_with("file:") && publishes(access);

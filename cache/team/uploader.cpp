@@ -215,7 +215,7 @@ std::string Uploader::await(Clock::duration longest) {
   return left == 0
              ? ""
              : fmt::format(
-                   "{} of this machine's uploads to the team store {} left{}. They go on when "
+                   "{} of this machine's uploads to the remote cache {} left{}. They go on when "
                    "it next loads an op with the signing key, and `opkiln prewarm` waits for "
                    "them.",
                    left, left == 1 ? "is" : "are", why);

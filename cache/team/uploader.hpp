@@ -30,7 +30,7 @@ class Uploader {
   // Has finish() report a build that will never be uploaded.
   void note_lost(const Access& access, const Upload& upload,
                  const std::string& why =
-                     "the local store could not keep it (check the disk and OPKILN_MAX_SIZE)");
+                     "the local cache could not keep it (check the disk and OPKILN_MAX_SIZE)");
 
   // Returns a message for each upload that failed.
   std::vector<std::string> finish(const Access& access);

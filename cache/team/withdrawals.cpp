@@ -172,7 +172,7 @@ void WithdrawalWatch::check_regularly(const std::stop_token& stop) {
         TeamStore team(Remote::signed_in(access), RetryPolicy::of(access, 5, 5, stop));
         check(access, team);
       } catch (const std::exception& error) {
-        m_log(fmt::format("cannot check the team store for withdrawals: {}", error.what()));
+        m_log(fmt::format("cannot check the remote cache for withdrawals: {}", error.what()));
       }
       lock.lock();
     }

@@ -29,7 +29,7 @@ std::optional<int> give_order(const Caller& caller, MessageKind order) {
   const int process_id = trusted_peer(connection.get()).value_or(0);
   const auto idle = [&, tenths = 0]() mutable {
     if (++tenths == k_tenths_until_notice && order == MessageKind::uploads) {
-      tell_user("waiting for uploads to the team store");
+      tell_user("waiting for uploads to the remote cache");
     }
     if (tenths > 600) {
       fail("the daemon does not answer. End it with `kill -9 {}`; that is safe.", process_id);

@@ -147,7 +147,7 @@ Thunk Op::thunk(const Function& function) const {
   return m_thunks[&function - functions().data()].get([&] {
     void* address = m_library != nullptr ? dlsym(m_library, function.symbol.c_str()) : nullptr;
     if (address == nullptr) {
-      fail("the library of op {} lacks {}; `opkiln verify` checks the store", name(),
+      fail("the library of op {} lacks {}; `opkiln verify` checks the cache", name(),
            function.name);
     }
     return reinterpret_cast<Thunk>(address);

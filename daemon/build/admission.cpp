@@ -11,7 +11,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto k_sample_interval = 100ms;
-constexpr auto k_longest_nap = 2s;
+constexpr auto k_max_idle_time = 2s;
 
 }  // namespace
 
@@ -28,7 +28,7 @@ void Admission::run(Demand demand, const std::function<void()>& checkpoint,
     wake_next();
   });
   while (true) {
-    await_turn(job, checkpoint);
+    await_slot(job, checkpoint);
     is_running = true;
     try {
       work([&] { return must_yield(*job); });
@@ -46,7 +46,7 @@ void Admission::run(Demand demand, const std::function<void()>& checkpoint,
   }
 }
 
-void Admission::await_turn(Jobs::iterator job, const std::function<void()>& checkpoint) {
+void Admission::await_slot(Jobs::iterator job, const std::function<void()>& checkpoint) {
   std::unique_lock lock(m_mutex);
   while (!has_core_for(*job) || next_in_line() != job || !has_memory_for(*job)) {
     // Those behind the first look less often the more they are, or a long queue would take the
@@ -63,7 +63,7 @@ void Admission::await_turn(Jobs::iterator job, const std::function<void()>& chec
   }
   job->usage = {};
   job->has_yielded = false;
-  job->sampled = job->last_awake = Clock::now();
+  job->sampled = job->last_active = Clock::now();
   m_running.splice(m_running.end(), m_waiting, job);
   wake_next();
 }
@@ -81,7 +81,7 @@ bool Admission::must_yield(Job& job) {
     const std::optional<Usage> usage = descendant_usage(job.thread);
     const std::lock_guard lock(m_mutex);
     job.sampled = now;
-    job.last_awake = usage && usage->ticks == job.usage.ticks ? job.last_awake : now;
+    job.last_active = usage && usage->ticks == job.usage.ticks ? job.last_active : now;
     job.usage = usage.value_or(Usage{});
     job.peak_bytes = std::max(job.peak_bytes, job.usage.bytes);
     std::uint64_t bytes = 0;
@@ -120,13 +120,13 @@ bool Admission::has_core_for(const Job& job) const {
   int awake = 0;
   int alike = 0;
   for (const Job& other : m_running) {
-    if (other.takes_core && other.sampled - other.last_awake < k_longest_nap) {
+    if (other.takes_core && other.sampled - other.last_active < k_max_idle_time) {
       ++awake;
-      alike += other.most_jobs == job.most_jobs ? 1 : 0;
+      alike += other.max_jobs == job.max_jobs ? 1 : 0;
     }
   }
   return !job.takes_core || alike == 0 ||
-         (alike < job.most_jobs && awake < std::max(job.most_jobs, m_cores));
+         (alike < job.max_jobs && awake < std::max(job.max_jobs, m_cores));
 }
 
 bool Admission::has_memory_for(const Job& job) {

@@ -12,7 +12,7 @@
 namespace opkiln::daemon {
 
 struct Demand {
-  int most_jobs = 1;        // Counts the jobs that have the same limit, as the ranks of one run do.
+  int max_jobs = 1;         // Counts the jobs that have the same limit, as the ranks of one run do.
   std::uint64_t bytes = 0;  // A guess, which holds until a job of its family has ended.
   std::string family;       // Jobs that need about as much memory as each other.
   bool takes_core = true;
@@ -28,7 +28,7 @@ class Admission {
   explicit Admission(std::function<std::uint64_t()> free_memory = available_memory)
       : m_free_memory(std::move(free_memory)) {}
 
-  // Waits its turn, and does the work. When the running jobs outgrow the memory, the youngest
+  // Waits for a slot, and does the work. When the running jobs outgrow the memory, the youngest
   // yields and starts again once there is room. If `checkpoint` throws, the wait ends.
   void run(Demand demand, const std::function<void()>& checkpoint,
            const std::function<void(const MustYield&)>& work);
@@ -44,13 +44,13 @@ class Admission {
     Usage usage;
     std::uint64_t peak_bytes = 0;
     Clock::time_point sampled;
-    Clock::time_point last_awake;
+    Clock::time_point last_active;
     bool has_yielded = false;
     std::shared_ptr<std::condition_variable> wake = std::make_shared<std::condition_variable>();
   };
   using Jobs = std::list<Job>;
 
-  void await_turn(Jobs::iterator job, const std::function<void()>& checkpoint);
+  void await_slot(Jobs::iterator job, const std::function<void()>& checkpoint);
   void wake_next();
   bool must_yield(Job& job);
   void learn_from(const Job& job);

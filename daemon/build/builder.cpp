@@ -15,10 +15,10 @@ using Clock = std::chrono::steady_clock;
 // What a build takes here while its compiler runs on another machine.
 constexpr std::uint64_t k_remote_job_bytes = 48 << 20;
 
-// Requests of one flight that agree in this would fail alike, so one's error can stand for all.
+// Requests that share a build and agree in this would fail alike, so one's error can stand for all.
 cache::Digest failure_key_of(const Session& session, const BuildRequest& request) {
-  RequestKey key("circumstances");
-  key.add("need", request.failure_key);
+  RequestKey key("failure");
+  key.add("request", request.failure_key);
   key.add("timeout", std::to_string(session.settings.compile_timeout.count()));
   key.add("packages", session.caller.package_dirs);
   for (const char* name : {"PATH", "CUDA_HOME", "CONDA_PREFIX", "LD_LIBRARY_PATH", "TMPDIR"}) {
@@ -36,7 +36,7 @@ cache::Digest identity_of(const Session& session, const BuildRequest& request) {
 }
 
 cache::Form form_for(const Session& session, const BuildRequest& request) {
-  return request.is_at_hand                  ? cache::Form::unread
+  return request.caller_has_copy             ? cache::Form::unread
          : request.is_copied                 ? cache::Form::file_if_large
          : !request.is_loaded                ? cache::Form::bytes
          : session.purpose != Purpose::serve ? cache::Form::none
@@ -75,7 +75,7 @@ std::optional<cache::Entry> Builder::find(const Session& session, const BuildReq
     const Verdict verdict = request.verdict_on(session, record);
     if (!verdict.rank) {
       session.trace("{}: a build by {} does not serve: {}", request.description(), record.toolchain,
-                    verdict.objection);
+                    verdict.mismatch);
     }
     return verdict.rank;
   };
@@ -86,7 +86,7 @@ std::optional<cache::Entry> Builder::find(const Session& session, const BuildReq
   session.trace("{}: {} for key {:.12}{}", request.description(), hit ? "hit" : "miss", key.hex(),
                 lookup == cache::Lookup::local || session.settings.remote.empty()
                     ? ""
-                    : ", with the team store");
+                    : ", with the remote cache");
   if (hit && !hit->record->messages.empty() &&
       (session.settings.verbose || session.reply.with_warnings)) {
     session.access.warn(hit->record->messages);
@@ -94,16 +94,16 @@ std::optional<cache::Entry> Builder::find(const Session& session, const BuildReq
   return hit;
 }
 
-void Builder::obtain_ahead(Session session, BuildRequest request) {
-  session.purpose = Purpose::ahead;
+void Builder::build_in_background(Session session, BuildRequest request) {
+  session.purpose = Purpose::background;
   session.is_abandoned = [this] { return m_admission.is_short_of_memory(); };
   session.progress = session.access.warn = [](const std::string&) {};
-  std::thread([this, ahead = std::move(session), wanted = std::move(request),
-               counted = std::shared_ptr<void>((++m_working_ahead, this),
-                                               [this](void*) { --m_working_ahead; })] {
+  std::thread([this, background = std::move(session), wanted = std::move(request),
+               counted = std::shared_ptr<void>((++m_background_builds, this),
+                                               [this](void*) { --m_background_builds; })] {
     setpriority(PRIO_PROCESS, 0, PRIO_MAX);  // On Linux, of this thread and its children alone.
     try {
-      obtain(ahead, wanted);
+      obtain(background, wanted);
     } catch (const std::exception&) {
       // The log has it, and no load depends on it.
     }
@@ -111,7 +111,7 @@ void Builder::obtain_ahead(Session session, BuildRequest request) {
 }
 
 // One key can stand for different builds, with other headers or another compiler. So whoever
-// waited judges the result like any record, and takes a turn of its own if it does not serve.
+// waited judges the result like any record, and builds for itself if it does not serve.
 Obtained Builder::fetch_or_compile_once(const Session& session, const BuildRequest& request) {
   const cache::Digest failure_key = failure_key_of(session, request);
   while (true) {
@@ -234,7 +234,7 @@ Obtained Builder::compile(const Session& session, const BuildRequest& request) {
     if (!request.may_run_remotely || session.executor == nullptr || !build_remotely()) {
       session.progress("waiting for a free core to compile " + request.description());
       build({session.job_limit(), request.expected_memory, request.memory_family,
-             session.purpose != Purpose::ahead},
+             session.purpose != Purpose::background},
             std::nullopt);
     }
   } catch (const Error&) {

@@ -26,15 +26,15 @@ class Builder {
   std::optional<cache::Entry> find(const Session& session, const BuildRequest& request,
                                    cache::Lookup lookup);
 
-  // Obtains it in the background, with cores and memory that no load wants. `request` must own all
+  // Obtains it later, with cores and memory that no load wants. `request` must own all
   // that it refers to.
-  void obtain_ahead(Session session, BuildRequest request);
+  void build_in_background(Session session, BuildRequest request);
 
   // The store's lock of that name, or null if another holds it for longer than `limit`.
   std::shared_ptr<void> await_lock(const Session& session, const BuildRequest& request,
                                    const cache::Digest& name, std::chrono::duration<double> limit);
 
-  bool is_busy() const { return m_working_ahead > 0 || m_cache.is_uploading(); }
+  bool is_busy() const { return m_background_builds > 0 || m_cache.is_uploading(); }
   cache::Cache& cache() { return m_cache; }
 
  private:
@@ -61,7 +61,7 @@ class Builder {
   cache::Cache m_cache;
   Report m_log;
   Admission m_admission;
-  std::atomic<int> m_working_ahead = 0;
+  std::atomic<int> m_background_builds = 0;
   std::mutex m_mutex;
   std::map<cache::Digest, std::shared_ptr<PendingBuild>> m_pending;
 };

@@ -8,21 +8,21 @@ std::string explain_miss(cache::Cache& cache, const Session& session, const Buil
   for (const cache::Record& record :
        cache.records_of_key(session.access, request.key.digest(), session.widest_lookup())) {
     Verdict verdict = request.verdict_on(session, record);
-    verdicts.push_back(verdict.rank ? Verdict{.objection = "its artifact is missing or damaged"}
+    verdicts.push_back(verdict.rank ? Verdict{.mismatch = "its artifact is missing or damaged"}
                                     : std::move(verdict));
   }
   if (verdicts.empty()) {
     for (const cache::Record& record : cache.records_of_op(session.access, request.op)) {
       const auto differences = request.key.differences(record.key_parts);
       if (record.kind == request.kind && !differences.empty()) {
-        verdicts.push_back({.objection = join(differences, "; "),
+        verdicts.push_back({.mismatch = join(differences, "; "),
                             .distance = static_cast<int>(differences.size())});
       }
     }
   }
   const std::string nearest = verdicts.empty()
                                   ? "nothing like it has been built, or signed by a trusted key"
-                                  : std::ranges::min(verdicts, {}, &Verdict::distance).objection;
+                                  : std::ranges::min(verdicts, {}, &Verdict::distance).mismatch;
   const std::string trouble = cache.team_trouble(session.access);
   return trouble.empty() ? nearest : verdicts.empty() ? trouble : trouble + "; " + nearest;
 }

@@ -9,7 +9,7 @@ namespace opkiln::daemon {
 // Whether a record with the right key serves.
 struct Verdict {
   std::optional<int> rank;
-  std::string objection;
+  std::string mismatch;
   int distance = 0;  // Among records that do not serve, the lowest explains the miss.
 
   static Verdict other_headers(std::string why) { return {std::nullopt, std::move(why), 1}; }
@@ -19,9 +19,9 @@ struct Verdict {
 
 // Why a build must not be stored.
 struct UncacheableReason {
-  std::string reason;  // Such as "util.h uses __TIME__"; empty if there is no doubt.
-  bool has_input_changed =
-      false;  // An input changed under it, so it serves nobody who asked later.
+  std::string reason;  // Such as "util.h uses __TIME__"; empty if it may be stored.
+  // An input changed during the build, so it serves nobody who asked later.
+  bool has_input_changed = false;
 
   void mark_input_changed(const std::string& what) {
     *this = {what + " while it was compiled", true};
@@ -50,7 +50,7 @@ struct BuildRequest {
   std::string memory_family;      // If set, what earlier builds of it took replaces that guess.
   bool is_loaded = false;         // By the caller, who therefore gets it as a file.
   bool is_copied = false;         // By the caller, who therefore gets a large one as a file.
-  bool is_at_hand = false;        // The caller has a copy, and asks only whether it still counts.
+  bool caller_has_copy = false;   // The caller has a copy, and asks only whether it still counts.
   bool may_run_remotely = false;  // It takes long enough to send to the executor.
   int cores = 1;                  // That it then needs.
   bool is_withheld = false;       // From the team store.
@@ -67,7 +67,7 @@ struct BuildRequest {
   Verdict verdict_on(const Session& session, const cache::Record& record) const {
     const Words& refused = session.reply.refused;
     return !refused.empty() && std::ranges::count(refused, record.artifact.hex()) > 0
-               ? Verdict{.objection = "the build by " + record.toolchain + " does not load here"}
+               ? Verdict{.mismatch = "the build by " + record.toolchain + " does not load here"}
                : judge(record);
   }
 

@@ -76,7 +76,7 @@ int end_daemon(const Invocation& invocation) {
 std::vector<Subcommand> daemon_commands() {
   return {
       {"daemon run",
-       "Run the daemon in the foreground. Loads start one by themselves",
+       "Run the daemon in the foreground; otherwise it starts on demand",
        "OPKILN_IDLE_TIMEOUT=0 opkiln daemon run",
        {},
        run_daemon},
@@ -86,7 +86,7 @@ std::vector<Subcommand> daemon_commands() {
        {k_json_option},
        show_daemon},
       {"daemon stop",
-       "End the daemon, once its uploads have had up to 30 s. Loaded ops keep working",
+       "Stop the daemon, after up to 30 s for its uploads; running jobs are not harmed",
        "opkiln daemon stop",
        {},
        end_daemon},

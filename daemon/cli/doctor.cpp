@@ -141,7 +141,8 @@ void examine_settings(DoctorSection& section) {
   }
   if (!settings.remote.empty() && settings.trusted_keys.empty() && settings.signing_key.empty()) {
     section.problems.emplace_back(
-        "no key is trusted, so nothing in the team store will be used. Set OPKILN_TRUSTED_KEYS to "
+        "no key is trusted, so nothing in the remote cache will be used. Set OPKILN_TRUSTED_KEYS "
+        "to "
         "your team's .pub files.");
   }
   if (const Executor* executor = find_executor(settings.executor)) {
@@ -158,8 +159,8 @@ struct Examination {
 constexpr Examination k_examinations[] = {
     {"torch", "PyTorch", examine_torch},          {"cuda", "CUDA", examine_cuda},
     {"frameworks", "Packages", examine_packages}, {"cpu", "CPU", examine_cpu},
-    {"opkiln", "opkiln", examine_installation},   {"store", "Store", examine_store},
-    {"settings", "Settings", examine_settings},   {"team", "Team store", examine_team}};
+    {"opkiln", "opkiln", examine_installation},   {"store", "Cache", examine_store},
+    {"settings", "Settings", examine_settings},   {"team", "Remote cache", examine_team}};
 
 std::string list_under(std::string title, const Words& items) {
   for (const std::string& item : items) {
@@ -219,7 +220,7 @@ int run_doctor(const Invocation& invocation) {
 
 std::vector<Subcommand> doctor_commands() {
   return {{"doctor",
-           "Check torch, CUDA, the GPUs, installed packages and the stores, and say what to fix",
+           "Check torch, CUDA, the GPUs, installed packages and the caches, and say what to fix",
            "opkiln doctor\nopkiln doctor --json",
            {k_json_option},
            run_doctor}};

@@ -14,18 +14,18 @@ namespace {
 
 using Json = nlohmann::json;
 
-void add_toolchain(DoctorSection& section, CudaFind find) {
-  const CudaInstall& toolchain = find.toolchain;
+void add_toolchain(DoctorSection& section, CudaCandidate candidate) {
+  const CudaInstall& toolchain = candidate.toolchain;
   Words capabilities;
   for (const int capability : toolchain.capabilities) {
     capabilities.push_back(capability_name(capability));
   }
   std::string host_compiler;
-  if (toolchain.compiler == CudaCompiler::nvcc && find.problem.empty()) {
+  if (toolchain.compiler == CudaCompiler::nvcc && candidate.problem.empty()) {
     try {
       host_compiler = choose_host_compiler(toolchain, section.caller, {});
     } catch (const Error& error) {
-      find.problem = error.what();
+      candidate.problem = error.what();
     }
   }
   section.json["toolchains"].push_back({{"name", toolchain.label()},
@@ -34,15 +34,15 @@ void add_toolchain(DoctorSection& section, CudaFind find) {
                                         {"capabilities", capabilities},
                                         {"headers", toolchain.include_dirs},
                                         {"host_compiler", host_compiler},
-                                        {"problem", find.problem}});
+                                        {"problem", candidate.problem}});
 
   section.rows.emplace_back(toolchain.label(),
                             fmt::format("{} ({})", toolchain.path, toolchain.origin));
-  if (!find.problem.empty()) {
-    section.rows.emplace_back("", "unusable: " + find.problem);
+  if (!candidate.problem.empty()) {
+    section.rows.emplace_back("", "unusable: " + candidate.problem);
     if (toolchain.origin.starts_with("OPKILN_")) {
       section.problems.push_back(fmt::format("{} names {}, but {}\nCorrect that, or unset it.",
-                                             toolchain.origin, toolchain.path, find.problem));
+                                             toolchain.origin, toolchain.path, candidate.problem));
     }
     return;
   }
@@ -107,7 +107,8 @@ std::string pip_build_fault(const client::Caller& caller, int torch_cuda) {
   try {
     const std::string refusal =
         host_compiler_refusal(toolkit.nvcc.path, compiler, caller.environment);
-    return refusal.empty() ? "" : fmt::format("{} refuses {} ({})", name, compiler, refusal);
+    return refusal.empty() ? ""
+                           : fmt::format("{} does not support {} ({})", name, compiler, refusal);
   } catch (const Error& error) {
     return fmt::format("{} fails with {} ({})", name, compiler, error.what());
   }
@@ -157,13 +158,13 @@ void examine_cuda(DoctorSection& section) {
     add_gpu(section, gpu, report.driver);
   }
   for (const CudaCompiler compiler : {CudaCompiler::nvrtc, CudaCompiler::nvcc}) {
-    const std::vector<CudaFind> finds =
-        survey_cuda(section.caller, section.settings, compiler, true);
-    if (finds.empty()) {
+    const std::vector<CudaCandidate> candidates =
+        find_cuda_compilers(section.caller, section.settings, compiler, true);
+    if (candidates.empty()) {
       section.rows.emplace_back(CudaInstall{compiler}.label(), "none");
     }
-    for (const CudaFind& find : finds) {
-      add_toolchain(section, find);
+    for (const CudaCandidate& candidate : candidates) {
+      add_toolchain(section, candidate);
     }
   }
 }

@@ -64,7 +64,7 @@ void show_signers(DoctorSection& section, const cache::Inventory& inventory,
   if (!counts.empty() && !publishes(access) &&
       std::ranges::none_of(counts, [&](auto& each) { return trust.has(each.first); })) {
     section.problems.emplace_back(
-        "no signer in the team store is trusted. Add their .pub files to OPKILN_TRUSTED_KEYS.");
+        "no signer in the remote cache is trusted. Add their .pub files to OPKILN_TRUSTED_KEYS.");
   }
 }
 
@@ -102,8 +102,8 @@ void examine_team(DoctorSection& section) {
                                  : join(rights, ", "));
     show_signers(section, inventory, access);
   } catch (const cache::RemoteFault& fault) {
-    section.problems.push_back(fmt::format("cannot use the team store {}: {}. Check OPKILN_REMOTE.",
-                                           remote.root, fault.what()));
+    section.problems.push_back(fmt::format(
+        "cannot use the remote cache {}: {}. Check OPKILN_REMOTE.", remote.root, fault.what()));
   }
 }
 

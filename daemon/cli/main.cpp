@@ -125,7 +125,10 @@ int dispatch(int argc, char** argv) {
   if (argc > 2 && argv[1] == k_executor_command) {
     return run_executor_helper(argv[2], {argv + 3, argv + argc});
   }
-  CLI::App root("Compiles, caches and serves fused CPU and CUDA ops.", "opkiln");
+  CLI::App root(
+      "Builds CUDA packages, extensions and kernels for your torch and GPUs, once for a whole "
+      "team.",
+      "opkiln");
   root.set_version_flag("--version", "opkiln " OPKILN_VERSION);
   const std::vector<Subcommand> commands = all_commands();
   std::vector<const CLI::App*> parsers;

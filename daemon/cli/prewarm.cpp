@@ -146,7 +146,7 @@ void confirm_stored(cache::Cache& cache, const Session& session, PrewarmReport& 
         cache.records_of_key(session.access, result.record->key, cache::Lookup::local);
     if (std::ranges::count(kept, result.record->id(), &cache::Record::id) == 0) {
       report.add({result.name, TaskResult::failed,
-                  fmt::format("the store {} could not keep it: check the disk and OPKILN_MAX_SIZE",
+                  fmt::format("the cache {} could not keep it: check the disk and OPKILN_MAX_SIZE",
                               session.settings.cache_dir)});
     }
   }
@@ -185,7 +185,7 @@ int obtain_all(const Invocation& invocation, Purpose purpose) {
 
   Builder builder(session.settings.cache_dir, [](const std::string&) {});
   std::vector<Batch> batches = plan_batches(builder, session, entries);
-  if (purpose != Purpose::explain && batches.front().unlock &&
+  if (purpose != Purpose::explain && batches.front().follow_ups &&
       std::ranges::all_of(entries, [](auto& entry) { return entry.targets.archs.empty(); })) {
     report.note("there is no GPU here and no --arch, so GPU kernels are left out");
   }
@@ -217,7 +217,7 @@ std::vector<Option> with_shared_options(std::vector<Option> options) {
        {"--define", Option::values, "NAME=VALUE, as in load_op's defines"},
        {"--include", Option::values, "A folder, as in load_op's include_dirs"},
        {"--flag", Option::values, "A compiler flag, as in load_op's flags: --flag=-O3"},
-       {"--kernel", Option::values, "An instantiation beside op.toml's, such as 'fill<float, 4>'"},
+       {"--kernel", Option::values, "A template instantiation to build, such as 'fill<float, 4>'"},
        k_json_option});
   return options;
 }
@@ -246,15 +246,17 @@ std::set<cache::Digest> records_for_lists(const Invocation& invocation) {
 
 std::vector<Subcommand> prewarm_commands() {
   return {
-      {"prewarm", "Build or fetch every variant of some ops, by default for this machine",
+      {"prewarm", "Fill the cache with ops and extensions before a job needs them",
        "opkiln prewarm\nopkiln prewarm fused_optim --arch 9.0\n"
        "opkiln prewarm --file ops.toml --check\nsrun --ntasks-per-node=1 opkiln prewarm",
        with_shared_options(
-           {{"OP", Option::values, "Built-ins' names or paths; by default all built-ins"},
+           {{"OP", Option::values,
+             "Built-in ops, or paths of your own; by default all built-in ops"},
             {"--file", Option::values, "A list of ops, such as one that OPKILN_RECORD wrote"},
-            {"--shard", Option::value, "I/N, from 0/N: share the work; srun's tasks do so unasked"},
+            {"--shard", Option::value,
+             "I/N: do part I of N, counted from 0; by default the task's rank"},
             {"--wait", Option::value,
-             "Seconds of silence until shards build each other's work (300)"},
+             "Seconds to wait for another shard before taking over its work (300)"},
             {"--check", Option::flag, "Only report what is missing"}}),
        [](const Invocation& invocation) {
          return obtain_all(invocation,

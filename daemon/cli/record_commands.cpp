@@ -153,7 +153,7 @@ int with_inventory(
     const std::function<int(cache::Inventory&, const cache::Access&, cache::Store&)>& work) {
   const Session session(invocation.caller, Purpose::serve);
   if (session.settings.remote.empty()) {
-    fail("--remote needs a team store. Set OPKILN_REMOTE.");
+    fail("--remote needs a remote cache. Set OPKILN_REMOTE.");
   }
   OpenedStore opened(invocation.caller);
   try {
@@ -162,12 +162,13 @@ int with_inventory(
     cache::Inventory inventory(session.access, opened.store, SIZE_MAX, packages);
     if (!inventory.can_list()) {
       session.access.warn(
-          "the team store gives no listing (that takes s3:ListBucket, or nginx's autoindex), so "
+          "the remote cache gives no listing (that takes s3:ListBucket, or nginx's autoindex), so "
           "only the named packages' wheels and what this machine has also cached were looked up");
     }
     return work(inventory, session.access, opened.store);
   } catch (const cache::RemoteFault& fault) {
-    fail("cannot use the team store {}: {}.", cache::Remote::of(session.access).root, fault.what());
+    fail("cannot use the remote cache {}: {}.", cache::Remote::of(session.access).root,
+         fault.what());
   }
 }
 
@@ -220,7 +221,7 @@ int remove_from_team(cache::Inventory& inventory, const cache::Access& access, c
   fmt::print("{} {} records.{}\n", withdraws ? "Withdrew" : "Removed", chosen.size(),
              withdraws ? " Machines that have them drop them within five minutes." : "");
   if (kept > 0) {
-    fmt::print("{} artifacts stay, since this store or user cannot list or delete.\n", kept);
+    fmt::print("{} artifacts stay, since this remote cache or user cannot list or delete.\n", kept);
   }
   return 0;
 }
@@ -254,13 +255,13 @@ int remove_records(const Invocation& invocation) {
 std::vector<Subcommand> record_commands() {
   const std::vector<Option> choosing{
       {"NAME", Option::values, "An op's or a package's name, or a record's id"},
-      {"--remote", Option::flag, "In the team store"},
+      {"--remote", Option::flag, "In the remote cache"},
       {"--older-than", Option::value, "Last used, or published, that long ago, such as 90d"}};
   return {
-      {"ls", "List the local store or the team's, newest first",
+      {"ls", "List the local cache or the remote one, newest first",
        "opkiln ls\nopkiln ls --remote flash_attn\nopkiln ls --json",
        choosing + std::vector{k_json_option}, list_records},
-      {"rm", "Remove records from the local store, or withdraw them from the team's",
+      {"rm", "Remove records from the local cache, or withdraw them from the remote one",
        "opkiln rm my_op\nopkiln rm --remote 3fa94c01b7e2\nopkiln rm --remote --older-than 90d",
        choosing, remove_records},
   };

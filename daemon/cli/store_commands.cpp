@@ -49,9 +49,9 @@ void print_stats_prometheus(const OpenedStore& opened, const cache::Usage& usage
       metric(fmt::format("{}_total", name), help, value);
     }
   }
-  metric("records", "Records in the local store", usage.records);
-  metric("size_bytes", "Size of the local store", usage.size);
-  metric("max_size_bytes", "Size limit of the local store", opened.settings.max_size);
+  metric("records", "Records in the local cache", usage.records);
+  metric("size_bytes", "Size of the local cache", usage.size);
+  metric("max_size_bytes", "Size limit of the local cache", opened.settings.max_size);
   metric("queued_uploads", "Uploads waiting", usage.queued_uploads);
 }
 
@@ -101,8 +101,8 @@ int collect_garbage(const Invocation& invocation) {
   const std::int64_t evicted = opened.store.collect_garbage(opened.settings.max_size);
   const cache::Usage usage = opened.store.usage();
   const std::uint64_t limit = opened.settings.max_size;
-  cache::trim_plain_files(opened.settings.cache_dir,
-                          limit - std::min<std::uint64_t>(limit, usage.size));
+  cache::trim_unpacked_files(opened.settings.cache_dir,
+                             limit - std::min<std::uint64_t>(limit, usage.size));
   if (invocation.has("--json")) {
     print_json({{"evicted", evicted}, {"records", usage.records}, {"size", usage.size}});
   } else {
@@ -122,12 +122,12 @@ std::vector<Subcommand> store_commands() {
        {k_json_option, {"--prometheus", Option::flag, "Print Prometheus's text format"}},
        show_stats},
       {"verify",
-       "Check every digest and signature in the local store, and drop what is damaged",
+       "Check every digest and signature in the local cache, and drop what is damaged",
        "opkiln verify",
        {k_json_option},
        verify_store},
       {"gc",
-       "Shrink the local store to OPKILN_MAX_SIZE, least recently used first",
+       "Shrink the local cache to OPKILN_MAX_SIZE, least recently used first",
        "opkiln gc\nOPKILN_MAX_SIZE=200M opkiln gc",
        {k_json_option},
        collect_garbage},

@@ -76,7 +76,7 @@ std::vector<Subcommand> team_commands() {
        {{"NAME", Option::required_value, "Writes NAME.key and NAME.pub"}},
        generate_key},
       {"export",
-       "Write the local store, or a part of it, to a signed bundle",
+       "Write the local cache, or a part of it, to a signed bundle",
        "OPKILN_SIGNING_KEY=team.key opkiln export ops.bundle\nopkiln export ops.bundle cpu_adam "
        "flash-attn\nopkiln export ops.bundle --file ops.toml",
        {{"FILE", Option::required_value, "The bundle to write"},
@@ -84,7 +84,7 @@ std::vector<Subcommand> team_commands() {
         {"--file", Option::values, "Only what this prewarm list needs"}},
        export_store},
       {"import",
-       "Add a bundle to the local store, all of it or nothing",
+       "Add a bundle to the local cache, all of it or nothing",
        "OPKILN_TRUSTED_KEYS=team.pub opkiln import ops.bundle",
        {{"FILE", Option::required_value, "The bundle to read"}},
        import_into_store},

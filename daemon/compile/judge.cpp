@@ -99,7 +99,7 @@ Verdict judge(const Session& session, const cache::Record& record, const Expecta
   const std::string obstacle = why_it_may_not_load(session, record, expected.library_hints,
                                                    expected.fingerprint.has_value());
   if (!obstacle.empty() && session.wants_exact_target()) {
-    return {.objection = fmt::format("the build by {} {}", record.toolchain, obstacle)};
+    return {.mismatch = fmt::format("the build by {} {}", record.toolchain, obstacle)};
   }
   return {expected.rank + (obstacle.empty() ? 0 : k_may_not_load_rank)};
 }

@@ -10,7 +10,7 @@ struct Expectation {
   // With no fingerprint, any trusted build will do that the machine can run.
   std::optional<cache::Digest> fingerprint;
   std::string label;
-  std::string other_target;  // The recipe's objection, if the record is for another target.
+  std::string other_target;  // The recipe's mismatch, if the record is for another target.
   int rank = 0;
 
   // What the record's inputs are numbered by. Those under a toolchain's are left out with it.

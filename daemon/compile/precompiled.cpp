@@ -18,7 +18,7 @@ namespace {
 constexpr std::string_view k_heavy_headers[] = {"torch/extension.h", "torch/torch.h", "torch/all.h",
                                                 "torch/script.h"};
 constexpr std::uint64_t k_precompiled_bytes = std::uint64_t{800} << 20;  // About, from g++.
-constexpr size_t k_extensions_that_pay = 3;
+constexpr size_t k_min_extensions = 3;
 
 // Steps over blanks and comments, up to anything that a spliced line could have altered.
 void skip_comments(std::string_view& text) {
@@ -121,7 +121,7 @@ CompileUnit header_unit_for(const CompileUnit& unit, const std::string& header) 
 Built precompile(const Session& session, CompileUnit unit) {
   const ScratchDir scratch(session.caller);
   const std::string& store = session.settings.cache_dir;
-  cache::trim_plain_files(store, session.settings.max_size / 2 - k_precompiled_bytes);
+  cache::trim_unpacked_files(store, session.settings.max_size / 2 - k_precompiled_bytes);
   unit.output = cache::precompiled_dir(store) + "/" + name_of(scratch.path()) + ".gch";
   try {
     Built built = run_unit(session, unit, scratch);
@@ -133,7 +133,7 @@ Built precompile(const Session& session, CompileUnit unit) {
   }
 }
 
-BuildRequest need_of_header(const Session& session, const CompileUnit& unit, RequestKey key) {
+BuildRequest header_request(const Session& session, const CompileUnit& unit, RequestKey key) {
   const SourceSet searched{unit.set.sources, unit.all_roots(), unit.set.options};
   key.add_all("", searched.key("pch"));
   key.add_content("folders", cache::Digest::of(searched.folders()));
@@ -154,8 +154,8 @@ BuildRequest need_of_header(const Session& session, const CompileUnit& unit, Req
 // A header takes longer to make than one compile saves. So it pays only once a source is compiled
 // again, which is how editing looks, or once several extensions have wanted it. A small file
 // counts those that did without.
-bool note_wish(const Session& session, const BuildRequest& request,
-               const std::string& source_of_extension) {
+bool is_worth_precompiling(const Session& session, const BuildRequest& request,
+                           const std::string& source_of_extension) {
   const std::string folder = cache::precompiled_dir(session.settings.cache_dir);
   cache::make_private_folder(folder);
   File file(folder + "/" + request.key.digest().hex() + ".wanted", O_RDWR | O_CREAT | O_APPEND);
@@ -165,7 +165,7 @@ bool note_wish(const Session& session, const BuildRequest& request,
     extensions.insert(line.substr(line.rfind(' ')));
   }
   if (std::ranges::count(earlier, source_of_extension) > 0 ||
-      extensions.size() >= k_extensions_that_pay) {
+      extensions.size() >= k_min_extensions) {
     return true;
   }
   file.write(source_of_extension + "\n");
@@ -190,10 +190,10 @@ std::optional<Precompiled> find_header(Builder& builder, const Session& session,
     return std::nullopt;
   }
   cache::require_private(session.settings.cache_dir);
-  const BuildRequest request = need_of_header(session, header_unit, key);
+  const BuildRequest request = header_request(session, header_unit, key);
   const auto hit = builder.find(session, request, cache::Lookup::local);
-  if (!hit && note_wish(session, request, unit.name)) {
-    builder.obtain_ahead(session, request);
+  if (!hit && is_worth_precompiling(session, request, unit.name)) {
+    builder.build_in_background(session, request);
   }
   return hit && !would_shadow(others, *hit->record) ? std::optional(Precompiled{hit->record, roots})
                                                     : std::nullopt;
@@ -223,9 +223,9 @@ Built run_after(const Session& session, CompileUnit unit, const std::string& hea
   return built;
 }
 
-// A compiler that crashes, or fails with no source at all, chokes on the header.
-bool is_to_blame(const Session& session, CompileUnit unit, const std::string& header,
-                 const Precompiled& found, const CompileError& error) try {
+// A compiler that crashes, or fails with no source at all, cannot use the header.
+bool is_headers_fault(const Session& session, CompileUnit unit, const std::string& header,
+                      const Precompiled& found, const CompileError& error) try {
   unit.set.sources[0].text.clear();
   unit.hides_warnings = true;
   return error.status != 1 || run_after(session, unit, header, found).artifact.empty();
@@ -249,7 +249,7 @@ Built run_after_torch_header(Builder& builder, const Session& session, const Com
     try {
       return run_after(session, unit, header, *found);
     } catch (const CompileError& error) {
-      if (!is_to_blame(session, unit, header, *found, error)) {
+      if (!is_headers_fault(session, unit, header, *found, error)) {
         throw;
       }
       unlink(file_of(session, *found->record).c_str());

@@ -128,7 +128,7 @@ Built run_remotely(const Session& session, const CompileUnit& unit, const Scratc
   built.record.fingerprint = unit.toolchain.fingerprint;
   const Verdict verdict = judge(session, built.record, Expectation::of(unit));
   if (!verdict.rank || !unit.toolchain.is_unchanged(session)) {
-    const std::string why = verdict.rank ? "the compiler changed" : verdict.objection;
+    const std::string why = verdict.rank ? "the compiler changed" : verdict.mismatch;
     session.access.warn(
         fmt::format("compiling {} again here, since the node's files differ: {}", unit.name, why));
     throw RunLocally(why);

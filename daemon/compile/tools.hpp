@@ -47,8 +47,8 @@ std::string check_tool(const ToolRun& run, const Outcome& outcome,
                        std::string_view verb = "compile");
 
 constexpr const char* k_nvcc_advice =
-    "If nvcc would accept this, `opkiln toolkit install` installs it with all of CUDA's headers. "
-    "It is tried where NVRTC fails, unless OPKILN_NVRTC is set.";
+    "If this code needs nvcc or more of CUDA's headers, run `opkiln toolkit install`. "
+    "nvcc is then tried where NVRTC fails, unless OPKILN_NVRTC is set.";
 
 // The macros that an image's `flags` define, which are those inside -Xcompiler.
 Words host_macros_in(const Words& flags);

@@ -8,7 +8,7 @@ namespace opkiln::daemon {
 namespace {
 
 // In UTF-8, U+10FF80 to U+10FFFF are this, then 0xBE or 0xBF, then the byte's low six bits.
-constexpr std::string_view k_stand_in_start = "\xF4\x8F";
+constexpr std::string_view k_escape_prefix = "\xF4\x8F";
 
 bool is_utf8(const std::string& bytes) try {
   return !nlohmann::json(bytes).dump().empty();
@@ -19,7 +19,7 @@ bool is_utf8(const std::string& bytes) try {
 }  // namespace
 
 std::string toml_string(const std::string& bytes) {
-  const bool is_text = is_utf8(bytes) && bytes.find(k_stand_in_start) == std::string::npos;
+  const bool is_text = is_utf8(bytes) && bytes.find(k_escape_prefix) == std::string::npos;
   std::string text = "\"";
   for (const char letter : bytes) {
     const unsigned byte = static_cast<unsigned char>(letter);
@@ -41,7 +41,7 @@ std::string toml_string(const std::string& bytes) {
 std::string bytes_of_toml(std::string_view text) {
   std::string bytes;
   while (!text.empty()) {
-    if (text.starts_with(k_stand_in_start) && text.size() >= 4 && (text[2] & 0xFE) == 0xBE) {
+    if (text.starts_with(k_escape_prefix) && text.size() >= 4 && (text[2] & 0xFE) == 0xBE) {
       bytes += static_cast<char>(0x80 | (text[2] & 1) << 6 | (text[3] & 0x3F));
       text.remove_prefix(4);
     } else {

@@ -19,7 +19,7 @@ namespace opkiln::daemon {
 namespace {
 
 constexpr std::chrono::seconds k_list_lock_timeout{20};
-constexpr size_t k_telling_list_bytes = 16 << 10;
+constexpr size_t k_list_tail_bytes = 16 << 10;
 
 // On NFS the lock also refreshes our view of the file, which appending alone would not.
 void lock_list(File& file) {
@@ -51,8 +51,8 @@ class KnownEntries {
       start = end;
     }
     m_size += text.size();
-    m_tail += text.substr(text.size() - std::min(text.size(), k_telling_list_bytes));
-    m_tail.erase(0, m_tail.size() - std::min(m_tail.size(), k_telling_list_bytes));
+    m_tail += text.substr(text.size() - std::min(text.size(), k_list_tail_bytes));
+    m_tail.erase(0, m_tail.size() - std::min(m_tail.size(), k_list_tail_bytes));
   }
 
   bool has(const std::string& entry) const { return m_digests.contains(cache::Digest::of(entry)); }
@@ -155,7 +155,7 @@ std::string remedy_for(const Session& session, const ListEntry& entry) {
 
 }  // namespace
 
-ListEntry entry_for(const Session& session, ListedOp op, const std::optional<GpuWish>& gpu) {
+ListEntry entry_for(const Session& session, ListedOp op, const std::optional<GpuRequest>& gpu) {
   Targets targets{.cpus = {cpu_to_record(session, host_flags_of(op, session.caller))}};
   if (gpu) {
     targets.archs = {gpu->arch};

@@ -7,7 +7,7 @@
 namespace opkiln::daemon {
 
 // Entries that mean the same from any folder, for the caller's CPU.
-ListEntry entry_for(const Session& session, ListedOp op, const std::optional<GpuWish>& gpu = {});
+ListEntry entry_for(const Session& session, ListedOp op, const std::optional<GpuRequest>& gpu = {});
 ListEntry entry_for(const Session& session, const client::ExtensionSpec& extension);
 
 // Each extension's latest load is kept as a list, by which `opkiln explain NAME` knows it.

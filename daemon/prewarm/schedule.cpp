@@ -18,8 +18,8 @@ constexpr std::uint32_t k_most_shards_paced = 200;
 class Scheduler {
  public:
   Scheduler(const Session& session, const Schedule& schedule, std::vector<Batch> batches)
-      : m_session(session), m_looking(session), m_schedule(schedule), m_shard(schedule.shard) {
-    m_looking.purpose = Purpose::check;
+      : m_session(session), m_fetch_only(session), m_schedule(schedule), m_shard(schedule.shard) {
+    m_fetch_only.purpose = Purpose::check;
     admit(std::move(batches));
   }
 
@@ -27,15 +27,15 @@ class Scheduler {
     std::unique_lock lock(m_mutex);
     while (m_done < m_total) {
       const auto due = std::ranges::min_element(
-          m_awaited, {}, [](const auto& awaited) { return awaited.second.next_look; });
+          m_awaited, {}, [](const auto& awaited) { return awaited.second.next_poll; });
       if (!m_own.empty()) {
         build_next(lock);
       } else if (due == m_awaited.end()) {
         m_changed.wait(lock);
-      } else if (const Time when = due->second.next_look; Steady::now() < when) {
+      } else if (const Time when = due->second.next_poll; Steady::now() < when) {
         m_changed.wait_until(lock, when);
       } else {
-        look_for_next(lock, due->first);
+        poll_next(lock, due->first);
       }
     }
   }
@@ -49,7 +49,7 @@ class Scheduler {
   using Origin = std::pair<std::uint32_t, bool>;
   struct Awaited {
     std::deque<Batch> batches;
-    Time next_look;
+    Time next_poll;
   };
 
   void admit(std::vector<Batch> batches) {
@@ -60,10 +60,10 @@ class Scheduler {
   }
 
   void enqueue(Batch batch) {
-    const int stalls = m_stalls[m_shard.builder_of(batch.ticket, 0)];
-    const std::uint32_t builder = m_shard.builder_of(batch.ticket, stalls);
+    const int stalls = m_stalls[m_shard.builder_of(batch.shard_key, 0)];
+    const std::uint32_t builder = m_shard.builder_of(batch.shard_key, stalls);
     auto& queue =
-        builder == m_shard.index ? m_own : m_awaited[{builder, bool(batch.unlock)}].batches;
+        builder == m_shard.index ? m_own : m_awaited[{builder, bool(batch.follow_ups)}].batches;
     queue.push_back(std::move(batch));
     m_changed.notify_all();
   }
@@ -81,18 +81,18 @@ class Scheduler {
     --m_building;
   }
 
-  void look_for_next(Lock& lock, Origin origin) {
+  void poll_next(Lock& lock, Origin origin) {
     Batch batch = take_front(m_awaited[origin].batches);
     if (m_awaited[origin].batches.empty()) {
       m_awaited.erase(origin);
     }
-    run(lock, batch, m_looking);
+    run(lock, batch, m_fetch_only);
     if (batch.tasks.empty()) {
       return;
     }
     enqueue(std::move(batch));
     if (const auto awaited = m_awaited.find(origin); awaited != m_awaited.end()) {
-      awaited->second.next_look =
+      awaited->second.next_poll =
           Steady::now() + k_poll_per_shard * std::min(m_shard.count, k_most_shards_paced);
     }
     if (m_building == 0 && m_own.empty() && Steady::now() - m_last_arrival > m_schedule.timeout) {
@@ -104,14 +104,14 @@ class Scheduler {
   void run(Lock& lock, Batch& batch, const Session& session) {
     while (!batch.tasks.empty()) {
       lock.unlock();
-      std::vector<Batch> unlocked;
-      const TaskResult result = attempt(batch, session, unlocked);
+      std::vector<Batch> follow_ups;
+      const TaskResult result = attempt(batch, session, follow_ups);
       lock.lock();
-      if (result.state == TaskResult::missing && &session == &m_looking) {
+      if (result.state == TaskResult::missing && &session == &m_fetch_only) {
         return;
       }
       batch.tasks.erase(batch.tasks.begin());
-      admit(std::move(unlocked));
+      admit(std::move(follow_ups));
       ++m_done;
       m_last_arrival = Steady::now();
       m_schedule.finished(result, m_total);
@@ -120,12 +120,12 @@ class Scheduler {
   }
 
   static TaskResult attempt(const Batch& batch, const Session& session,
-                            std::vector<Batch>& unlocked) {
+                            std::vector<Batch>& follow_ups) {
     const Task& task = batch.tasks.front();
     try {
       const Obtained obtained = task.obtain(session);
-      if (batch.unlock) {
-        unlocked = batch.unlock(obtained);
+      if (batch.follow_ups) {
+        follow_ups = batch.follow_ups(obtained);
       }
       return {task.name,
               obtained.compiled           ? TaskResult::built
@@ -145,7 +145,7 @@ class Scheduler {
     std::map<std::uint32_t, size_t> owed;
     for (auto& [origin, awaited] : std::exchange(m_awaited, {})) {
       for (Batch& batch : awaited.batches) {
-        owed[m_shard.builder_of(batch.ticket, 0)] += batch.tasks.size();
+        owed[m_shard.builder_of(batch.shard_key, 0)] += batch.tasks.size();
         late.push_back(std::move(batch));
       }
     }
@@ -163,7 +163,7 @@ class Scheduler {
   }
 
   const Session& m_session;
-  Session m_looking;  // Fetches, and never compiles.
+  Session m_fetch_only;  // Fetches, and never compiles.
   const Schedule& m_schedule;
   Shard m_shard;
 

@@ -1,4 +1,4 @@
-// Works batches off on all cores: builds this shard's, and fetches the others' as they appear.
+// Runs batches on all cores: builds this shard's, and fetches the others' as they appear.
 #pragma once
 
 #include <functional>

@@ -14,12 +14,12 @@ std::optional<std::uint32_t> whole_number(std::string_view text) {
 
 }  // namespace
 
-std::uint32_t Shard::builder_of(std::uint64_t ticket, int stalls) const {
+std::uint32_t Shard::builder_of(std::uint64_t shard_key, int stalls) const {
   if (count == 1 || stalls > 1) {
     return index;
   }
-  const std::uint64_t offset = stalls == 0 ? 0 : 1 + ticket / count % (count - 1);
-  return (ticket + offset) % count;
+  const std::uint64_t offset = stalls == 0 ? 0 : 1 + shard_key / count % (count - 1);
+  return (shard_key + offset) % count;
 }
 
 std::optional<Shard> parse_shard(std::string_view text) {

@@ -55,14 +55,14 @@ Targets Targets::or_else(const Targets& fallback) const {
           cpus.empty() ? fallback.cpus : cpus};
 }
 
-std::vector<GpuWish> Targets::gpus() const {
-  std::vector<GpuWish> wishes;
+std::vector<GpuRequest> Targets::gpus() const {
+  std::vector<GpuRequest> requests;
   for (const Arch& arch : archs) {
     for (const int driver : drivers.empty() ? std::vector{0} : drivers) {
-      wishes.push_back({arch, driver});
+      requests.push_back({arch, driver});
     }
   }
-  return wishes;
+  return requests;
 }
 
 std::string cpu_spelling(const CpuTarget& target) {

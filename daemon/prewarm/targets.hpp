@@ -24,7 +24,7 @@ struct Targets {
   Targets or_else(const Targets& fallback) const;
 
   // Every architecture with every driver.
-  std::vector<GpuWish> gpus() const;
+  std::vector<GpuRequest> gpus() const;
 };
 
 // "x86-64-v3", or "x86-64-v3+aes+sha" if it has features beyond its level.

@@ -20,27 +20,27 @@ namespace {
 using KernelsByGpu = std::map<std::pair<Arch, int>, std::set<std::string>>;
 
 // All that the entries want of one op, as loaded with one set of options.
-struct OpWish {
+struct WantedOp {
   std::shared_ptr<const OpDescription> op;
-  std::uint64_t ticket = 0;  // Of its device sources, which another op may have too.
-  Words variants;            // Those of op.toml, expanded.
+  std::uint64_t shard_key = 0;  // Of its device sources, which another op may have too.
+  Words variants;               // Those of op.toml, expanded.
   std::map<std::string, CpuTarget> cpus;
   KernelsByGpu kernels;
 };
 
-std::uint64_t ticket_of(const std::string& text) {
+std::uint64_t shard_key_of(const std::string& text) {
   const cache::Digest digest = cache::Digest::of(text);
   return digest.bytes[0] << 16 | digest.bytes[1] << 8 | digest.bytes[2];
 }
 
-std::string gpu_name(const GpuWish& gpu) {
+std::string gpu_name(const GpuRequest& gpu) {
   return target_name(gpu.arch) +
          (gpu.driver == 0 ? "" : " on CUDA " + cuda_version_name(gpu.driver));
 }
 
 // A compiler that does not know a GPU builds for an older one, which may be in the matrix too.
 std::string target_built_for(const Session& session, const DeviceSources& sources,
-                             const GpuWish& gpu) try {
+                             const GpuRequest& gpu) try {
   const auto required = sources.needs_nvcc ? std::optional(CudaCompiler::nvcc) : std::nullopt;
   return choose_cuda(session.caller, session.settings, gpu, required, sources.flags).target;
 } catch (const Error&) {
@@ -56,24 +56,24 @@ std::vector<Words> images_for(const DeviceSources& sources, const std::set<std::
   return images;
 }
 
-std::vector<Batch> kernel_batches(Builder& builder, const Session& session, const OpWish& wish,
+std::vector<Batch> kernel_batches(Builder& builder, const Session& session, const WantedOp& wanted,
                                   const cache::Entry& scan) {
-  const auto sources = std::make_shared<DeviceSources>(device_sources(*wish.op, *scan.record));
+  const auto sources = std::make_shared<DeviceSources>(device_sources(*wanted.op, *scan.record));
   const bool has_plain_image =
       sources->has_variables ||
       std::ranges::count(cache::details_of<client::Functions>(*scan.record),
                          client::FunctionKind::kernel, &client::Function::kind) > 0;
   std::map<std::pair<std::string, std::string>, Batch> batches;
-  for (auto [machine, kernels] : wish.kernels) {
-    const GpuWish gpu{machine.first, machine.second};
+  for (auto [machine, kernels] : wanted.kernels) {
+    const GpuRequest gpu{machine.first, machine.second};
     const std::string target = target_built_for(session, *sources, gpu);
     if (has_plain_image) {
       kernels.emplace();
     }
-    std::uint64_t ticket = wish.ticket + ticket_of(target_name(gpu.arch));
+    std::uint64_t shard_key = wanted.shard_key + shard_key_of(target_name(gpu.arch));
     for (const Words& image : images_for(*sources, kernels)) {
       const std::string& kernel = image.front();
-      Batch& batch = batches.try_emplace({target, kernel}, Batch{ticket++}).first->second;
+      Batch& batch = batches.try_emplace({target, kernel}, Batch{shard_key++}).first->second;
       batch.tasks.push_back({fmt::format("{} {} for {}", sources->name,
                                          kernel.empty() ? "kernels" : kernel, gpu_name(gpu)),
                              [&builder, sources, image, gpu](const Session& asking) {
@@ -119,21 +119,21 @@ class Planner {
   Planner(Builder& builder, const Session& session) : m_builder(builder), m_session(session) {}
 
   void add(const ListedOp& listed, const Targets& targets) try {
-    OpWish& wish = wish_for(listed);
-    const bool has_gpu_code = !wish.op->device.sources.empty();
+    WantedOp& wanted = wanted_op(listed);
+    const bool has_gpu_code = !wanted.op->device.sources.empty();
     if (!listed.kernels.empty() && (!has_gpu_code || targets.archs.empty())) {
       fail("the kernel {} is asked for, but {}.", listed.kernels.front(),
            has_gpu_code ? "no GPU to build it for. Add --arch" : "it has no .cu file");
     }
     for (const CpuTarget& cpu : targets.cpus) {
-      const bool is_native = asks_for_native(wish.op->host.options);
-      wish.cpus.emplace(is_native ? cpu_spelling(cpu) : cpu.name, cpu);
+      const bool is_native = asks_for_native(wanted.op->host.options);
+      wanted.cpus.emplace(is_native ? cpu_spelling(cpu) : cpu.name, cpu);
     }
     const Words kernels = expand_variants(listed.kernels);
-    for (const GpuWish& gpu : targets.gpus()) {
-      const auto [wanted, is_new] = wish.kernels.try_emplace({gpu.arch, gpu.driver});
-      const Words more = is_new ? kernels + wish.variants : kernels;
-      wanted->second.insert(more.begin(), more.end());
+    for (const GpuRequest& gpu : targets.gpus()) {
+      const auto [names, is_new] = wanted.kernels.try_emplace({gpu.arch, gpu.driver});
+      const Words more = is_new ? kernels + wanted.variants : kernels;
+      names->second.insert(more.begin(), more.end());
     }
   } catch (const std::exception&) {
     if (m_seen.insert(format_entry({ListedOp{listed.spec, listed.directory}})).second) {
@@ -146,8 +146,9 @@ class Planner {
 
   // Only -march=native tells the CPUs apart, so one build usually serves all.
   void add(const client::ExtensionSpec& spec, const Targets& targets) {
-    const std::uint64_t ticket = m_extensions.emplace(spec.name, m_extensions.size()).first->second;
-    Batch batch{ticket};
+    const std::uint64_t shard_key =
+        m_extensions.emplace(spec.name, m_extensions.size()).first->second;
+    Batch batch{shard_key};
     for (const CpuTarget& cpu : targets.cpus) {
       if (m_seen.insert(format_entry({spec, {.archs = targets.archs, .cpus = {cpu}}})).second) {
         batch.tasks.push_back(
@@ -164,8 +165,8 @@ class Planner {
   }
 
   std::vector<Batch> finish() {
-    for (const OpWish& wish : m_wishes) {
-      add_batches(wish);
+    for (const WantedOp& wanted : m_ops) {
+      add_batches(wanted);
     }
     std::ranges::move(m_batches, std::back_inserter(m_lists));
     return std::move(m_lists);
@@ -173,11 +174,11 @@ class Planner {
 
  private:
   // A recorded list has an entry for each kernel, so an op is read only for the first.
-  OpWish& wish_for(const ListedOp& listed) {
+  WantedOp& wanted_op(const ListedOp& listed) {
     const std::string listing = pack(listed.spec) + listed.directory;
     if (const auto known = m_numbers_by_listing.find(listing);
         known != m_numbers_by_listing.end()) {
-      return m_wishes[known->second];
+      return m_ops[known->second];
     }
     client::Caller caller = m_session.caller;
     caller.directory = listed.directory;
@@ -185,24 +186,24 @@ class Planner {
     const std::string keys = op->host.key("host").text() + op->device.key("scan").text();
     const std::string identity =
         op->name + op->compiler + keys + op->host.folders() + op->device.folders();
-    if (!m_wish_numbers.contains(identity)) {
-      m_wishes.push_back(
-          {op, ticket_of(op->device.key("scan").text()), expand_variants(op->variants)});
-      m_wish_numbers[identity] = m_wishes.size() - 1;
+    if (!m_op_numbers.contains(identity)) {
+      m_ops.push_back(
+          {op, shard_key_of(op->device.key("scan").text()), expand_variants(op->variants)});
+      m_op_numbers[identity] = m_ops.size() - 1;
     }
-    m_numbers_by_listing[listing] = m_wish_numbers[identity];
-    return m_wishes[m_wish_numbers[identity]];
+    m_numbers_by_listing[listing] = m_op_numbers[identity];
+    return m_ops[m_op_numbers[identity]];
   }
 
-  void add_batches(const OpWish& wish) {
+  void add_batches(const WantedOp& wanted) {
     Builder& builder = m_builder;
-    const std::shared_ptr<const OpDescription>& op = wish.op;
+    const std::shared_ptr<const OpDescription>& op = wanted.op;
     if (!op->host.sources.empty()) {
-      for (const auto& [spelling, cpu] : wish.cpus) {
+      for (const auto& [spelling, cpu] : wanted.cpus) {
         const auto obtain = [&builder, op, target = cpu](const Session& asking) {
           return obtain_op_library(builder, asking, *op, target);
         };
-        m_batches.push_back({ticket_of(op->host.key("host").text() + spelling),
+        m_batches.push_back({shard_key_of(op->host.key("host").text() + spelling),
                              {{op->name + " for " + cpu.name, obtain}}});
       }
     }
@@ -210,17 +211,17 @@ class Planner {
       const auto obtain = [&builder, op](const Session& asking) {
         return obtain_kernel_list(builder, asking, *op);
       };
-      const auto unlock = [&builder, &session = m_session, wish](const Obtained& scan) {
-        return kernel_batches(builder, session, wish, scan.entry);
+      const auto follow_ups = [&builder, &session = m_session, wanted](const Obtained& scan) {
+        return kernel_batches(builder, session, wanted, scan.entry);
       };
-      m_lists.push_back({wish.ticket, {{op->name + " kernel list", obtain}}, unlock});
+      m_lists.push_back({wanted.shard_key, {{op->name + " kernel list", obtain}}, follow_ups});
     }
   }
 
   Builder& m_builder;
   const Session& m_session;
-  std::vector<OpWish> m_wishes;
-  std::map<std::string, size_t> m_wish_numbers;
+  std::vector<WantedOp> m_ops;
+  std::map<std::string, size_t> m_op_numbers;
   std::map<std::string, size_t> m_numbers_by_listing;
   std::map<std::string, size_t> m_extensions;
   std::set<std::string> m_seen;

@@ -18,10 +18,10 @@ struct Task {
 
 // Tasks that one build may serve. They run in order, on one thread of one shard.
 struct Batch {
-  std::uint64_t ticket = 0;  // The same on every node. Neighbours go to different shards.
+  std::uint64_t shard_key = 0;  // The same on every node. Neighbours go to different shards.
   std::vector<Task> tasks;
   // Set where the task is a kernel list: the batches of the kernels in it.
-  std::function<std::vector<Batch>(const Obtained&)> unlock;
+  std::function<std::vector<Batch>(const Obtained&)> follow_ups;
 };
 
 // Kernel lists come first, and what is listed twice is there once. An op that cannot be read gives

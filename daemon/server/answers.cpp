@@ -55,7 +55,7 @@ std::string answer_load(Builder& builder, const Session& session, const client::
 std::string answer_kernels(Builder& builder, const Session& session,
                            const client::KernelsSpec& spec) {
   const auto sources = unpack<DeviceSources>(spec.device_sources);
-  const GpuWish gpu{.arch = {.capability = spec.gpu.capability}, .driver = spec.gpu.driver};
+  const GpuRequest gpu{.arch = {.capability = spec.gpu.capability}, .driver = spec.gpu.driver};
   const auto entry = [&] {
     return entry_for(session, {sources.spec, sources.directory, spec.kernels}, gpu);
   };
@@ -84,7 +84,7 @@ std::string list_withdrawals(cache::Cache& cache, const Session& session, const 
 }
 
 void finish_uploads(cache::Cache& cache, const Session& session) {
-  session.progress("uploading to the team store");
+  session.progress("uploading to the remote cache");
   if (const Words failures = cache.finish_uploads(session.access); !failures.empty()) {
     fail("{}{}.", failures.front(),
          failures.size() > 1 ? fmt::format(" ({} uploads failed in all)", failures.size()) : "");

@@ -135,7 +135,7 @@ TEST_CASE("a read-only store serves hits, even if its daemon was killed") {
     CHECK(image.serves(Build("op")));
     CHECK(image.cache->try_lock_build({}));
     image.add(Build("other"));
-    CHECK_THAT(image.warnings, mentions("cannot use the store in " + image.directory));
+    CHECK_THAT(image.warnings, mentions("cannot use the cache in " + image.directory));
   }
   set_writable(image.directory, true);
   image.add(Build("other"));
@@ -155,7 +155,7 @@ TEST_CASE("a full disk is a warning, and loses nothing") {
   const bool still_serves = machine.serves(Build("op"));
   setrlimit(RLIMIT_FSIZE, &usual);
   CHECK(still_serves);
-  CHECK_THAT(machine.warnings, mentions("cannot use the store"));
+  CHECK_THAT(machine.warnings, mentions("cannot use the cache"));
   machine.add(large);
   CHECK(machine.serves(large));
   CHECK(machine.count(Counter::compiles) == 3);

@@ -26,7 +26,7 @@ def test_driver_gpu_choice_and_toolchains_are_shown_apart(node):
     assert any(line.startswith("driver for CUDA 12.8") for line in lines)
     assert f"NVRTC 11.8 {pinned['OPKILN_NVRTC']} (OPKILN_NVRTC)" in lines
     assert f"nvcc 13.0 {pinned['OPKILN_NVCC']} (OPKILN_NVCC)" in lines
-    assert "compute_90 by NVRTC 11.8 (OPKILN_NVRTC): it does not know 12.0" in text
+    assert "compute_90 by NVRTC 11.8 (OPKILN_NVRTC): it cannot build for 12.0" in text
     assert lines[-1] == "No problems found."
 
 
@@ -73,4 +73,4 @@ def test_it_leads_with_torch_and_says_when_pip_cannot_build(node):
     assert warning() == ""
     gcc = node.write("gcc", '#!/bin/sh\nexec gcc -U__GNUC__ -D__GNUC__=99 "$@"\n')
     gcc.chmod(0o755)
-    assert f"refuses {gcc} (unsupported GNU version" in warning(CC=gcc)
+    assert f"does not support {gcc} (unsupported GNU version" in warning(CC=gcc)

@@ -28,7 +28,7 @@ CudaInstall nvrtc(int version) {
   return {.version = version, .capabilities = capabilities.at(version)};
 }
 
-GpuWish wish(const std::string& target, int driver) { return {*parse_target(target), driver}; }
+GpuRequest wish(const std::string& target, int driver) { return {*parse_target(target), driver}; }
 
 // "11.8 sm_86 11.0": the compiler, the target and the oldest driver.
 std::string chosen(const std::vector<int>& versions, const std::string& gpu, int driver) {

@@ -33,7 +33,7 @@ def test_a_load_does_not_wait_for_its_upload(scripted, publisher):
 def test_a_full_store_fails_prewarm_but_not_a_load(scripted, publisher):
     server = scripted(lambda request: request.command == "PUT" and (507, {}))
     node = publisher(OPKILN_REMOTE=server.url)
-    assert "1 of this machine's uploads to the team store is left" in load(node)
+    assert "1 of this machine's uploads to the remote cache is left" in load(node)
     message = prewarm(node, status=1).stderr
     assert "answer" in message and "it is full" in message
     server.script = lambda request: None

@@ -62,13 +62,13 @@ def test_doctor_finds_a_dead_store_a_missing_right_and_a_missing_key(
 
     dead = f"http://me:{PASSWORD}@127.0.0.1:{free_ports(1)[0]}"
     text = reader(OPKILN_REMOTE=dead, OPKILN_REMOTE_TIMEOUT=0.2).opkiln("doctor", status=1).stdout
-    assert "cannot use the team store" in text and "a password" in text and PASSWORD not in text
+    assert "cannot use the remote cache" in text and "a password" in text and PASSWORD not in text
 
     server = scripted()
     node = reader(OPKILN_REMOTE=server.url)
     prewarm(publisher(OPKILN_REMOTE=server.url))
     load(node)
-    assert "team store" not in problems(node)
+    assert "remote cache" not in problems(node)
     node.env["OPKILN_TRUSTED_KEYS"] = keys / "other.pub"
     assert "no signer" in problems(node)
     server.script = lambda request: request.command == "PUT" and (403, {})

@@ -81,7 +81,7 @@ def test_the_upload_queue_survives_a_restart_and_holds_no_secret(request, nginx,
     nginx.stop()
     node = publisher(**settings)
     warning = load(node)
-    assert "cannot use the team store" in warning
+    assert "cannot use the remote cache" in warning
     wait_until(lambda: counts(node, "queued_uploads", "upload_errors") == (1, 1))
     assert_no_secret(node, warning)
     nginx.start()

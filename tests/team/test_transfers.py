@@ -58,7 +58,7 @@ def test_only_one_who_cannot_compile_waits_an_outage_out(scripted, publisher, re
     node = reader(OPKILN_REMOTE=server.url, OPKILN_REMOTE_TIMEOUT=0.1)
     assert "Going on without it" in load(node, 1)
     error = load(node, status=1, **FETCH_ONLY).rpartition("Error: ")[2]
-    assert f"cannot use the team store {server.url}" in error and "nothing like" not in error
+    assert f"cannot use the remote cache {server.url}" in error and "nothing like" not in error
 
     node = reader(OPKILN_REMOTE=server.url, OPKILN_REMOTE_TIMEOUT=0.5)
     load(node, 1)

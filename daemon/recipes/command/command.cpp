@@ -118,7 +118,8 @@ class LaunchedCommand {
 
   void fix_flags_for_nvcc() {
     client::Caller& caller = m_session.caller;
-    const CudaFind find = survey_cuda(caller, {.nvcc = m_compiler}, CudaCompiler::nvcc).at(0);
+    const CudaCandidate find =
+        find_cuda_compilers(caller, {.nvcc = m_compiler}, CudaCompiler::nvcc).at(0);
     if (!find.problem.empty()) {
       fail("{}", find.problem);
     }

@@ -78,9 +78,9 @@ client::FoundFiles find_jit_files(Builder& builder, const Session& session,
                                   std::shared_ptr<void>& build_lock) {
   const BuildRequest request = request_for(session, spec);
   BuildRequest confirming = request;
-  confirming.is_at_hand = true;
+  confirming.caller_has_copy = true;
   confirming.judge = [&](const cache::Record& record) {
-    return record.artifact.hex() == spec.known ? Verdict{0} : Verdict{.objection = "it is another"};
+    return record.artifact.hex() == spec.known ? Verdict{0} : Verdict{.mismatch = "it is another"};
   };
   if (!spec.known.empty() && find_and_offer(builder, session, confirming)) {
     return {spec.known};

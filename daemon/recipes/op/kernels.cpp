@@ -68,7 +68,7 @@ Verdict with_contents_judged(const Verdict& verdict, const Words& held, const Wo
 class KernelImage {
  public:
   KernelImage(const Session& session, const DeviceSources& sources, const SourceSnapshot& snapshot,
-              const Words& kernels, const GpuWish& wish, bool needs_nvcc)
+              const Words& kernels, const GpuRequest& wish, bool needs_nvcc)
       : m_session(session),
         m_sources(sources),
         m_snapshot(snapshot),
@@ -176,7 +176,7 @@ class KernelImage {
   const DeviceSources& m_sources;
   const SourceSnapshot& m_snapshot;
   const Words& m_kernels;
-  GpuWish m_wish;
+  GpuRequest m_wish;
   std::optional<CudaCompiler> m_required;
   std::optional<CudaPlan> m_plan;
 };
@@ -184,7 +184,7 @@ class KernelImage {
 }  // namespace
 
 Obtained obtain_kernels(Builder& builder, const Session& asking, const DeviceSources& sources,
-                        Words kernels, const GpuWish& wish) {
+                        Words kernels, const GpuRequest& wish) {
   std::ranges::sort(kernels);
   if (sources.needs_one_image && !kernels.at(0).empty()) {
     kernels.insert(kernels.begin(), "");

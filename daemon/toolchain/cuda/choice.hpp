@@ -9,6 +9,6 @@ namespace opkiln::daemon {
 
 // The best plan of each toolchain that has one, best first, with no host compiler yet.
 std::vector<CudaPlan> rank_cuda_plans(const std::vector<CudaInstall>& toolchains,
-                                      const GpuWish& wish);
+                                      const GpuRequest& gpu);
 
 }  // namespace opkiln::daemon

@@ -51,37 +51,38 @@ int oldest_driver(int version, bool ptx) {
   return ptx || version < 11000 ? version : version / 1000 * 1000;
 }
 
-std::string cuda_remedy(const GpuWish& wish, CudaCompiler compiler) {
-  const int first = first_cuda_for(wish.arch);
-  const int last_major = last_major_for(wish.arch.capability);
+std::string cuda_remedy(const GpuRequest& gpu, CudaCompiler compiler) {
+  const int first = first_cuda_for(gpu.arch);
+  const int last_major = last_major_for(gpu.arch.capability);
   const std::string needs =
-      fmt::format("{} needs CUDA {} or later", target_name(wish.arch), cuda_version_name(first));
-  if (wish.driver != 0 && wish.driver < oldest_driver(first, wish.arch.ptx)) {
+      fmt::format("{} needs CUDA {} or later", target_name(gpu.arch), cuda_version_name(first));
+  if (gpu.driver != 0 && gpu.driver < oldest_driver(first, gpu.arch.ptx)) {
     return fmt::format("{}, which this driver cannot load. Update the NVIDIA driver.", needs);
   }
-  const int wanted_major = wish.driver != 0 ? wish.driver / 1000 : std::max(first / 1000, 11);
+  const int wanted_major = gpu.driver != 0 ? gpu.driver / 1000 : std::max(first / 1000, 11);
   const int major = std::min(wanted_major, last_major);
-  if (wish.arch.ptx && wish.driver / 1000 == major) {
+  if (gpu.arch.ptx && gpu.driver / 1000 == major) {
     return fmt::format("{}, and PTX needs a compiler no newer than the driver. Install CUDA {}'s.",
-                       needs, cuda_version_name(wish.driver));
+                       needs, cuda_version_name(gpu.driver));
   }
   return fmt::format("{}{}. To fix this: {}", needs,
                      last_major < 13 ? fmt::format(", up to {}.x", last_major) : "",
                      install_command(major, first, compiler));
 }
 
-std::optional<int> rank_device_code(const cache::Requirements& requirements, const GpuWish& wish) {
+std::optional<int> rank_device_code(const cache::Requirements& requirements,
+                                    const GpuRequest& gpu) {
   const std::optional<Arch> target = parse_target(requirements.gpu_target);
-  if (!target || !target_serves(*target, wish.arch) ||
-      (wish.driver != 0 && requirements.min_driver > wish.driver)) {
+  if (!target || !target_serves(*target, gpu.arch) ||
+      (gpu.driver != 0 && requirements.min_driver > gpu.driver)) {
     return std::nullopt;
   }
   // A cubin, then the nearest architecture, then the suffix asked for. Last comes the newest
   // compiler, or with no driver in mind the one that most drivers load.
   const int newness = std::clamp(requirements.min_driver / 10, 0, 9999);
   const int fit = ((target->ptx ? 0 : 1000) + target->capability) * 2 +
-                  (target->suffix == wish.arch.suffix ? 1 : 0);
-  return fit * 10000 + (wish.driver != 0 ? newness : 9999 - newness);
+                  (target->suffix == gpu.arch.suffix ? 1 : 0);
+  return fit * 10000 + (gpu.driver != 0 ? newness : 9999 - newness);
 }
 
 }  // namespace opkiln::daemon

@@ -12,7 +12,7 @@ bool can_build(const CudaInstall& toolchain, const Arch& target);
 // The oldest driver that loads what a compiler of that version builds.
 int oldest_driver(int version, bool ptx);
 
-// What to install or update so that the wish can be met.
-std::string cuda_remedy(const GpuWish& wish, CudaCompiler compiler);
+// What to install or update so that code can be built for it.
+std::string cuda_remedy(const GpuRequest& gpu, CudaCompiler compiler);
 
 }  // namespace opkiln::daemon

@@ -96,7 +96,8 @@ std::string runnable_path(const std::string& path, CudaCompiler compiler) {
   return real.empty() || compiler == CudaCompiler::nvrtc || name_of(real) == "nvcc" ? real : path;
 }
 
-CudaFind examine(CudaInstall toolchain, const client::Caller& caller, const CudaLocations& places) {
+CudaCandidate examine(CudaInstall toolchain, const client::Caller& caller,
+                      const CudaLocations& places) {
   try {
     if (toolchain.compiler == CudaCompiler::nvrtc) {
       probe_nvrtc(toolchain);
@@ -145,12 +146,13 @@ Environment nvrtc_environment(const std::string& library) {
   return {{"LD_LIBRARY_PATH", parent_of(library)}};
 }
 
-std::vector<CudaFind> survey_cuda(const client::Caller& caller, const client::Settings& settings,
-                                  CudaCompiler compiler, bool insisted) {
+std::vector<CudaCandidate> find_cuda_compilers(const client::Caller& caller,
+                                               const client::Settings& settings,
+                                               CudaCompiler compiler, bool is_required) {
   const bool is_nvrtc = compiler == CudaCompiler::nvrtc;
   const std::string& named = is_nvrtc ? settings.nvrtc : settings.nvcc;
   const std::string& other_named = is_nvrtc ? settings.nvcc : settings.nvrtc;
-  if (named.empty() && !other_named.empty() && !insisted) {
+  if (named.empty() && !other_named.empty() && !is_required) {
     return {};
   }
   const CudaLocations places = cuda_locations(caller);
@@ -164,14 +166,14 @@ std::vector<CudaFind> survey_cuda(const client::Caller& caller, const client::Se
     return {examine({compiler, path, 0, setting}, caller, places)};
   }
 
-  std::vector<CudaFind> finds;
+  std::vector<CudaCandidate> candidates;
   std::set<std::string> seen{""};
   for (const CudaLocation& place : is_nvrtc ? nvrtc_files(places) : places.programs) {
     if (const std::string path = runnable_path(place.path, compiler); seen.insert(path).second) {
-      finds.push_back(examine({compiler, path, 0, place.origin}, caller, places));
+      candidates.push_back(examine({compiler, path, 0, place.origin}, caller, places));
     }
   }
-  return finds;
+  return candidates;
 }
 
 }  // namespace opkiln::daemon

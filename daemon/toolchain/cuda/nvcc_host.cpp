@@ -104,7 +104,7 @@ std::string choose_host_compiler(const CudaInstall& nvcc, const client::Caller& 
       return path;
     }
     if (first_refusal.empty()) {
-      first_refusal = fmt::format("it refuses {} ({})", path, refusal);
+      first_refusal = fmt::format("it does not support {} ({})", path, refusal);
     }
   }
   fail(

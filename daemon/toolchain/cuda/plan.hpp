@@ -13,7 +13,7 @@
 namespace opkiln::daemon {
 
 // What device code is wanted for.
-struct GpuWish {
+struct GpuRequest {
   Arch arch;
   int driver = 0;  // 12040 for CUDA 12.4; 0 where there is no GPU and none was named.
 };
@@ -44,16 +44,17 @@ struct CudaPlan {
   OPKILN_FIELDS(toolchain, host_compiler, target, min_driver, reason)
 };
 
-// Throws Error, naming what to install, if nothing fits. `required` is the op's wish, and
+// Throws Error, naming what to install, if nothing fits. `required` is the op's choice, and
 // `flags` are its compiler flags, which may hold a -ccbin.
 CudaPlan choose_cuda(const client::Caller& caller, const client::Settings& settings,
-                     const GpuWish& wish, std::optional<CudaCompiler> required, const Words& flags);
+                     const GpuRequest& gpu, std::optional<CudaCompiler> required,
+                     const Words& flags);
 
 // Covers the contents of the compiler and its companions, and the variables that it reads from
 // `environment`.
 cache::Digest cuda_fingerprint(const CudaPlan& plan, const Environment& environment);
 
 // Nothing if that GPU and driver cannot load such code; otherwise higher is better.
-std::optional<int> rank_device_code(const cache::Requirements& requirements, const GpuWish& wish);
+std::optional<int> rank_device_code(const cache::Requirements& requirements, const GpuRequest& gpu);
 
 }  // namespace opkiln::daemon

@@ -6,8 +6,8 @@
 namespace opkiln::daemon {
 namespace {
 
-Toolkit describe_toolkit(const CudaFind& find, const client::Caller& caller) {
-  Toolkit toolkit{find.toolchain, find.problem};
+Toolkit describe_toolkit(const CudaCandidate& candidate, const client::Caller& caller) {
+  Toolkit toolkit{candidate.toolchain, candidate.problem};
   const std::string home = toolkit_home(toolkit.nvcc);
   const auto has = [&](const std::string& name) { return file_stamp(home + name).has_value(); };
   const Words& headers = toolkit.nvcc.include_dirs;
@@ -43,8 +43,9 @@ std::vector<Toolkit> find_toolkits(const client::Caller& caller, const std::stri
   client::Settings settings;
   settings.nvcc = nvcc;
   std::vector<Toolkit> toolkits;
-  for (const CudaFind& find : survey_cuda(caller, settings, CudaCompiler::nvcc, true)) {
-    toolkits.push_back(describe_toolkit(find, caller));
+  for (const CudaCandidate& candidate :
+       find_cuda_compilers(caller, settings, CudaCompiler::nvcc, true)) {
+    toolkits.push_back(describe_toolkit(candidate, caller));
   }
   return toolkits;
 }
