@@ -53,7 +53,7 @@ def test_a_kernel_list_made_with_a_header_missing_is_made_again(old):
 
 @pytest.fixture
 def second(kiln):
-    """The bundle has system.cc as an op, and as the object of the package's command below."""
+    """The bundle has system.cc as an op, and as an object of a package in that folder."""
     shutil.copytree(V2, kiln.node.folder, dirs_exist_ok=True)
     kiln.node.env |= {"OPKILN_TRUSTED_KEYS": str(V2 / "old.pub"), "OPKILN_CPU": "x86-64"}
     kiln.node.opkiln("import", "old.bundle")
@@ -74,11 +74,35 @@ def test_records_of_version_2_are_redacted_for_a_new_bundle(second, make_node):
     assert other.report("verify")["sound"] == len(second.node.report("ls"))
 
 
-def test_a_command_of_version_2_serves_the_compiler_that_made_it(second):
+def test_an_object_with_a_shortened_path_does_not_serve_a_source_that_stays_in_place(second):
     command = ["cc", "g++", "-Wall", "-MD", "-c", second.node.folder / "system.cc"]
-    result = second.node.opkiln(*command, status=None, OPKILN_NO_COMPILE="1")
+    assert "not in the cache" in second.node.opkiln(*command, status=1, OPKILN_NO_COMPILE=1).stderr
+
+
+@pytest.fixture
+def commands(kiln):
+    """The bundle has the two commands below. The second read build/n.h.gch, where N was `first`."""
+    shutil.copy(V2 / "system.cc", kiln.node.folder)
+    kiln.node.env["OPKILN_TRUSTED_KEYS"] = str(V2 / "commands.pub")
+    kiln.node.opkiln("import", V2 / "commands.bundle")
+    return kiln.node
+
+
+def test_a_command_of_version_2_serves_the_compiler_that_made_it(commands):
+    command = ["cc", "g++", "-Wall", "-MD", "-c", "system.cc"]
+    result = commands.opkiln(*command, status=None, OPKILN_NO_COMPILE="1")
     if result.returncode == 0:
-        assert f"{second.node.folder}/system.cc:" in result.stderr and "unused" in result.stderr
-        assert "cstdlib" in (second.node.folder / "system.d").read_text()
+        assert "system.cc:" in result.stderr and "unused" in result.stderr
+        assert "cstdlib" in (commands.folder / "system.d").read_text()
     else:
         assert "gcc 12.2.0" in result.stderr, "the record is found, and judged by its toolchain"
+
+
+def test_a_command_of_version_2_that_read_a_precompiled_header_does_not_serve(commands):
+    commands.write("a.c", "#include <n.h>\nint N;\n")
+    commands.write("inc/n.h", "#define N second\n")
+    command = ["cc", "gcc", "-Ibuild", "-Iinc", "-c", "a.c"]
+    said = commands.opkiln(*command, status=1, OPKILN_NO_COMPILE="1").stderr
+    assert "an earlier opkiln" in said or "gcc 12.2.0" in said
+    commands.opkiln(*command)
+    assert b"second" in (commands.folder / "a.o").read_bytes()
