@@ -3,7 +3,6 @@
 #include <clang/AST/ASTContext.h>
 #include <clang/AST/Attr.h>
 #include <clang/AST/DeclTemplate.h>
-#include <clang/Basic/SourceManager.h>
 
 namespace opkiln::daemon {
 namespace {

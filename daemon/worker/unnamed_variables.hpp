@@ -3,6 +3,8 @@
 #pragma once
 
 #include <clang/AST/ASTConsumer.h>
+#include <clang/AST/DeclBase.h>
+#include <clang/Basic/SourceManager.h>
 #include <clang/Lex/Token.h>
 
 #include <set>
