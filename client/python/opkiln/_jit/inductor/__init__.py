@@ -15,7 +15,7 @@ import torch
 
 from opkiln._jit.store import JitRecord, is_distributed, shared_timings
 
-_STARTUP = str(Path(__file__).parents[1] / "_frameworks" / "startup")
+_STARTUP = str(Path(__file__).parents[2] / "_frameworks" / "startup")
 _TOOLCHAIN = f"Inductor {torch.__version__}"
 # With these, ranks talk while they compile, so none may wait for another or skip a compile.
 _COLLECTIVE_OPTIONS = (
