@@ -106,6 +106,22 @@ def test_a_colossalai_builder_that_names_a_new_source_gets_no_stand_in(node):
     assert "does not recognise new.cpp" in hooked(node, code).stderr
 
 
+def test_a_fork_that_tries_the_import_before_it_builds_gets_no_stand_in(node):
+    sources = unpacked("colossalai", "0.3.0") / "colossalai/kernel/cuda_native/csrc"
+    kernels = shutil.copytree(sources, node.folder / "megatron/fused_kernels")
+    (kernels / "scaled_masked_softmax_cuda.cu").write_text("int edited;")
+    node.write(
+        "megatron/model/softmax.py",
+        """
+        from importlib.util import find_spec
+
+        for name in ("scaled_masked_softmax_cuda", "scaled_upper_triang_masked_softmax_cuda"):
+            print(bool(find_spec(name)))
+        """,
+    )
+    assert hooked(node, "import megatron.model.softmax").stdout.split() == ["False", "True"]
+
+
 def test_a_binary_that_loads_is_kept_with_its_own_errors(node, build_binary):
     build_binary(node.folder / "apex_C", BINARY)
     code = """

@@ -362,7 +362,7 @@ def test_doctor_tries_prebuilt_extensions(node, build_binary, light_torch):
     assert {it["name"]: it["version"] for it in found}["colossalai"] == "0.1.12"
     modules = {it["name"]: it for framework in found for it in framework["extensions"]}
     expected = {
-        "amp_C": (None, True),
+        "amp_C": (None, False),
         "fused_layer_norm_cuda": ("not installed", True),
         "deepspeed.ops.adam.cpu_adam_op": ("built for torch 2.1, not 2.9", True),
         "colossalai._C.cpu_optim": ("libtorch_cuda_cu.so: cannot open", True),

@@ -106,7 +106,10 @@ def _describe(framework: str, folder: Path) -> dict[str, Any]:
         fault = _fault(name, file)
         if framework == "deepspeed":
             fault = fault or _refusal_by_deepspeed(folder)
-        extensions.append({"name": name, "file": file, "fault": fault, "covered": name in _COVERED})
+        # A binary that has no sources beside it is used unless loading it raises an error.
+        is_kept = framework == "apex" and (not fault or fault.startswith("it crashes"))
+        covered = name in _COVERED and not is_kept
+        extensions.append({"name": name, "file": file, "fault": fault, "covered": covered})
     version = distribution.version if distribution else None
     return {"name": framework, "version": version, "folder": str(folder), "extensions": extensions}
 

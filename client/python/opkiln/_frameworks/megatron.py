@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import glob
 import importlib
 import inspect
 import os
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 
-from opkiln._frameworks.recognition import find_unknown
+from opkiln._frameworks.recognition import files_in, find_unknown
 
 _STAND_INS = {
     "scaled_masked_softmax_cuda": "softmax.masked",
@@ -49,7 +48,6 @@ def _stand_in(name: str, given: dict[str, Any]) -> ModuleType | None:
     sources = list(map(os.fsdecode, [paths] if isinstance(paths, (str, os.PathLike)) else paths))
     folders = {os.path.dirname(source) for source in sources}
     folders.update(map(os.fsdecode, given.get("extra_include_paths") or ()))
-    files = [file for it in folders for file in glob.glob(os.path.join(glob.escape(it), "*.*"))]
-    if not sources or find_unknown(name, sources, files):
+    if not sources or find_unknown(name, sources, files_in(folders)):
         return None
     return importlib.import_module(f".{name}", __package__)

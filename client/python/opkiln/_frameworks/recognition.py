@@ -6,12 +6,14 @@ packaging/known_sources.py writes the digests of the former to known_sources.txt
 from __future__ import annotations
 
 import functools
+import glob
 import hashlib
 import os
 import re
+import sys
 import warnings
 from pathlib import Path
-from typing import Callable, Iterable
+from typing import Any, Callable, Iterable
 
 TABLE = Path(__file__).with_name("known_sources.txt")
 # How the names begin of the files that each stand-in's original is compiled from.
@@ -31,6 +33,7 @@ SOURCES = {
     "softmax.plain": ("scaled_softmax",),
     "weight_gradient": ("fused_weight_gradient_dense",),
 }
+_IMPORT_SYSTEM = ("frozen_importlib", "importlib", "opkiln")
 _COMMENT_OR_STRING = re.compile(rb'//(?:\\\n|.)*|/\*[\s\S]*?\*/|("(?:\\.|[^"\\\n])*")')
 _INCLUDED_NAME = re.compile(rb'#\s*include\s*["<](?:[^">\n]*/)?([^">\n]+)')
 
@@ -42,7 +45,8 @@ def digest(text: bytes) -> str:
 
 
 def sources_among(files: Iterable[str], stand_in: str) -> list[str]:
-    named = (file for file in files if os.path.basename(file).startswith(SOURCES[stand_in]))
+    beginnings = SOURCES.get(stand_in, ())
+    named = (file for file in files if os.path.basename(file).startswith(beginnings))
     return [file for file in named if file.endswith((".cpp", ".cu"))]
 
 
@@ -66,6 +70,20 @@ def with_headers(
 def files_under(folder: str) -> list[str]:
     walk = os.walk(folder, followlinks=True)
     return [os.path.join(parent, name) for parent, _, names in walk for name in names]
+
+
+def files_in(folders: Iterable[str]) -> list[str]:
+    return [file for it in folders for file in glob.glob(os.path.join(glob.escape(it), "*.*"))]
+
+
+def files_near_importer() -> list[str]:
+    """In the folders where Megatron's forks keep their kernels, from the module that imports."""
+    frame: Any = sys._getframe()
+    while frame and str(frame.f_globals.get("__name__")).lstrip("_").startswith(_IMPORT_SYSTEM):
+        frame = frame.f_back
+    file = frame and frame.f_globals.get("__file__")
+    places = ("", "csrc", "fused_kernels", "../fused_kernels") if file else ()
+    return files_in(os.path.join(os.path.dirname(file), place) for place in places)
 
 
 @functools.lru_cache(maxsize=None)
@@ -93,7 +111,7 @@ def is_edited(stand_in: str, sources: Iterable[str], files: Iterable[str]) -> bo
     if stand_in not in _unknown_files and (file := find_unknown(stand_in, sources, files)):
         _unknown_files[stand_in] = file
         warnings.warn(
-            f"opkiln does not recognise {file}, so the framework builds that op itself. If the file"
+            f"opkiln does not recognise {file}, so it leaves that op to the framework. If the file"
             " is from an upstream release, a newer opkiln may supply the op.",
             stacklevel=1,
         )

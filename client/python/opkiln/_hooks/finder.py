@@ -125,16 +125,18 @@ def _choose(name: str, stand_in: str, theirs: ModuleSpec | None, path: Any) -> M
     is_binary = theirs is not None and isinstance(theirs.loader, ExtensionFileLoader)
     if theirs and not is_binary and (theirs.origin or _holds_modules(theirs)):
         return theirs
-    ours = _ours(name, stand_in)
-    if name.startswith(("colossal", "cpu_adam", "metaseq")):  # These come with their sources.
-        from opkiln._frameworks import colossalai, recognition
+    from opkiln._frameworks import colossalai, recognition
 
-        if name.startswith("metaseq"):
-            files = [file for folder in path for file in recognition.files_under(folder)]
-        else:
-            files = colossalai.kernel_files()
-        if sources := recognition.sources_among(files, stand_in):
-            return theirs if recognition.is_edited(stand_in, sources, files) else ours
+    ours = _ours(name, stand_in)
+    if name.startswith(("colossal", "cpu_adam")):
+        files = colossalai.kernel_files()
+    elif path:
+        files = recognition.files_in(path)
+    else:
+        # A fork may try the import first, and build its sources only if that fails.
+        files = [] if theirs else recognition.files_near_importer()
+    if sources := recognition.sources_among(files, stand_in):
+        return theirs if recognition.is_edited(stand_in, sources, files) else ours
     if theirs is None or not is_binary:
         return ours
     from opkiln._frameworks.binaries import BinaryLoader
