@@ -88,13 +88,15 @@ struct FilesSpec {
   std::string target;
   std::string toolchain;
   Words key;
-  bool is_native = false;   // They suit only this CPU and C library.
-  bool takes_lock = false;  // On a miss, others who ask wait for this caller to make them.
-  std::string known;        // The digest of a copy that the caller has.
+  bool is_native = false;    // They suit only this CPU and C library.
+  bool takes_lock = false;   // On a miss, others who ask wait for this caller to make them.
+  bool is_withheld = false;  // They hold the user's text or data, so they stay on this machine.
+  std::string known;         // The digest of a copy that the caller has.
   NamedFiles files;
   std::uint64_t compile_ms = 0;
 
-  OPKILN_FIELDS(kind, name, target, toolchain, key, is_native, takes_lock, known, files, compile_ms)
+  OPKILN_FIELDS(kind, name, target, toolchain, key, is_native, takes_lock, is_withheld, known,
+                files, compile_ms)
 };
 
 struct FoundFiles {

@@ -38,11 +38,21 @@ def test_a_warm_up_job_serves_those_who_trust_it(publisher, reader, make_node, s
     assert run(make_node(**shared), "kernels.py", 1)["compiles"] == 1
 
 
-def test_a_damaged_folder_is_filled_again(node):
-    first = run(node, "kernels.py", 1)
-    os.unlink(first["folder"] + "/softmax.cubin")
-    again = run(node, "kernels.py", 1)
-    assert (again["compiles"], again["cubin"]) == (0, first["cubin"])
+@pytest.mark.parametrize("place", ["the store", "the user's folder"])
+def test_a_damaged_folder_is_filled_again(node, place):
+    variables = {"TRITON_CACHE_DIR": node.folder / "mine"} if place != "the store" else {}
+    first = run(node, "kernels.py", 4, **variables)
+    lost, cut, emptied, flipped = (
+        cubin.parent for cubin in Path(first["folder"]).parent.glob("*/softmax.cubin")
+    )
+    whole = {path: path.read_bytes() for path in lost.parent.glob("*/softmax.*")}
+    (lost / "softmax.cubin").unlink()
+    os.truncate(cut / "softmax.cubin", 100)
+    for file in (*emptied.glob("softmax.*"), emptied / "__opkiln__"):
+        file.write_bytes(b"")
+    (flipped / "softmax.cubin").write_bytes(whole[flipped / "softmax.cubin"][::-1])
+    assert run(node, "kernels.py", 4, **variables)["compiles"] == 0
+    assert whole == {path: path.read_bytes() for path in whole}
 
 
 @pytest.mark.parametrize("fate", ["dies", "hangs", "leaves a child"])
@@ -99,6 +109,7 @@ def test_ranks_take_one_winner_for_each_gpu_model(node, tuner):
     assert first["winner"] == second["winner"] in (32, 64)
     assert sorted([first["measured"], second["measured"]]) == [0, 3]
     assert other["winner"] == 128
+    assert first["is_reset"] and second["is_reset"]
     assert sorted(row["target"] for row in node.report("ls")) == ["H100", "H200"]
 
 
@@ -109,6 +120,20 @@ def test_a_winner_is_not_taken_where_it_may_not_fit_or_ranks_may_talk(node):
 
     assert [winner(128), winner(32), winner(32, DEPTH=256)] == [128, 128, 32]
     assert winner(64, "--distributed", GLOO_SOCKET_IFNAME="lo") == 64
+
+
+def test_ranks_share_only_the_tuning_that_cannot_involve_their_peers(node):
+    report = run(node, "tuning_with_peers.py", WORLD_SIZE=2)
+    talking = [
+        "spins",
+        "calls_one_that_spins",
+        "signals",
+        "hooked",
+        "launched_by_user",
+        "given_one",
+    ]
+    assert report["measured_again"] == talking
+    assert [row["op"] for row in node.report("ls")] == ["plain"]
 
 
 def test_a_bundle_of_version_1_serves(node):

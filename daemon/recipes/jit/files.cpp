@@ -106,7 +106,9 @@ client::FoundFiles keep_jit_files(Builder& builder, const Session& session,
     builder.cache().count_compile();
     return found_in(*earlier, built.record.artifact.hex());
   }
-  builder.cache().add(session.access, built.record, built.artifact);
+  cache::Access access = session.access;
+  access.withholds = spec.is_withheld;
+  builder.cache().add(access, built.record, built.artifact);
   return {built.record.artifact.hex()};
 }
 

@@ -17,4 +17,9 @@ torch.compile(model)(x).square().sum().backward()
 seconds = time.perf_counter() - start
 for ours, theirs in zip(model.parameters(), exact.parameters()):
     torch.testing.assert_close(ours.grad.double(), theirs.grad, rtol=1e-4, atol=1e-4)
-print(json.dumps({"seconds": seconds, "graph_hits": counters["inductor"]["fxgraph_cache_hit"]}))
+report = {
+    "seconds": seconds,
+    "graph_hits": counters["inductor"]["fxgraph_cache_hit"],
+    "autograd_hits": counters["aot_autograd"]["autograd_cache_hit"],
+}
+print(json.dumps(report))

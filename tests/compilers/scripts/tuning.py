@@ -14,7 +14,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 model, favourite = sys.argv[1], int(sys.argv[2])
-measured = []
+measured, resets = [], []
 triton.runtime.driver.set_active(
     SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", 90, 32),
@@ -42,9 +42,13 @@ def with_triton():
     kernel, launched = triton.jit(fill), []
     kernel.run = lambda *_, width, **__: launched.append(width)
     tuner = triton.autotune(
-        configs, ["n"], do_bench=lambda run, **_: (run(), [measure(launched[-1])] * 3)[1]
+        configs,
+        ["n"],
+        reset_to_zero=["x"],
+        do_bench=lambda run, **_: (run(), [measure(launched[-1])] * 3)[1],
     )(kernel)
-    tuner[(1,)](None, 1000, depth=int(os.environ.get("DEPTH", "1")))
+    output = SimpleNamespace(zero_=lambda: resets.append(len(measured)))
+    tuner[(1,)](output, 1000, depth=int(os.environ.get("DEPTH", "1")))
     return launched[-1]
 
 
@@ -55,8 +59,16 @@ def with_inductor():
     configs = [triton.Config({"width": width}) for width in (32, 64, 128)]
     meta = {"device": DeviceProperties("cuda", favourite, 132, 90, warp_size=32), "signature": {}}
     tuner = CachingAutotuner(
-        triton.jit(fill), meta, configs, None, [], False, HeuristicType.POINTWISE
+        triton.jit(fill),
+        meta,
+        configs,
+        None,
+        [],
+        False,
+        HeuristicType.POINTWISE,
+        custom_kernel=True,
     )
+    tuner.reset_to_zero_args = lambda: resets.append(len(measured))
     facts = dict.fromkeys(["n_regs", "n_spills", "shared", "cache_hash"], 0)
     tuner.launchers = [type("Launcher", (), {"config": each, **facts})() for each in configs]
     tuner.bench = lambda launcher, *_, **__: measure(launcher.config.kwargs["width"])
@@ -73,4 +85,6 @@ if "--distributed" in sys.argv:
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
 print("ready", flush=True)
 input()
-print(json.dumps({"winner": tune(), "measured": len(measured)}))
+winner = tune()
+is_reset = resets[-1:] == [len(measured)]
+print(json.dumps({"winner": winner, "measured": len(measured), "is_reset": is_reset}))

@@ -54,6 +54,7 @@ PATCHERS = {
     "_jit.inductor": {
         "torch._functorch._aot_autograd.autograd_cache": "patch_autograd_cache",
         "torch._inductor.codecache": "patch_codecache",
+        "torch._inductor.codegen.triton": "patch_triton_codegen",
         "torch._inductor.runtime.triton_heuristics": "patch_heuristics",
         "torch._inductor.utils": "patch_utils",
     },
@@ -163,9 +164,10 @@ def has_folder(package: ModuleSpec | None, name: str) -> bool:
     return any(os.path.isdir(os.path.join(folder, name)) for folder in folders or ())
 
 
-def _ours(name: str, stand_in: str) -> Any:
+def _ours(name: str, stand_in: str) -> ModuleSpec:
     file = os.path.join(_PACKAGE, "_frameworks", *stand_in.split(".")) + ".py"
-    spec: Any = spec_from_file_location(name, file)
+    spec = spec_from_file_location(name, file)
+    assert spec is not None
     spec.loader_state = stand_in
     return spec
 

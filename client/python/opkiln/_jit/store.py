@@ -22,7 +22,7 @@ def ask(request: Callable[..., Any], *arguments: Any) -> Any:
         return None if _has_failed else request(*arguments)
     except _native.Error as error:
         _has_failed = True
-        warnings.warn(f"Triton and Inductor do without opkiln's store: {error}", stacklevel=1)
+        warnings.warn(f"Triton and Inductor do without opkiln's cache: {error}", stacklevel=1)
         return None
 
 
@@ -48,6 +48,7 @@ class JitRecord:
             "toolchain": toolchain.encode(),
             "key": [os.fsencode(part) for part in key],
             "is_native": is_native,
+            "is_withheld": False,
             "takes_lock": False,
             "known": b"",
             "files": {},
@@ -56,7 +57,7 @@ class JitRecord:
 
     def find(self, known: bytes = b"", takes_lock: bool = True) -> dict[str, bytes] | None:
         """None for a miss, and no files if their digest is the `known` one."""
-        # A failed compile's traceback may keep its entry alive, and with it the turn.
+        # A failed compile's traceback may keep its record alive, and with it the lock.
         is_ours = any(other._fields == self._fields for other in list(_lock_holders.values()))
         fields = {**self._fields, "known": known, "takes_lock": takes_lock and not is_ours}
         self.digest, files, self._build_lock = ask(_native.find_files, fields) or (b"", {}, -1)
@@ -67,11 +68,17 @@ class JitRecord:
             self.release_lock()
         return _by_name(files) if self.digest else None
 
-    def keep(self, files: dict[str, bytes], target: str = "") -> dict[str, bytes]:
-        """Returns the files that the store now has, which another process may have made first."""
+    def keep(
+        self, files: dict[str, bytes], target: str = "", *, is_withheld: bool = False
+    ) -> dict[str, bytes]:
+        """Returns the files that the store now has, which another process may have made first.
+
+        Those that are withheld never leave this machine.
+        """
         fields = {
             **self._fields,
             "target": target.encode(),
+            "is_withheld": is_withheld,
             "files": {os.fsencode(name): data for name, data in files.items()},
             "compile_ms": round(1000 * (time.monotonic() - self._started)),
         }
@@ -80,9 +87,9 @@ class JitRecord:
         return _by_name(earlier) or files
 
     def release_lock(self) -> None:
-        turn, self._build_lock = self._build_lock, -1
-        if turn >= 0:
-            os.close(turn)
+        lock, self._build_lock = self._build_lock, -1
+        if lock >= 0:
+            os.close(lock)
             _lock_holders.pop(id(self), None)
 
     __del__ = release_lock
@@ -93,8 +100,8 @@ def _by_name(files: dict[bytes, bytes]) -> dict[str, bytes]:
 
 
 def _leave_locks_to_parent() -> None:
-    for entry in list(_lock_holders.values()):
-        entry.release_lock()
+    for record in list(_lock_holders.values()):
+        record.release_lock()
 
 
 _lock_holders: weakref.WeakValueDictionary[int, JitRecord] = weakref.WeakValueDictionary()
@@ -115,12 +122,12 @@ def shared_timings(
         return measure()
     gpu = driver.get_device_interface()
     model = gpu.get_device_name(driver.get_current_device())
-    entry = JitRecord(kind, name, toolchain, [model, *key])
-    files = entry.find(takes_lock=False)
+    record = JitRecord(kind, name, toolchain, [model, *key])
+    files = record.find(takes_lock=False)
     if files is None:
-        # Measuring waits for the GPU, whose queue may wait for a rank that would wait for our turn.
+        # Measuring waits for the GPU, whose queue may wait for a rank that would wait for our lock.
         gpu.synchronize()
-        files = entry.find()
+        files = record.find()
     if files is not None:
         return dict(zip(candidates, json.loads(files["timings.json"])))
     try:
@@ -128,12 +135,7 @@ def shared_timings(
         if all(candidate in measured for candidate in candidates):
             timings = [measured[candidate] for candidate in candidates]
             text = json.dumps(timings, default=lambda array: array.tolist())
-            entry.keep({"timings.json": text.encode()}, model)
+            record.keep({"timings.json": text.encode()}, model)
         return measured
     finally:
-        entry.release_lock()
-
-
-def is_distributed() -> bool:
-    distributed = sys.modules.get("torch.distributed")
-    return distributed is not None and distributed.is_available() and distributed.is_initialized()
+        record.release_lock()
