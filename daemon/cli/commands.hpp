@@ -55,8 +55,7 @@ std::vector<Subcommand> store_commands();
 std::vector<Subcommand> team_commands();
 std::vector<Subcommand> toolkit_commands();
 
-// Becomes `script`, one of the Python package's tools, in the Python that ran `opkiln command`.
-int become_python_tool(const Invocation& invocation, const std::string& command,
-                       const std::string& script, const Words& arguments);
+// For a command that the Python package runs, and of which this program has only the help.
+int leave_to_python(const Invocation& invocation);
 
 }  // namespace opkiln::daemon

@@ -4,6 +4,8 @@
 
 #include "base/error.hpp"
 #include "client/protocol/installation.hpp"
+#include "client/protocol/launchers.hpp"
+#include "daemon/build/session.hpp"
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/launcher_folder.hpp"
 
@@ -18,6 +20,15 @@ std::string framework_part(const std::string& name) {
         "PyTorch's environment, and use its `opkiln` command.");
   }
   return path;
+}
+
+// Most of its jobs then wait for the team store or for other machines, and not for a core.
+void widen_package_build(const client::Caller& caller, Environment& environment) {
+  const Session session(caller, Purpose::serve);  // The launcher would ignore a wrong setting.
+  if (session.useful_width() > session.job_limit()) {
+    environment[client::k_jobs_variable] = std::to_string(session.job_limit());
+    environment["MAX_JOBS"] = std::to_string(session.useful_width());
+  }
 }
 
 int run_with_hooks(const Invocation& invocation) {
@@ -35,27 +46,21 @@ int run_with_hooks(const Invocation& invocation) {
   }
   Environment environment = with_launchers(invocation.caller);
   environment["PYTHONPATH"] = search;
-  for (const char* name : {"_OPKILN_PYTHON", "_OPKILN_PREFIX", "_OPKILN_PACKAGE_DIRS"}) {
+  if (environment.contains(client::k_journal_variable)) {
+    widen_package_build(invocation.caller, environment);
+  }
+  for (const char* name :
+       {"_OPKILN_PYTHON", "_OPKILN_PREFIX", "_OPKILN_PACKAGE_DIRS", "_OPKILN_PYTHON_INCLUDE"}) {
     environment.erase(name);
   }
   return become(invocation.all("COMMAND"), environment);
 }
 
-int switch_hooks(const Invocation& invocation, const std::string& action) {
-  return become_python_tool(invocation, action, "enable.py",
-                            invocation.has("--apex") ? Words{action, "--apex"} : Words{action});
-}
-
 }  // namespace
 
-int become_python_tool(const Invocation& invocation, const std::string& command,
-                       const std::string& script, const Words& arguments) {
-  const std::string path = framework_part("_cli/" + script);
-  const auto python = variable(invocation.caller.environment, "_OPKILN_PYTHON");
-  if (!python) {
-    fail("which Python environment is meant? Run `python -m opkiln {}` in it.", command);
-  }
-  return become(Words{*python, path} + arguments, invocation.caller.environment);
+int leave_to_python(const Invocation&) {
+  framework_part("_cli");
+  fail("which Python environment is meant? Use its own `opkiln`, or `python -m opkiln` in it.");
 }
 
 std::vector<Subcommand> framework_commands() {
@@ -70,12 +75,8 @@ std::vector<Subcommand> framework_commands() {
        "Do as `run` does for every program in this Python environment",
        "opkiln enable --apex",
        {apex},
-       [](const Invocation& invocation) { return switch_hooks(invocation, "enable"); }},
-      {"disable",
-       "Undo `enable`",
-       "opkiln disable",
-       {},
-       [](const Invocation& invocation) { return switch_hooks(invocation, "disable"); }},
+       leave_to_python},
+      {"disable", "Undo `enable`", "opkiln disable", {}, leave_to_python},
   };
 }
 

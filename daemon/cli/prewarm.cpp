@@ -262,11 +262,14 @@ std::vector<Subcommand> prewarm_commands() {
          return obtain_all(invocation,
                            invocation.has("--check") ? Purpose::check : Purpose::prewarm);
        }},
-      {"explain", "Say whether a load would hit, and if not, what differs from the nearest record",
-       "opkiln explain cpu_adam\nopkiln explain scale.cpp --define N=4\nopkiln explain "
+      {"explain",
+       "Say what a load or an install would compile, and what differs from the nearest build",
+       "opkiln explain causal-conv1d\nopkiln explain cpu_adam\nopkiln explain scale.cpp --define "
+       "N=4\nopkiln explain "
        "my_torch_extension",
        with_shared_options(
-           {{"OP", Option::value, "A built-in, a path, or a torch extension that was loaded"},
+           {{"OP", Option::value,
+             "A package, a built-in, a path, or a torch extension that was loaded"},
             {"--file", Option::values, "A list of ops and extensions, as for prewarm"}}),
        [](const Invocation& invocation) {
          if (!invocation.has("OP") && !invocation.has("--file")) {

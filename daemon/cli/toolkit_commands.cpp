@@ -75,18 +75,6 @@ int list_toolkits(const Invocation& invocation) {
   return 0;
 }
 
-int run_toolkit_tool(const Invocation& invocation, const std::string& action) {
-  Words arguments{action};
-  if (invocation.has("--cuda")) {
-    const std::string text = invocation.last("--cuda");
-    if (!contains(text, ".")) {
-      throw UsageError(fmt::format("--cuda takes a version such as 12.8, not '{}'", text));
-    }
-    arguments.push_back(cuda_version_name(parse_cuda_version(text)));
-  }
-  return become_python_tool(invocation, "toolkit " + action, "toolkit.py", arguments);
-}
-
 }  // namespace
 
 std::vector<Subcommand> toolkit_commands() {
@@ -96,7 +84,7 @@ std::vector<Subcommand> toolkit_commands() {
        "Get nvcc, CUDA's headers and a g++ for them, unless they are there; needs no root",
        "opkiln toolkit install\nopkiln toolkit install --cuda 12.8",
        {cuda},
-       [](const Invocation& invocation) { return run_toolkit_tool(invocation, "install"); }},
+       leave_to_python},
       {"toolkit ls",
        "List the CUDA toolkits that are found here",
        "opkiln toolkit ls",
@@ -106,7 +94,7 @@ std::vector<Subcommand> toolkit_commands() {
        "Print the folder of the toolkit that matches, for CUDA_HOME",
        "opkiln toolkit path",
        {cuda},
-       [](const Invocation& invocation) { return run_toolkit_tool(invocation, "path"); }},
+       leave_to_python},
   };
 }
 

@@ -12,11 +12,9 @@ import tarfile
 import threading
 from pathlib import Path
 
-import opkiln
 import pytest
 from support.node import wait_until
 
-TOOL = Path(opkiln.__file__).parent / "_cli/toolkit.py"
 SYSTEM = "linux-sbsa" if platform.machine() == "aarch64" else "linux-x86_64"
 NVCC = """#!/bin/sh
 case $1 in
@@ -101,8 +99,8 @@ def site(user):
 def install(url, *words):
     """`opkiln toolkit install`, with the mock in place of NVIDIA's site."""
     code = f"import runpy, opkiln._toolkit.archives as a; a.SITE = {url!r}; "
-    code += f"runpy.run_path({str(TOOL)!r}, run_name='__main__')"
-    return [sys.executable, "-c", code, "install", *words]
+    code += "runpy.run_module('opkiln', run_name='__main__')"
+    return [sys.executable, "-c", code, "toolkit", "install", *words]
 
 
 def test_torchs_version_is_installed_with_the_libraries_that_it_lacks(user, site):

@@ -2,12 +2,10 @@
 
 import json
 import sys
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from opkiln._packages.installed import read_package
 from support import toolchains
 from support.driver import environment
 
@@ -109,8 +107,6 @@ def test_an_editable_package_is_examined_where_its_sources_are(user, package, li
     faults, problems = examine(user)
     assert REMOVED in faults["mine"]
     assert "`opkiln repair mine`" in problems
-    installed = metadata.PathDistribution(user.folder / "site/mine-1.0.dist-info")
-    assert read_package(installed).source == ["--editable", "file:///my%20fork"]
 
 
 def test_another_gpu(user, package):

@@ -28,7 +28,7 @@ from opkiln import Error
 from opkiln._frameworks import deepspeed
 from opkiln._hooks import finder
 from opkiln._packages.fit import examine_packages
-from opkiln._packages.loading import fault_in_child, import_file
+from opkiln._packages.scripts.loading import fault_in_child, import_file
 from opkiln._system import gpus
 
 _APEX_NEEDS = ("amp_C", "fused_layer_norm_cuda")
@@ -85,6 +85,7 @@ def _fault(name: str, file: str | None) -> str | None:
     """Why the module does not work."""
     if file is None:
         return "it is not installed"
+    importlib.import_module("torch")  # Once, for all children.
     return fault_in_child(lambda: _try(name, file))
 
 
@@ -122,16 +123,6 @@ def _frameworks() -> Iterator[dict[str, Any]]:
             yield _describe(name, Path(spec.origin).parent)
 
 
-def _gpu_fault(targets: list[str], visible: list[tuple[str, str]]) -> str | None:
-    for name, gpu in visible if targets else ():
-        if not any(gpus.serves(target, gpu) for target in targets):
-            return (
-                f"was built for another GPU: it has code for {' '.join(targets)}, and none that"
-                f" {name} (compute capability {gpu[3:-1]}.{gpu[-1]}) can run"
-            )
-    return None
-
-
 class _Section:
     """The rows that doctor shows, its problems, and the packages that need a rebuild."""
 
@@ -160,14 +151,8 @@ class _Section:
                 remedy = "opkiln covers it: use `opkiln run -- COMMAND` or `opkiln enable`."
                 self.problems.append(f"{module} {state}\n{remedy}")
 
-    def add_package(self, package: dict[str, Any], visible: list[tuple[str, str]]) -> None:
-        title, targets = f"{package['name']} {package['version']}", package["targets"]
-        if not package["fault"] and (fault := _gpu_fault(targets, visible)):
-            # Packages add such kernels as a faster path for one GPU, and do without them elsewhere.
-            if all(target.endswith(("a", "f")) for target in targets):
-                self.rows.append(("", f"{title} has kernels only for {' '.join(targets)}"))
-                return
-            package["fault"] = fault
+    def add_package(self, package: dict[str, Any]) -> None:
+        title = f"{package['name']} {package['version']}"
         if package["fault"]:
             self.rows.append(("", f"{title} does not fit this environment"))
             self.problems.append(f"{title} {package['fault']}.\n{package['remedy']}")
@@ -192,11 +177,11 @@ def _report() -> dict[str, Any]:
         for extension in framework["extensions"]
         if extension["covered"] or extension["fault"]
     }
-    visible = gpus.visible_gpus()
-    packages = examine_packages(reported, with_targets=bool(visible))
+    visible = [target for _, target in gpus.visible_gpus()]
+    packages = examine_packages(reported, visible)
     section.rows.append(("packages", f"{len(packages)} with libraries that use torch or CUDA"))
     for package in packages:
-        section.add_package(package, visible)
+        section.add_package(package)
     return {
         "enabled": hook is not None,
         "apex": serves_apex,

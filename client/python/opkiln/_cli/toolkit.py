@@ -1,17 +1,36 @@
-"""`toolkit.py install|path [X.Y]`, which `opkiln toolkit` becomes once it has checked the words."""
+"""`opkiln toolkit install` and `path`. The binary has `ls`."""
 
-import signal
+from __future__ import annotations
+
+import argparse
+import re
 import sys
 
-from opkiln._toolkit import ToolkitError, commands
+from opkiln._cli.context import UsageError, use_environment
+from opkiln._system.messages import UserError
+from opkiln._toolkit import commands
 
-if __name__ == "__main__":
-    action = commands.install if sys.argv[1] == "install" else commands.path
+
+def _version(text: str | None) -> str | None:
+    if text is None:
+        return None
+    if "." not in text:
+        raise UsageError(f"--cuda takes a version such as 12.8, not '{text}'")
+    if not (found := re.fullmatch(r"(\d+\.\d+)(\.\d+)?", text)):
+        raise UserError(f"'{text}' is not a CUDA version. Give one such as 12.8.")
+    return found[1]
+
+
+def toolkit(arguments: list[str]) -> None:
+    if arguments[:1] not in (["install"], ["path"]):
+        return
+    parser = argparse.ArgumentParser(f"opkiln toolkit {arguments[0]}")
+    parser.add_argument("--cuda")
+    cuda = _version(parser.parse_args(arguments[1:]).cuda)
+    use_environment()
     try:
-        action(sys.argv[2] if len(sys.argv) > 2 else None)
-    except ToolkitError as error:
-        sys.exit(f"opkiln: {error}")
+        (commands.install if arguments[0] == "install" else commands.path)(cuda)
     except OSError as error:
-        sys.exit(f"opkiln: {error}. Set XDG_DATA_HOME to a folder of yours with 2 GB of room.")
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        remedy = "Set XDG_DATA_HOME to a folder of yours with 2 GB of room."
+        raise UserError(f"{error}. {remedy}") from None
+    sys.exit()

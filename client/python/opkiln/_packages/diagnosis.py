@@ -1,4 +1,4 @@
-"""Finds the first real error in an installer's output, and its remedy."""
+"""Finds the first real error in a build's output, and its remedy."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import textwrap
 # The best kind first, each with how many lines after it belong to it.
 _ERRORS = [
     (r"^\s*\S+?(:\d+:(\d+:)?|\(\d+\):) (fatal |catastrophic )?error\b", 2),
-    (r"^\s*(opkiln: error|ERROR: cannot get the tools)", 0),
+    (r"^\s*(opkiln: error)", 0),
     (r"^\s*(nvcc|ptxas|nvlink|fatbinary)\b.*\b(fatal|error) *:", 0),
     (
         r"undefined reference to|\bld(\.\w+)?: (error|cannot)|^\s*\S+: (fatal )?error: (?!command)",
@@ -16,16 +16,14 @@ _ERRORS = [
     ),
     (r"^\s*CMake Error", 3),
     (r"^\s*[\w.]*(Error|Exception)(: |$)", 2),
-    (r"The conflict is caused by|No solution found", 6),
     (r"^\s*(ERROR|error): |no such option|unexpected argument", 1),
 ]
 _REMEDIES = {
-    r"_get_cuda_arch_flags": (
-        'No GPU is visible. Name yours in TORCH_CUDA_ARCH_LIST, as in "9.0", and try again.'
-    ),
+    r"_get_cuda_arch_flags": ('No GPU is visible. Name yours, as in --arch "9.0", and try again.'),
     r"OPKILN_NO_COMPILE is set": "Install it once without that, on a machine that publishes.",
     r"Unsupported gpu architecture|Unknown CUDA arch": (
-        "This toolkit cannot build for that GPU. Correct TORCH_CUDA_ARCH_LIST, or install a torch"
+        "This toolkit cannot build for that GPU. Correct --arch or TORCH_CUDA_ARCH_LIST, or"
+        " install a torch"
         " for a CUDA version that has it."
     ),
     r"Python\.h: No such file": "Install Python's headers, which Debian calls python3-dev.",
@@ -34,13 +32,6 @@ _REMEDIES = {
     r"No module named '(\w+)": "Its build needs the module {0}. Install that first.",
     r"(\S+): No such file or directory": "Install the development package that has {0}.",
     r"cannot find -l(\S+)": "Install lib{0}.so, or name its folder in LIBRARY_PATH.",
-    r"(?s)(?:conflict|No solution).*\btorch\b": (
-        "opkiln keeps the torch that is installed. Change torch with pip first, or ask for a"
-        " release that accepts this one."
-    ),
-    r"No matching distribution|Could not find a version|not found in the package": (
-        "Check the name and the version, and that your package index can be reached."
-    ),
 }
 _FOR_COMPILE_ERRORS = "Its source does not compile with this torch. Try a newer release of it."
 

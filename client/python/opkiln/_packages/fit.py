@@ -1,4 +1,4 @@
-"""Whether each package's libraries were built for the torch and the CUDA that are here."""
+"""Whether libraries were built for the torch, the CUDA and the GPUs that are here."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import contextlib
 import functools
 import os
 import re
-import sys
-from typing import Any, Collection
+from pathlib import Path
+from typing import Any, Collection, Iterable, Sequence
 
-from opkiln._packages.installed import UNREADABLE, Package, installed_packages, normal_name
+from opkiln._packages.installed import distributions, fields
+from opkiln._system import gpus
+from opkiln._system.environment import Environment
 from opkiln._system.library import Library
 from opkiln._system.torch_build import find_torch
 
@@ -24,42 +26,56 @@ _CUDA_LIBRARY = re.compile(
     r"|nvjpeg|nvToolsExt|nccl|npp[a-z]+))\.so\.[\d.]+"
 )
 # NVIDIA's own packages only provide. What they need is for their users to bring.
-_PROVIDER = re.compile(r"(nvidia|cuda)[-_]", re.IGNORECASE)
+PROVIDER = re.compile(r"(nvidia|cuda)[-_]", re.IGNORECASE)
 
 
 def _needs(library: Library, pattern: re.Pattern[str]) -> list[str]:
     return list(filter(pattern.fullmatch, library.needed))
 
 
-class _Environment:
-    def __init__(self, packages: list[Package]) -> None:
-        self.torch = find_torch()
-        self._libraries = [library for package in packages for library in package.libraries]
-        # Packages load each other's libraries by path, so any of them may be there when needed.
-        self._names = {library.name for library in self._libraries}
-        self._folders = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), f"{sys.prefix}/lib"]
+def needs_torch(library: Library) -> bool:
+    return bool(_needs(library, _TORCH_LIBRARY))
+
+
+def _symbols_of(libraries: Iterable[Library | Path]) -> set[str]:
+    symbols: set[str] = set()
+    for each in libraries:
+        with contextlib.suppress(OSError, ValueError):
+            symbols |= (each if isinstance(each, Library) else Library(each)).symbols(defined=True)
+    return symbols
+
+
+class Fit:
+    """Judges libraries against the packages in some import folders."""
+
+    def __init__(self, environment: Environment, paths: Sequence[str]) -> None:
+        self._abi, self._paths = environment.abi, paths
+        self.torch = find_torch(paths)
+        self._folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+        self._folders += [f"{environment.prefix}/lib"]
         self._folders += [str(self.torch.folder / "lib")] if self.torch else []
 
     @functools.cached_property
+    def _libraries(self) -> list[Library]:
+        packages = distributions(self._paths).values()
+        return [library for package in packages for library in package.libraries(self._abi)]
+
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        """Packages load each other's libraries by path, so any of them may be there when needed."""
+        return {library.name for library in self._libraries}
+
+    @functools.cached_property
     def _torch_symbols(self) -> set[str]:
-        symbols: set[str] = set()
-        for path in self.torch.folder.glob("lib/*.so") if self.torch else ():
-            with contextlib.suppress(*UNREADABLE):
-                symbols |= Library(str(path)).symbols(defined=True)
-        return symbols
+        return _symbols_of(self.torch.folder.glob("lib/*.so") if self.torch else ())
 
     @functools.cached_property
     def _extension_symbols(self) -> set[str]:
         """Extensions define names in torch's namespaces too, and use each other's."""
-        symbols: set[str] = set()
-        for library in self._libraries:
-            if _needs(library, _TORCH_LIBRARY):
-                with contextlib.suppress(*UNREADABLE):
-                    symbols |= library.symbols(defined=True)
-        return symbols
+        return _symbols_of(filter(needs_torch, self._libraries))
 
     def _has(self, name: str, user: Library) -> bool:
-        return name in self._names or user.finds(name, self._folders)
+        return user.finds(name, self._folders) or name in self._names
 
     def _torch_fault(self, library: Library) -> str | None:
         needed = _needs(library, _TORCH_LIBRARY)
@@ -85,84 +101,80 @@ class _Environment:
             stem = name.partition(".so.")[0]
             others = sorted(each for each in self._names if each.startswith(f"{stem}.so."))
             # With no version of it here, this is a GPU part that its package does without.
-            if others or (self.torch and _needs(library, _TORCH_LIBRARY)):
+            if others or (self.torch and needs_torch(library)):
                 instead = f"this environment has {others[0]}" if others else "it is not installed"
                 return f"was built for another CUDA: {library.name} needs {name}, and {instead}"
         return None
 
-    def fault(self, library: Library) -> str | None:
-        with contextlib.suppress(*UNREADABLE):
+    def _library_fault(self, library: Library) -> str | None:
+        with contextlib.suppress(OSError, ValueError):
             return self._torch_fault(library) or self._cuda_fault(library)
         return None
 
-
-def _fault_of(libraries: list[Library], environment: _Environment) -> str | None:
-    """Libraries whose paths differ only in numbers are variants, of which the package loads one."""
-    variants: dict[str, list[Library]] = {}
-    for library in libraries:
-        variants.setdefault(re.sub(r"\d+", "", library.path), []).append(library)
-    has_cuda = environment.torch is not None and environment.torch.cuda is not None
-    # With builds named for each torch, or for each version of a device's runtime, it may load none.
-    optional = re.compile(rf"(torch|rocm|hip|xpu{'' if has_cuda else '|cuda'})_?\d")
-    for group in variants.values():
-        if len(group) > 1 and optional.search(group[0].name):
-            continue
-        if all(map(environment.fault, group)):
-            return environment.fault(group[-1])
-    return None
-
-
-def misfits(names: Collection[str]) -> dict[str, str]:
-    """Those of the packages with these normal names that do not fit, each with its fault."""
-    packages = installed_packages()
-    environment = _Environment(packages)
-    faults = {
-        name: _fault_of(package.libraries, environment)
-        for package in packages
-        if (name := normal_name(package.name)) in names and not _PROVIDER.match(name)
-    }
-    return {name: fault for name, fault in faults.items() if fault and name != "torch"}
-
-
-def _remedy(package: Package) -> str:
-    if package.name == "torch":
-        return "Install a torch whose CUDA version supports this GPU."
-    return f"Run `opkiln repair {package.name}`, which builds it again from its source."
-
-
-def _targets(libraries: list[Library]) -> list[str]:
-    targets: set[str] = set()
-    try:
+    def fault(self, libraries: Sequence[Library]) -> str | None:
+        """Of one package. It loads only one of the libraries whose paths differ only in numbers."""
+        variants: dict[str, list[Library]] = {}
         for library in libraries:
-            targets |= library.targets()
-    except UNREADABLE:
+            variants.setdefault(re.sub(r"\d+", "", library.path), []).append(library)
+        has_cuda = self.torch is not None and self.torch.cuda is not None
+        # Of builds that are named for each torch or each device's runtime, it may load none.
+        optional = re.compile(rf"(torch|rocm|hip|xpu{'' if has_cuda else '|cuda'})_?\d")
+        for group in variants.values():
+            is_optional = len(group) > 1 and optional.search(group[0].name)
+            if not is_optional and all(map(self._library_fault, group)):
+                return self._library_fault(group[-1])
+        return None
+
+
+def _targets(libraries: Iterable[Library]) -> list[str]:
+    try:
+        targets = {target for library in libraries for target in library.targets()}
+    except (OSError, ValueError):
         return []  # What could not be read may be the code that fits.
     return sorted(targets, key=lambda name: (name[0], len(name.rstrip("af")), name))
 
 
-def examine_packages(settled: Collection[str], with_targets: bool) -> list[dict[str, Any]]:
-    """An entry for each package that uses torch or CUDA in files other than `settled`."""
-    packages = installed_packages()
-    environment = _Environment(packages)
-    report = []
-    for package in packages:
-        libraries = [
-            library
-            for library in package.libraries
-            if library.path not in settled
-            and (
-                library.has_device_code
-                or _needs(library, _TORCH_LIBRARY)
-                or _needs(library, _CUDA_LIBRARY)
+def runs_on(targets: Iterable[str], gpu: str) -> bool:
+    """Whether some of that code serves an entry of a list of GPUs."""
+    plain = f"sm_{gpu.partition('_')[2].rstrip('af')}"
+    return any(gpus.serves(target, plain) for target in targets)
+
+
+def gpu_fault(libraries: Iterable[Library], wanted: Iterable[str]) -> str | None:
+    targets = _targets(libraries)
+    # Packages add such kernels as a faster path for one GPU, and do without them elsewhere.
+    if not all(target.endswith(("a", "f")) for target in targets):
+        for gpu in (gpu for gpu in wanted if not runs_on(targets, gpu)):
+            digits = gpu.partition("_")[2].rstrip("af")
+            return (
+                f"was built for another GPU: it has code for {' '.join(targets)}, and none that"
+                f" runs on compute capability {digits[:-1]}.{digits[-1]}"
             )
+    return None
+
+
+def examine_packages(settled: Collection[str], visible: Sequence[str]) -> list[dict[str, Any]]:
+    """An entry for each package that uses torch or CUDA in files other than `settled`."""
+    environment = Environment()
+    fit, report = Fit(environment, environment.paths), []
+    for name, package in sorted(distributions(environment.paths).items()):
+        libraries = [
+            each
+            for each in ([] if PROVIDER.match(name) else package.libraries(environment.abi))
+            if each.path not in settled
+            and (each.has_device_code or needs_torch(each) or _needs(each, _CUDA_LIBRARY))
         ]
-        if libraries and not _PROVIDER.match(package.name):
+        if libraries:
+            title = "".join(fields(package.metadata, "Name")[:1]) or name
+            fault = None if name == "torch" else fit.fault(libraries)
+            remedy = f"Run `opkiln repair {title}`, which gets a build that fits."
+            for_torch = "Install a torch whose CUDA version supports this GPU."
             entry = {
-                "name": package.name,
+                "name": title,
                 "version": package.version,
-                "fault": None if package.name == "torch" else _fault_of(libraries, environment),
-                "targets": _targets(libraries) if with_targets else [],
-                "remedy": _remedy(package),
+                "fault": fault or (gpu_fault(libraries, visible) if visible else None),
+                "targets": _targets(libraries) if visible else [],
+                "remedy": for_torch if name == "torch" else remedy,
             }
             report.append(entry)
     return report

@@ -1,152 +1,151 @@
-"""`opkiln install` and `opkiln repair`."""
+"""`opkiln install` and `opkiln wheel`."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import re
-import signal
-import site
-import subprocess
-import sys
-import sysconfig
-import tempfile
-from importlib import metadata
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 
-from opkiln._packages import InstallError, backend, build_tools
-from opkiln._packages.checks import check_built
-from opkiln._packages.diagnosis import diagnose
-from opkiln._packages.fit import misfits
-from opkiln._packages.installed import normal_name, read_package
-from opkiln._packages.progress import Progress
-from opkiln._packages.undo import Snapshot, undone_on_failure
-from opkiln._system.torch_build import find_torch
-from opkiln._toolkit import commands, wheels
-from opkiln._toolkit.folder import say
+from opkiln import _native
+from opkiln._packages import origin, recipe, transaction, uv_settings, wheel_file
+from opkiln._packages.installed import distributions, with_dependencies
+from opkiln._packages.plan import Planner, StartOver, Step
+from opkiln._packages.request import Request
+from opkiln._packages.target import Target, work_folder
+from opkiln._system.environment import Environment
+from opkiln._system.installer import Installer
+from opkiln._system.messages import UserError, say
 
-
-def _prepare_environment(work: Path) -> None:
-    torch = find_torch()
-    if torch is None:
-        raise InstallError(f"{sys.executable} has no torch to build for. Install torch first.")
-    if torch.cuda:
-        os.environ.update(commands.ensure_for(torch))
-        os.environ.setdefault("FORCE_CUDA", "1")  # Packages ask for a GPU otherwise.
-        if not os.environ["_OPKILN_GPUS"]:
-            say("no GPU is visible and TORCH_CUDA_ARCH_LIST is not set, so all targets are built")
-    toolkits = commands.list_toolkits()["folder"] or str(work)
-    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    usual = [*build_tools.USUAL, *(["tomli"] if sys.version_info < (3, 11) else [])]
-    build_tools.provide(
-        Path(toolkits), (name for name in usual if not build_tools.installed_version(name))
-    )
-    # In a project's own folder, setuptools would keep what it built for another torch.
-    (work / "setup.cfg").write_text("[build_ext]\nforce = 1\n")
-    os.environ.setdefault("DIST_EXTRA_CONFIG", str(work / "setup.cfg"))
-    (work / "torch.txt").write_text(f"torch=={build_tools.installed_version('torch')}\n")
-    (work / "journal").touch()
-    os.environ.update({backend.VARIABLE: toolkits, "_OPKILN_JOURNAL": str(work / "journal")})
-
-
-def _sites() -> list[Path]:
-    paths = [sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]
-    paths += [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
-    return list(dict.fromkeys(Path(path).resolve() for path in paths))
-
-
-class _Installation:
-    def __init__(self, work: Path, snapshot: Snapshot, users_environment: dict[str, str]) -> None:
-        self._users_environment = users_environment
-        self._work = work
-        self._snapshot = snapshot
-        self._progress = Progress(work / "journal")
-
-    def run_installer(self, arguments: Sequence[str]) -> str:
-        """Returns its output. Its cache of wheels does not tell one torch from another."""
-        options = ["--no-build-isolation", "--no-cache-dir", "-c", str(self._work / "torch.txt")]
-        command = [str(commands.COMMAND), "run", "--", *wheels.installer(), *options, *arguments]
-        descriptor, log = tempfile.mkstemp(".log", "opkiln-install-")
-        with open(descriptor, "wb") as output, _ending_with_us(command, output.fileno()) as process:
-            while process.poll() is None:
-                self._progress.update()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(0.5)
-        self._progress.finish()
-        text = Path(log).read_text("utf-8", "replace")
-        if process.returncode != 0:
-            raise InstallError(
-                f"the install failed:\n{diagnose(text)}\nIts whole output is in {log}"
-            )
-        os.unlink(log)
-        return text
-
-    def rebuild(self, name: str) -> None:
-        source = read_package(metadata.distribution(name)).source
-        self.run_installer(["--force-reinstall", "--no-deps", *source])
-
-    def rebuild_misfits(self, named: set[str]) -> None:
-        """A wheel from the index, or one that was here already, may be for another torch."""
-        built = {each.name for each in self._snapshot.added() if each.was_built_here}
-        present = {name for name in named if build_tools.installed_version(name)}
-        suspects = (present | {each.name for each in self._snapshot.added()}) - built
-        for name, fault in misfits(suspects).items() if suspects else ():
-            say(f"{name} {fault}. Building it from its source")
-            self.rebuild(name)
-
-    def finish(self, output: str = "") -> None:
-        added = self._snapshot.added()
-        check_built(added, self._progress.with_cuda_part, self._users_environment)
-        versions = ", ".join(f"{each.name} {each.distribution.version}" for each in added)
-        print(f"Installed {versions}" if added else "\n".join(output.splitlines()[-5:]))
+OWN_OPTIONS = ("--arch", "--python", "--wheel-dir")
+_MOST_ATTEMPTS = 10
 
 
 @contextlib.contextmanager
-def _ending_with_us(command: list[str], output: int) -> Iterator[subprocess.Popen[bytes]]:
-    """The installer must have ended before its work is undone."""
-    process = subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+def planning(
+    environment: Environment, installer: Installer, request: Request, keeps_torch: bool = True
+) -> Iterator[Planner]:
+    """An editable build is taken back unless the block ends well."""
+    prefixes = [*request.values("--prefix")]
+    others = [str(site) for it in prefixes for site in Path(it).glob("lib*/*/site-packages")]
+    transaction.recover([*environment.sites, *request.values("--target"), *others])
+    with work_folder() as work, contextlib.ExitStack() as undo:
+        target = Target(environment, installer, request, work)
+        if installer.uv and not request.has("--group", "--project"):
+            scratch = target.new_folder("settings")
+            target.installer_options = uv_settings.options_without_match_runtime(scratch)
+        planner = Planner(target, undo, keeps_torch)
+        if request.has("--dry-run"):
+            planner.wheels.never_builds = True
+        yield planner
+
+
+def _state(environment: Environment) -> dict[Path, int]:
+    """A package that is installed again has a new folder of metadata, or a new RECORD in it."""
+    state = {}
+    for package in distributions(environment.paths).values():
+        with contextlib.suppress(OSError):
+            state[package.info] = package.info.lstat().st_mtime_ns
+    return state
+
+
+def _install_steps(target: Target, steps: Sequence[Step], before: dict[Path, int]) -> None:
+    site = steps[0].resolution.site
+    with transaction.locked(site):
+        if _state(target.environment) != before:
+            say("the environment has changed meanwhile, so the request is resolved again")
+            raise StartOver
+        changes = [change for step in steps for change in step.resolution.changes(step.wheels)]
+        with transaction.transaction(site, changes) as current:
+            for step in steps:
+                step.resolution.install(step.wheels, current.show_life)
+                installed = distributions([site, target.environment.scheme["platlib"]])
+                for name, build in step.recipes.items():
+                    if name in installed:
+                        recipe.write(installed[name], build, target.request, target.variables)
+
+
+def _report(target: Target, steps: Sequence[Step]) -> None:
+    installed = {**target.installed(), **distributions([steps[0].resolution.site])}
+    names = sorted({package.name for step in steps for package in step.resolution.incoming})
+    titles = [f"{name} {installed[name].version}" for name in names if name in installed]
+    print(f"Installed {', '.join(titles)}" if titles else "Everything is installed already.")
+
+
+def carry_out(planner: Planner, plan: Callable[[contextlib.ExitStack], list[Step]]) -> list[Step]:
+    """Plans again if another install gets in between. No wheel is built twice for that."""
+    target = planner.target
+    for _ in range(_MOST_ATTEMPTS):
+        with contextlib.suppress(StartOver), contextlib.ExitStack() as running:
+            before = _state(target.environment)
+            steps = plan(running)
+            if steps and _is_writable(steps[0].resolution.site):
+                _install_steps(target, steps, before)
+            elif any(step.resolution.incoming for step in steps):
+                raise UserError(f"you may not write to {steps[0].resolution.site}. Use a venv.")
+            return steps
+    raise UserError("other installs keep changing this environment. Wait for them, and try again.")
+
+
+def _is_writable(folder: str) -> bool:
+    return os.access(
+        next(it for it in (Path(folder), *Path(folder).parents) if it.exists()), os.W_OK
     )
-    try:
-        yield process
-    finally:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGINT)
-            process.wait()
 
 
-@contextlib.contextmanager
-def _installation() -> Iterator[_Installation]:
-    users_environment = dict(os.environ)
-    try:
-        with tempfile.TemporaryDirectory(prefix="opkiln-install-") as work:
-            _prepare_environment(Path(work))
-            with undone_on_failure(_sites()) as snapshot:
-                yield _Installation(Path(work), snapshot, users_environment)
-    finally:
-        os.environ.clear()
-        os.environ.update(users_environment)
+def finish(planner: Planner, steps: Sequence[Step], is_quiet: bool = False) -> None:
+    if any(step.wheels for step in steps):
+        try:
+            _native.await_uploads()
+        except _native.Error as error:
+            say(str(error))
+    if steps and not is_quiet:
+        _report(planner.target, steps)
 
 
-def install(arguments: list[str]) -> None:
-    words = (re.match(r"\w[\w.-]*", word) for word in arguments)
-    with _installation() as installation:
-        output = installation.run_installer(arguments)
-        if "--dry-run" not in arguments:
-            installation.rebuild_misfits({normal_name(word[0]) for word in words if word})
-        installation.finish(output)
+def install(
+    environment: Environment, installer: Installer, request: Request, keeps_torch: bool = True
+) -> None:
+    arguments = request.without(*OWN_OPTIONS)
+    with planning(environment, installer, request, keeps_torch) as planner:
+        had_torch = planner.target.installed().get("torch")
+        earlier = had_torch.version if had_torch else None
+        steps = carry_out(planner, lambda running: planner.plan(arguments, running))
+    torch = planner.target.installed().get("torch")
+    if torch and earlier and torch.version != earlier:
+        say("torch has changed. `opkiln repair` rebuilds what was built for the earlier one")
+    finish(planner, steps, is_quiet=not keeps_torch)
 
 
-def repair(names: list[str]) -> None:
-    if not names:
-        print("No installed package needs repair.")
-    for name in names:
-        if not build_tools.installed_version(name) or normal_name(name) == "torch":
-            cause = "is what others are built for" if name == "torch" else "is not installed"
-            raise InstallError(f"{name} {cause}. `opkiln doctor` lists what can be repaired.")
-    for name in names:
-        say(f"rebuilding {name}")
-        with _installation() as installation:
-            installation.rebuild(name)
-            installation.finish()
+def _installed_builds(planner: Planner, known: set[str]) -> Iterator[origin.Origin]:
+    """A request's packages that were built here before, and that the installer therefore skips."""
+    target = planner.target
+    installed, named = target.installed(), list(target.request.named)
+    for name in named if target.request.has("--no-deps") else with_dependencies(named, installed):
+        package = installed.get(name)
+        if package and name not in known and name != "torch":
+            made = recipe.read(package)
+            if "settings" in made or (package.has_local_tag and not package.origin):
+                yield origin.of_installed(target, package, made)
+
+
+def write_wheels(environment: Environment, installer: Installer, request: Request) -> None:
+    folder = Path(request.last("--wheel-dir") or ".")
+    folder.mkdir(parents=True, exist_ok=True)
+    arguments = request.without(*OWN_OPTIONS)
+    with planning(environment, installer, request) as planner:
+        planner.wheels.makes_wheels_to_keep = True
+        steps: list[Step] | None = None
+        while steps is None:
+            with contextlib.suppress(StartOver), contextlib.ExitStack() as running:
+                steps = planner.plan(arguments, running)
+                known = {package.name for step in steps for package in step.resolution.incoming}
+                for where in _installed_builds(planner, known):
+                    resolution = planner.resolve_alone(where, running)
+                    steps.append(planner.get_wheels(Step(resolution, {}, {})))
+        wheels = [wheel for step in steps for wheel in step.wheels.values() if wheel]
+        for wheel in wheels:
+            print(f"Wrote {wheel_file.write_compressed(wheel, folder)}")
+    _native.await_uploads()
+    if not wheels:
+        print("Nothing needs to be built: the index has a wheel that fits for every package.")

@@ -1,4 +1,4 @@
-"""Follows the journal that the daemon writes for an install, and shows how far it is."""
+"""Follows the journal that the daemon writes for a build, and shows how far it is."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from opkiln._toolkit.folder import say
+from opkiln._system.messages import say
 
 _SECONDS_BETWEEN_LOGGED_LINES = 20
 _OBJECT_RULE = re.compile(r"^build \S+\.o: .*?(\S+)(?: \|.*)?$", re.MULTILINE)
@@ -20,8 +20,11 @@ def _duration(seconds: float) -> str:
 
 
 class Progress:
-    def __init__(self, journal: Path) -> None:
-        self.with_cuda_part: set[str] = set()
+    def __init__(self, journal: Path, package: str) -> None:
+        self.outside_folders: set[str] = set()  # Those that its compiles read from.
+        self.has_uncached_compile = False
+        self.is_for_this_cpu = False
+        self._package = package
         self._journal = journal
         self._read_bytes = 0
         self._started = self._done = self._hits = 0
@@ -30,6 +33,10 @@ class Progress:
         self._notices: set[str] = set()
         self._shown = ""
         self._shown_at = time.monotonic()
+
+    @property
+    def has_compiled(self) -> bool:
+        return self._done > 0
 
     def _plan(self, directory: str, source: str) -> None:
         """Only ninja's file says what is to come, and torch writes one for each extension."""
@@ -45,7 +52,9 @@ class Progress:
             lines = [line for line in journal if line.endswith(b"\n")]
         self._read_bytes += sum(map(len, lines))
         for event in map(json.loads, lines):
-            self.with_cuda_part.update(event.get("has_cuda_part", ()))
+            self.outside_folders.update(event.get("outside", ()))
+            self.has_uncached_compile |= "uncached" in event
+            self.is_for_this_cpu |= "native" in event
             if "started" in event:
                 self._started += 1
                 self._first_start = self._first_start or time.monotonic()
@@ -56,26 +65,26 @@ class Progress:
                 self._hits += event["hit"]
             elif "notice" in event and event["notice"] not in self._notices:
                 self._notices.add(event["notice"])
-                self._erase()
+                self.erase()
                 say(event["notice"])
 
     def _line(self) -> str:
         total = self._started + len(self._unstarted)
-        line = f"{self._done} of {total} files done, {self._hits} from the cache"
+        line = f"{self._package}: {self._done} of {total} files done, {self._hits} from the cache"
         if self._hits < self._done < total:
             each = (self._last_end - self._first_start) / (self._done - self._hits)
             left = each * (total - self._done) - (time.monotonic() - self._last_end)
             line += f", about {_duration(left)} left" if left >= 1 else ""
         return line
 
-    def _erase(self) -> None:
+    def erase(self) -> None:
         if os.isatty(2):
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
-    def update(self) -> None:
+    def update(self, quietly: bool) -> None:
         self._read_events()
-        line = self._line() if self._started else "resolving and downloading"
-        if os.isatty(2):
+        line = self._line() if self._started else f"{self._package}: running its build scripts"
+        if os.isatty(2) and not quietly:
             print(f"\r\x1b[Kopkiln: {line}", end="", file=sys.stderr, flush=True)
         elif line != self._shown and (
             time.monotonic() - self._shown_at > _SECONDS_BETWEEN_LOGGED_LINES
@@ -85,6 +94,6 @@ class Progress:
 
     def finish(self) -> None:
         self._read_events()
-        self._erase()
+        self.erase()
         if self._started:
             say(self._line())

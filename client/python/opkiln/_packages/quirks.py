@@ -1,4 +1,4 @@
-"""All that is known of particular packages. What many have in common is in backend.py."""
+"""All that is known of particular packages. What many have in common is in variables.py."""
 
 from __future__ import annotations
 

@@ -1,5 +1,7 @@
 """Gets a CUDA toolkit without root. docs/packages.md describes the result."""
 
+from opkiln._system.messages import UserError
 
-class ToolkitError(Exception):
-    """Its message names the cause and the remedy."""
+
+class ToolkitError(UserError):
+    pass

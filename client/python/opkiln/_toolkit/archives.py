@@ -12,8 +12,9 @@ import urllib.request
 from pathlib import Path, PurePosixPath
 from typing import Iterable
 
+from opkiln._system.messages import say
 from opkiln._toolkit import ToolkitError
-from opkiln._toolkit.folder import Folder, say
+from opkiln._toolkit.folder import Folder
 
 SITE = "https://developer.download.nvidia.com/compute/cuda/redist"
 # The last release of each version that has archives.

@@ -11,12 +11,12 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from opkiln._system import BINARY
+from opkiln._system.messages import say
 from opkiln._system.torch_build import TorchBuild, find_torch
 from opkiln._toolkit import ToolkitError, compilers, libraries
 from opkiln._toolkit.compilers import major_of
-from opkiln._toolkit.folder import Folder, locked, say
-
-COMMAND = Path(os.path.abspath(__file__)).parents[1] / "bin" / "opkiln"
+from opkiln._toolkit.folder import Folder, locked
 
 
 class Toolkit(NamedTuple):
@@ -36,7 +36,7 @@ def list_toolkits(torch: TorchBuild | None = None) -> dict[str, Any]:
     variables = {"_OPKILN_PREFIX": sys.prefix, **os.environ}
     if torch:
         variables["_OPKILN_PACKAGE_DIRS"] = str(torch.folder.parent)
-    command = [str(COMMAND), "toolkit", "ls", "--json"]
+    command = [BINARY, "toolkit", "ls", "--json"]
     listing = subprocess.run(command, env=variables, stdout=subprocess.PIPE)
     if listing.returncode != 0:
         raise SystemExit(listing.returncode)  # It has said why.

@@ -7,8 +7,9 @@ import platform
 import re
 from pathlib import Path
 
+from opkiln._system.messages import say
 from opkiln._toolkit import ToolkitError, archives, conda, wheels
-from opkiln._toolkit.folder import Folder, say, set_link
+from opkiln._toolkit.folder import Folder, set_link
 
 # The first with the C++20 that torch needs. What a newer one builds needs a newer libstdc++ than
 # many systems have.

@@ -6,7 +6,6 @@ Only links are looked at, so a tool that was cut off half way is never used.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import shlex
 import shutil
@@ -16,26 +15,16 @@ import time
 from pathlib import Path
 from typing import Callable, Iterator, Mapping, Sequence
 
+from opkiln._system.locks import try_lock
+from opkiln._system.messages import say
 from opkiln._toolkit import ToolkitError
 
 _LOCK_SECONDS = 3600
 
 
-def say(text: str) -> None:
-    print(f"opkiln: {text}", file=sys.stderr, flush=True)
-
-
 def set_link(link: Path, target: str | Path) -> None:
     link.unlink(missing_ok=True)
     link.symlink_to(target)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 class Folder:
@@ -84,9 +73,9 @@ def locked(path: Path) -> Iterator[Folder]:
     path.mkdir(parents=True, exist_ok=True)
     with (path / "lock").open("a") as lock:
         deadline = time.monotonic() + _LOCK_SECONDS
-        if not _try_lock(lock.fileno()):
+        if not try_lock(lock.fileno()):
             say(f"waiting for another process that is installing into {path}")
-        while not _try_lock(lock.fileno()):
+        while not try_lock(lock.fileno()):
             if time.monotonic() > deadline:
                 raise ToolkitError(
                     f"another process has held {lock.name} for an hour. End it, and try again."

@@ -10,9 +10,10 @@ import shutil
 from pathlib import Path
 from typing import Iterator
 
+from opkiln._system.messages import say
 from opkiln._toolkit import archives, wheels
 from opkiln._toolkit.compilers import major_of
-from opkiln._toolkit.folder import Folder, say, set_link
+from opkiln._toolkit.folder import Folder, set_link
 
 _HEADERS = {
     "cublas": "cublas_v2.h",

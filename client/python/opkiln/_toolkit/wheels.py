@@ -2,43 +2,29 @@
 
 from __future__ import annotations
 
+import json
 import os
-import shutil
-import sys
 from importlib import metadata
 from pathlib import Path
 from typing import Iterable
 
-from opkiln._toolkit import ToolkitError
+from opkiln._system.environment import Environment
+from opkiln._system.installer import INSIDE_INSTALL, SOURCE_OPTIONS, find_installer
 from opkiln._toolkit.folder import Folder
 
 # These guard the environment, which stays as it is.
 _NO_GUARDS = {"PIP_REQUIRE_VIRTUALENV": "0", "PIP_CONSTRAINT": "", "UV_CONSTRAINT": os.devnull}
 
 
-def installer() -> list[str]:
-    """`pip install` for this Python, or uv's where it has no pip."""
-    # A search for the module would make setuptools take this process for pip, and break a build.
-    if any(True for _ in metadata.distributions(name="pip")):
-        return [sys.executable, "-m", "pip", "install"]
-    # `uv run` sets UV.
-    places = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-    if uv := os.environ.get("UV") or shutil.which("uv", path=places):
-        return [uv, "pip", "install", "--python", sys.executable]
-    raise ToolkitError(
-        f"{sys.executable} has no pip, and uv is not on PATH. Install either, as with"
-        " `python -m ensurepip`."
-    )
-
-
 def install(folder: Folder, place: Path, *arguments: str) -> Path:
-    command = installer()
+    installer = find_installer(Environment(os.environ.get("_OPKILN_PYTHON")))
+    options = json.loads(os.environ.get(SOURCE_OPTIONS, "[]"))
+    command = [*installer.command_for_folder(str(place)), *options]
     # nvcc finds its parts from its real path, so it must not be a link.
-    for_pip = ["--no-user", "--no-compile", "--no-warn-conflicts"]
-    command += for_pip if command[0] == sys.executable else ["--link-mode=copy"]
+    command += ["--link-mode=copy"] if installer.uv else []
     folder.run(
-        [*command, "--only-binary=:all:", "--target", str(place), *arguments],
-        _NO_GUARDS,
+        [*command, "--only-binary=:all:", *arguments],
+        {**_NO_GUARDS, INSIDE_INSTALL: "1"},
         "Check that your package index can be reached, and that it has this version.",
     )
     return place

@@ -16,6 +16,7 @@ _WATCHED = (
     "metaseq.modules.megatron.fused_kernels",
     "op_builder",
     "opkiln",
+    "pip._internal.commands.install",
     "scaled_",
     "torch._functorch._aot_autograd.autograd_cache",
     "torch._inductor.",
@@ -51,6 +52,8 @@ hook = Hook()
 
 
 def install(apex: bool) -> None:
+    if "_OPKILN_INSTALLING" in os.environ:  # A build must see the environment as it is.
+        return
     hook.serves_apex |= apex
     if hook not in sys.meta_path:  # type: ignore[comparison-overlap]
         sys.meta_path.insert(0, hook)  # type: ignore[arg-type]

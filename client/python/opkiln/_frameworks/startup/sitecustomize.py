@@ -8,8 +8,6 @@ _apex_option = os.path.join(_folder, "with-apex")
 
 if sys.version_info >= (3, 8):  # noqa: UP036
     __import__("_opkiln_hooks").install(apex=_apex_option in sys.path)
-    if "_OPKILN_BUILD_TOOLS" in os.environ:
-        __import__("opkiln._packages.backend", fromlist=["prepare"]).prepare()
 # A job may hand its variables to a node that lacks the folder of launchers which they name.
 for _name in ("CC", "CXX", "CUDA_HOME"):
     _path = os.environ.get(_name, "").partition(" ")[0]

@@ -1,4 +1,8 @@
-"""Tries native libraries, each in a process of its own, since it may crash."""
+"""Tries native libraries, each in a process of its own, since it may crash.
+
+As a script it answers each line of JSON that it reads. With `torch` as its argument, it imports
+that first, while the libraries are still on their way.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ import signal
 import sys
 from typing import Any, Callable
 
-_SECONDS_PER_LIBRARY = 60
+_SECONDS_PER_LIBRARY = 120
 
 
 def import_file(name: str, file: str) -> Any:
@@ -23,8 +27,7 @@ def import_file(name: str, file: str) -> Any:
 
 
 def fault_in_child(attempt: Callable[[], object]) -> str | None:
-    """Why `attempt` fails, once torch is imported."""
-    importlib.import_module("torch")  # Once, for all children.
+    """Why `attempt` fails."""
     reader, writer = os.pipe()
     child = os.fork()
     if child == 0:
@@ -44,23 +47,31 @@ def fault_in_child(attempt: Callable[[], object]) -> str | None:
     return message or (f"it exits with status {os.WEXITSTATUS(status)}" if status else None)
 
 
-def _fault_of(module: str, file: str) -> str | None:
+def _fault_of(file: str, module: str, paths: list[str], needed: list[str]) -> str | None:
     def load() -> None:
+        sys.path[:0] = paths
+        for library in needed:
+            ctypes.CDLL(library)
         if hasattr(ctypes.CDLL(file), f"PyInit_{module.rpartition('.')[2]}"):
             import_file(module, file)
 
     def load_after_its_package() -> None:
         # Which may load what the library needs, or the library itself.
+        sys.path[:0] = paths
         with contextlib.suppress(Exception):
             importlib.import_module(module.partition(".")[0])
-        if module not in sys.modules:
+        if getattr(sys.modules.get(module), "__file__", None) != file:
             load()
 
     return fault_in_child(load) and fault_in_child(load_after_its_package)
 
 
 if __name__ == "__main__":
-    # Takes each file's module name, and its last line of output gives each file's fault.
-    faults = {file: _fault_of(module, file) for file, module in json.load(sys.stdin).items()}
-    print(f"\n{json.dumps(faults)}", flush=True)
+    # What is imported may print.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    for name in sys.argv[1:]:
+        importlib.import_module(name)
+    for line in sys.stdin:
+        print(json.dumps(_fault_of(**json.loads(line))), file=answers, flush=True)
     os._exit(0)

@@ -1,0 +1,228 @@
+"""Runs a project's build backend with the target's torch, the launcher and its own tools."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, Iterable, Sequence
+
+from opkiln._packages import normal_name, uv_settings
+from opkiln._packages.diagnosis import diagnose
+from opkiln._packages.installed import distributions
+from opkiln._packages.progress import Progress
+from opkiln._packages.quirks import QUIRKS
+from opkiln._packages.source import Source
+from opkiln._packages.target import SCRIPTS, Target
+from opkiln._system import BINARY, processes
+from opkiln._system.messages import UserError, say
+from opkiln._toolkit import commands
+
+# Projects that are meant to be built without isolation use these without declaring them. Without
+# ninja, torch compiles one file at a time.
+_USUAL_TOOLS = ("ninja", "packaging", "wheel")
+
+
+class BuildError(UserError):
+    def __init__(self, message: str, output: str) -> None:
+        super().__init__(message)
+        self.output = output
+
+
+def _applying(requirements: Iterable[str], python: str) -> list[Any]:
+    """Without torch, since the build gets the target's whatever it declares."""
+    from packaging.requirements import Requirement
+
+    marks = {"python_full_version": python, "python_version": python.rpartition(".")[0]}
+    return [
+        each
+        for each in map(Requirement, requirements)
+        if (each.marker is None or each.marker.evaluate(marks))
+        and normal_name(each.name) != "torch"
+    ]
+
+
+class Build:
+    def __init__(self, source: Source, target: Target, variables: dict[str, str]) -> None:
+        self.source, self._target, self._variables = source, target, variables
+        self.folder = target.new_folder("build")
+        # uv builds again in the same unpacked folder, which must therefore stay as it came.
+        self.project = source.copy_to(self.folder / "source") if source.is_sdist else source.project
+        self.root = self.project if source.is_sdist else source.root
+        self.tools: list[str] = []
+        self.toolkit: dict[str, str] = {}
+        self.variables_read: set[str] = set()
+        self.files_read: set[str] = set()
+        self.imported_torch = False
+        (self.folder / "journal").touch()
+        (self.folder / "tmp").mkdir()
+        self.progress = Progress(self.folder / "journal", source.name)
+        self._kind = "editable" if source.is_editable else "wheel"
+        self._is_ready = False
+
+    def _lent(self) -> list[str]:
+        is_needed = self.source.depends_on_torch or self.source.is_native
+        return self._target.lent() if is_needed else []
+
+    def _provide(self, requirements: Iterable[str], anew: bool = False) -> None:
+        """Gets those that the build would not find, or with `anew` the newest of all."""
+        present = distributions([*self.tools, *self._lent(), *self._target.environment.paths])
+
+        def is_met(each: Any) -> bool:
+            found = present.get(normal_name(each.name))
+            has_version = found and each.specifier.contains(found.version, prereleases=True)
+            return bool(has_version and not each.extras and not each.url and not anew)
+
+        wanted = _applying(requirements, self._target.environment.version)
+        if missing := sorted({str(each) for each in wanted if not is_met(each)}):
+            folder = self._target.install_tools(missing)
+            for path in [
+                *folder.glob("torch"),
+                *folder.glob("torch-*"),
+            ]:  # A tool may depend on it.
+                shutil.rmtree(path)
+            self.tools.insert(0, str(folder))
+
+    def _declared_tools(self) -> list[str]:
+        quirk = QUIRKS.get(self.source.name)
+        extra = uv_settings.extra_build_dependencies(self.source.name) if self._is_uv else []
+        return [
+            *self.source.build_system["requires"],
+            *(quirk.build_tools if quirk else ()),
+            *extra,
+        ]
+
+    @property
+    def _is_uv(self) -> bool:
+        return self._target.installer.uv is not None
+
+    def _get_toolkit(self) -> None:
+        torch = self._target.torch() if self.source.may_use_cuda else None
+        if torch is None or torch.cuda is None:
+            return
+        if os.environ.get("OPKILN_NO_COMPILE") == "1" and commands.find_for(torch) is None:
+            raise UserError(
+                f"no stored wheel of {self.source.name} fits, and OPKILN_NO_COMPILE is set."
+                " Run `opkiln wheel` for it on a machine that publishes."
+            )
+        self.toolkit = commands.ensure_for(torch)
+        if not self._target.gpus:
+            say("no GPU is visible and --arch is not given, so all targets are built")
+
+    def _get_ready(self) -> None:
+        source, target = self.source, self._target
+        expects_torch = source.declared_torch or "torch" in target.request.named
+        if expects_torch and source.depends_on_torch and target.torch() is None:
+            target.borrow_torch(source.declared_torch or "torch")
+        self._get_toolkit()
+        self._provide(self._declared_tools())
+        if source.depends_on_torch and source.is_native:
+            with contextlib.suppress(UserError):
+                self._provide(_USUAL_TOOLS)
+        self._provide_what_backend_asks_for()
+
+    def _provide_what_backend_asks_for(self) -> None:
+        hook = f"get_requires_for_build_{self._kind}"
+        self._provide(self._call(hook, self.source.settings or None)["value"] or [])
+
+    def _prepare(self) -> None:
+        if self._is_ready:
+            return
+        try:
+            self._get_ready()
+        except BuildError as error:
+            if "No module named 'torch'" in error.output and self._target.torch() is None:
+                self._target.borrow_torch()
+                self._get_ready()
+            else:
+                # The environment's own tools may meet the project's bounds and still be too old.
+                try:
+                    self._provide(self._declared_tools(), anew=True)
+                    self._provide_what_backend_asks_for()
+                except UserError:
+                    raise error from None
+        self._is_ready = True
+
+    def _environment(self) -> dict[str, str]:
+        environment, folders = self._target.environment, [*self.tools, *self._lent()]
+        programs = [*(f"{folder}/bin" for folder in folders), environment.scheme["scripts"]]
+        return {
+            **self._variables,
+            **self.toolkit,
+            "PYTHONPATH": self._target.python_variables(folders)["PYTHONPATH"],
+            "PATH": os.pathsep.join([*programs, *os.get_exec_path()]),
+            "TMPDIR": str(self.folder / "tmp"),
+            "_OPKILN_JOURNAL": str(self.folder / "journal"),
+            "_OPKILN_GPUS": " ".join(self._target.gpus if self.source.may_use_cuda else []),
+            "_OPKILN_PACKAGE": self.source.name,
+            "_OPKILN_PACKAGE_ROOT": str(self.root),
+        }
+
+    def _run(self, command: Sequence[str], log: Path) -> int:
+        options = {"cwd": self.project, "env": self._environment(), "start_new_session": True}
+        with log.open("wb") as output, log.open(errors="replace") as shown:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            with processes.child(command, signal.SIGTERM, **options, **streams) as process:
+                while process.returncode is None:
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        process.wait(0.5)
+                    if self._target.is_verbose:
+                        sys.stderr.write(shown.read())
+                    self.progress.update(quietly=self._target.is_verbose)
+        self.progress.erase()
+        return process.returncode
+
+    def _call(self, hook: str, *arguments: Any) -> dict[str, Any]:
+        system, report, log = self.source.build_system, self.folder / "call", self.folder / "log"
+        call = {
+            "backend": system["build-backend"],
+            "backend_path": [str(self.project / path) for path in system.get("backend-path", [])],
+            "hide": [os.path.realpath(SCRIPTS), str(SCRIPTS)],
+            "site_folders": self.tools,
+            "hook": hook,
+            "arguments": arguments,
+        }
+        report.write_text(json.dumps(call))
+        runner = [self._target.environment.python, str(SCRIPTS / "run_backend.py"), str(report)]
+        status = self._run([BINARY, "run", "--", *runner], log)
+        result: dict[str, Any] = json.loads(report.read_text())
+        if status != 0 or "value" not in result:
+            output = log.read_text("utf-8", "replace")
+            descriptor, kept = tempfile.mkstemp(".log", f"opkiln-{self.source.name}-")
+            os.close(descriptor)
+            shutil.copyfile(log, kept)
+            cause = diagnose(re.sub(rf"{re.escape(str(self.folder))}/source/", "", output))
+            message = f"{self.source.name} does not build:\n{cause}\nIts whole output is in {kept}"
+            raise BuildError(message, output)
+        self.variables_read.update(result["variables"])
+        self.files_read.update(result["files"])
+        self.imported_torch |= result["imported_torch"]
+        return result
+
+    def metadata(self) -> str | None:
+        """None if the backend can tell it only by building."""
+        self._prepare()
+        folder = self._target.new_folder("metadata")
+        hook = f"prepare_metadata_for_build_{self._kind}"
+        name = self._call(hook, str(folder), self.source.settings or None)["value"]
+        return (folder / name / "METADATA").read_text("utf-8", "replace") if name else None
+
+    def wheel(self) -> Path:
+        self._prepare()
+        if not self.source.is_sdist:
+            self.source.remove_earlier_objects()
+        folder = self._target.new_folder("built")
+        result = self._call(f"build_{self._kind}", str(folder), self.source.settings or None)
+        self.progress.finish()
+        if not result["has_hook"]:
+            raise UserError(
+                f"the backend of {self.source.name} makes no editable install. Drop -e."
+            )
+        return folder / str(result["value"])

@@ -1,0 +1,117 @@
+"""Whether a wheel's libraries load with the target's torch, and have code for its GPUs."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+from opkiln._packages.diagnosis import diagnose
+from opkiln._packages.fit import gpu_fault, needs_torch
+from opkiln._packages.source import Source
+from opkiln._packages.target import SCRIPTS, Target
+from opkiln._system import processes
+from opkiln._system.library import Library
+from opkiln._system.messages import UserError, say
+
+_DRIVER_IS_MISSING = ("libcuda.so.1: cannot open", "libnvidia-ml.so.1: cannot open")
+
+
+def _module_of(library: Path) -> tuple[str, Path]:
+    """Its name, and the folder that it is imported from."""
+    parts, folder = [library.name.partition(".")[0]], library.parent
+    while (folder / "__init__.py").exists():
+        parts, folder = [folder.name, *parts], folder.parent
+    return ".".join(parts), folder
+
+
+class Checker(contextlib.ExitStack):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self._target = target
+        self._loaders: dict[Path | None, subprocess.Popen[str]] = {}
+
+    def _loader(self, with_torch: bool) -> subprocess.Popen[str]:
+        torch = self._target.torch() if with_torch else None
+        if (key := torch and torch.folder) not in self._loaders:
+            script = [self._target.environment.python, str(SCRIPTS / "loading.py")]
+            self._loaders[key] = self.enter_context(
+                processes.child(
+                    [*script, *(["torch"] if torch else [])],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=self.enter_context((self._target.work / "loading.log").open("a")),
+                    env=self._target.python_variables(self._target.lent()),
+                    cwd="/",
+                    text=True,
+                    start_new_session=True,
+                )
+            )
+        return self._loaders[key]
+
+    def warm_up(self, with_torch: bool) -> None:
+        """Importing torch takes seconds, in which a wheel can be fetched and unpacked."""
+        if with_torch:
+            self._loader(with_torch)
+
+    def _beside_it(self, library: Library, top: str) -> list[str]:
+        """What it will find through its run path once it is installed, in other packages."""
+        folders = [os.path.relpath(folder, top) for folder in library.run_path]
+        places = [os.path.join(path, each) for path in self._target.paths() for each in folders]
+        found = []
+        for name in library.needed:
+            if not any(os.path.exists(os.path.join(each, name)) for each in library.run_path):
+                paths = (os.path.join(place, name) for place in places)
+                found += [path for path in paths if os.path.exists(path)][:1]
+        return found
+
+    def _try(self, library: Library, with_torch: bool, folders: Sequence[str]) -> str | None:
+        module, top = _module_of(Path(library.path))
+        paths = [*folders, str(top), *self._target.lent()]
+        job = {"file": library.path, "module": module, "paths": paths}
+        loader: Any = self._loader(with_torch)
+        with contextlib.suppress(BrokenPipeError):
+            needed = self._beside_it(library, folders[0])
+            print(json.dumps({**job, "needed": needed}), file=loader.stdin, flush=True)
+        if answer := loader.stdout.readline():
+            return str(fault) if (fault := json.loads(answer)) else None
+        output = (self._target.work / "loading.log").read_text("utf-8", "replace")
+        raise UserError(f"torch cannot be imported, so nothing can be tried:\n{diagnose(output)}")
+
+    def load_fault(self, library: Library, folders: Sequence[str]) -> str | None:
+        fault = self._try(library, needs_torch(library), folders)
+        # torch loads CUDA's libraries, and others may count on that.
+        is_retried = fault and not needs_torch(library) and self._target.torch()
+        return self._try(library, True, folders) if is_retried else fault
+
+    def require_loading(self, libraries: Sequence[Library], folders: Sequence[str]) -> None:
+        for library in libraries:
+            fault = self.load_fault(library, folders)
+            if fault and not any(text in fault for text in _DRIVER_IS_MISSING):
+                advice = "This release may not support your torch. Try a newer one."
+                reason = fault.replace(f"{os.path.dirname(library.path)}/", "")
+                message = (
+                    f"{library.name} does not load:\n{reason}\n{advice * needs_torch(library)}"
+                )
+                raise UserError(message.strip())
+            outcome = "needs NVIDIA's driver, so it was not tried here" if fault else "loads"
+            say(f"{library.name} {outcome}")
+
+    def require_cuda_part(
+        self, source: Source, variables: Mapping[str, str], libraries: Sequence[Library]
+    ) -> None:
+        is_wanted = variables.get("FORCE_CUDA") == "1" and variables.get("FORCE_ONLY_CPU") != "1"
+        has_one = "CUDAExtension" in source.setup_py and source.has_files(".cu")
+        if is_wanted and has_one and not any(each.has_device_code for each in libraries):
+            raise UserError(
+                f"{source.name} left out its CUDA part. Its setup.py may ask for a GPU or for a"
+                " variable: see its instructions. To accept it as it is, set FORCE_CUDA=0."
+            )
+
+    def require_gpu_code(self, name: str, libraries: Sequence[Library]) -> None:
+        has_code = any(each.has_device_code for each in libraries)
+        if has_code and (fault := gpu_fault(libraries, self._target.gpus)):
+            raise UserError(f"{name} {fault}. Its setup.py decides that: see its instructions.")

@@ -1,0 +1,77 @@
+"""`opkiln explain PACKAGE`: what an install would take and compile, and why."""
+
+from __future__ import annotations
+
+import contextlib
+
+from opkiln._packages import install, origin
+from opkiln._packages.installed import LIBRARY_NAME, read_libraries
+from opkiln._packages.plan import NoSourceError, Planner
+from opkiln._packages.request import Request
+from opkiln._packages.resolve import Incoming, Resolution
+from opkiln._packages.source import Source
+from opkiln._packages.stored_wheels import torch_identity
+from opkiln._system.environment import Environment
+from opkiln._system.installer import Installer
+from opkiln._toolkit import commands
+
+
+def _explain_source(planner: Planner, title: str, source: Source) -> bool:
+    stored = planner.wheels.stored(source)
+    if record := stored.first_fitting():
+        place = "local" if record["is_local"] else "team"
+        print(f"{title} would be taken from the {place} store, {record['size'] / 1e6:.1f} MB.")
+        return True
+    kinds = {"CUDA": [".cu"], "C or C++": [".c", ".cc", ".cpp", ".cxx"]}
+    counts = {
+        name: sum(it.endswith(tuple(ends)) for it in source.files) for name, ends in kinds.items()
+    }
+    files = " and ".join(f"{count} {name}" for name, count in counts.items() if count)
+    print(
+        f"{title} would be built from its source"
+        + (f", which has {files} files." if files else ".")
+    )
+    reason = stored.describe_nearest() or f"no store has a wheel of {source.name}"
+    print(f"  {reason[0].upper()}{reason[1:]}.")
+    torch = planner.target.torch() if source.may_use_cuda else None
+    if torch and torch.cuda:
+        toolkit = commands.find_for(torch)
+        state = f"is in {toolkit.path}" if toolkit else "would be downloaded first"
+        print(f"  Its toolkit, CUDA {torch.cuda}, {state}.")
+    return False
+
+
+def _explain(
+    planner: Planner, resolution: Resolution, package: Incoming, running: contextlib.ExitStack
+) -> bool:
+    title = f"{package.name} {package.version}"
+    if package.source:
+        return _explain_source(planner, title, package.source)
+    files = resolution.unpack(package, LIBRARY_NAME.search)
+    fault = planner.misfit(read_libraries(files, planner.target.environment.abi))
+    if fault is None:
+        print(f"{title} would be installed from its wheel, with nothing to compile.")
+        return True
+    print(f"The wheel of {title} {fault}.")
+    try:
+        where = origin.in_index(planner.target, package.name, package.version)
+        (other,) = planner.resolve_alone(where, running).incoming
+    except NoSourceError as error:
+        print(f"  It cannot be built, since {error}.")
+        return False
+    return bool(other.source and _explain_source(planner, title, other.source))
+
+
+def explain(environment: Environment, installer: Installer, request: Request) -> bool:
+    """Returns whether nothing would be built."""
+    arguments = [*request.without(*install.OWN_OPTIONS), "--no-deps", "--force-reinstall", "-q"]
+    with install.planning(environment, installer, request) as planner:
+        target, planner.wheels.never_builds = planner.target, True
+        with contextlib.ExitStack() as running:
+            resolution = planner.resolve(arguments, running)
+            gpus = " ".join(target.gpus) or "no GPU in particular"
+            print(f"For torch {torch_identity(target)}, {environment.abi} and {gpus}:")
+            packages = resolution.incoming if resolution else []
+            return all(
+                [resolution and _explain(planner, resolution, it, running) for it in packages]
+            )

@@ -1,0 +1,166 @@
+"""What an install builds for: an environment as it will be afterwards, its torch, and some GPUs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, Callable, Iterator, Sequence
+
+from opkiln._packages.installed import Distribution, distributions, requirement_name
+from opkiln._packages.request import Request
+from opkiln._system import gpus, processes
+from opkiln._system.environment import Environment
+from opkiln._system.installer import INSIDE_INSTALL, Installer
+from opkiln._system.locks import try_lock
+from opkiln._system.messages import UserError, say
+from opkiln._system.torch_build import TorchBuild, find_torch
+
+SCRIPTS = Path(os.path.abspath(__file__)).with_name("scripts")
+_WORK_PREFIX = "opkiln-work-"
+
+
+@contextlib.contextmanager
+def work_folder() -> Iterator[Path]:
+    """Also removes those of commands that were killed, which may hold gigabytes."""
+    for owner in Path(tempfile.gettempdir()).glob(f"{_WORK_PREFIX}*/owner"):
+        with contextlib.suppress(OSError), owner.open("r+") as file:
+            if owner.stat().st_uid == os.getuid() and try_lock(file.fileno()):
+                shutil.rmtree(owner.parent)
+    folder = Path(os.path.realpath(tempfile.mkdtemp(prefix=_WORK_PREFIX)))
+    try:
+        with (folder / "starting").open("w") as lock:
+            try_lock(lock.fileno())
+            (folder / "starting").rename(folder / "owner")
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _torch_spelling(targets: Sequence[str]) -> str:
+    def spell(target: str) -> str:
+        kind, _, name = target.partition("_")
+        digits = name.rstrip("af")
+        return f"{digits[:-1]}.{digits[-1]}{name[len(digits) :]}{'+PTX' * (kind == 'compute')}"
+
+    spelled = list(map(spell, targets))
+    return ";".join(each for each in spelled if f"{each}+PTX" not in spelled)
+
+
+class Target:
+    def __init__(
+        self, environment: Environment, installer: Installer, request: Request, work: Path
+    ) -> None:
+        self.environment = environment
+        self.installer = installer
+        self.request = request
+        self.work = work
+        self.is_verbose = request.has("--verbose") or os.environ.get("OPKILN_VERBOSE") == "1"
+        # Of the user, and then of a recipe that is replayed.
+        self.variables = {**os.environ, INSIDE_INSTALL: "1"}
+        self.installer_options: list[str] = []
+        self._lent: list[str] = []
+        self._unpack_incoming: Callable[[], Path] | None = None
+        self._hides_installed_torch = False
+        listed = request.last("--arch") or os.environ.get("TORCH_CUDA_ARCH_LIST")
+        self._listed_gpus = None if listed in (None, "", "native") else str(listed)
+        if request.last("--arch") and self._listed_gpus:
+            self.build_for(gpus.parse_targets(self._listed_gpus))
+
+    def new_folder(self, purpose: str) -> Path:
+        return Path(tempfile.mkdtemp(prefix=f"{purpose}-", dir=self.work))
+
+    @functools.cached_property
+    def visible_gpus(self) -> list[str]:
+        return sorted({target for _, target in gpus.visible_gpus()})
+
+    @functools.cached_property
+    def gpus(self) -> list[str]:
+        """Empty if nothing says which they are. Every target that a package names is then built."""
+        return gpus.parse_targets(self._listed_gpus) if self._listed_gpus else self.visible_gpus
+
+    def build_for(self, targets: Sequence[str]) -> None:
+        self.gpus = sorted(set(targets))
+        self.variables["TORCH_CUDA_ARCH_LIST"] = _torch_spelling(self.gpus)
+
+    def installed(self) -> dict[str, Distribution]:
+        return distributions(self.environment.paths)
+
+    def expect_another_torch(self) -> None:
+        """Until the request is resolved, nothing is built for the one that is installed."""
+        self._hides_installed_torch = True
+
+    def expect(self, unpack_incoming: Callable[[], Path]) -> None:
+        """The request is resolved. Its wheels are unpacked once a build or a check needs them."""
+        self._lent, self._unpack_incoming = [], unpack_incoming
+        self._hides_installed_torch = False
+
+    def lend(self, folder: Path) -> None:
+        """Later builds and checks see these packages ahead of the environment's."""
+        (folder / ".opkiln-temporary").touch()
+        self._lent.insert(0, str(folder))
+
+    def lent(self) -> list[str]:
+        if unpack := self._unpack_incoming:
+            self._unpack_incoming, earlier, self._lent = None, self._lent, []
+            self.lend(unpack())
+            self._lent[:0] = earlier
+        return list(self._lent)
+
+    def paths(self) -> list[str]:
+        return [*self.lent(), *self.environment.paths]
+
+    def torch(self) -> TorchBuild | None:
+        return find_torch(self.lent() if self._hides_installed_torch else self.paths())
+
+    def borrow_torch(self, otherwise: str = "torch") -> None:
+        """For a build that must import one before the request is resolved, or that names none."""
+        named = [line.text for line in self.request.named.get("torch", ())]
+        say("getting a torch to build with, since the environment does not have it yet")
+        self.lend(self.install_tools(named or [otherwise]))
+
+    def _run_tool_installer(self, folder: Path, lines: list[str], options: list[str]) -> str | None:
+        """Returns its output if it fails."""
+        listed = self.new_folder("list") / "requirements.txt"
+        listed.write_text("\n".join(lines), "utf-8")
+        command = [*self.installer.command_for_folder(str(folder)), "-r", str(listed), *options]
+        command += [*self.request.source_options(), *self.installer_options]
+        off = ["PIP_REQUIRE_VIRTUALENV", "PIP_REQUIRE_HASHES", "UV_REQUIRE_HASHES", "PIP_NO_DEPS"]
+        status, output = processes.run(command, env={**self.variables, **dict.fromkeys(off, "0")})
+        return output if status else None
+
+    def install_tools(self, requirements: Sequence[str]) -> Path:
+        """Into a new folder, from the request's sources, at the versions that the request pins."""
+        folder, request = self.new_folder("tools"), self.request
+        pins = [line for lines in request.constraints.values() for line in lines]
+        pins += [line for lines in request.named.values() for line in lines if line.hashes]
+        constraints = self.new_folder("list") / "constraints.txt"
+        constraints.write_text("\n".join(pin.text for pin in pins if "[" not in pin.text), "utf-8")
+        own = [word for file in request.values("--build-constraint") for word in ("-c", file)]
+        failure = self._run_tool_installer(folder, [*requirements], [*own, "-c", str(constraints)])
+        hashed = [pin for pin in pins if pin.hashes]
+        names = set(map(requirement_name, requirements))
+        if failure and pins and not any(requirement_name(pin.text) in names for pin in hashed):
+            # A build may need other versions than the program does, which installers allow.
+            failure = self._run_tool_installer(folder, [*requirements], own)
+        present = distributions([folder])
+        lines = [
+            " ".join([pin.text, *(f"--hash={digest}" for digest in pin.hashes)])
+            for pin in hashed
+            if requirement_name(pin.text) in present
+        ]
+        if lines and not failure:  # Installers check hashes for all of a list or for none.
+            again = ["--no-deps", "--upgrade", "--force-reinstall", "--require-hashes"]
+            failure = self._run_tool_installer(folder, lines, again)
+        if failure:
+            tail = "\n".join(failure.strip().splitlines()[-12:])
+            raise UserError(f"cannot get {', '.join(requirements)}, which a build needs:\n{tail}")
+        return folder
+
+    def python_variables(self, paths: Sequence[str]) -> dict[str, Any]:
+        """Under which the environment's Python imports from `paths` first."""
+        search = [*paths, self.variables.get("PYTHONPATH", "")]
+        return {**self.variables, "PYTHONPATH": os.pathsep.join(filter(None, search))}

@@ -1,0 +1,11 @@
+"""What the commands tell their user."""
+
+import sys
+
+
+class UserError(Exception):
+    """Its text names the cause and the remedy."""
+
+
+def say(text: str) -> None:
+    print(f"opkiln: {text}", file=sys.stderr, flush=True)

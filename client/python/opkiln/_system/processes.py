@@ -1,0 +1,38 @@
+"""Programs that end when the command that started them does, however it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import signal
+import subprocess
+from typing import Any, Iterator, Sequence
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+
+
+@contextlib.contextmanager
+def child(
+    command: Sequence[str], ending: int = signal.SIGKILL, **options: Any
+) -> Iterator[subprocess.Popen[Any]]:
+    """It gets the signal `ending` if it still runs when the block is left, or this process dies."""
+    process = subprocess.Popen(
+        command, preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, int(ending)), **options
+    )
+    try:
+        yield process
+    finally:
+        stop(process, ending)
+
+
+def stop(process: subprocess.Popen[Any], ending: int = signal.SIGKILL) -> None:
+    process.send_signal(ending)
+    process.wait()
+
+
+def run(command: Sequence[str], **options: Any) -> tuple[int, str]:
+    """Its exit status, and all that it printed."""
+    with child(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options) as process:
+        output = process.communicate()[0].decode(errors="replace")
+    return process.returncode, output
