@@ -28,7 +28,7 @@ std::vector<Subcommand> package_commands() {
        {arch, python, arguments},
        leave_to_python},
       {"wheel",
-       "Write the wheels that `install` would build or take from a store",
+       "Write the wheels that `install` would build or take from a cache",
        "opkiln wheel -r requirements.txt --arch \"8.0;9.0\" -w wheels",
        {arch,
         python,

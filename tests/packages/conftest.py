@@ -1,5 +1,6 @@
 import pytest
 from support.installs import Installer
+from support.small_installs import Index, Venv
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +21,36 @@ def make_installer(tmp_path_factory):
 @pytest.fixture
 def user(make_installer):
     return make_installer("pip")
+
+
+@pytest.fixture
+def index(tmp_path):
+    return Index(tmp_path / "index")
+
+
+@pytest.fixture
+def make_venv(tmp_path, index):
+    """With `torch`, it has that release, which the index then offers too."""
+    made = []
+
+    def make(tool="uv", torch=1, cuda=None, **options):
+        made.append(venv := Venv(tmp_path / f"user{len(made)}", index, tool, **options))
+        if torch:
+            command = [venv.env["UV"], "pip", "install", "-q", "--no-cache"]
+            index.torch(torch, cuda)
+            venv.run(*command, f"torch=={torch}.0")
+        return venv
+
+    yield make
+    for venv in made:
+        venv.stop()
+
+
+@pytest.fixture(params=["pip", "uv"])
+def tool(request):
+    return request.param
+
+
+@pytest.fixture
+def venv(make_venv, tool):
+    return make_venv(tool)

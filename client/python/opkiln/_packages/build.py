@@ -109,7 +109,7 @@ class Build:
             return
         if os.environ.get("OPKILN_NO_COMPILE") == "1" and commands.find_for(torch) is None:
             raise UserError(
-                f"no stored wheel of {self.source.name} fits, and OPKILN_NO_COMPILE is set."
+                f"no cached wheel of {self.source.name} fits, and OPKILN_NO_COMPILE is set."
                 " Run `opkiln wheel` for it on a machine that publishes."
             )
         self.toolkit = commands.ensure_for(torch)

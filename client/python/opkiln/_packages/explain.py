@@ -19,8 +19,8 @@ from opkiln._toolkit import commands
 def _explain_source(planner: Planner, title: str, source: Source) -> bool:
     stored = planner.wheels.stored(source)
     if record := stored.first_fitting():
-        place = "local" if record["is_local"] else "team"
-        print(f"{title} would be taken from the {place} store, {record['size'] / 1e6:.1f} MB.")
+        place = "local" if record["is_local"] else "remote"
+        print(f"{title} would be taken from the {place} cache, {record['size'] / 1e6:.1f} MB.")
         return True
     kinds = {"CUDA": [".cu"], "C or C++": [".c", ".cc", ".cpp", ".cxx"]}
     counts = {
@@ -31,7 +31,7 @@ def _explain_source(planner: Planner, title: str, source: Source) -> bool:
         f"{title} would be built from its source"
         + (f", which has {files} files." if files else ".")
     )
-    reason = stored.describe_nearest() or f"no store has a wheel of {source.name}"
+    reason = stored.describe_nearest() or f"no cache has a wheel of {source.name}"
     print(f"  {reason[0].upper()}{reason[1:]}.")
     torch = planner.target.torch() if source.may_use_cuda else None
     if torch and torch.cuda:

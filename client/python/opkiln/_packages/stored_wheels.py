@@ -123,9 +123,9 @@ class StoredWheels:
             return record["key"]["source"] != self.key["source"], len(self.differences(record))
 
         nearest = min(records, key=distance)
-        place = "this machine's" if nearest["is_local"] else "the team's"
+        place = "local" if nearest["is_local"] else "remote"
         reasons = "; ".join(self.differences(nearest)) or "it does not load here"
-        return f"{place} nearest wheel of {self._source.name} does not fit: {reasons}"
+        return f"the {place} cache's nearest wheel of {self._source.name} does not fit: {reasons}"
 
     def fetch(self, record: Mapping[str, Any]) -> Path | None:
         stored = _native.fetch_wheel(self.key, record["digest"])

@@ -1,4 +1,4 @@
-"""Gives the checked wheel of a source tree for a target: from the store, or built."""
+"""Gives the checked wheel of a source tree for a target: from a cache, or built."""
 
 from __future__ import annotations
 
@@ -144,9 +144,9 @@ class Wheels:
                 try:
                     self._check(source, path)
                 except UserError as error:
-                    say(f"a stored wheel of {title} will not do: {error}")
+                    say(f"a cached wheel of {title} will not do: {error}")
                     continue
-                say(f"{title} is from the {'local' if record['is_local'] else 'team'} store")
+                say(f"{title} is from the {'local' if record['is_local'] else 'remote'} cache")
                 if self.makes_wheels_to_keep and record["is_local"]:
                     _native.keep_wheel(stored.key, details, str(path), True, record["compile_ms"])
                 return self._wheel(source, path, details["variables"], details["uses_torch"])
@@ -185,7 +185,7 @@ class Wheels:
         uses_torch = bool(libraries) and (build.imported_torch or any(map(needs_torch, libraries)))
         wheel = self._wheel(source, path, list(build.variables_read), uses_torch)
         if source.digest and obstacle and libraries:
-            say(f"the wheel of {source.name} is not stored, since {obstacle}")
+            say(f"the wheel of {source.name} is not cached, since {obstacle}")
         elif source.digest and not obstacle:
             self._keep(build, wheel, libraries, round(1000 * (time.monotonic() - start)))
         return wheel
