@@ -50,6 +50,7 @@ GPU_MODULES = {
 # A row for each module of opkiln that changes others once they have run: their names, and the
 # function that changes each. _WATCHED in _opkiln_hooks.py must match those names.
 PATCHERS = {
+    "_hooks.pip": {"pip._internal.commands.install": "patch_install"},
     "_jit.cpp_extension.loader": {"torch.utils.cpp_extension": "patch_loaders"},
     "_jit.inductor": {
         "torch._functorch._aot_autograd.autograd_cache": "patch_autograd_cache",
