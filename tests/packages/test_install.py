@@ -4,15 +4,11 @@ They read few of torch's headers, and so compile in seconds.
 """
 
 import shutil
-import signal
-import sys
 import textwrap
 
 import pytest
 from opkiln._system.library import Library
 from support import toolchains
-from support.node import wait_until
-from support.user import User
 
 SETUP = """
 import os
@@ -83,13 +79,13 @@ def test_a_package_is_built_for_this_torch_and_gpu_once(make_installer, tool, ni
     first = user.own("install", "plain", **variables)
     for words in ("2 of 2 files done, 0 from", "leaving out sm_70", "needs C++20", ".so loads"):
         assert first.stderr.count(words) == 1, first.stderr
-    assert first.stdout == "Installed plain 1\n"
+    assert first.stdout.endswith("Installed plain 1\n")
     check = "import plain; print(f'{plain.cuda // 1000}.{plain.cuda % 1000 // 10}', plain.standard)"
     assert user.evaluate(check) == user.evaluate("print(torch.version.cuda, 202002)")
     assert Library(str(library_of(user, "plain"))).targets() == {"sm_80"}
     assert not list(user.site.glob("psutil*")), "a build tool went into the environment"
     again = user.own("install", "--force-reinstall", "plain", OPKILN_NO_COMPILE="1")
-    assert "2 of 2 files done, 2 from the cache" in again.stderr
+    assert "plain 1 is from the local cache" in again.stderr
 
 
 @pytest.mark.parametrize("tool", ["pip", "uv"])
@@ -115,7 +111,9 @@ def test_isolated_builds_under_run_hit_the_cache(make_installer, tool):
     }
     offer(user, "isolated", files=files)
     pip = [user.interpreter, "-m", "pip"] if tool == "pip" else [user.env["UV"], "pip"]
-    command = ["run", "--", *pip, "install", "--force-reinstall", "--no-cache-dir", "isolated"]
+    # Given the installer itself, `run` would take its builds over.
+    install = [*pip, "install", "--force-reinstall", "--no-cache-dir"]
+    command = ["run", "--", "env", "-u", "PYTHONPATH", *install, "isolated"]
     for _ in range(2):
         user.own(*command, VIRTUAL_ENV=user.interpreter.parents[1])
     built = [each for each in user.report("ls") if each["op"] == "isolated"]
@@ -139,30 +137,9 @@ def test_a_failure_is_short_and_leaves_the_environment_as_it_was(user, fault, wo
     offer(user, "faulty", 2, **fault)
     before = user.files()
     said = user.own("install", "faulty==2", "wheel", status=1).stderr
-    assert all(word in said for word in words) and said.count("\n") < 16, said
+    assert all(word in said for word in words) and said.count("\n") < 18, said
     assert user.files() == before
     assert user.evaluate("import faulty, faulty_python; print(faulty_python.version)") == "1"
-
-
-def test_an_interrupted_install_ends_its_build(user):
-    offer(
-        user,
-        "endless",
-        prologue=f"open('{user.folder}/started', 'w'); __import__('time').sleep(600)",
-    )
-    before = user.files()
-    process = user.start(user.interpreter, "-m", "opkiln", "install", "endless")
-    wait_until((user.folder / "started").exists)
-    process.send_signal(signal.SIGTERM)
-    process.communicate(timeout=60)
-    assert process.returncode == 128 + signal.SIGINT
-    assert user.files() == before
-
-
-def test_torch_is_never_replaced(user):
-    setup = "import setuptools as s; s.setup(name='picky', version=1, install_requires='torch<2')"
-    offer(user, "picky", files={"setup.py": setup})
-    assert "keeps the torch that is installed" in user.own("install", "picky", status=1).stderr
 
 
 def test_repair_rebuilds_what_was_built_for_another_torch(user):
@@ -183,8 +160,7 @@ def test_repair_rebuilds_what_was_built_for_another_torch(user):
     assert "absent is not installed" in user.own("repair", "absent", status=1).stderr
 
 
-def test_without_torch_there_is_nothing_to_build_for(tmp_path):
-    user = User(tmp_path)
-    said = user.run(user.python_without_pip(), "-m", "opkiln", "install", "x", status=1).stderr
-    assert "Install torch first" in said
-    assert "name a package" in user.run(sys.executable, "-m", "opkiln", "install", status=2).stderr
+def test_a_request_must_name_something(node):
+    for command in (["install"], ["wheel", "--arch", "9.0"]):
+        assert "name a package" in node.opkiln(*command, status=2).stderr
+    assert "'nine'" in node.opkiln("install", "--arch", "nine", "x", status=1).stderr

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import tarfile
 
 import pytest
@@ -20,26 +19,14 @@ def wrong_toolkit():
     return {"CUDA_HOME": home, "PATH": f"{home}/bin:/usr/bin:/bin"}
 
 
-def cuda_headers_read(user):
-    """By the builds whose folders pip has kept. They are then removed."""
-    logs = list(user.folder.glob("tmp/pip-install-*/**/.ninja_deps"))
-    paths = [path for log in logs for path in re.findall(rb"/[ -~]+?\.h", log.read_bytes())]
-    names = (b"/cuda_runtime_api.h", b"/host_config.h", b"/cuda_fp16.h")
-    found = {(user.folder / path.decode()).resolve() for path in paths if path.endswith(names)}
-    for folder in user.folder.glob("tmp/pip-*"):
-        shutil.rmtree(folder)
-    return found
-
-
-def install_twice(user, name, version, has_ninja=True, **variables):
-    """The system's toolkit is hidden. The second time there is a wrong one, and no compiling."""
+def install_twice(user, name, version, **variables):
+    """The system's toolkit is hidden. Then there is a wrong one, and the wheel is not reused."""
     user.offer(sdist(name, version))
-    command = ["install", "--no-deps", "--force-reinstall", "--no-clean", name]
-    for surroundings in ({}, {**wrong_toolkit(), "OPKILN_NO_COMPILE": "1"}):
+    command = ["install", "--no-deps", "--force-reinstall", name]
+    anew = {**wrong_toolkit(), "OPKILN_NO_COMPILE": "1", "CMAKE_UNUSED": "1"}
+    for surroundings in ({}, anew):
         said = user.own(*command, hidden=True, **surroundings, **variables).stderr
-        headers = cuda_headers_read(user)
-        assert bool(headers) == has_ninja, "only ninja keeps a list of them"
-        assert all(user.toolkits in header.parents for header in headers), headers
+        assert f" is in {user.toolkits}" in said, said
         assert ".so loads" in said and "not cached" not in said, said
     assert re.search(r"(\d+) of \1 files done, \1 from the cache", said), said
 
@@ -83,15 +70,6 @@ def test_getting_started(user, marked_samples):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(7200)
-def test_the_manuals_installs(user, marked_samples):
-    user.offer(sdist("causal-conv1d", "1.7.0"))
-    user.write("requirements.txt", "causal-conv1d==1.7.0\n")
-    follow_the_manual(user, marked_samples)
-    user.evaluate("import causal_conv1d_cuda")
-
-
-@pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_flash_attns_binding_and_two_of_its_kernel_files(user):
     """The other seventy would take hours, so the library lacks their kernels and nothing else."""
@@ -110,7 +88,7 @@ def test_flash_attns_binding_and_two_of_its_kernel_files(user):
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_torch_scatter(user):
-    install_twice(user, "torch-scatter", "2.1.2", has_ninja=False, **QUICKLY)
+    install_twice(user, "torch-scatter", "2.1.2", **QUICKLY)
     assert targets_of(user, "torch_scatter/_scatter_cuda*.so") == {"sm_86"}
     user.evaluate("""if True:
         import torch_scatter

@@ -56,10 +56,9 @@ class Installer(User):
             [sys.executable, "-m", "venv", *["--without-pip"] * (not with_pip), venv], check=True
         )
         self.interpreter = venv / "bin/python"
-        torch = f"torch=={metadata.version('torch')}"
-        subprocess.run(
-            [UV, "pip", "install", "-q", "--python", self.interpreter, torch], check=True
-        )
+        wanted = [f"torch=={metadata.version('torch')}", "packaging"]  # opkiln needs the second.
+        command = [UV, "pip", "install", "-q", "--python", self.interpreter]
+        subprocess.run([*command, *wanted], check=True)
         (self.site,) = venv.glob("lib/*/site-packages")
         (self.site / "opkiln.pth").write_text(str(ROOT / "build/site"))
         self.index = self.folder / "index"
