@@ -52,9 +52,8 @@ def test_uv_add_builds_for_the_projects_torch(make_venv, index):
 def test_pip_install_builds_what_opkiln_install_would(make_venv, index, way):
     venv = make_venv(way.split()[0])
     index.sdist("scan"), index.torch(2)
-    assert "No module named 'torch'" in "".join(
-        getattr(venv.plain("scan", status=1), name) for name in ("stdout", "stderr")
-    )
+    failed = venv.plain("scan", status=None)
+    assert failed.returncode and "No module named 'torch'" in failed.stdout + failed.stderr
     if way.endswith("enable"):
         venv.own("enable")
     start = [venv.interpreter, "-m", "opkiln", "run", "--"] if way.endswith("run") else []

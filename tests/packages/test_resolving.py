@@ -57,7 +57,7 @@ def test_an_older_release_is_taken_only_if_it_was_made_for_this_torch(venv, inde
     assert "taking vision 0.1, the release for torch 1.0" in venv.own("install", "models").stderr
 
 
-def test_rebuilds_and_tools_come_from_the_requests_own_index(venv, index, tmp_path):
+def test_rebuilds_and_tools_come_from_the_requests_own_index(venv, tool, index, tmp_path):
     private = Index(tmp_path / "private")
     for place, origin in ((index, "public"), (private, "private")):
         python = f"{LOADER}origin = {origin!r}\n"
@@ -69,7 +69,9 @@ def test_rebuilds_and_tools_come_from_the_requests_own_index(venv, index, tmp_pa
     venv.write("pins.txt", "tool<2\n")
     listed = f"# Ours\r\n--index-url {private.url}\r\n-c pins.txt\r\nacme\r\n"
     (venv.folder / "requirements.txt").write_text(listed, "utf-8-sig")
-    venv.own("install", "-r", "requirements.txt")
+    # To uv, a file's index counts only where no other is configured.
+    options = ["-i", private.url] if tool == "uv" else []
+    venv.own("install", "-r", "requirements.txt", *options)
     assert venv.value("acme.origin, acme.lib.release()") == "private 1"
     assert not list(venv.site.glob("tool*"))
 
@@ -160,7 +162,7 @@ def test_a_project_in_a_subdirectory_is_cached_with_the_sources_above_it(venv, i
         git = ["git", "-C", folder.parent, "-c", "user.name=t", "-c", "user.email=t@localhost"]
         for words in (["init", "-q"], ["add", "."], ["commit", "-qm.", "--allow-empty"]):
             subprocess.run([*git, *words], check=True)
-        url = f"nested @ git+{folder.parent.as_uri()}#subdirectory={folder.name}"
+        url = f"git+{folder.parent.as_uri()}#subdirectory={folder.name}"
         return venv.own("install", "--force-reinstall", "--no-deps", url).stderr
 
     assert "building nested" in install_a_commit()
@@ -196,5 +198,5 @@ def test_requirements_files_are_read_as_users_save_them(tmp_path, encoding, monk
     (tmp_path / "more.txt").write_text("-i file:///${PLACE}  # why\r\n-r all.txt\r\n", encoding)
     (tmp_path / "all.txt").write_text("Torch == 2.5 \\\r\n --hash=sha256:0\r\n-rmore.txt", encoding)
     request = Request(["-r", str(tmp_path / "all.txt")])
-    assert request.source_options() == ["-i", "file:///ours"]
+    assert request.index_lines == ["--index-url file:///ours"]
     assert request.hashes("torch") == ["sha256:0"] and request.names_another_torch("2.4")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from opkiln._packages import transaction
 from opkiln._packages.request import Request
 from opkiln._system import BINARY
 from opkiln._system.environment import Environment
-from opkiln._system.installer import SOURCE_OPTIONS, Installer, find_installer
+from opkiln._system.installer import Installer, find_installer
 from opkiln._system.messages import UserError, say
 
 # What the binary says of a name or a folder that is no op.
@@ -30,7 +29,6 @@ def start(
         say(f"using the environment {environment.prefix}")
     # The install that was cut short may have been replacing pip.
     transaction.recover(environment.sites)
-    os.environ[SOURCE_OPTIONS] = json.dumps(request.source_options())
     return environment, installer or find_installer(environment), request
 
 

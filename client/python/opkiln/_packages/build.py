@@ -22,6 +22,7 @@ from opkiln._packages.quirks import QUIRKS
 from opkiln._packages.source import Source
 from opkiln._packages.target import SCRIPTS, Target
 from opkiln._system import BINARY, processes
+from opkiln._system.installer import SOURCE_OPTIONS
 from opkiln._system.messages import UserError, say
 from opkiln._toolkit import commands
 
@@ -112,6 +113,7 @@ class Build:
                 f"no cached wheel of {self.source.name} fits, and OPKILN_NO_COMPILE is set."
                 " Run `opkiln wheel` for it on a machine that publishes."
             )
+        os.environ[SOURCE_OPTIONS] = json.dumps(self._target.source_options())
         self.toolkit = commands.ensure_for(torch)
         if not self._target.gpus:
             say("no GPU is visible and --arch is not given, so all targets are built")

@@ -66,10 +66,10 @@ def in_index(
     target: Target, name: str, version: str, python_files: Sequence[Path] | None = None
 ) -> Origin:
     """With `python_files`, nothing says that the package came from this index. They must agree."""
-    listed = target.new_folder("list") / "requirements.txt"
-    hashes = [f"--hash={digest}" for digest in target.request.hashes(name)]
-    listed.write_text(" ".join([f"{name}=={release_of(version)}", *hashes]))
-    arguments = ["--no-binary", name, "-r", str(listed), *target.request.only("--require-hashes")]
+    wanted = [f"{name}=={release_of(version)}"]
+    if hashes := [f"--hash={digest}" for digest in target.request.hashes(name)]:
+        wanted = ["-r", target.write_list([" ".join([*wanted, *hashes])])]
+    arguments = ["--no-binary", name, *wanted, *target.request.only("--require-hashes")]
     if python_files is None:
         return Origin(arguments, is_from_index=True)
     return Origin(arguments, _same_python_files(name, version, python_files), True)
@@ -88,7 +88,7 @@ def of_installed(target: Target, package: Distribution, recipe: Mapping[str, Any
     url = origin.get("url", "")
     within = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
     if vcs := origin.get("vcs_info"):
-        return Origin([f"{name} @ {vcs['vcs']}+{url}@{vcs['commit_id']}{within}"])
+        return Origin([f"{vcs['vcs']}+{url}@{vcs['commit_id']}{within}"])
     is_wheel = url.partition("#")[0].endswith(".whl")
     if url and not is_wheel:
         if url.startswith("file:") and not path_of_url(url).exists():

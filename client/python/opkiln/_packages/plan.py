@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterable, NamedTuple, Sequence
 
-from opkiln._packages import origin, recipe
+from opkiln._packages import origin, recipe, wheel_file
 from opkiln._packages.fit import PROVIDER, Fit, gpu_fault, needs_torch
 from opkiln._packages.installed import LIBRARY_NAME, fields, read_libraries, requirement_name
 from opkiln._packages.request import Request
@@ -75,7 +75,7 @@ class Planner:
 
     def __init__(self, target: Target, undo: contextlib.ExitStack, keeps_torch: bool) -> None:
         self.target, self._undo = target, undo
-        self._from_source: list[str] = []
+        self._from_source: dict[str, str] = {}  # With the metadata that each source has.
         self._conflicts: dict[str, Conflict] = {}
         self._refreshed: list[str] = []
         self._kept_torch = ""
@@ -112,7 +112,8 @@ class Planner:
     def resolve_alone(self, where: origin.Origin, running: contextlib.ExitStack) -> Resolution:
         """One package, from the request's own sources."""
         request = self.target.request
-        arguments = [*where.arguments, "--no-deps", "--force-reinstall", *request.source_options()]
+        arguments = [*where.arguments, "--no-deps", "--force-reinstall"]
+        arguments += self.target.source_options()
         arguments += [*request.destination_options(), *request.only("--config-settings")]
         try:
             resolution = self._run(Job(arguments, is_quiet=True), running, where.verify)
@@ -129,23 +130,27 @@ class Planner:
         refused = ",".join(request.values("--only-binary")).split(",")
         return not request.has("--no-build") and not {name, ":all:"} & set(refused)
 
-    def _has_source(self, conflict: Conflict) -> bool:
+    def _metadata_of_source(self, conflict: Conflict) -> str | None:
         is_direct = any("@" in it.text for it in self.target.request.named.get(conflict.name, ()))
         if is_direct or not conflict.is_wheel or not self._may_build_instead(conflict.name):
-            return False
+            return None
         where = origin.in_index(self.target, conflict.name, conflict.version)
         with contextlib.suppress(NoSourceError), contextlib.ExitStack() as running:
-            return bool(self.resolve_alone(where, running))
-        return False
+            return self.resolve_alone(where, running).incoming[0].metadata
+        return None
 
     def _job(self, arguments: Sequence[str]) -> Job:
-        added = [word for name in self._from_source for word in ("--no-binary", name)]
-        if self.target.installer.uv:
-            added += [word for name in self._refreshed for word in ("--refresh-package", name)]
-        if self._kept_torch:
-            pin = self.target.work / "torch.txt"
-            pin.write_text(f"torch=={self._kept_torch}\n")
-            added += ["-c", str(pin)]
+        target, added = self.target, []
+        pins = [f"torch=={self._kept_torch}"] if self._kept_torch else []
+        for name, metadata in self._from_source.items():
+            if target.installer.uv:  # Even with --no-binary, it would go by the wheel's metadata.
+                folders = target.new_folder("placeholder"), target.new_folder("empty")
+                pins.append(f"{name} @ {wheel_file.write_placeholder(metadata, *folders).as_uri()}")
+            else:
+                added += ["--no-binary", name]
+        if target.installer.uv:
+            added += [f"--refresh-package={name}" for name in self._refreshed]
+        added += ["-c", target.write_list(pins)] if pins else []
         return Job([*arguments, *added], self._kept_torch, list(self._conflicts))
 
     def _mismatch(self, conflict: Conflict) -> str:
@@ -161,11 +166,12 @@ class Planner:
             try:
                 return self._run(self._job(arguments), running)
             except Conflict as conflict:
-                if conflict.name not in self._from_source and self._has_source(conflict):
+                is_new = conflict.name not in self._from_source
+                if is_new and (metadata := self._metadata_of_source(conflict)):
                     say(f"{self._mismatch(conflict)}. Building it from its source")
-                    self._from_source.append(conflict.name)
+                    self._from_source[conflict.name] = metadata
                 else:
-                    self._from_source = [it for it in self._from_source if it != conflict.name]
+                    self._from_source.pop(conflict.name, None)
                     self._conflicts[conflict.name] = conflict
             except ResolutionError as error:
                 lines = [f"{self._mismatch(each)}." for each in self._conflicts.values()]
@@ -212,6 +218,8 @@ class Planner:
     def _check_index_wheel(self, step: Step, package: Incoming) -> origin.Origin | None:
         """Returns the source that must take its place, if it does not fit."""
         resolution, name = step.resolution, package.name
+        if name in self._from_source:
+            return origin.in_index(self.target, name, package.version)
         files = resolution.unpack(package, LIBRARY_NAME.search)
         libraries = read_libraries(files, self.target.environment.abi)
         fault = self.misfit(libraries)

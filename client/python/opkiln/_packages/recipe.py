@@ -55,6 +55,7 @@ def write(
             f"{word.name}={_lasting(word.value)}" if word.value else word.name
             for word in request.index_words()
         ],
+        "index_lines": list(map(without_credentials, request.index_lines)),
         "index_variables": {
             name: " ".join(map(_lasting, value.split()))
             for name, value in variables.items()

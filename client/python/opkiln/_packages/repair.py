@@ -21,7 +21,9 @@ def _replayed_request(given: Request, made: Mapping[str, Any]) -> Request:
     for key, values in made.get("settings", {}).items():
         listed = values if isinstance(values, list) else [values]
         arguments += [f"--config-settings={key}={value}" for value in listed]
-    return Request([*arguments, *given.without("")])
+    request = Request([*arguments, *given.without("")])
+    request.index_lines = [] if given.has(*INDEX_OPTIONS) else made.get("index_lines", [])
+    return request
 
 
 def _replay_variables(planner: Planner, given: Request, made: Mapping[str, Any]) -> None:
@@ -40,8 +42,7 @@ def _matching_release(
     planner: Planner, package: Distribution, running: contextlib.ExitStack
 ) -> list[Step]:
     """For one that has no sdist, as torchvision has none. Each of its releases pins a torch."""
-    request = planner.target.request
-    steps = planner.plan([package.name, *request.source_options()], running)
+    steps = planner.plan([package.name, *planner.target.source_options()], running)
     if not any(each.name == package.name for step in steps for each in step.resolution.incoming):
         raise UserError("the index has no source of it, and no other release for this torch.")
     return steps

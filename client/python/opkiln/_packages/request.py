@@ -122,7 +122,8 @@ class Request:
         self.words = list(parse(arguments))
         self.named: dict[str, list[Named]] = {}
         self.constraints: dict[str, list[Named]] = {}
-        self._from_files: list[Word] = []
+        # Those of its files. Installers rank them otherwise than the command line's.
+        self.index_lines: list[str] = []
         self._files_read: set[str] = set()
         for word in self.words:
             self._take(word, "", self.named)
@@ -157,10 +158,10 @@ class Request:
             words = list(parse(shlex.split("".join(options))))
             self._name(text, [word.value for word in words if word.name == "--hash"], into)
             for word in words:
-                beside = os.path.join(folder, word.value)
-                if word.name == "--find-links" and os.path.exists(beside):
-                    word = Word(word.name, beside, (word.name, beside))
-                self._from_files.append(word)
+                if word.name in INDEX_OPTIONS:
+                    places = [os.path.join(folder, word.value), word.value] if word.value else []
+                    found = [Path(it).absolute().as_uri() for it in places if os.path.exists(it)]
+                    self.index_lines.append(f"{word.name} {[*found, word.value][0]}".strip())
                 self._take(word, folder, into)
 
     def has(self, *names: str) -> bool:
@@ -179,15 +180,11 @@ class Request:
         return [typed for word in self.words if word.name not in names for typed in word.typed]
 
     def index_words(self) -> list[Word]:
-        """Of those that may be given once, the last."""
-        words = [word for word in (*self.words, *self._from_files) if word.name in INDEX_OPTIONS]
-        single = ("--index-url", "--no-index")
-        return list({(it.name, it.name in single or it.value): it for it in words}.values())
+        return [word for word in self.words if word.name in INDEX_OPTIONS]
 
     def source_options(self) -> list[str]:
-        """What makes another run of the installer get its packages from the same places."""
-        indexes = [typed for word in self.index_words() for typed in word.typed]
-        return [*indexes, *self.only(*_ACCESS_OPTIONS)]
+        """With `index_lines`, they make another run of the installer use the same sources."""
+        return self.only(*INDEX_OPTIONS, *_ACCESS_OPTIONS)
 
     def destination_options(self) -> list[str]:
         return self.only(*_DESTINATION_OPTIONS)

@@ -181,9 +181,9 @@ class _Rehearsal(Resolution):
         return changes
 
     def install(self, wheels: Mapping[str, Path | None], show_life: Callable[[], None]) -> None:
-        pins = self._target.new_folder("list") / "constraints.txt"
-        pins.write_text("".join(f"{it.name}=={it.version}\n" for it in self.incoming if not it.url))
-        arguments = [*self._request.without(*self._dropped), "-c", str(pins)]
+        pins = [f"{it.name}=={it.version}" for it in self.incoming if not it.url]
+        arguments = self._request.without(*self._dropped)
+        arguments += ["-c", self._target.write_list(pins)] if pins else []
         arguments += [] if self._request.has("--strict", "--no-deps") else ["--strict"]
         status, log = self._run(arguments, not self._job.is_quiet, show_life)
         if built := {name: wheel for name, wheel in wheels.items() if wheel and not status}:

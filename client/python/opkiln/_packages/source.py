@@ -38,8 +38,9 @@ def _text(path: Path) -> str:
 
 def _git(folder: Path, *arguments: str) -> str:
     """Nothing, if the folder is no checkout or there is no git."""
-    command = [shutil.which("git") or "false", "-C", str(folder), *arguments]
-    return os.fsdecode(subprocess.run(command, capture_output=True).stdout)
+    command = ["git", "-C", str(folder), *arguments]
+    has_git = shutil.which("git")
+    return os.fsdecode(subprocess.run(command, capture_output=True).stdout) if has_git else ""
 
 
 def _is_made_by_tools(parent: str, name: str) -> bool:
@@ -174,8 +175,9 @@ class Source:
             return None
         # Many projects put their commit or tag into their version.
         uses_git = not self.is_sdist and re.search(r"\bgit\b|scm|vcs|versioneer", self.scripts)
-        commit = _git(self.root, "describe", "--tags", "--always", "--long", "--abbrev=40")
-        whole = [self.file_digests, os.path.relpath(self.project, self.root), uses_git and commit]
+        describe = ["describe", "--tags", "--always", "--long", "--abbrev=40"]
+        commit = _git(self.root, *describe) if uses_git else ""
+        whole = [self.file_digests, os.path.relpath(self.project, self.root), commit]
         return hashlib.sha256(json.dumps(whole).encode()).hexdigest()
 
     def has_changed(self) -> bool:

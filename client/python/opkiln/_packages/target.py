@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 from opkiln._packages.installed import Distribution, distributions, requirement_name
 from opkiln._packages.request import Request
@@ -73,6 +73,16 @@ class Target:
     def new_folder(self, purpose: str) -> Path:
         return Path(tempfile.mkdtemp(prefix=f"{purpose}-", dir=self.work))
 
+    def write_list(self, lines: Iterable[str]) -> str:
+        """A file of requirements or constraints."""
+        path = self.new_folder("list") / "requirements.txt"
+        path.write_text("".join(f"{line}\n" for line in lines), "utf-8")
+        return str(path)
+
+    def source_options(self) -> list[str]:
+        lines = self.request.index_lines
+        return [*self.request.source_options(), *(["-r", self.write_list(lines)] if lines else [])]
+
     @functools.cached_property
     def visible_gpus(self) -> list[str]:
         return sorted({target for _, target in gpus.visible_gpus()})
@@ -124,10 +134,8 @@ class Target:
 
     def _run_tool_installer(self, folder: Path, lines: list[str], options: list[str]) -> str | None:
         """Returns its output if it fails."""
-        listed = self.new_folder("list") / "requirements.txt"
-        listed.write_text("\n".join(lines), "utf-8")
-        command = [*self.installer.command_for_folder(str(folder)), "-r", str(listed), *options]
-        command += [*self.request.source_options(), *self.installer_options]
+        command = [*self.installer.command_for_folder(str(folder)), "-r", self.write_list(lines)]
+        command += [*options, *self.source_options(), *self.installer_options]
         off = ["PIP_REQUIRE_VIRTUALENV", "PIP_REQUIRE_HASHES", "UV_REQUIRE_HASHES", "PIP_NO_DEPS"]
         status, output = processes.run(command, env={**self.variables, **dict.fromkeys(off, "0")})
         return output if status else None
@@ -137,10 +145,9 @@ class Target:
         folder, request = self.new_folder("tools"), self.request
         pins = [line for lines in request.constraints.values() for line in lines]
         pins += [line for lines in request.named.values() for line in lines if line.hashes]
-        constraints = self.new_folder("list") / "constraints.txt"
-        constraints.write_text("\n".join(pin.text for pin in pins if "[" not in pin.text), "utf-8")
+        constraints = self.write_list(pin.text for pin in pins if "[" not in pin.text)
         own = [word for file in request.values("--build-constraint") for word in ("-c", file)]
-        failure = self._run_tool_installer(folder, [*requirements], [*own, "-c", str(constraints)])
+        failure = self._run_tool_installer(folder, [*requirements], [*own, "-c", constraints])
         hashed = [pin for pin in pins if pin.hashes]
         names = set(map(requirement_name, requirements))
         if failure and pins and not any(requirement_name(pin.text) in names for pin in hashed):
