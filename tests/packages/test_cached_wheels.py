@@ -54,7 +54,7 @@ def test_a_teammate_needs_no_compiler_and_runs_no_setup_py(make_venv, index, tea
     other = make_venv(torch=2)
     explained = other.own("explain", "scan", status=1, **reader).stdout
     assert "scan 1.0 would be built" in explained and "for torch 1.0, not 2.0" in explained
-    assert "would be taken from the local cache" in teammate.own("explain", "scan").stdout
+    assert "would be taken from the local cache" in teammate.own("explain", "scan", **reader).stdout
 
 
 def test_what_a_build_read_decides_whether_its_wheel_serves(make_venv, index):

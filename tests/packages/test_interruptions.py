@@ -121,13 +121,14 @@ class Trial:
         if fault == "rival":
             assert self.venv.value("notes.version") == "1.0", f"seed {seed}"
             files = {path: data for path, data in files.items() if "/notes" not in path}
-        if self.steady(files) == self.after:
-            return "whole"
-        changed = [
-            it for it in {*files, *self.before} if files.get(it, 0) != self.before.get(it, 0)
-        ]
-        assert not changed, f"seed {seed}, {fault}: {sorted(changed)[:8]}"
-        return "as it was"
+        states = {"as it was": (files, self.before), "whole": (self.steady(files), self.after)}
+        differences = {
+            ending: sorted(it for it in {*got, *wanted} if got.get(it, 0) != wanted.get(it, 0))
+            for ending, (got, wanted) in states.items()
+        }
+        nearest = min(differences, key=lambda ending: len(differences[ending]))
+        assert not differences[nearest], f"seed {seed}, {fault}: not {nearest}"
+        return nearest
 
 
 def test_a_few_rounds_of_the_trial(venv):

@@ -63,7 +63,7 @@ def write(
         },
         **build,
     }
-    edit_metadata(distribution, {_FILE: json.dumps(recipe, indent=1)})
+    edit_metadata(distribution, {_FILE: json.dumps(recipe, indent=1, sort_keys=True)})
 
 
 def read(distribution: Distribution) -> dict[str, Any]:
