@@ -72,7 +72,7 @@ class Fit:
     @functools.cached_property
     def _extension_symbols(self) -> set[str]:
         """Extensions define names in torch's namespaces too, and use each other's."""
-        return _symbols_of(filter(needs_torch, self._libraries))
+        return _symbols_of(each for each in self._libraries if needs_torch(each))
 
     def _has(self, name: str, user: Library) -> bool:
         return user.finds(name, self._folders) or name in self._names

@@ -10,7 +10,7 @@ from typing import Callable, Iterator, Sequence
 from opkiln import _native
 from opkiln._packages import origin, recipe, transaction, uv_settings, wheel_file
 from opkiln._packages.installed import distributions, with_dependencies
-from opkiln._packages.plan import Planner, StartOver, Step
+from opkiln._packages.plan import InstallerRun, Planner, StartOver
 from opkiln._packages.request import Request
 from opkiln._packages.target import Target, work_folder
 from opkiln._system.environment import Environment
@@ -43,47 +43,49 @@ def planning(
 def _state(environment: Environment) -> dict[Path, int]:
     """A package that is installed again has a new folder of metadata, or a new RECORD in it."""
     state = {}
-    for package in distributions(environment.paths).values():
+    for package in distributions(environment.sites).values():
         with contextlib.suppress(OSError):
             state[package.info] = package.info.lstat().st_mtime_ns
     return state
 
 
-def _install_steps(target: Target, steps: Sequence[Step], before: dict[Path, int]) -> None:
-    site = steps[0].resolution.site
+def _install_all(target: Target, runs: Sequence[InstallerRun], before: dict[Path, int]) -> None:
+    site = runs[0].resolution.site
     with transaction.locked(site):
         if _state(target.environment) != before:
             say("the environment has changed meanwhile, so the request is resolved again")
             raise StartOver
-        changes = [change for step in steps for change in step.resolution.changes(step.wheels)]
+        changes = [change for run in runs for change in run.resolution.changes(run.wheels)]
         with transaction.transaction(site, changes) as current:
-            for step in steps:
-                step.resolution.install(step.wheels, current.show_life)
+            for run in runs:
+                run.resolution.install(run.wheels, current.show_life)
                 installed = distributions([site, target.environment.scheme["platlib"]])
-                for name, build in step.recipes.items():
+                for name, build in run.recipes.items():
                     if name in installed:
                         recipe.write(installed[name], build, target.request, target.variables)
 
 
-def _report(target: Target, steps: Sequence[Step]) -> None:
-    installed = {**target.installed(), **distributions([steps[0].resolution.site])}
-    names = sorted({package.name for step in steps for package in step.resolution.incoming})
+def _report(target: Target, runs: Sequence[InstallerRun]) -> None:
+    installed = {**target.installed(), **distributions([runs[0].resolution.site])}
+    names = sorted({package.name for run in runs for package in run.resolution.incoming})
     titles = [f"{name} {installed[name].version}" for name in names if name in installed]
     print(f"Installed {', '.join(titles)}" if titles else "Everything is installed already.")
 
 
-def carry_out(planner: Planner, plan: Callable[[contextlib.ExitStack], list[Step]]) -> list[Step]:
+def carry_out(
+    planner: Planner, plan: Callable[[contextlib.ExitStack], list[InstallerRun]]
+) -> list[InstallerRun]:
     """Plans again if another install gets in between. No wheel is built twice for that."""
     target = planner.target
     for _ in range(_MOST_ATTEMPTS):
         with contextlib.suppress(StartOver), contextlib.ExitStack() as running:
             before = _state(target.environment)
-            steps = plan(running)
-            if steps and _is_writable(steps[0].resolution.site):
-                _install_steps(target, steps, before)
-            elif any(step.resolution.incoming for step in steps):
-                raise UserError(f"you may not write to {steps[0].resolution.site}. Use a venv.")
-            return steps
+            runs = plan(running)
+            if runs and _is_writable(runs[0].resolution.site):
+                _install_all(target, runs, before)
+            elif any(run.resolution.incoming for run in runs):
+                raise UserError(f"you may not write to {runs[0].resolution.site}. Use a venv.")
+            return runs
     raise UserError("other installs keep changing this environment. Wait for them, and try again.")
 
 
@@ -93,14 +95,14 @@ def _is_writable(folder: str) -> bool:
     )
 
 
-def finish(planner: Planner, steps: Sequence[Step], is_quiet: bool = False) -> None:
-    if any(step.wheels for step in steps):
+def finish(planner: Planner, runs: Sequence[InstallerRun], is_quiet: bool = False) -> None:
+    if any(run.wheels for run in runs):
         try:
             _native.await_uploads()
         except _native.Error as error:
             say(str(error))
-    if steps and not is_quiet:
-        _report(planner.target, steps)
+    if runs and not is_quiet:
+        _report(planner.target, runs)
 
 
 def install(
@@ -110,11 +112,11 @@ def install(
     with planning(environment, installer, request, keeps_torch) as planner:
         had_torch = planner.target.installed().get("torch")
         earlier = had_torch.version if had_torch else None
-        steps = carry_out(planner, lambda running: planner.plan(arguments, running))
+        runs = carry_out(planner, lambda running: planner.plan(arguments, running))
     torch = planner.target.installed().get("torch")
     if torch and earlier and torch.version != earlier:
         say("torch has changed. `opkiln repair` rebuilds what was built for the earlier one")
-    finish(planner, steps, is_quiet=not keeps_torch)
+    finish(planner, runs, is_quiet=not keeps_torch)
 
 
 def _installed_builds(planner: Planner, known: set[str]) -> Iterator[origin.Origin]:
@@ -135,15 +137,15 @@ def write_wheels(environment: Environment, installer: Installer, request: Reques
     arguments = request.without(*OWN_OPTIONS)
     with planning(environment, installer, request) as planner:
         planner.wheels.makes_wheels_to_keep = True
-        steps: list[Step] | None = None
-        while steps is None:
+        runs: list[InstallerRun] | None = None
+        while runs is None:
             with contextlib.suppress(StartOver), contextlib.ExitStack() as running:
-                steps = planner.plan(arguments, running)
-                known = {package.name for step in steps for package in step.resolution.incoming}
+                runs = planner.plan(arguments, running)
+                known = {package.name for run in runs for package in run.resolution.incoming}
                 for where in _installed_builds(planner, known):
                     resolution = planner.resolve_alone(where, running)
-                    steps.append(planner.get_wheels(Step(resolution, {}, {})))
-        wheels = [wheel for step in steps for wheel in step.wheels.values() if wheel]
+                    runs.append(planner.get_wheels(InstallerRun(resolution, {}, {})))
+        wheels = [wheel for run in runs for wheel in run.wheels.values() if wheel]
         for wheel in wheels:
             print(f"Wrote {wheel_file.write_compressed(wheel, folder)}")
     _native.await_uploads()

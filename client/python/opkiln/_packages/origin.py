@@ -40,8 +40,8 @@ def _refusal(name: str, version: str, reason: str) -> UserError:
 def _same_python_files(name: str, version: str, files: Sequence[Path]) -> Callable[[Source], None]:
     def verify(source: Source) -> None:
         theirs: dict[str, list[Path]] = {}
-        for file in source.files:
-            theirs.setdefault(Path(file).name, []).append(source.root / file)
+        for path in source.files:
+            theirs.setdefault(Path(path).name, []).append(source.root / path)
         # Builds write their version and their settings into files such as these.
         ours = [it for it in files if not re.search("version|build|config|_pb2", it.name)]
         ours = [it for it in ours if it.is_file()]

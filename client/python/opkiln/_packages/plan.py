@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from opkiln._packages.wheels import Wheels
 
 
-class Step(NamedTuple):
-    """One run of the installer, which is ready to install."""
+class InstallerRun(NamedTuple):
+    """One that has resolved, and is ready to install."""
 
     resolution: Resolution
     wheels: dict[str, Path | None]  # As Resolution.install takes them.
@@ -215,9 +215,9 @@ class Planner:
             if fault and "cannot open shared object" not in fault:
                 raise UserError(f"{library.name} of {package.name} does not load:\n{fault}")
 
-    def _check_index_wheel(self, step: Step, package: Incoming) -> origin.Origin | None:
+    def _check_index_wheel(self, run: InstallerRun, package: Incoming) -> origin.Origin | None:
         """Returns the source that must take its place, if it does not fit."""
-        resolution, name = step.resolution, package.name
+        resolution, name = run.resolution, package.name
         if name in self._from_source:
             return origin.in_index(self.target, name, package.version)
         files = resolution.unpack(package, LIBRARY_NAME.search)
@@ -227,7 +227,7 @@ class Planner:
             if package.has_local_tag:
                 self._require_loading(resolution, package, libraries)
             if any(map(needs_torch, libraries)):
-                step.recipes[name] = {}
+                run.recipes[name] = {}
             return None
         if not self._may_build_instead(name):
             raise UserError(f"{name} {fault}, and the request forbids building it.")
@@ -248,18 +248,18 @@ class Planner:
                     found[name] = origin.of_installed(self.target, package, recipe.read(package))
         return found
 
-    def get_wheels(self, step: Step, checks_metadata: bool = False) -> Step:
-        for package in _dependencies_first(step.resolution.incoming):
+    def get_wheels(self, run: InstallerRun, checks_metadata: bool = False) -> InstallerRun:
+        for package in _dependencies_first(run.resolution.incoming):
             if package.source is None:
                 continue
-            self.wheels.journal_site = step.resolution.site
+            self.wheels.journal_site = run.resolution.site
             wheel = self.wheels.get(package.source)
-            step.wheels[package.name], step.recipes[package.name] = wheel.path, wheel.recipe
+            run.wheels[package.name], run.recipes[package.name] = wheel.path, wheel.recipe
             is_checked = checks_metadata and package.name not in self._refreshed
             if is_checked and _requirements(wheel.metadata) != _requirements(package.metadata):
                 self._refreshed.append(package.name)
                 raise StartOver
-        return step
+        return run
 
     def resolve(self, arguments: Sequence[str], running: contextlib.ExitStack) -> Resolution | None:
         """None if the installer has nothing to install, as with --dry-run."""
@@ -269,12 +269,12 @@ class Planner:
             self.target.expect(resolution.unpacked)
         return resolution
 
-    def plan(self, arguments: Sequence[str], running: contextlib.ExitStack) -> list[Step]:
+    def plan(self, arguments: Sequence[str], running: contextlib.ExitStack) -> list[InstallerRun]:
         """The installers wait in `running`."""
         resolution, request = self.resolve(arguments, running), Request(arguments)
         if resolution is None:
             return []
-        main, replacements = Step(resolution, {}, {}), {}
+        main, replacements = InstallerRun(resolution, {}, {}), {}
         is_for_here = not request.has(
             "--platform", "--python-platform", "--python-version", "--abi"
         )
@@ -289,7 +289,7 @@ class Planner:
         others = []
         for name, where in replacements.items():
             try:
-                others.append(Step(self.resolve_alone(where, running), {}, {}))
+                others.append(InstallerRun(self.resolve_alone(where, running), {}, {}))
             except NoSourceError as error:
                 raise UserError(
                     f"{name} does not fit, and {error}. Ask for its release for this torch, from"

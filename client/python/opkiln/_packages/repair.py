@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 
 from opkiln._packages import install, normal_name, origin, recipe
 from opkiln._packages.installed import Distribution, distributions
-from opkiln._packages.plan import NoSourceError, Planner, Step
+from opkiln._packages.plan import InstallerRun, NoSourceError, Planner
 from opkiln._packages.request import INDEX_OPTIONS, Request
 from opkiln._system.environment import Environment
 from opkiln._system.installer import Installer
@@ -40,12 +40,12 @@ def _replay_variables(planner: Planner, given: Request, made: Mapping[str, Any])
 
 def _matching_release(
     planner: Planner, package: Distribution, running: contextlib.ExitStack
-) -> list[Step]:
+) -> list[InstallerRun]:
     """For one that has no sdist, as torchvision has none. Each of its releases pins a torch."""
-    steps = planner.plan([package.name, *planner.target.source_options()], running)
-    if not any(each.name == package.name for step in steps for each in step.resolution.incoming):
+    runs = planner.plan([package.name, *planner.target.source_options()], running)
+    if not any(each.name == package.name for run in runs for each in run.resolution.incoming):
         raise UserError("the index has no source of it, and no other release for this torch.")
-    return steps
+    return runs
 
 
 def _repair(
@@ -57,16 +57,18 @@ def _repair(
         planner.judges_installed = False
         where = origin.of_installed(planner.target, package, made)
 
-        def plan(running: contextlib.ExitStack) -> list[Step]:
+        def plan(running: contextlib.ExitStack) -> list[InstallerRun]:
             try:
-                return [planner.get_wheels(Step(planner.resolve_alone(where, running), {}, {}))]
+                return [
+                    planner.get_wheels(InstallerRun(planner.resolve_alone(where, running), {}, {}))
+                ]
             except NoSourceError as error:
                 if package.origin or origin.release_of(package.version).count("+"):
                     raise UserError(f"{error}, {package.version}.") from None
                 return _matching_release(planner, package, running)
 
-        steps = install.carry_out(planner, plan)
-    install.finish(planner, steps)
+        runs = install.carry_out(planner, plan)
+    install.finish(planner, runs)
 
 
 def repair(

@@ -109,7 +109,7 @@ class _PausedPip(Resolution):
         return not is_venv or str(site) == self.site or Path(environment.prefix) in site.parents
 
     def install(self, wheels: Mapping[str, Path | None], show_life: Callable[[], None]) -> None:
-        self._resume([wheel and str(wheel) for wheel in self._wheels(wheels).values()], show_life)
+        self._resume([str(it) if it else None for it in self._wheels(wheels).values()], show_life)
 
 
 @contextlib.contextmanager
@@ -120,7 +120,7 @@ def resolve(target: Target, job: Job, placeholders: Placeholders) -> Iterator[Re
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(Server({**target.variables, "TMPDIR": str(scratch)}))
         log = stack.enter_context((scratch / "log").open("wb")) if job.is_quiet else None
-        streams = {"stdout": log, "stderr": subprocess.STDOUT} if log else {}
+        streams: Any = {"stdout": log, "stderr": subprocess.STDOUT} if log else {}
         sys.stdout.flush()
         process = stack.enter_context(
             processes.child([*command, *job.arguments], env=server.variables, **streams)

@@ -112,7 +112,7 @@ class _Rehearsal(Resolution):
         command = [*self._target.installer.command(), *self._options, *arguments]
         log = self._target.new_folder("uv") / "log"
         with Server(self._variables) as server, log.open("wb") as output:
-            streams = {} if is_shown else {"stdout": output, "stderr": subprocess.STDOUT}
+            streams: Any = {} if is_shown else {"stdout": output, "stderr": subprocess.STDOUT}
             with processes.child(command, env=server.variables, **streams) as process:
                 for question, answer in server.questions(process, tick):
                     answer(self._placeholders.answer(question, server))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -29,7 +30,7 @@ _IMPORTS_TORCH = re.compile(
     re.M,
 )
 # A larger folder holds more than a project, and reading it would cost more than it saves.
-_MOST_FILES, _MOST_BYTES = 200_000, 2 << 30
+_MOST_FILES, _MOST_BYTES = 100_000, 2 << 30
 
 
 def _text(path: Path) -> str:
@@ -53,15 +54,17 @@ def _is_made_by_tools(parent: str, name: str) -> bool:
 
 
 def _walk(root: Path) -> Iterator[str]:
-    seen = set()
-    for parent, folders, names in os.walk(root, followlinks=True):
-        real = os.path.realpath(parent)
-        folders[:] = (
-            [] if real in seen else [f for f in folders if not _is_made_by_tools(parent, f)]
-        )
+    """Level by level, so that a project's sources come before the files of a data set in it."""
+    folders, seen = [""], set()
+    for folder in folders:
+        if (real := os.path.realpath(root / folder)) in seen or not os.access(real, os.R_OK):
+            continue
         seen.add(real)
-        start = os.path.relpath(parent, root) + "/" if parent != str(root) else ""
-        yield from (start + name for name in names if name != ".git")
+        for entry in list(os.scandir(root / folder)):
+            if entry.is_dir() and not _is_made_by_tools(str(root / folder), entry.name):
+                folders.append(f"{folder}{entry.name}/")
+            elif not entry.is_dir() and entry.name != ".git":
+                yield folder + entry.name
 
 
 class Source:
@@ -99,25 +102,22 @@ class Source:
             return self.project
         return Path(_git(self.project, "rev-parse", "--show-toplevel").rstrip("\n"))
 
-    def _list_files(self) -> list[str]:
-        files = [file for file, _ in zip(_walk(self.root), range(_MOST_FILES))]
-        if self.is_sdist or len(files) == _MOST_FILES:
-            return sorted(files)
-        listed = set(_git(self.root, "ls-files", "-coz", "--exclude-standard").split("\0")) - {""}
-        submodules = tuple(f"{it.rstrip('/')}/" for it in listed if (self.root / it).is_dir())
-        return sorted(
-            file
-            for file in files
-            if (
-                (file in listed or not listed or file.startswith(submodules))
-                and not file.endswith(".whl")
-            )
-            or file.endswith(_READ_BY_BUILDS)
-        )
-
     @functools.cached_property
     def files(self) -> list[str]:
-        return self._list_files()
+        """Of a checkout, those that git does not ignore, and those that a build might read."""
+        files = list(itertools.islice(_walk(self.root), _MOST_FILES))
+        if self.is_sdist:
+            return sorted(files)
+        listed = set(_git(self.root, "ls-files", "-coz", "--exclude-standard").split("\0")) - {""}
+        if len(files) == _MOST_FILES:
+            return sorted({*files, *listed})
+        submodules = tuple(f"{it.rstrip('/')}/" for it in listed if (self.root / it).is_dir())
+
+        def is_kept(file: str) -> bool:
+            is_listed = not listed or file in listed or file.startswith(submodules)
+            return file.endswith(_READ_BY_BUILDS) or (is_listed and not file.endswith(".whl"))
+
+        return sorted(filter(is_kept, files))
 
     def has_files(self, *endings: str) -> bool:
         return any(file.endswith(endings) for file in self.files)
@@ -154,9 +154,11 @@ class Source:
         return self.is_native and bool(re.search("cuda|nvcc|cpp_extension", self.scripts, re.I))
 
     def _hash_files(self) -> dict[str, str] | None:
+        if len(self.files) >= _MOST_FILES:
+            return None
         paths = {file: self.root / file for file in self.files}
         sizes = {file: path.stat().st_size for file, path in paths.items() if path.is_file()}
-        if len(paths) >= _MOST_FILES or sum(sizes.values()) > _MOST_BYTES:
+        if sum(sizes.values()) > _MOST_BYTES:
             return None
         return {file: hashlib.sha256(paths[file].read_bytes()).hexdigest() for file in sizes}
 

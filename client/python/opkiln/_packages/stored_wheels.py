@@ -132,7 +132,7 @@ class StoredWheels:
         if stored is None:
             return None
         # The store may evict its file, and an installer goes by the name.
-        wheel = self._target.new_folder("stored") / os.path.basename(record["details"]["file_name"])
+        wheel = self._target.new_folder("stored") / Path(record["details"]["file_name"]).name
         try:
             os.link(stored, wheel)
         except OSError:
