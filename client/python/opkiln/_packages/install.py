@@ -144,7 +144,7 @@ def write_wheels(environment: Environment, installer: Installer, request: Reques
                 known = {package.name for run in runs for package in run.resolution.incoming}
                 for where in _installed_builds(planner, known):
                     resolution = planner.resolve_alone(where, running)
-                    runs.append(planner.get_wheels(InstallerRun(resolution, {}, {})))
+                    runs.append(planner.get_wheels(InstallerRun(resolution)))
         wheels = [wheel for run in runs for wheel in run.wheels.values() if wheel]
         for wheel in wheels:
             print(f"Wrote {wheel_file.write_compressed(wheel, folder)}")

@@ -7,7 +7,7 @@ import functools
 import importlib
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterable, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, Sequence
 
 from opkiln._packages import origin, recipe, wheel_file
 from opkiln._packages.fit import PROVIDER, Fit, gpu_fault, needs_torch
@@ -30,12 +30,13 @@ if TYPE_CHECKING:
     from opkiln._packages.wheels import Wheels
 
 
-class InstallerRun(NamedTuple):
-    """One that has resolved, and is ready to install."""
+class InstallerRun:
+    """One that has resolved, and is ready to install once it has its wheels."""
 
-    resolution: Resolution
-    wheels: dict[str, Path | None]  # As Resolution.install takes them.
-    recipes: dict[str, dict[str, Any]]
+    def __init__(self, resolution: Resolution) -> None:
+        self.resolution = resolution
+        self.wheels: dict[str, Path | None] = {}  # As Resolution.install takes them.
+        self.recipes: dict[str, dict[str, Any]] = {}
 
 
 class StartOver(Exception):
@@ -274,7 +275,7 @@ class Planner:
         resolution, request = self.resolve(arguments, running), Request(arguments)
         if resolution is None:
             return []
-        main, replacements = InstallerRun(resolution, {}, {}), {}
+        main, replacements = InstallerRun(resolution), {}
         is_for_here = not request.has(
             "--platform", "--python-platform", "--python-version", "--abi"
         )
@@ -289,7 +290,7 @@ class Planner:
         others = []
         for name, where in replacements.items():
             try:
-                others.append(InstallerRun(self.resolve_alone(where, running), {}, {}))
+                others.append(InstallerRun(self.resolve_alone(where, running)))
             except NoSourceError as error:
                 raise UserError(
                     f"{name} does not fit, and {error}. Ask for its release for this torch, from"

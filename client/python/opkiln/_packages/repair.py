@@ -59,9 +59,7 @@ def _repair(
 
         def plan(running: contextlib.ExitStack) -> list[InstallerRun]:
             try:
-                return [
-                    planner.get_wheels(InstallerRun(planner.resolve_alone(where, running), {}, {}))
-                ]
+                return [planner.get_wheels(InstallerRun(planner.resolve_alone(where, running)))]
             except NoSourceError as error:
                 if package.origin or origin.release_of(package.version).count("+"):
                     raise UserError(f"{error}, {package.version}.") from None
