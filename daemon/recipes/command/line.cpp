@@ -131,7 +131,7 @@ void require_plain_files(const CommandLine& line, const std::vector<Flag>& optio
       file_stamp(whole(line.output)) == file_stamp(whole(line.source)) ||
       caller.environment.contains("DEPENDENCIES_OUTPUT") ||
       caller.environment.contains("SUNPRO_DEPENDENCIES")) {
-    fail("it reads or writes something other than plain files");
+    fail("it uses a pipe, a device or a depfile variable, or overwrites its source");
   }
 }
 
