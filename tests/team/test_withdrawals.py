@@ -1,10 +1,20 @@
 """tests/cache/withdrawal_test.cpp has the checks that a running daemon makes in the background."""
 
+import sys
+
+import pytest
+from support.jit_jobs import private_folders
 from team.ops import load, prewarm
 
+COMPILED_PRODUCT = """
+    import torch
+    from torch._dynamo.utils import counters
+    torch.compile(lambda x: x @ x)(torch.ones(4, 4))
+    print(counters["inductor"]["fxgraph_cache_hit"])
+"""
 INDUCTOR = """
     from opkiln._jit.store import JitRecord
-    from opkiln._jit.withdrawals import drop_inductors_copies
+    from opkiln._jit.inductor.withdrawals import drop_inductors_copies
     drop_inductors_copies("inductor")
     record = JitRecord("inductor graph", "torch.compile", "Inductor", ["key"])
     print(record.find() is None and bool(record.keep({"graph.pickle": b"graph"})))
@@ -44,3 +54,13 @@ def test_inductors_own_copies_go_once_with_a_withdrawn_graph(shared, publisher, 
     builder.opkiln("rm", "--remote", "torch.compile")
     assert copies_left(compiles=True) == 0 and own.exists()
     assert copies_left(compiles=False) == 3
+
+
+@pytest.mark.slow
+def test_torch_compile_does_not_take_a_withdrawn_graph_from_its_own_cache(shared, publisher):
+    node = publisher(**shared, TORCHINDUCTOR_VEC_ISA_OK=1)
+    node.env.update(private_folders(node.folder))
+    job = ["run", "--", sys.executable, node.write("job.py", COMPILED_PRODUCT)]
+    assert [node.opkiln(*job).stdout for _ in range(2)] == ["0\n", "1\n"]
+    node.opkiln("rm", "--remote", "torch.compile")
+    assert node.opkiln(*job).stdout == "0\n"

@@ -228,7 +228,8 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
       throw;
     }
   };
-  const std::string name = package && !package->name.empty() ? package->name : "cc";
+  const std::string name =
+      package && !package->name.empty() ? package->name : name_for_listings(unit.source_path());
   try {
     Obtained object = builder.obtain(
         session,

@@ -25,6 +25,10 @@ constexpr InstallerFolder k_installer_folders[] = {{"/pip-req-build-", 0},
                                                    {"/built-wheels-v", k_marked_by_pkg_info},
                                                    {"/build-via-sdist-", 1}};
 
+std::string name_in_pkg_info(const std::string& folder) {
+  return rest_of_line(head_of_file(folder + "/PKG-INFO", 1024), "\nName: ");
+}
+
 std::string unpacked_root(const std::string& folder) {
   const std::string path = folder + "/";
   for (const auto& [start, depth] : k_installer_folders) {
@@ -52,10 +56,20 @@ std::optional<Package> find_package(const std::string& source, const client::Cal
   }
   for (const std::string& folder : {parent_of(source), caller.directory}) {
     if (const std::string root = unpacked_root(folder); !root.empty()) {
-      return Package{rest_of_line(head_of_file(root + "/PKG-INFO", 1024), "\nName: "), root};
+      return Package{name_in_pkg_info(root), root};
     }
   }
   return std::nullopt;
+}
+
+std::string name_for_listings(const std::string& source) {
+  for (std::string folder = parent_of(source); folder != parent_of(folder);
+       folder = parent_of(folder)) {
+    if (std::string name = name_in_pkg_info(folder); !name.empty()) {
+      return name;
+    }
+  }
+  return "cc";
 }
 
 }  // namespace opkiln::daemon

@@ -15,4 +15,7 @@ struct Package {
 // `source` or the working directory. Sources that stay in the user's own folders are in none.
 std::optional<Package> find_package(const std::string& source, const client::Caller& caller);
 
+// That of the source distribution that holds it, or else "cc".
+std::string name_for_listings(const std::string& source);
+
 }  // namespace opkiln::daemon

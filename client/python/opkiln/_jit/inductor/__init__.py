@@ -17,6 +17,7 @@ import torch
 
 from opkiln._jit.inductor.graphs import Graph, describe, describe_untraced
 from opkiln._jit.inductor.redaction import redact
+from opkiln._jit.inductor.withdrawals import drop_inductors_copies
 from opkiln._jit.peers import is_distributed
 from opkiln._jit.store import JitRecord, shared_timings
 from opkiln._jit.triton import WITHHELD_TAG
@@ -155,6 +156,7 @@ def patch_autograd_cache(module: Any) -> None:
     @functools.wraps(make_key)
     def autograd_cache_key(graph: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
         global _may_inline_constants
+        drop_inductors_copies(_codecache().cache_dir())
         key, lines = make_key(graph, inputs, *arguments, **options)
         _graphs[key] = describe_untraced(graph, inputs)
         _may_inline_constants = True  # After a hit, nothing tells.
@@ -177,6 +179,7 @@ def patch_codecache(module: Any) -> None:
     @functools.wraps(make_key)
     def prepare_key(graph: Any, *arguments: Any, **options: Any) -> Any:
         global _may_inline_constants
+        drop_inductors_copies(module.cache_dir())
         key_and_lines, info = make_key(graph, *arguments, **options)
         described = describe(graph)
         _may_inline_constants = described.has_constants
