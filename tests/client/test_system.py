@@ -5,8 +5,8 @@ import subprocess
 
 import opkiln
 import pytest
+from opkiln._packages.library import Library
 from opkiln._system import gpus
-from opkiln._system.library import Library
 from opkiln._system.torch_build import TorchBuild, find_torch
 from support.driver import environment
 

@@ -1,7 +1,7 @@
 """Flags that a package fixed for another torch or nvcc, with the real nvcc."""
 
 import pytest
-from opkiln._system.library import Library
+from opkiln._packages.library import Library
 from support import toolchains
 
 KERNEL = "__global__ void fill(int* x) { *x = 1; }\n"
@@ -111,3 +111,15 @@ def test_nvcc_gets_a_host_compiler_that_it_accepts(builder):
     targets, said = targets_built(builder, *gencode("sm_80"), PATH=path)
     assert targets == {"sm_80"}
     assert "so its host compiler is /usr/bin/" in said
+
+
+def test_line_tables_keep_no_folder_in_a_packages_object(builder):
+    source = builder.write("kernel.cu", KERNEL)
+
+    def holds_folder(**variables):
+        builder.cc(toolchains.nvcc(), "-lineinfo", "-no-compress", "-c", source, **variables)
+        return bytes(builder.folder) in (builder.folder / "kernel.o").read_bytes()
+
+    package = {"_OPKILN_PACKAGE": "scan", "_OPKILN_PACKAGE_ROOT": builder.folder}
+    assert holds_folder() and not holds_folder(**package)
+    assert holds_folder(**package, NVCC_APPEND_FLAGS="-lineinfo")

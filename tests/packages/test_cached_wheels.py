@@ -7,7 +7,7 @@ import subprocess
 import zipfile
 
 import pytest
-from opkiln._system.library import Library
+from opkiln._packages.library import Library
 
 # With no compiler on PATH, and none allowed.
 NO_COMPILER = {"OPKILN_NO_COMPILE": "1", "PATH": "/nonexistent"}

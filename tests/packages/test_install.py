@@ -7,7 +7,7 @@ import shutil
 import textwrap
 
 import pytest
-from opkiln._system.library import Library
+from opkiln._packages.library import Library
 from support import toolchains
 
 SETUP = """

@@ -5,7 +5,7 @@ import re
 import tarfile
 
 import pytest
-from opkiln._system.library import Library
+from opkiln._packages.library import Library
 from support import toolchains
 from support.installs import sdist
 from support.pages import follow

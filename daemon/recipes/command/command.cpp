@@ -9,6 +9,7 @@
 #include "client/protocol/launchers.hpp"
 #include "daemon/build/miss.hpp"
 #include "daemon/recipes/command/object.hpp"
+#include "daemon/recipes/command/package.hpp"
 #include "daemon/toolchain/cuda/discovery.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"
 #include "daemon/toolchain/flag_fixes.hpp"
@@ -110,6 +111,7 @@ class LaunchedCommand {
       if (join(with_nvcc_flags(environment, {}), "").find_first_of("\\\t\n") != std::string::npos) {
         fail("NVCC_PREPEND_FLAGS or NVCC_APPEND_FLAGS has a backslash, tab or line break");
       }
+      m_keeps_line_tables = std::ranges::count(with_nvcc_flags(environment, {}), "-lineinfo") > 0;
       words = with_nvcc_flags(environment, words);
       environment = without_nvcc_flags(environment);
     }
@@ -130,6 +132,25 @@ class LaunchedCommand {
       say_once(keep_targets_for(m_arguments, parse_arch_list(*gpus), *m_nvcc));
     }
     fix_host_compiler();
+    drop_line_tables();
+  }
+
+  // They would put this machine's folders into a wheel, and nvcc has no map for them.
+  void drop_line_tables() {
+    const auto source = std::ranges::find_if(m_arguments, client::is_source_name);
+    if (m_keeps_line_tables || source == m_arguments.end()) {
+      return;
+    }
+    const client::Caller& caller = m_session.caller;
+    const auto package = find_package(absolute(*source, caller.directory), caller);
+    Words kept;
+    for (const Flag& flag : parse_flags(m_arguments, Dialect::nvcc)) {
+      append(kept, flag.name == "-lineinfo" ? Words{} : flag.words);
+    }
+    if (package && !package->is_editable && kept != m_arguments) {
+      m_arguments = kept;
+      say_once("leaving out -lineinfo. To profile by line, set NVCC_APPEND_FLAGS=-lineinfo");
+    }
   }
 
   // By itself nvcc takes the gcc on PATH, however new that is.
@@ -198,6 +219,7 @@ class LaunchedCommand {
   Words m_with_own_standard;
   std::string m_raised_standard;
   std::optional<CudaInstall> m_nvcc;
+  bool m_keeps_line_tables = false;
   std::string m_journal;
   std::string m_notices;
 };

@@ -165,6 +165,7 @@ class Build:
             "_OPKILN_GPUS": " ".join(self._target.gpus if self.source.may_use_cuda else []),
             "_OPKILN_PACKAGE": self.source.name,
             "_OPKILN_PACKAGE_ROOT": str(self.root),
+            "_OPKILN_EDITABLE": "1" if self.source.is_editable else "",
         }
 
     def _run(self, command: Sequence[str], log: Path) -> int:

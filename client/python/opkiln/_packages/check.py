@@ -11,10 +11,10 @@ from typing import Any, Mapping, Sequence
 
 from opkiln._packages.diagnosis import diagnose
 from opkiln._packages.fit import gpu_fault, needs_torch
+from opkiln._packages.library import Library
 from opkiln._packages.source import Source
 from opkiln._packages.target import SCRIPTS, Target
 from opkiln._system import processes
-from opkiln._system.library import Library
 from opkiln._system.messages import UserError, say
 
 _DRIVER_IS_MISSING = ("libcuda.so.1: cannot open", "libnvidia-ml.so.1: cannot open")

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Collection, Iterable, Sequence
 
 from opkiln._packages.installed import distributions, fields
+from opkiln._packages.library import Library
 from opkiln._system import gpus
 from opkiln._system.environment import Environment
-from opkiln._system.library import Library
 from opkiln._system.torch_build import find_torch
 
 _TORCH_LIBRARY = re.compile(r"lib(c10|torch)(_(cpu|python|hip|xpu|cuda(_cu|_cpp)?))?\.so")

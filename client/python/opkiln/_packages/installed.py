@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Iterable, Iterator
 
 from opkiln._packages import normal_name
-from opkiln._system.library import Library
+from opkiln._packages.library import Library
 
 LIBRARY_NAME = re.compile(r"\.so(\.\d+)*$")
 _METADATA_ENDINGS = (".dist-info", ".egg-info", ".egg-link", ".egg")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Iterable, Sequence
 from opkiln._packages import origin, recipe, wheel_file
 from opkiln._packages.fit import PROVIDER, Fit, gpu_fault, needs_torch
 from opkiln._packages.installed import LIBRARY_NAME, fields, read_libraries, requirement_name
+from opkiln._packages.library import Library
 from opkiln._packages.request import Request
 from opkiln._packages.resolve import (
     Conflict,
@@ -22,7 +23,6 @@ from opkiln._packages.resolve import (
     ResolutionError,
 )
 from opkiln._packages.target import Target
-from opkiln._system.library import Library
 from opkiln._system.messages import UserError, say
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from typing import Iterable, Sequence
 
 from opkiln._packages.build import Build
 from opkiln._packages.installed import files_under
+from opkiln._packages.library import Library
 from opkiln._packages.target import Target
 from opkiln._system import PACKAGE
-from opkiln._system.library import Library
 
 _SYSTEM = ("/usr", "/lib", "/lib64", "/bin", "/etc", "/proc", "/sys", "/dev", "/run", "/var/lib")
 _RUNTIME = re.compile(r"lib(c|m|dl|rt|pthread|util|stdc\+\+|gcc_s|gomp|python[\d.]+)\.so.*")

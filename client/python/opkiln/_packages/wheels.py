@@ -15,11 +15,11 @@ from opkiln._packages.build import Build
 from opkiln._packages.check import Checker
 from opkiln._packages.fit import needs_torch
 from opkiln._packages.installed import LIBRARY_NAME, fields, files_under, read_libraries
+from opkiln._packages.library import Library
 from opkiln._packages.source import Source
 from opkiln._packages.stored_wheels import StoredWheels, torch_identity
 from opkiln._packages.target import Target
 from opkiln._system import gpus
-from opkiln._system.library import Library
 from opkiln._system.messages import UserError, say
 
 

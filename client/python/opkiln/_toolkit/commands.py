@@ -53,6 +53,7 @@ class _Survey:
             cause = f"torch {torch.version} is built without CUDA" if torch else "torch is not here"
             raise ToolkitError(f"{cause}, so name a version, as in --cuda 12.8.")
         self.cuda = cuda
+        self.is_obtainable = compilers.is_obtainable(cuda)
         # torch accepts any minor version, but its libraries serve only its own.
         self.for_torch = bool(torch and torch.cuda and major_of(torch.cuda) == major_of(cuda))
         self.torch_site = torch.folder.parent if torch and torch.cuda == cuda else None
@@ -77,7 +78,7 @@ class _Survey:
                 )
             if toolkit is not self.own:
                 return True
-        must_be_exact = self._names_version or compilers.is_obtainable(self.cuda)
+        must_be_exact = self._names_version or self.is_obtainable
         if toolkit.problem or not (toolkit.cuda == self.cuda if must_be_exact else suits):
             return False
         if self.for_torch and toolkit is self.own:
@@ -147,7 +148,17 @@ def ensure_for(torch: TorchBuild) -> dict[str, str]:
     """Downloads what builds for this torch lack. Returns the variables to give `opkiln run`."""
     if not torch.cuda:
         return {}
-    toolkit = _ensure(_Survey(torch))
+    survey = _Survey(torch)
+    try:
+        toolkit = _ensure(survey)
+    except ToolkitError:
+        # As on a cluster with no network. torch accepts another minor version.
+        survey.is_obtainable = False
+        survey.refresh()
+        if survey.found is None or not survey.found.host_compiler:
+            raise
+        say(f"CUDA {torch.cuda} cannot be downloaded, so this build uses another version")
+        toolkit = _ensure(survey)
     return {**variables_for(toolkit), "OPKILN_NVCC": f"{toolkit.path}/bin/nvcc"}
 
 
