@@ -212,7 +212,7 @@ class Build:
     def metadata(self) -> str | None:
         """None if the backend can tell it only by building."""
         self._prepare()
-        folder = self._target.new_folder("metadata")
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
         hook = f"prepare_metadata_for_build_{self._kind}"
         name = self._call(hook, str(folder), self.source.settings or None)["value"]
         return (folder / name / "METADATA").read_text("utf-8", "replace") if name else None
@@ -221,7 +221,7 @@ class Build:
         self._prepare()
         if not self.source.is_sdist:
             self.source.remove_earlier_objects()
-        folder = self._target.new_folder("built")
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
         result = self._call(f"build_{self._kind}", str(folder), self.source.settings or None)
         self.progress.finish()
         if not result["has_hook"]:

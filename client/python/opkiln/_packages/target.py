@@ -124,7 +124,11 @@ class Target:
         return [*self.lent(), *self.environment.paths]
 
     def torch(self) -> TorchBuild | None:
-        return find_torch(self.lent() if self._hides_installed_torch else self.paths())
+        paths = self.lent() if self._hides_installed_torch else self.paths()
+        if (found := find_torch(paths)) is None and (package := distributions(paths).get("torch")):
+            # It does not describe its build. Its releases must still not share wheels.
+            return TorchBuild(package.site / "torch", package.version, None, "")
+        return found
 
     def borrow_torch(self, otherwise: str = "torch") -> None:
         """For a build that must import one before the request is resolved, or that names none."""
