@@ -163,4 +163,4 @@ def test_repair_rebuilds_what_was_built_for_another_torch(user):
 def test_a_request_must_name_something(node):
     for command in (["install"], ["wheel", "--arch", "9.0"]):
         assert "name a package" in node.opkiln(*command, status=2).stderr
-    assert "'nine'" in node.opkiln("install", "--arch", "nine", "x", status=1).stderr
+    assert '"nine"' in node.opkiln("install", "--arch", "nine", "x", status=1).stderr
