@@ -41,9 +41,9 @@ Driver open_driver() {
                    api.module_get_function, api.kernel_get_attribute, api.kernel_set_attribute,
                    api.launch, api.allocate);
   resolve_optional(library, api.launch_cooperative, api.blocks_per_multiprocessor,
-                   api.module_get_global, api.copy_to_device, api.copy_to_host, api.copy_on_device,
-                   api.synchronize, api.stream_is_capturing, api.launch_with_attributes,
-                   api.allocate_async, api.free_async, api.stream_get_green_context);
+                   api.module_get_global, api.copy_to_device, api.copy_to_host, api.synchronize,
+                   api.stream_is_capturing, api.launch_with_attributes, api.allocate_async,
+                   api.free_async, api.stream_get_green_context);
   return api;
 }
 

@@ -94,7 +94,6 @@ struct Driver {
       "cuModuleGetGlobal_v2"};
   DriverFunction<Address, const void*, std::size_t> copy_to_device{"cuMemcpyHtoD_v2"};
   DriverFunction<void*, Address, std::size_t> copy_to_host{"cuMemcpyDtoH_v2"};
-  DriverFunction<Address, Address, std::size_t, Handle> copy_on_device{"cuMemcpyDtoDAsync_v2"};
   DriverFunction<> synchronize{"cuCtxSynchronize"};
   DriverFunction<Handle, int*> stream_is_capturing{"cuStreamIsCapturing"};
   // Null before CUDA 11.8, which brought clusters.

@@ -32,8 +32,6 @@ bool is_static_or_instance(std::string_view symbol) {
                                        symbol.ends_with(symbol.starts_with("_ZN") ? "EE" : "E"));
 }
 
-bool is_unnamed(const Function& variable) { return variable.params.empty(); }
-
 }  // namespace
 
 Image::Image(const GpuDevice& gpu, LoadedKernels loaded, bool has_unnamed_variables)
@@ -136,23 +134,6 @@ std::string Image::carried_value(const Function& variable, std::string fresh) co
     fresh.replace(at, word.size(), word);
   }
   return fresh;
-}
-
-std::string Image::unnamed_variable_shared_with(const Image& other) const {
-  const auto found = std::ranges::find_if(m_functions, [&](const Function& function) {
-    return function.is_variable() && is_unnamed(function) && other.has(function.name);
-  });
-  return found == m_functions.end() ? "" : found->name;
-}
-
-void Image::copy_variables_from(const Image& other, cuda::Handle stream) const {
-  for (const Function& function : m_functions) {
-    if (function.kind == FunctionKind::variable && !is_unnamed(function)) {
-      const Storage own = storage_of(function);
-      const Storage theirs = other.storage_of(other.variable(function.name));
-      cuda::driver().copy_on_device(own.address, theirs.address, own.size, stream);
-    }
-  }
 }
 
 void Image::take_variables_from(const Image& earlier) const {

@@ -33,12 +33,6 @@ class Image {
   // Takes what has been written to the variables of `earlier`.
   void take_variables_from(const Image& earlier) const;
 
-  // The symbol of an unnamed variable that both have, or else nothing.
-  std::string unnamed_variable_shared_with(const Image& other) const;
-
-  // Queues a plain copy of the named variables, which a CUDA graph can hold.
-  void copy_variables_from(const Image& other, cuda::Handle stream) const;
-
  private:
   struct Storage {
     cuda::Address address = 0;

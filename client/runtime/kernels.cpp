@@ -6,10 +6,21 @@
 namespace opkiln::client {
 namespace {
 
+constexpr u8 k_unsigned_code = 1;  // DLPack's, after that of signed integers.
+
 constinit Immortal<LazyMap<Kernels>> g_kernels;
 
 std::string name_in_image(std::string_view name) {
   return is_instantiation(name) ? normalise_instantiation(name) : std::string(name);
+}
+
+// Whether a kernel could leave the address of a variable in what this points at.
+bool can_receive_address(const Param& param) {
+  const DType& element = param.dtype;
+  const bool is_wide_integer = element.bits == 64 && element.code <= k_unsigned_code;
+  const bool is_untyped = param.kind == ParamKind::opaque || element.bits == 0;
+  const bool is_aligned_struct = element.code == k_struct_code && element.bits >= sizeof(void*);
+  return param.nullable && param.writable && (is_untyped || is_wide_integer || is_aligned_struct);
 }
 
 }  // namespace
@@ -40,6 +51,15 @@ void Kernels::replace_image(const GpuDevice& gpu, const std::string& name,
   const Image* earlier = shared.images.empty() ? nullptr : &shared.images.front();
   Words wanted = earlier != nullptr ? earlier->instantiations() : Words();
   wanted.push_back(is_instantiation(name) ? name : "");
+  const auto refuse = [&](std::string_view obstacle) {
+    fail(
+        "cannot load {} now: the op's __device__ variables would have to move, and {}. Launch it "
+        "once at the start, where an empty grid will do.",
+        name, obstacle);
+  };
+  if (earlier != nullptr && !shared.obstacle.empty()) {
+    refuse(shared.obstacle);
+  }
   Image fuller = load(gpu, wanted, requester);
   fuller.note_initial_values();
   try {
@@ -47,10 +67,7 @@ void Kernels::replace_image(const GpuDevice& gpu, const std::string& name,
       fuller.take_variables_from(*earlier);
     }
   } catch (const Error& error) {
-    fail(
-        "cannot load {} now: the op's __device__ variables would have to move, and {}. Launch it "
-        "once at the start, where an empty grid will do.",
-        name, error.what());
+    refuse(error.what());
   }
   shared.by_name.clear();
   shared.images.clear();
@@ -66,19 +83,11 @@ const Image& Kernels::image_with(const GpuDevice& gpu, const std::string& name,
       return image;
     }
   }
-  if (m_needs_one_image && !shared.is_pinned) {
+  if (m_needs_one_image) {
     replace_image(gpu, name, requester);
     return shared.images.front();
   }
   Image image = load(gpu, {is_instantiation(name) ? name : ""}, requester);
-  for (const Image& pinned : shared.images) {
-    if (const std::string symbol = image.unnamed_variable_shared_with(pinned); !symbol.empty()) {
-      fail(
-          "cannot load {} now: it shares the variable {} with a kernel in a CUDA graph. Launch it "
-          "once at the start, where an empty grid will do.",
-          name, symbol);
-    }
-  }
   for (const auto& [constant, bytes] : shared.constants) {
     image.write(image.variable(constant), bytes);
   }
@@ -99,30 +108,28 @@ Kernels::Found Kernels::find(const GpuDevice& gpu, std::string_view name,
   }
   Sharing& shared = sharing(gpu);
   std::unique_lock lock(shared.mutex);
-  if (m_needs_one_image && stream && !shared.is_pinned) {
-    int status = 0;
-    cuda::driver().stream_is_capturing(*stream, &status);
-    shared.is_pinned = status != 0;
-  }
   auto known = shared.by_name.find(name);
   if (known == shared.by_name.end()) {
     const std::string exact = name_in_image(name);
-    const Image& image = image_with(gpu, exact, requester);
-    known = shared.by_name.emplace(name, std::pair(&image, image.kernels(exact))).first;
+    Overloads overloads = image_with(gpu, exact, requester).kernels(exact);
+    known = shared.by_name.emplace(name, std::move(overloads)).first;
   }
-  const auto& [own, overloads] = known->second;
-  const bool borrows = m_needs_one_image && own != &shared.images.front();
-  return {overloads, std::move(lock), borrows ? &shared.images.front() : nullptr, own};
+  if (m_needs_one_image && stream && shared.obstacle.empty()) {
+    int is_capturing = 0;
+    cuda::driver().stream_is_capturing(*stream, &is_capturing);
+    shared.obstacle = is_capturing != 0 ? "a CUDA graph uses them" : "";
+  }
+  return {known->second, std::move(lock), m_needs_one_image ? &shared.obstacle : nullptr};
 }
 
 void Kernels::Found::launch(const Kernel& kernel, const Launch& launch, cuda::Handle stream,
                             void** arguments) const {
-  if (home != nullptr) {
-    own->copy_variables_from(*home, stream);
-  }
   kernel.launch(launch, stream, arguments);
-  if (home != nullptr) {
-    home->copy_variables_from(*own, stream);
+  const Function& function = kernel.signature();
+  const auto& grid = launch.shape.grid;
+  if (obstacle != nullptr && obstacle->empty() && grid.x != 0 && grid.y != 0 && grid.z != 0 &&
+      std::ranges::any_of(function.params, can_receive_address)) {
+    *obstacle = function.name + " may have written the address of one to a tensor";
   }
 }
 

@@ -14,8 +14,7 @@ class Kernels {
   struct Found {
     const Overloads& overloads;
     std::unique_lock<std::mutex> lock;  // Keeps the op's variables where they are.
-    const Image* home = nullptr;        // Where they are, if that is not in the kernels' own image.
-    const Image* own = nullptr;
+    std::string* obstacle = nullptr;    // Where a launch notes why they may not move any more.
 
     void launch(const Kernel& kernel, const Launch& launch, cuda::Handle stream,
                 void** arguments) const;
@@ -42,15 +41,14 @@ class Kernels {
     LazyMap<Overloads> by_name;
   };
 
-  // Constants are written to each image. Variables that kernels can write live in the first, which
-  // a fuller one replaces when need be. Once a CUDA graph pins it, later images borrow them
-  // instead.
+  // Constants are written to each image. Variables that kernels can write need one image, which a
+  // fuller one replaces when need be.
   struct Sharing {
     std::mutex mutex;
     std::list<Image> images;
-    std::map<std::string, std::pair<const Image*, Overloads>, std::less<>> by_name;
+    std::map<std::string, Overloads, std::less<>> by_name;
     std::map<std::string, std::string> constants;
-    bool is_pinned = false;
+    std::string obstacle;  // To moving the variables.
   };
 
   explicit Kernels(const LoadedOp& op);

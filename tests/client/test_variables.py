@@ -91,20 +91,24 @@ def test_variables_that_cannot_move_are_refused_by_name(driver, tmp_path):
     assert op.count.get() == 5
 
 
-def test_graphs_and_later_instantiations_share_a_variable(driver, tmp_path):
-    (tmp_path / "graphs.cu").write_text(COUNTING)
-    driver.add_source(tmp_path / "graphs.cu")
-    op, stream, replays = opkiln.load_op(tmp_path / "graphs.cu"), driver.stream(), []
-    for kernel in (op["add<1>"], op["add<10>"]):
-        kernel[1, 1](None)
-        with driver.current(0), driver.capturing(stream) as replay:
-            kernel[1, 1, 0, stream](None)
-        replays.append(replay)
-    assert op.count.get() == 16
-    op.count.set(0)
-    for replay in 2 * replays:
-        replay()
-    assert op.count.get() == 22
+def test_a_variable_stays_where_a_graph_or_a_tensor_may_point_at_it(driver, tmp_path):
+    exporting = "__global__ void export_it(unsigned long long* x) { *x = (size_t)&count; }"
+    for name in ("graph", "address"):
+        (tmp_path / f"{name}.cu").write_text(f"// {name}\n{COUNTING}{exporting}")
+        driver.add_source(tmp_path / f"{name}.cu")
+    op, stream = opkiln.load_op(tmp_path / "graph.cu"), driver.stream()
+    op["add<10>"][0, 1](None), op["add<1>"][1, 1](None)
+    with driver.current(0), driver.capturing(stream) as replay:
+        op["add<1>"][1, 1, 0, stream](None)
+    with pytest.raises(opkiln.Error, match=r"add<2> now.*a CUDA graph uses them"):
+        op["add<2>"][1, 1](None)
+    replay(), op["add<10>"][1, 1](None)
+    assert op.count.get() == 17
+
+    op, x = opkiln.load_op(tmp_path / "address.cu"), SimulatedGpu(driver).zeros(1, "uint64")
+    op.export_it[0, 1](x), op["add<1>"][1, 1](None), op.export_it[1, 1](x)
+    with pytest.raises(opkiln.Error, match=r"add<2> now.*export_it may have written the address"):
+        op["add<2>"][1, 1](None)
 
 
 ADDING = "template <int N> __global__ void add(int* x) { *x = atomicAdd(&counter(), N); }"
@@ -157,7 +161,7 @@ def test_an_unnamed_variable_moves_to_a_later_instantiation_or_is_refused(driver
     assert second != first and value.value == 77
     with driver.current(0), driver.capturing(stream):
         op["add<1>"][1, 1, 0, stream](x)
-    with pytest.raises(opkiln.Error, match=r"add<100> now: it shares the variable _Z"):
+    with pytest.raises(opkiln.Error, match=r"add<100> now.*a CUDA graph uses them"):
         op["add<100>"][1, 1](x)
 
 

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import opkiln
 import pytest
-from opkiln._frameworks.startup import _opkiln_hooks
-from opkiln._hooks import finder
+from opkiln._hooks import table
 from support.node import COMMAND
 
 PACKAGE = Path(opkiln.__file__).parent
@@ -110,7 +109,7 @@ def test_other_modules_are_left_alone(node):
 
 
 def test_a_projects_own_module_is_never_shadowed(node):
-    names = [name for name in finder.GPU_MODULES if "." not in name]
+    names = [name for name in table.GPU_MODULES if "." not in name]
     assert where(node, *names) == ["ours"] * len(names)
     node.write(f"{names[0]}/__init__.py", "")
     node.write(f"{names[1]}/of_a_namespace_package.py", "")
@@ -118,12 +117,6 @@ def test_a_projects_own_module_is_never_shadowed(node):
     for name in names[3:]:
         node.write(f"{name}.py", "")
     assert where(node, *names) == ["theirs", "theirs", "ours", *["theirs"] * len(names[3:])]
-
-
-def test_every_name_in_the_finders_tables_reaches_the_finder():
-    patched = [name for functions in finder.PATCHERS.values() for name in functions]
-    names = [*patched, *finder.CPU_MODULES, *finder.GPU_MODULES]
-    assert not [name for name in names if not name.startswith(_opkiln_hooks._WATCHED)]
 
 
 def test_fused_dense_is_served_only_to_metaseq_and_where_there_is_none(node):

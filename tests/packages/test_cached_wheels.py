@@ -11,7 +11,11 @@ from opkiln._packages.library import Library
 
 # With no compiler on PATH, and none allowed.
 NO_COMPILER = {"OPKILN_NO_COMPILE": "1", "PATH": "/nonexistent"}
-OPTION = "import os\nflags += ['-DOPTION=' + os.environ.get('SCAN' + '_OPTION', '0')]"
+OPTION = """
+import os
+copies = dict(os.environ), {**os.environ}, os.environ.copy(), [*os.environ.items()]
+flags += ["-DOPTION=" + os.getenv("SCAN" + "_OPTION", "0")]
+"""
 KERNEL = """
 import os
 sources, flags = ["k.cu"], []
@@ -66,7 +70,7 @@ def test_what_a_build_read_decides_whether_its_wheel_serves(make_venv, index):
         said = venv.own(*command, **variables).stderr
         return venv.value("scan.lib.option()"), "is from the local cache" in said, said
 
-    assert install()[:2] == ("0", False)
+    assert install(UNRELATED="0")[:2] == ("0", False)
     assert install(UNRELATED="1", MAX_JOBS="1", CC="gcc")[:2] == ("0", True)
     value, is_hit, said = install(SCAN_OPTION="3")
     assert (value, is_hit) == ("3", False) and "does not fit: SCAN_OPTION was unset" in said

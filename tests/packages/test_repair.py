@@ -7,6 +7,7 @@ from pathlib import Path
 from support.small_installs import LOADER, Index
 
 OPTION = "import os\nflags += ['-DOPTION=' + os.environ.get('SCAN_OPTION', '0')]"
+OPTION += "\nos.getenv('MY_TOKEN')"
 FIXTURES = Path(__file__).parent / "fixtures/v1"
 
 

@@ -233,9 +233,6 @@ class Api:
         self._forbid_capture()
         self._caller.write(target, self._memory.read(source, size))
 
-    def cuMemcpyDtoDAsync_v2(self, target, source, size, stream):
-        self._queue(stream, lambda: self._memory.write(target, self._memory.read(source, size)))
-
     def cuStreamCreate(self, out, flags: int):
         self._give(out, Stream(self._context(), flags))
 

@@ -26,7 +26,7 @@ if __name__ == "__main__" and "opkiln" not in sys.modules:
 
 from opkiln import Error
 from opkiln._frameworks import deepspeed
-from opkiln._hooks import finder
+from opkiln._hooks import finder, table
 from opkiln._packages.fit import examine_packages
 from opkiln._packages.scripts.loading import fault_in_child, import_file
 from opkiln._system import gpus
@@ -34,8 +34,8 @@ from opkiln._system import gpus
 _APEX_NEEDS = ("amp_C", "fused_layer_norm_cuda")
 _EARLY_COLOSSALAI = ("cpu_adam", "colossal_C", "colossal_layer_norm_cuda")
 _COVERED = {
-    *finder.CPU_MODULES,
-    *finder.GPU_MODULES,
+    *table.CPU_MODULES,
+    *table.GPU_MODULES,
     *(module for _, module in deepspeed.OPS.values()),
 }
 

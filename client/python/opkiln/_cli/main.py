@@ -28,6 +28,14 @@ _COMMANDS = {
 _USAGE_STATUS = 2
 
 
+def _undo_killed_installs(paths: list[str]) -> None:
+    sites = [path for path in paths if path.endswith("-packages") and os.access(path, os.W_OK)]
+    if any(name.startswith(".opkiln-") for site in sites for name in os.listdir(site)):
+        from opkiln._packages.transaction import recover
+
+        recover(sites)
+
+
 def _become_binary(arguments: list[str]) -> None:
     is_own = environment.active_python() is None
     if is_own and "--file" not in "".join(arguments):  # Describing it would cost milliseconds.
@@ -36,6 +44,7 @@ def _become_binary(arguments: list[str]) -> None:
         os.environ.update(_OPKILN_PACKAGE_DIRS=paths)
     else:  # A list may have been recorded in another environment.
         os.environ["_OPKILN_PYTHON_INCLUDE"] = use_environment().scheme["include"]
+    _undo_killed_installs(os.environ["_OPKILN_PACKAGE_DIRS"].split(":"))
     # Python ignores these, and exec would pass that on.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -50,10 +59,6 @@ def _dispatch(command: str, arguments: list[str]) -> None:
     if command in _COMMANDS and not asks_for_help:
         module = __import__(f"opkiln._cli.{_COMMANDS[command]}", fromlist=[command])
         getattr(module, command)(arguments)
-    if command == "doctor":
-        from opkiln._packages.transaction import recover
-
-        recover(use_environment().sites)
 
 
 def main() -> None:

@@ -12,75 +12,8 @@ from types import ModuleType
 from typing import Any
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_METASEQ_KERNELS = "metaseq.modules.megatron.fused_kernels"
-
-# Native modules, and the modules of _frameworks/ that can take their place.
-CPU_MODULES = {
-    "cpu_adam": "colossalai.cpu_adam",
-    "colossalai._C.cpu_optim": "colossalai.cpu_adam",
-    "colossalai._C.cpu_adam": "colossalai.cpu_adam",
-    "colossalai._C.cpu_adam_x86": "colossalai.cpu_adam",
-    "colossalai._C.cpu_adam_arm": "colossalai.cpu_adam",
-}
-GPU_MODULES = {
-    "colossal_C": "colossalai.fused_optim",
-    "colossalai._C.fused_optim": "colossalai.fused_optim",
-    "colossalai._C.fused_optim_cuda": "colossalai.fused_optim",
-    "colossal_layer_norm_cuda": "colossalai.layer_norm",
-    "colossalai._C.layer_norm": "colossalai.layer_norm",
-    "colossalai._C.layernorm": "colossalai.layer_norm",
-    "colossalai._C.layernorm_cuda": "colossalai.layer_norm",
-    "colossalai._C.scaled_masked_softmax": "softmax.masked",
-    "colossalai._C.scaled_masked_softmax_cuda": "softmax.masked",
-    "colossalai._C.scaled_upper_triang_masked_softmax": "softmax.causal",
-    "colossalai._C.scaled_upper_triangle_masked_softmax": "softmax.causal",
-    "colossalai._C.scaled_upper_triangle_masked_softmax_cuda": "softmax.causal",
-    "amp_C": "amp_c",
-    "apex_C": "apex_c",
-    "dropout_layer_norm": "dropout_layer_norm",
-    "fused_layer_norm_cuda": "fused_layer_norm_cuda",
-    "fused_weight_gradient_mlp_cuda": "weight_gradient",
-    "scaled_masked_softmax_cuda": "softmax.masked",
-    "scaled_softmax_cuda": "softmax.plain",
-    "scaled_upper_triang_masked_softmax_cuda": "softmax.causal",
-    f"{_METASEQ_KERNELS}.scaled_masked_softmax_cuda": "softmax.masked",
-    f"{_METASEQ_KERNELS}.scaled_upper_triang_masked_softmax_cuda": "softmax.causal",
-}
-
-# A row for each module of opkiln that changes others once they have run: their names, and the
-# function that changes each. _WATCHED in _opkiln_hooks.py must match those names.
-PATCHERS = {
-    "_hooks.pip": {"pip._internal.commands.install": "patch_install"},
-    "_jit.cpp_extension.loader": {"torch.utils.cpp_extension": "patch_loaders"},
-    "_jit.inductor": {
-        "torch._functorch._aot_autograd.autograd_cache": "patch_autograd_cache",
-        "torch._inductor.codecache": "patch_codecache",
-        "torch._inductor.codegen.triton": "patch_triton_codegen",
-        "torch._inductor.runtime.triton_heuristics": "patch_heuristics",
-        "torch._inductor.utils": "patch_utils",
-    },
-    "_jit.triton": {
-        "triton.compiler.compiler": "patch_compiler",
-        "triton.runtime.autotuner": "patch_autotuner",
-        "triton.runtime.cache": "patch_cache",
-    },
-    "_frameworks.colossalai": {
-        "colossalai": "check_package",
-        "colossalai.kernel.kernel_loader": "patch_loaders",
-        "colossalai.kernel.op_builder.builder": "patch_builder",
-        "colossalai.nn.layer.scaled_softmax": "patch_softmax",
-    },
-    "_frameworks.deepspeed": {
-        "deepspeed": "check_package",
-        "deepspeed.accelerator.cpu_accelerator": "patch_cpu_accelerator",
-        "deepspeed.git_version_info": "patch_installed_ops",
-        "deepspeed.ops.op_builder.all_ops": "patch_probes",
-        "deepspeed.ops.op_builder.builder": "patch_builder",
-        "op_builder.builder": "patch_checkout_builder",
-    },
-    "_frameworks.megatron": {"torch.utils.cpp_extension": "patch_load"},
-}
-_PATCHED = {name for functions in PATCHERS.values() for name in functions}
+# The hook that loads this file has loaded the table before it.
+table: Any = None
 
 # The patchers that have met a version which they do not recognise.
 _disabled: set[str] = set()
@@ -99,12 +32,12 @@ def find_spec(hook: Any, name: str, path: Any, target: Any) -> ModuleSpec | None
         return spec_from_file_location(name, os.path.join(_PACKAGE, "__init__.py"))
     if name.startswith("colossal") and "_frameworks.colossalai" in _disabled:
         return None
-    if name in _PATCHED:
+    if name in table.PATCHED:
         spec = find_theirs()
         if spec is not None and hasattr(spec.loader, "exec_module"):
             spec.loader = _PatchingLoader(spec.loader)  # type: ignore[assignment]
         return spec
-    if name in ("colossalai._C", _METASEQ_KERNELS):
+    if name in ("colossalai._C", table.METASEQ_KERNELS):
         # An install without binaries may lack the folder that would hold them.
         return find_theirs() or ModuleSpec(name, None, is_package=True)
     if name == "fused_dense_cuda" and "metaseq" in sys.modules and not _is_on_rocm():
@@ -118,7 +51,9 @@ def find_spec(hook: Any, name: str, path: Any, target: Any) -> ModuleSpec | None
         colossalai = find_theirs("colossalai")
         if colossalai is None or has_folder(colossalai, "_C"):
             return None
-    stand_in = CPU_MODULES.get(name) or (None if _is_on_rocm() else GPU_MODULES.get(name))
+    stand_in = table.CPU_MODULES.get(name) or (
+        None if _is_on_rocm() else table.GPU_MODULES.get(name)
+    )
     return _choose(name, stand_in, find_theirs(), path) if stand_in else None
 
 
@@ -191,7 +126,7 @@ class _PatchingLoader:
 
 
 def _patch(module: ModuleType) -> None:
-    for patcher, functions in PATCHERS.items():
+    for patcher, functions in table.PATCHERS.items():
         if patcher in _disabled or module.__name__ not in functions:
             continue
         try:

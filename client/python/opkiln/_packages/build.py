@@ -23,7 +23,7 @@ from opkiln._packages.source import Source
 from opkiln._packages.target import SCRIPTS, Target
 from opkiln._system import BINARY, processes
 from opkiln._system.installer import SOURCE_OPTIONS
-from opkiln._system.messages import UserError, say
+from opkiln._system.messages import UserError, say_once
 from opkiln._toolkit import commands
 
 # Projects that are meant to be built without isolation use these without declaring them. Without
@@ -116,7 +116,7 @@ class Build:
         os.environ[SOURCE_OPTIONS] = json.dumps(self._target.source_options())
         self.toolkit = commands.ensure_for(torch)
         if not self._target.gpus:
-            say("no GPU is visible and --arch is not given, so all targets are built")
+            say_once("no GPU is visible and --arch is not given, so each package chooses its own")
 
     def _get_ready(self) -> None:
         source, target = self.source, self._target

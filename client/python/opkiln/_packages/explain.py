@@ -67,6 +67,7 @@ def explain(environment: Environment, installer: Installer, request: Request) ->
     arguments = [*request.without(*install.OWN_OPTIONS), "--no-deps", "--force-reinstall", "-q"]
     with install.planning(environment, installer, request) as planner:
         target, planner.wheels.never_builds = planner.target, True
+        target.variables.update(install.NOTHING_IS_INSTALLED)
         with contextlib.ExitStack() as running:
             resolution = planner.resolve(arguments, running)
             gpus = " ".join(target.gpus) or "no GPU in particular"

@@ -18,6 +18,8 @@ from opkiln._system.installer import Installer
 from opkiln._system.messages import UserError, say
 
 OWN_OPTIONS = ("--arch", "--python", "--wheel-dir")
+# pip would refuse even to resolve for a system's own Python.
+NOTHING_IS_INSTALLED = {"PIP_BREAK_SYSTEM_PACKAGES": "1"}
 _MOST_ATTEMPTS = 10
 
 
@@ -137,6 +139,7 @@ def write_wheels(environment: Environment, installer: Installer, request: Reques
     arguments = request.without(*OWN_OPTIONS)
     with planning(environment, installer, request) as planner:
         planner.wheels.makes_wheels_to_keep = True
+        planner.target.variables.update(NOTHING_IS_INSTALLED)
         runs: list[InstallerRun] | None = None
         while runs is None:
             with contextlib.suppress(StartOver), contextlib.ExitStack() as running:

@@ -13,20 +13,24 @@ from opkiln._packages.source import Source
 _OF_THE_MACHINE = re.compile(
     r"""_.*|(OPKILN|PIP|UV|XDG|CONDA|MAMBA|PYENV|CCACHE|SCCACHE|SLURM|SSL|SSH|LC|AWS)(_.*)?
     |PYTHON[A-Z]*|PATH|HOME|USER|LOGNAME|HOSTNAME|(OLD)?PWD|SHELL|SHLVL|TMP|TMPDIR|TEMP|VIRTUAL_ENV.*
-    |LANG|LANGUAGE|TZ|TERM|COLUMNS|LINES|.*COLOR.*|(?i:.*_proxy)|SOURCE_DATE_EPOCH|(.*_)?VERBOSE
-    |.*_JOBS|NVCC_THREADS|.*_NUM_THREADS|CMAKE_BUILD_PARALLEL_LEVEL|MAKEFLAGS|NINJA_STATUS
+    |LANG|LANGUAGE|TZ|TERM|COLUMNS|LINES|(?i:.*_proxy)|SOURCE_DATE_EPOCH|VERBOSE|CMAKE_VERBOSE_MAKEFILE
+    |(NO_|FORCE_|CLI)COLOR.*|COLORTERM|PY_COLORS
+    |.*_JOBS|NVCC_THREADS|(OMP|MKL)_NUM_THREADS|CMAKE_BUILD_PARALLEL_LEVEL|MAKEFLAGS|NINJA_STATUS
     |(CUDA|CUDNN|ROCM|HIP|SYCL)_(HOME|PATH|ROOT|DIR|VERSION)|CUDA_VISIBLE_DEVICES|NVIDIA_.*
     |CC|CXX|CPP|AR|LD|RANLIB|STRIP|NM|CUDACXX|CUDAHOSTCXX|NVCC_CCBIN|PYTORCH_NVCC
     |(LD_)?LIBRARY_PATH|LD_PRELOAD|CPATH|C(PLUS)?_INCLUDE_PATH
     |TORCH_CUDA_ARCH_LIST|TORCH_NO_COMPILER_WRAPPER|TORCH_EXTENSIONS_DIR|DISTUTILS_DEBUG
-    |SETUPTOOLS_USE_DISTUTILS
-    |.*(TOKEN|SECRET|PASSWORD|CREDENTIALS?|_KEY|_AUTH)(_.*)?""",
+    |SETUPTOOLS_USE_DISTUTILS""",
     re.VERBOSE,
 )
+_SECRET = re.compile(r".*(TOKEN|SECRET|PASSWORD|CREDENTIALS?|_KEY|_AUTH)(_.*)?")
+_SWITCH = re.compile(r"(?i)|[01]|on|off|true|false|yes|no")
 # Build tools ask for these in order to shape their messages. A project may mean more by them.
 _OF_THE_JOB = re.compile(r"CI|GITHUB_.*|GITLAB_.*|CIBUILDWHEEL")
 # Compilers and CMake read these, in processes that are not traced.
-_READ_BY_TOOLS = re.compile(r"(C|CXX|CPP|LD|CUDA|RUST|NVCC_(PRE|AP)PEND_)FLAGS|CMAKE_.*|CUDAARCHS")
+_READ_BY_TOOLS = re.compile(
+    r"(C|CXX|CPP|LD|CUDA|RUST|NVCC_(PRE|AP)PEND_)FLAGS|(CMAKE|SKBUILD)_.*|CUDAARCHS"
+)
 
 
 def defaults_for(source: Source, has_cuda: bool) -> dict[str, str]:
@@ -50,6 +54,8 @@ def relevant_names(source: Source, variables: Mapping[str, str], read: Iterable[
         for name in variables
         if name in mentioned or name.startswith(prefixes) or _READ_BY_TOOLS.fullmatch(name)
     )
+    secrets = {it for it in names if _SECRET.fullmatch(it)}
+    names -= {it for it in secrets if not _SWITCH.fullmatch(variables.get(it, ""))}
     return sorted(name for name in names if not _OF_THE_MACHINE.fullmatch(name))
 
 

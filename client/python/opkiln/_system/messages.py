@@ -1,5 +1,6 @@
 """What the commands tell their user."""
 
+import functools
 import sys
 
 
@@ -9,3 +10,6 @@ class UserError(Exception):
 
 def say(text: str) -> None:
     print(f"opkiln: {text}", file=sys.stderr, flush=True)
+
+
+say_once = functools.lru_cache(maxsize=None)(say)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opkiln._system import BINARY
-from opkiln._system.messages import say
+from opkiln._system.messages import say, say_once
 from opkiln._system.torch_build import TorchBuild, find_torch
 from opkiln._toolkit import ToolkitError, compilers, libraries
 from opkiln._toolkit.compilers import major_of
@@ -135,7 +135,7 @@ def _ensure(survey: _Survey) -> Toolkit:
     toolkit = survey.found
     if toolkit is None or not toolkit.host_compiler:
         toolkit = _download_missing(survey)
-    say(f"CUDA {toolkit.cuda} is in {toolkit.path}, and compiles with {toolkit.host_compiler}")
+    say_once(f"CUDA {toolkit.cuda} is in {toolkit.path}, and compiles with {toolkit.host_compiler}")
     return toolkit
 
 

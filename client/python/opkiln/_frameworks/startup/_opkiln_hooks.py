@@ -3,49 +3,31 @@
 import os
 import sys
 
-_WATCHED = (
-    "amp_C",
-    "apex",
-    "colossal",
-    "cpu_adam",
-    "deepspeed",
-    "dropout_layer_norm",
-    "fused_dense_cuda",
-    "fused_layer_norm_cuda",
-    "fused_weight_gradient_mlp_cuda",
-    "metaseq.modules.megatron.fused_kernels",
-    "op_builder",
-    "opkiln",
-    "pip._internal.commands.install",
-    "scaled_",
-    "torch._functorch._aot_autograd.autograd_cache",
-    "torch._inductor.",
-    "torch.utils.cpp_extension",
-    "triton.compiler.compiler",
-    "triton.runtime.",
-)
+
+def _load(name: str) -> "Any":  # type: ignore[name-defined]  # noqa: F821
+    """By its path, since this interpreter may not have opkiln installed."""
+    module = type(sys)(f"_opkiln_{name}")
+    package = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    module.__file__ = os.path.join(package, "_hooks", f"{name}.py")
+    # importlib.machinery has the same class, but costs a millisecond to import.
+    loader = sys.modules["_frozen_importlib_external"].SourceFileLoader
+    loader(module.__name__, module.__file__).exec_module(module)
+    return module
 
 
 class Hook:
     def __init__(self) -> None:
         self.serves_apex = False
+        self._table = _load("table")
         self._finder = None
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        if not name.startswith(_WATCHED):
+        if name not in self._table.WATCHED:
             return None
-        return (self._finder or self._load_finder()).find_spec(self, name, path, target)
-
-    def _load_finder(self) -> "Any":  # type: ignore[name-defined]  # noqa: F821
-        from importlib.machinery import SourceFileLoader
-
-        # By its path, since this interpreter may not have opkiln installed.
-        finder = type(sys)("_opkiln_finder")
-        package = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-        finder.__file__ = os.path.join(package, "_hooks", "finder.py")
-        SourceFileLoader(finder.__name__, finder.__file__).exec_module(finder)
-        self._finder = finder  # type: ignore[assignment]
-        return finder
+        if self._finder is None:
+            finder = _load("finder")
+            finder.table, self._finder = self._table, finder
+        return self._finder.find_spec(self, name, path, target)  # type: ignore[attr-defined]
 
 
 hook = Hook()

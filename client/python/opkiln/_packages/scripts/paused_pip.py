@@ -7,6 +7,7 @@ names of pip's that are replaced here have not changed since pip 20.3.
 from __future__ import annotations
 
 import importlib
+import logging
 import os
 import runpy
 import sys
@@ -86,6 +87,9 @@ def _main() -> int:
     except (ImportError, AttributeError) as error:
         sys.exit(f"opkiln cannot work with pip {version} ({error}). Use pip 22 to 26, or uv.")
     os.environ["PYTHONPATH"] = _SCRIPTS
+    # They would report the empty wheels that pip resolves with as built.
+    for name in ("wheel_builder", "cli.spinners"):
+        logging.getLogger(f"pip._internal.{name}").setLevel(logging.WARNING)
     # Before 25.3, pip would run a lone setup.py itself.
     is_old = tuple(map(int, version.split(".")[:2])) < (25, 3)
     options = ["--no-build-isolation", *["--use-pep517"] * is_old]

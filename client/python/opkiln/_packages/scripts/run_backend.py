@@ -15,6 +15,7 @@ import sys
 from typing import Any
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_ACCESSORS = ("get", "getenv", "__contains__", "setdefault", "pop", "expandvars")
 _variables: set[str] = set()
 _files: set[str] = set()
 
@@ -29,19 +30,25 @@ def _is_build_code(file: str) -> bool:
 
 def _trace_variables() -> None:
     kind: Any = type(os.environ)
-    read = kind.__getitem__
+    read, list_names = kind.__getitem__, kind.keys
+    copying: set[tuple[Any, int]] = set()
+
+    def keys(self: Any) -> Any:
+        """dict(os.environ) calls this, and then reads every name from the same instruction."""
+        copying.add((sys._getframe(1).f_code, sys._getframe(1).f_lasti))
+        return list_names(self)
 
     def __getitem__(self: Any, name: Any) -> Any:
         frame: Any = sys._getframe(1)
-        while frame.f_code.co_name in ("get", "getenv", "__contains__", "setdefault", "pop"):
+        # A copy of the whole environment says nothing about any one name.
+        is_copy = (frame.f_code, frame.f_lasti) in copying
+        while frame.f_code.co_name in _ACCESSORS and not _is_build_code(frame.f_code.co_filename):
             frame = frame.f_back
-        # A copy of the whole environment asks for every name, and says nothing about any.
-        is_copy = frame.f_code.co_name in ("copy", "__iter__")
         if not is_copy and _is_build_code(frame.f_code.co_filename):
             _variables.add(os.fsdecode(name))
         return read(self, name)
 
-    kind.__getitem__ = __getitem__
+    kind.__getitem__, kind.keys = __getitem__, keys
 
 
 def _note_file(event: str, arguments: tuple[Any, ...]) -> None:
