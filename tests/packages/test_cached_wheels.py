@@ -13,7 +13,8 @@ from opkiln._packages.library import Library
 NO_COMPILER = {"OPKILN_NO_COMPILE": "1", "PATH": "/nonexistent"}
 OPTION = """
 import os
-copies = dict(os.environ), {**os.environ}, os.environ.copy(), [*os.environ.items()]
+copies = dict(os.environ), {**os.environ}, os.environ.copy()
+copies = [*os.environ.items()], [os.getenv(it) for it in os.environ]
 flags += ["-DOPTION=" + os.getenv("SCAN" + "_OPTION", "0")]
 """
 KERNEL = """

@@ -75,7 +75,7 @@ def test_a_package_is_built_for_this_torch_and_gpu_once(make_installer, tool, ni
     downloads = 'import psutil\nassert os.environ.get("PLAIN_FORCE_BUILD") == "TRUE", "downloads"'
     offer(user, "plain", prologue=downloads, ninja=ninja)
     wrong = toolchains.nvcc().parents[1]
-    variables = {"CUDA_HOME": wrong, "PATH": f"{wrong}/bin:/usr/bin:/bin"}
+    variables = {"CUDA_HOME": wrong, "PATH": f"{wrong}/bin:/usr/bin:/bin", "DB_PASS": "hunter2"}
     first = user.own("install", "plain", **variables)
     for words in ("2 of 2 files done, 0 from", "leaving out sm_70", "needs C++20", ".so loads"):
         assert first.stderr.count(words) == 1, first.stderr
@@ -84,7 +84,8 @@ def test_a_package_is_built_for_this_torch_and_gpu_once(make_installer, tool, ni
     assert user.evaluate(check) == user.evaluate("print(torch.version.cuda, 202002)")
     assert Library(str(library_of(user, "plain"))).targets() == {"sm_80"}
     assert not list(user.site.glob("psutil*")), "a build tool went into the environment"
-    again = user.own("install", "--force-reinstall", "plain", OPKILN_NO_COMPILE="1")
+    assert "hunter2" not in (user.site / "plain-1.dist-info/opkiln_recipe.json").read_text()
+    again = user.own("install", "--force-reinstall", "plain", OPKILN_NO_COMPILE="1", PS1="(two)")
     assert "plain 1 is from the local cache" in again.stderr
 
 
@@ -119,6 +120,10 @@ def test_isolated_builds_under_run_hit_the_cache(make_installer, tool):
     built = [each for each in user.report("ls") if each["op"] == "isolated"]
     assert sorted(each["variant"] for each in built) == ["one.c", "two.cu"]
     assert Library(str(user.site / "libisolated.so")).has_device_code
+    if tool == "uv":  # CMake's own test programs do not keep a folder's wheel from the cache.
+        folder = user.folder / "projects/isolated-1"
+        assert "not cached" not in user.own("install", folder).stderr
+        assert "is from the local cache" in user.own("install", folder).stderr
 
 
 @pytest.mark.parametrize(

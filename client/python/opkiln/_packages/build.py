@@ -64,7 +64,7 @@ class Build:
         self.imported_torch = False
         (self.folder / "journal").touch()
         (self.folder / "tmp").mkdir()
-        self.progress = Progress(self.folder / "journal", source.name)
+        self.progress = Progress(self.folder / "journal", source.name, source.files)
         self._kind = "editable" if source.is_editable else "wheel"
         self._is_ready = False
 

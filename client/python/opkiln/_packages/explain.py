@@ -29,7 +29,7 @@ def _explain_source(planner: Planner, title: str, source: Source) -> bool:
     files = " and ".join(f"{count} {name}" for name, count in counts.items() if count)
     print(
         f"{title} would be built from its source"
-        + (f", which has {files} files." if files else ".")
+        + (f", whose tree holds {files} files." if files else ".")
     )
     reason = stored.describe_nearest() or f"no cache has a wheel of {source.name}"
     print(f"  {reason[0].upper()}{reason[1:]}.")

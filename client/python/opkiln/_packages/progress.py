@@ -8,6 +8,7 @@ import re
 import sys
 import time
 from pathlib import Path
+from typing import Iterable
 
 from opkiln._system.messages import say
 
@@ -20,11 +21,13 @@ def _duration(seconds: float) -> str:
 
 
 class Progress:
-    def __init__(self, journal: Path, package: str) -> None:
+    def __init__(self, journal: Path, package: str, files: Iterable[str]) -> None:
         self.outside_folders: set[str] = set()  # Those that its compiles read from.
         self.has_uncached_compile = False
         self.is_for_this_cpu = False
         self._package = package
+        self._file_names = set(map(os.path.basename, files))
+        self._why_uncached = ""
         self._journal = journal
         self._read_bytes = 0
         self._started = self._done = self._hits = 0
@@ -53,7 +56,6 @@ class Progress:
         self._read_bytes += sum(map(len, lines))
         for event in map(json.loads, lines):
             self.outside_folders.update(event.get("outside", ()))
-            self.has_uncached_compile |= "uncached" in event
             self.is_for_this_cpu |= "native" in event
             if "started" in event:
                 self._started += 1
@@ -63,10 +65,20 @@ class Progress:
                 self._done += 1
                 self._last_end = time.monotonic()
                 self._hits += event["hit"]
-            elif "notice" in event and event["notice"] not in self._notices:
-                self._notices.add(event["notice"])
-                self.erase()
-                say(event["notice"])
+            elif event.get("notice", "").startswith("a compile is not cached"):
+                self._why_uncached = event["notice"]
+            # The others are the test programs of CMake and its like.
+            elif os.path.basename(event.get("uncached", "")) in self._file_names:
+                self.has_uncached_compile = True
+                self._show_once(self._why_uncached)
+            else:
+                self._show_once(event.get("notice", ""))
+
+    def _show_once(self, notice: str) -> None:
+        if notice and notice not in self._notices:
+            self._notices.add(notice)
+            self.erase()
+            say(notice)
 
     def _line(self) -> str:
         total = self._started + len(self._unstarted)
@@ -95,5 +107,5 @@ class Progress:
     def finish(self) -> None:
         self._read_events()
         self.erase()
-        if self._started:
+        if self._started and self._line() != self._shown:
             say(self._line())

@@ -119,8 +119,9 @@ class StoredWheels:
         if not records:
             return None
 
-        def distance(record: dict[str, Any]) -> tuple[bool, int]:
-            return record["key"]["source"] != self.key["source"], len(self.differences(record))
+        def distance(record: dict[str, Any]) -> list[int]:
+            others = [record["key"][part] != self.key[part] for part in self.key]
+            return [others[0], sum(others), len(self.differences(record))]
 
         nearest = min(records, key=distance)
         place = "local" if nearest["is_local"] else "remote"

@@ -16,6 +16,7 @@ from opkiln._packages.check import Checker
 from opkiln._packages.fit import needs_torch
 from opkiln._packages.installed import LIBRARY_NAME, fields, files_under, read_libraries
 from opkiln._packages.library import Library
+from opkiln._packages.recipe import without_credentials
 from opkiln._packages.source import Source
 from opkiln._packages.stored_wheels import StoredWheels, torch_identity
 from opkiln._packages.target import Target
@@ -109,7 +110,7 @@ class Wheels:
         recipe = {
             "source": source.digest if source.is_sdist else None,
             "settings": source.settings,
-            "variables": {name: values[name] for name in names if name in values},
+            "variables": {it: without_credentials(values[it]) for it in names if it in values},
             "gpus": self._target.gpus if source.may_use_cuda else [],
             "torch": torch_identity(self._target) if uses_torch else None,
         }

@@ -27,7 +27,7 @@ class Hook:
         if self._finder is None:
             finder = _load("finder")
             finder.table, self._finder = self._table, finder
-        return self._finder.find_spec(self, name, path, target)  # type: ignore[attr-defined]
+        return self._finder.find_spec(self, name, path, target)
 
 
 hook = Hook()

@@ -16,7 +16,7 @@ from typing import Any
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _ACCESSORS = ("get", "getenv", "__contains__", "setdefault", "pop", "expandvars")
-_variables: set[str] = set()
+_variables: dict[tuple[Any, int], set[str]] = {}  # By the instruction that read them.
 _files: set[str] = set()
 
 
@@ -30,25 +30,23 @@ def _is_build_code(file: str) -> bool:
 
 def _trace_variables() -> None:
     kind: Any = type(os.environ)
-    read, list_names = kind.__getitem__, kind.keys
-    copying: set[tuple[Any, int]] = set()
-
-    def keys(self: Any) -> Any:
-        """dict(os.environ) calls this, and then reads every name from the same instruction."""
-        copying.add((sys._getframe(1).f_code, sys._getframe(1).f_lasti))
-        return list_names(self)
+    read = kind.__getitem__
 
     def __getitem__(self: Any, name: Any) -> Any:
         frame: Any = sys._getframe(1)
-        # A copy of the whole environment says nothing about any one name.
-        is_copy = (frame.f_code, frame.f_lasti) in copying
         while frame.f_code.co_name in _ACCESSORS and not _is_build_code(frame.f_code.co_filename):
             frame = frame.f_back
-        if not is_copy and _is_build_code(frame.f_code.co_filename):
-            _variables.add(os.fsdecode(name))
+        if _is_build_code(frame.f_code.co_filename):
+            _variables.setdefault((frame.f_code, frame.f_lasti), set()).add(os.fsdecode(name))
         return read(self, name)
 
-    kind.__getitem__, kind.keys = __getitem__, keys
+    kind.__getitem__ = __getitem__
+
+
+def _variables_read() -> set[str]:
+    """An instruction that has read even one of ours was copying them all."""
+    asked = (names for names in _variables.values() if "_OPKILN_JOURNAL" not in names)
+    return {name for names in asked for name in names}
 
 
 def _note_file(event: str, arguments: tuple[Any, ...]) -> None:
@@ -75,7 +73,7 @@ def _main() -> None:
     result = {
         "has_hook": hook is not None,
         "value": hook and hook(*call["arguments"]),
-        "variables": sorted(_variables),
+        "variables": sorted(_variables_read()),
         "files": sorted(_files),
         "imported_torch": "torch" in sys.modules,
     }
