@@ -100,7 +100,7 @@ def install(url, *words):
     """`opkiln toolkit install`, with the mock in place of NVIDIA's site."""
     code = f"import runpy, opkiln._toolkit.archives as a; a.SITE = {url!r}; "
     code += "runpy.run_module('opkiln', run_name='__main__')"
-    return [sys.executable, "-c", code, "toolkit", "install", *words]
+    return [sys.executable, "-c", code, "toolkit", "install", *(f"--cuda={it}" for it in words)]
 
 
 def test_torchs_version_is_installed_with_the_libraries_that_it_lacks(user, site):
