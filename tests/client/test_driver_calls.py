@@ -153,6 +153,7 @@ def capture_on_second_gpu(driver, warm_up, work):
 
 
 @pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.extended
 def test_norms_can_be_captured_once_warm(driver, norm):
     first, second = (Case(SimulatedGpu(driver, 1), norm, 40, 256) for _ in range(2))
     replay = capture_on_second_gpu(
@@ -219,6 +220,7 @@ def test_norms_run_on_their_tensors_gpu_from_any_thread(driver, norm):
 
 
 @pytest.mark.parametrize("name", ["adam", "lamb"])
+@pytest.mark.extended
 def test_optimizers_can_be_captured_once_warm(driver, name):
     step = opkiln.load_op("fused_optim")[name]
     options = dict(step=3, lr=0.1, beta1=0.8, beta2=0.95, eps=1e-3, weight_decay=0.2)

@@ -6,6 +6,8 @@ import opkiln
 import pytest
 from support.toolchains import packages, python_38
 
+pytestmark = pytest.mark.extended
+
 HERE = Path(__file__).parent
 OPTIONS = ["-q", "--noconftest", "-p", "no:cacheprovider"]
 

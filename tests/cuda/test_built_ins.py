@@ -9,6 +9,8 @@ import tomllib
 from support import toolchains
 from support.machine_code import BUILT_INS, KERNELS
 
+pytestmark = pytest.mark.extended
+
 DESCRIPTIONS = {
     path.parent.name: tomllib.loads(path.read_text()) for path in KERNELS.glob("*/*/op.toml")
 }

@@ -5,6 +5,8 @@ import inspect
 import pytest
 from support import dlpack, toolchains
 
+pytestmark = pytest.mark.extended
+
 TYPES = """
     #include <cuComplex.h>
     #include <cuda.h>

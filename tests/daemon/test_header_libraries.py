@@ -5,6 +5,8 @@ import shutil
 import pytest
 from support import toolchains
 
+pytestmark = pytest.mark.extended
+
 USES = {
     "fmt": ("#define FMT_HEADER_ONLY\n#include <fmt/format.h>", 'fmt::format("{:5}", 1).size()'),
     "eigen3/Eigen": ("#include <Eigen/Core>", "Eigen::Vector2i(2, 3).sum()"),

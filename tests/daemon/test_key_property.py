@@ -12,6 +12,8 @@ import pytest
 from support.libraries import build_library
 from support.toolchains import nvrtc
 
+pytestmark = pytest.mark.extended
+
 FOLDERS = ["op", "op/sub", "a", "a/sub", "b", "b/sub", "c", "c/sub"]
 SEARCHED = ["a", "b", "c"]
 LEVELS = 5

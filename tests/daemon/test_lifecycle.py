@@ -186,6 +186,7 @@ def test_the_socket_is_in_a_private_folder(kiln):
     assert (folder.st_uid, stat.S_IMODE(folder.st_mode)) == (os.geteuid(), 0o700)
 
 
+@pytest.mark.extended
 def test_a_suspended_daemon_is_replaced(kiln):
     op = kiln.op("2")
     kiln.node.opkiln("prewarm", op)

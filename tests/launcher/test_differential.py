@@ -10,6 +10,8 @@ import pytest
 from support import toolchains
 from support.random_builds import Project, outcome
 
+pytestmark = pytest.mark.extended
+
 # Compilers, the endings of their sources, and how many steps a project of each takes.
 KINDS = [("gcc", "c", 25)] * 2 + [("clang-19", "c", 12), ("nvcc", "cpp", 12)]
 KINDS += [("gcc", "c", 25)] * 6

@@ -96,7 +96,7 @@ def test_steps_share_an_allocation_and_ask_for_their_memory(user, project):
     log = user.cluster.folder / "compiles"
     # Each goes on only once all three are running.
     all_began = f'until [ "$(wc -l < {log})" = 3 ]; do sleep 0.1; done'
-    asked = "squeue -hs -o%j | grep -c opkiln > steps; scontrol show step > shown"
+    asked = "squeue -hs -o%j | grep -c opkiln > steps; scontrol show step >> shown"
     hook = f"{ON_A_NODE} {all_began}; (cd {log.parent}; {asked})"
     allocation = ["salloc", "--quiet", "--nodes=1", "--cpus-per-task=4"]
     result = user.run(*allocation, *project.command("main.cpp", *names), BEFORE_COMPILE=hook)
