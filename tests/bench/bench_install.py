@@ -1,5 +1,6 @@
 """Installs with real pip, uv and packages. Builds take minutes each, so they are timed once."""
 
+import os
 import re
 import shutil
 import tarfile
@@ -92,7 +93,7 @@ def count_setup_runs_under_uv(teammate, reader):
     needs = ["causal-conv1d==1.7.0", f"torch=={torch}"]
     about = f"name = 'work'\nversion = '1'\ndependencies = {needs}"
     project = teammate.write("work/pyproject.toml", f"[project]\n{about}\n").parent
-    options = {"cwd": project, "UV_CONFIG_FILE": None, "UV_PYTHON": teammate.interpreter, **reader}
+    options = {"cwd": project, "UV_CONFIG_FILE": os.devnull, "UV_PYTHON": teammate.interpreter, **reader}
     options.update(TORCH_CUDA_ARCH_LIST="9.0", OPKILN_VERBOSE="1")
     start = [teammate.interpreter, "-m", "opkiln", "run", "--", UV]
     teammate.run(*start, "lock", **options)
