@@ -9,8 +9,6 @@ import urllib.request
 from importlib import metadata
 from pathlib import Path
 
-from pip._internal.models.index import PyPI
-
 from support.node import COMMAND
 from support.toolchains import HOME, ROOT, installed
 from support.user import User
@@ -22,7 +20,10 @@ def sdist(name, version):
     """pip would run its setup.py to download it."""
     path = HOME / "sdists" / f"{name}-{version}.tar.gz"
     if not path.exists():
-        page = f"{os.environ.get('PIP_INDEX_URL', PyPI.simple_url).rstrip('/')}/{name}/"
+        # setuptools cannot be imported into a process that has imported pip.
+        ask = "from pip._internal.models.index import PyPI; print(PyPI.simple_url, end='')"
+        usual = subprocess.check_output([sys.executable, "-c", ask], text=True)
+        page = f"{os.environ.get('PIP_INDEX_URL', usual).rstrip('/')}/{name}/"
         links = urllib.request.urlopen(page).read().decode()
         link = re.search(rf'href="([^"]*-{re.escape(version)}\.tar\.gz)', links)[1]
         path.parent.mkdir(parents=True, exist_ok=True)
