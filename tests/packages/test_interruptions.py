@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import pytest
+from opkiln._packages.transaction import Change, transaction
 from support.node import wait_until
 from support.small_installs import UV
 
@@ -143,6 +144,14 @@ def test_250_rounds_of_the_trial_with_each_installer(venv):
     endings = [trial.round(seed) for seed in range(1000, 1250)]
     print({ending: endings.count(ending) for ending in set(endings)})
     assert endings.count("as it was") > 100
+
+
+def test_uvs_half_moved_data_is_removed(tmp_path):
+    change = Change("big", written=[tmp_path / "big-2.0.dist-info/RECORD"])
+    with pytest.raises(OSError, match="full"), transaction(str(tmp_path), [change]):
+        (tmp_path / "big-2.0.data/data").mkdir(parents=True)
+        raise OSError("the disk is full")
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_an_install_that_another_overtakes_is_resolved_again(venv, index):

@@ -155,6 +155,8 @@ class Transaction:
     def _undo_change(self, change: dict[str, Any]) -> None:
         saved, created = change["saved"], change["created"]
         infos = {it for it in _folders_of([*saved, *created]) if it.endswith(".dist-info")}
+        for info in infos:  # uv unpacks a wheel's scripts and data here, and then moves them.
+            _remove(f"{info[: -len('.dist-info')]}.data")
         strays = [str(path) for info in infos for path in files_under(Path(info))]
         strays += libraries_in_project(change["library_tree"]) if change["library_tree"] else ()
         for path in (*created, *strays, *_bytecode_of([*saved, *created])):
