@@ -188,7 +188,7 @@ std::optional<Words> split_nvcc_file(std::string_view text) {
 std::optional<Words> read_response_file(const std::string& path, Dialect dialect) {
   // Reading one that never ends gives the error for a file over the limit.
   const bool is_endless = path == "/dev/zero" || path == "/dev/urandom" || path == "/dev/random";
-  if (is_per_process(path) || !(file_stamp(path) || is_endless)) {
+  if (!is_endless && (is_per_process(path) || !file_stamp(path))) {
     return std::nullopt;
   }
   const std::string text = client::read_source(path);

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import signal
 import subprocess
 from typing import Any, Iterator, Sequence
@@ -17,9 +18,14 @@ def child(
     command: Sequence[str], ending: int = signal.SIGKILL, **options: Any
 ) -> Iterator[subprocess.Popen[Any]]:
     """It gets the signal `ending` if it still runs when the block is left, or this process dies."""
-    process = subprocess.Popen(
-        command, preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, int(ending)), **options
-    )
+    parent = os.getpid()
+
+    def tie_to_parent() -> None:
+        _prctl(_PR_SET_PDEATHSIG, int(ending))
+        if os.getppid() != parent:  # It died before that took effect.
+            os._exit(1)
+
+    process = subprocess.Popen(command, preexec_fn=tie_to_parent, **options)
     try:
         yield process
     finally:
