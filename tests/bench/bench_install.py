@@ -93,7 +93,12 @@ def count_setup_runs_under_uv(teammate, reader):
     needs = ["causal-conv1d==1.7.0", f"torch=={torch}"]
     about = f"name = 'work'\nversion = '1'\ndependencies = {needs}"
     project = teammate.write("work/pyproject.toml", f"[project]\n{about}\n").parent
-    options = {"cwd": project, "UV_CONFIG_FILE": os.devnull, "UV_PYTHON": teammate.interpreter, **reader}
+    options = {
+        "cwd": project,
+        "UV_CONFIG_FILE": os.devnull,
+        "UV_PYTHON": teammate.interpreter,
+        **reader,
+    }
     options.update(TORCH_CUDA_ARCH_LIST="9.0", OPKILN_VERBOSE="1")
     start = [teammate.interpreter, "-m", "opkiln", "run", "--", UV]
     teammate.run(*start, "lock", **options)

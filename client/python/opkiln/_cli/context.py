@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 
 from opkiln._system.environment import Environment, active_python
 from opkiln._system.messages import UserError
+
+_SECONDS_TO_CLEAN_UP = 5
 
 
 class UsageError(UserError):
@@ -25,7 +28,15 @@ def use_environment(python: str | None = None) -> Environment:
 
 
 def end_on_signals() -> None:
-    """A job that is cancelled then cleans up as after Ctrl-C."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
+    """A job that is cancelled cleans up as after Ctrl-C, and a repeated Ctrl-C lets it."""
+    quiet_until = 0.0
+
+    def interrupt(*_: object) -> None:
+        nonlocal quiet_until
+        if time.monotonic() >= quiet_until:
+            quiet_until = time.monotonic() + _SECONDS_TO_CLEAN_UP
+            raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, interrupt)

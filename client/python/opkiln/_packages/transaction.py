@@ -11,7 +11,6 @@ import glob
 import json
 import os
 import shutil
-import signal
 import tempfile
 import time
 from pathlib import Path
@@ -20,10 +19,10 @@ from typing import Any, Iterable, Iterator, NamedTuple
 from opkiln._packages.installed import distributions, files_under
 from opkiln._system.locks import try_lock
 from opkiln._system.messages import UserError, say
+from opkiln._system.processes import uninterrupted
 
 _VERSION = 1
 _PREFIX = ".opkiln-journal-"
-_ENDINGS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 # The journal is touched far more often than this while an installer runs.
 _SECONDS_OF_SILENCE = 2
 
@@ -90,15 +89,6 @@ def _remove(path: str) -> None:
         shutil.rmtree(path)
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         os.unlink(path)
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDINGS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
 class Transaction:
@@ -192,7 +182,7 @@ class Transaction:
                 os.rmdir(folder)
 
     def _end(self, undo: bool, is_recovery: bool = False) -> None:
-        with _uninterrupted():
+        with uninterrupted():
             if undo and self._journal.exists():
                 self._undo(is_recovery)
             self._journal.unlink(missing_ok=True)

@@ -9,8 +9,19 @@ import signal
 import subprocess
 from typing import Any, Iterator, Sequence
 
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[Any]:
+    """Holds back the signals that end a command. Gives the mask that it has replaced."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING_SIGNALS)
+    try:
+        yield earlier
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
 @contextlib.contextmanager
@@ -24,12 +35,14 @@ def child(
         _prctl(_PR_SET_PDEATHSIG, int(ending))
         if os.getppid() != parent:  # It died before that took effect.
             os._exit(1)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    process = subprocess.Popen(command, preexec_fn=tie_to_parent, **options)
-    try:
+    with contextlib.ExitStack() as stack:
+        # A Ctrl-C within Popen would leave it running, with nobody to stop it.
+        with uninterrupted() as mask:
+            process = subprocess.Popen(command, preexec_fn=tie_to_parent, **options)
+            stack.callback(stop, process, ending)
         yield process
-    finally:
-        stop(process, ending)
 
 
 def stop(process: subprocess.Popen[Any], ending: int = signal.SIGKILL) -> None:
