@@ -53,6 +53,7 @@ def test_a_block_with_no_test_is_noticed(start, tmp_path):
     assert blocks_that_no_test_runs(tmp_path / "page.md") == ["new\n"]
 
 
+@pytest.mark.extended
 def test_the_readmes_samples_run_as_they_stand(shared_node):
     programs = [sample.text for sample in samples("README.md") if sample.language == "python"]
     assert programs

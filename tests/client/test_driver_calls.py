@@ -209,6 +209,7 @@ def test_a_green_context_of_another_gpu_is_left(driver, op):
 
 
 @pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.extended
 def test_norms_run_on_their_tensors_gpu_from_any_thread(driver, norm):
     here, in_thread = (Case(SimulatedGpu(driver, 1), norm, 40, 256) for _ in range(2))
     with driver.current(0), driver.recording() as calls, ThreadPoolExecutor(1) as thread:

@@ -73,6 +73,7 @@ def test_a_daemon_and_a_command_on_one_store_compile_once(kiln, watched):
     assert len(watched.started()) == 1
 
 
+@pytest.mark.extended
 def test_a_hung_compiler_is_reported_then_stopped_with_its_children(kiln, watched):
     op = kiln.op("1", compiler="system")
     watched.does("before", 'sleep 600 & echo $! >> "$here/started"; wait')
