@@ -3,6 +3,7 @@
 import signal
 import time
 
+import pytest
 from support.compilers import is_running, kill
 from support.node import COMMAND, wait_until
 
