@@ -97,7 +97,9 @@ def test_steps_share_an_allocation_and_ask_for_their_memory(user, project):
     # Each goes on only once all three are running.
     all_began = f'until [ "$(wc -l < {log})" = 3 ]; do sleep 0.1; done'
     asked = "squeue -hs -o%j | grep -c opkiln > steps; scontrol show step >> shown"
-    hook = f"{ON_A_NODE} {all_began}; (cd {log.parent}; {asked})"
+    # A remote compile gets only the variables that compilers read.
+    slurm = " ".join(f"{it}={user.env[it]}" for it in ("SLURM_CONF", "LD_LIBRARY_PATH", "PATH"))
+    hook = f"{ON_A_NODE} {all_began}; (cd {log.parent}; export {slurm}; {asked})"
     allocation = ["salloc", "--quiet", "--nodes=1", "--cpus-per-task=4"]
     result = user.run(*allocation, *project.command("main.cpp", *names), BEFORE_COMPILE=hook)
     assert result.stdout == "42\n" and len(set(user.places())) == 1 and "here" not in user.places()
