@@ -97,12 +97,17 @@ def _is_writable(folder: str) -> bool:
     )
 
 
+def await_uploads_or_warn() -> None:
+    """The install has succeeded, whether or not its wheels can be published."""
+    try:
+        _native.await_uploads()
+    except _native.Error as error:
+        say(str(error))
+
+
 def finish(planner: Planner, runs: Sequence[InstallerRun], is_quiet: bool = False) -> None:
     if any(run.wheels for run in runs):
-        try:
-            _native.await_uploads()
-        except _native.Error as error:
-            say(str(error))
+        await_uploads_or_warn()
     if runs and not is_quiet:
         _report(planner.target, runs)
 

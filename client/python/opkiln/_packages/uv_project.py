@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from opkiln import _native
 from opkiln._packages import install, normal_name, recipe, wheel_file
 from opkiln._packages.installed import Distribution, distributions, fields
 from opkiln._packages.plan import Planner
@@ -129,7 +128,7 @@ class _Sync(contextlib.ExitStack):
         return "sdist" in entry and planner.misfit(libraries) is not None
 
     def write_recipes(self) -> None:
-        if os.path.exists(python := self._python()):
+        if self._recipes and os.path.exists(python := self._python()):
             installed = distributions(Environment(python).sites)
             for name in self._recipes.keys() & installed.keys():
                 recipe.write(installed[name], self._recipes[name], self._given, os.environ)
@@ -164,7 +163,4 @@ def run(uv: str, arguments: Sequence[str], action: str) -> None:
             sync.write_recipes()
         if status != 0:
             sys.exit(status)  # uv has said why.
-    try:
-        _native.await_uploads()
-    except _native.Error as error:
-        say(str(error))
+    install.await_uploads_or_warn()
