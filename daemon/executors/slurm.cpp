@@ -1,9 +1,6 @@
 // Runs each compile as a Slurm step. The request goes in on the step's stdin and the reply comes
 // back on its stdout, so the two machines need share no folder.
-#include <sys/wait.h>
-
 #include <array>
-#include <csignal>
 
 #include "base/bounded_cache.hpp"
 #include "cache/compression.hpp"
@@ -13,6 +10,7 @@
 #include "daemon/build/session.hpp"
 #include "daemon/executors/executors.hpp"
 #include "daemon/executors/node.hpp"
+#include "daemon/executors/srun_watcher.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -34,7 +32,8 @@ constexpr std::array k_kept_slurm_variables{
 Environment environment_for_srun(Environment environment) {
   std::erase_if(environment, [](const auto& entry) {
     const std::string& name = entry.first;
-    return (name.starts_with("SLURM_") || name.starts_with("SRUN_")) &&
+    const auto starts = [&](const char* prefix) { return name.starts_with(prefix); };
+    return std::ranges::any_of(std::array{"SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_"}, starts) &&
            std::ranges::count(k_kept_slurm_variables, name) == 0;
   });
   return environment;
@@ -150,7 +149,6 @@ class SlurmStep {
 
   Words srun_arguments(const Words& excluded) const {
     Words words{"srun",
-                "--job-name=opkiln",
                 "--nodes=1",
                 "--ntasks=1",
                 fmt::format("--cpus-per-task={}", m_resources.cores),
@@ -235,36 +233,6 @@ int serve_step() {
       answer_on_node(cache::decompress(request, k_step_limit.bytes), mebibytes << 20);
   fmt::print("{}\n", pack(cache::compress(pack(reply))));
   return 0;
-}
-
-// Runs srun, and repeats any SIGTERM until it has ended. srun cancels nothing on one that comes
-// before it knows its job's id, or before its task has started. This is a process of its own
-// because SIGTERM also comes when the process that wanted the step has been killed.
-int watch_srun(const Words& command) {
-  sigset_t awaited;
-  sigset_t earlier;
-  sigemptyset(&awaited);
-  sigaddset(&awaited, SIGTERM);
-  sigaddset(&awaited, SIGCHLD);
-  sigprocmask(SIG_BLOCK, &awaited, &earlier);
-  const pid_t srun = fork();
-  if (srun < 0) {
-    fail_to_start("srun", errno);
-  }
-  if (srun == 0) {
-    sigprocmask(SIG_SETMASK, &earlier, nullptr);
-    _exit(become(command, client::current_environment()));
-  }
-  const timespec second{1, 0};
-  int status = 0;
-  for (bool is_cancelled = false; waitpid(srun, &status, WNOHANG) == 0;) {
-    const int signal = sigtimedwait(&awaited, nullptr, is_cancelled ? &second : nullptr);
-    is_cancelled = is_cancelled || signal == SIGTERM;
-    if (is_cancelled && signal != SIGCHLD) {
-      kill(srun, SIGTERM);
-    }
-  }
-  return WIFEXITED(status) ? WEXITSTATUS(status) : 1;
 }
 
 class SlurmExecutor : public Executor {

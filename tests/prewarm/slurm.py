@@ -1,6 +1,7 @@
 """A real Slurm with three nodes, in network and process namespaces of its own."""
 
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -131,6 +132,13 @@ class Cluster:
 
     def jobs(self):
         return self.run("squeue", "-h", "-o%T").stdout.split()
+
+    def steps(self):
+        return self.run("squeue", "-h", "--steps", "-o%j").stdout.split()
+
+    def allocate(self):
+        said = self.run("salloc", "--no-shell", "--nodes=1", f"--cpus-per-task={CORES}").stderr
+        return re.search(r"Granted job allocation (\d+)", said)[1]
 
     def sbatch(self, script, *arguments, stores, **options):
         """Runs a batch script on all nodes, whose stores go under `stores`."""

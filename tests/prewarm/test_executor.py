@@ -1,7 +1,9 @@
 """Units as steps of a real Slurm, whose nodes cannot see the sources."""
 
+import shutil
 import signal
 import sys
+import time
 
 import pytest
 from prewarm.ops import TASKS, write_op
@@ -168,6 +170,40 @@ def test_ctrl_c_cancels_running_and_waiting_steps(user, project, asker):
     process.communicate()
     wait_until(lambda: not user.cluster.jobs(), pause=0.2)
     assert "here" not in user.places()
+
+
+@pytest.mark.parametrize("in_allocation", [False, True])
+def test_ctrl_c_cancels_a_step_whose_srun_no_longer_answers_signals(user, project, in_allocation):
+    """srun acts on two signals only, and both miss a task that has not yet started."""
+    cluster = user.cluster
+    srun = shutil.which("srun", path=user.env["PATH"])
+    deaf = user.write("deaf/srun", f'#!/bin/sh\ntrap "" TERM\nsetsid -w {srun} "$@"\nexit $?\n')
+    deaf.chmod(0o755)
+    variables = {"PATH": f"{deaf.parent}:{user.env['PATH']}", "BEFORE_COMPILE": "sleep 300"}
+    allocations = [cluster.allocate()] if in_allocation else []
+    variables.update({"SLURM_JOB_ID": job for job in allocations})
+    try:
+        process = user.start(*project.command("main.cpp"), **variables)
+        wait_until(user.places)
+        process.send_signal(signal.SIGINT)
+        process.communicate()
+        wait_until(lambda: not cluster.steps(), pause=0.2)
+        wait_until(lambda: cluster.jobs() == ["RUNNING"] * len(allocations), pause=0.2)
+    finally:
+        for job in allocations:
+            cluster.run("scancel", job)
+
+
+@pytest.mark.slow
+def test_ctrl_c_at_any_moment_leaves_nothing_queued(user, project):
+    names = [project.write(f"part{n}.cpp", f"int p{n};") for n in range(14)]
+    for moment in range(20):
+        process = user.start(*project.command(*names), BEFORE_COMPILE="sleep 300")
+        wait_until(user.cluster.jobs)
+        time.sleep(moment * 0.02)
+        process.send_signal(signal.SIGINT)
+        process.communicate()
+        wait_until(lambda: not user.cluster.jobs(), pause=0.2)
 
 
 @pytest.mark.slow
