@@ -6,4 +6,7 @@ namespace opkiln::client {
 // instance of a variable template. Only a compiled image says which of those exist.
 constexpr const char* k_unnamed_variables = "opkiln::unnamed_variables";
 
+// And one of this name if they could store a variable's address in a tensor of any type.
+constexpr const char* k_reinterpreted_memory = "opkiln::reinterpreted_memory";
+
 }  // namespace opkiln::client

@@ -15,10 +15,10 @@ std::string name_in_image(std::string_view name) {
 }
 
 // Whether a kernel could leave the address of a variable in what this points at.
-bool can_receive_address(const Param& param) {
+bool can_receive_address(const Param& param, bool is_reinterpreted) {
   const DType& element = param.dtype;
   const bool is_wide_integer = element.bits == 64 && element.code <= k_unsigned_code;
-  const bool is_untyped = param.kind == ParamKind::opaque || element.bits == 0;
+  const bool is_untyped = is_reinterpreted || param.kind == ParamKind::opaque || element.bits == 0;
   const bool is_aligned_struct = element.code == k_struct_code && element.bits >= sizeof(void*);
   return param.nullable && param.writable && (is_untyped || is_wide_integer || is_aligned_struct);
 }
@@ -30,6 +30,8 @@ Kernels::Kernels(const LoadedOp& op)
       m_has_variables(std::ranges::any_of(op.functions, &Function::is_variable)),
       m_has_unnamed_variables(
           std::ranges::count(op.functions, k_unnamed_variables, &Function::name) > 0),
+      m_reinterprets_memory(
+          std::ranges::count(op.functions, k_reinterpreted_memory, &Function::name) > 0),
       m_needs_one_image(needs_one_image(op.functions)) {}
 
 const Kernels& Kernels::of(const LoadedOp& op) {
@@ -119,7 +121,8 @@ Kernels::Found Kernels::find(const GpuDevice& gpu, std::string_view name,
     cuda::driver().stream_is_capturing(*stream, &is_capturing);
     shared.obstacle = is_capturing != 0 ? "a CUDA graph uses them" : "";
   }
-  return {known->second, std::move(lock), m_needs_one_image ? &shared.obstacle : nullptr};
+  return {known->second, std::move(lock), m_needs_one_image ? &shared.obstacle : nullptr,
+          m_reinterprets_memory};
 }
 
 void Kernels::Found::launch(const Kernel& kernel, const Launch& launch, cuda::Handle stream,
@@ -128,7 +131,9 @@ void Kernels::Found::launch(const Kernel& kernel, const Launch& launch, cuda::Ha
   const Function& function = kernel.signature();
   const auto& grid = launch.shape.grid;
   if (obstacle != nullptr && obstacle->empty() && grid.x != 0 && grid.y != 0 && grid.z != 0 &&
-      std::ranges::any_of(function.params, can_receive_address)) {
+      std::ranges::any_of(function.params, [&](const Param& param) {
+        return can_receive_address(param, reinterprets_memory);
+      })) {
     *obstacle = function.name + " may have written the address of one to a tensor";
   }
 }

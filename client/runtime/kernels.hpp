@@ -15,6 +15,7 @@ class Kernels {
     const Overloads& overloads;
     std::unique_lock<std::mutex> lock;  // Keeps the op's variables where they are.
     std::string* obstacle = nullptr;    // Where a launch notes why they may not move any more.
+    bool reinterprets_memory = false;
 
     void launch(const Kernel& kernel, const Launch& launch, cuda::Handle stream,
                 void** arguments) const;
@@ -63,6 +64,7 @@ class Kernels {
   std::string m_device_sources;
   bool m_has_variables;
   bool m_has_unnamed_variables;
+  bool m_reinterprets_memory;
   bool m_needs_one_image;
   std::array<Lazy<Independent>, k_max_gpus> m_independent;
   std::array<Lazy<Sharing>, k_max_gpus> m_sharing;

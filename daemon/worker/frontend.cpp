@@ -11,6 +11,7 @@
 
 #include "client/protocol/cpu.hpp"
 #include "client/protocol/unnamed_variables.hpp"
+#include "daemon/worker/reinterpretation.hpp"
 #include "daemon/worker/unnamed_variables.hpp"
 
 namespace opkiln::daemon {
@@ -105,17 +106,33 @@ class ScanAction : public clang::ASTFrontendAction {
     auto finder = std::make_unique<UnnamedVariableFinder>(compiler.getSourceManager());
     m_finder = finder.get();
     compiler.getPreprocessor().setTokenWatcher(
-        [this](const clang::Token& token) { m_finder->watch(token); });
+        [this, &sources = compiler.getSourceManager()](const clang::Token& token) {
+          m_finder->watch(token);
+          if (token.getLocation().isValid() && !sources.isInSystemHeader(token.getLocation()) &&
+              !sources.isInSystemMacro(token.getLocation())) {
+            m_reinterpretation.watch(token);
+          }
+        });
     return finder;
   }
 
   void EndSourceFileAction() override {
     clang::CompilerInstance& compiler = getCompilerInstance();
     m_result.functions = read_signatures(compiler.getASTContext());
+    const auto report = [&](const char* name) {
+      m_result.functions.push_back(
+          {.function = {
+               .name = name, .kind = client::FunctionKind::variable, .params = {client::Param()}}});
+    };
     if (compiler.getLangOpts().CUDA && m_finder->has_found_any(compiler.getASTContext())) {
-      m_result.functions.push_back({.function = {.name = client::k_unnamed_variables,
-                                                 .kind = client::FunctionKind::variable,
-                                                 .params = {client::Param()}}});
+      report(client::k_unnamed_variables);
+    }
+    const auto is_writable = [](const Scanned& scanned) {
+      return scanned.function.kind == client::FunctionKind::variable;
+    };
+    if (m_reinterpretation.has_found_any() &&
+        std::ranges::any_of(m_result.functions, is_writable)) {
+      report(client::k_reinterpreted_memory);
     }
     // The predefined ones only: a source that defines __AVX2__ itself gains no instruction by it.
     const auto note_macro = [&](const std::string& name) {
@@ -133,6 +150,7 @@ class ScanAction : public clang::ASTFrontendAction {
  private:
   FrontendResult& m_result;
   UnnamedVariableFinder* m_finder = nullptr;
+  ReinterpretationFinder m_reinterpretation;
 };
 
 void run_action(std::unique_ptr<clang::FrontendAction> action, const WorkerSource& source,

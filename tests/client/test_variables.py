@@ -93,8 +93,8 @@ def test_variables_that_cannot_move_are_refused_by_name(driver, tmp_path):
 
 def test_a_variable_stays_where_a_graph_or_a_tensor_may_point_at_it(driver, tmp_path):
     exporting = "__global__ void export_it(unsigned long long* x) { *x = (size_t)&count; }"
-    for name in ("graph", "address"):
-        (tmp_path / f"{name}.cu").write_text(f"// {name}\n{COUNTING}{exporting}")
+    for name, more in [("graph", ""), ("address", exporting)]:
+        (tmp_path / f"{name}.cu").write_text(f"// {name}\n{COUNTING}{more}")
         driver.add_source(tmp_path / f"{name}.cu")
     op, stream = opkiln.load_op(tmp_path / "graph.cu"), driver.stream()
     op["add<10>"][0, 1](None), op["add<1>"][1, 1](None)
@@ -106,8 +106,21 @@ def test_a_variable_stays_where_a_graph_or_a_tensor_may_point_at_it(driver, tmp_
     assert op.count.get() == 17
 
     op, x = opkiln.load_op(tmp_path / "address.cu"), SimulatedGpu(driver).zeros(1, "uint64")
-    op.export_it[0, 1](x), op["add<1>"][1, 1](None), op.export_it[1, 1](x)
+    op.export_it[0, 1](x), op["add<1>"][0, 1](None), op.export_it[1, 1](x)
     with pytest.raises(opkiln.Error, match=r"add<2> now.*export_it may have written the address"):
+        op["add<2>"][1, 1](None)
+
+
+@pytest.mark.parametrize(
+    "store", ["x[0] = (size_t)&count, x[1] = (size_t)&count >> 32", "*(int**)x = &count"]
+)
+def test_a_variable_stays_where_a_narrow_tensor_may_hold_its_address(driver, tmp_path, store):
+    (tmp_path / "narrow.cu").write_text(f"{COUNTING}__global__ void hide(int* x) {{ {store}; }}")
+    driver.add_source(tmp_path / "narrow.cu")
+    op, x = opkiln.load_op(tmp_path / "narrow.cu"), SimulatedGpu(driver).zeros(2, "int32")
+    assert dir(op) == ["add", "count", "hide", "inner::spare", "report"]
+    op.hide[1, 1](x)
+    with pytest.raises(opkiln.Error, match=r"add<2> now.*hide may have written the address"):
         op["add<2>"][1, 1](None)
 
 
