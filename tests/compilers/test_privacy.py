@@ -3,10 +3,13 @@
 import pickle
 import struct
 
+import pytest
 import torch
+from opkiln._jit.inductor.graphs import describe
 from opkiln._jit.inductor.redaction import redact
-from support.jit_jobs import run
+from support.jit_jobs import run, start, together
 from team.frames import unpacked
+from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor.cudagraph_utils import CudagraphCachedInfo, PlaceholderInfo
 
 TOKENS = dict.fromkeys(["HF_TOKEN", "TORCH_TOKEN", "TRITON_TOKEN"], "SECRET-environment")
@@ -46,6 +49,23 @@ def test_kernels_that_hold_text_or_data_stay_local(publisher, shared, tmp_path):
     assert b"public.cubin" in published and b"with_variable.cubin" in published
     assert not found_in(published, 81234.5)
     assert b"with_constant" not in published and b"tl.store" not in published
+
+
+@pytest.mark.parametrize("kind", ["triton", "inductor"])
+def test_tuning_publishes_neither_source_nor_arguments(publisher, shared, tmp_path, kind):
+    node = publisher(**shared, **TOKENS)
+    together([start(node, "tuning.py", "H100", 32, f"--{kind}")])
+    node.stop()
+    published = contents(tmp_path / "shared")
+    assert f"{kind} tuning".encode() in published and b"timings.json" in published
+    assert not found_in(published, 81234) and b"tl.store" not in published
+
+
+@pytest.mark.parametrize("call", ["mutation", "functional"])
+def test_a_graph_that_calls_a_users_triton_kernel_is_known_to_hold_its_source(call):
+    graph = torch.fx.Graph()
+    graph.output(graph.call_function(getattr(triton_kernel_wrap, f"triton_kernel_wrapper_{call}")))
+    assert describe(torch.fx.GraphModule({}, graph)).has_user_kernels
 
 
 def test_the_stack_traces_of_cuda_graphs_are_taken_out():

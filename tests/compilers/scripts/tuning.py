@@ -33,7 +33,7 @@ def measure(width):
 
 
 def fill(x, n, width: tl.constexpr, kind: tl.constexpr, depth: tl.constexpr):
-    tl.store(x + tl.arange(0, width), tl.zeros([width], kind))
+    tl.store(x + tl.arange(0, width), tl.zeros([width], kind))  # SECRET-comment
 
 
 def with_triton():
@@ -48,7 +48,7 @@ def with_triton():
         do_bench=lambda run, **_: (run(), [measure(launched[-1])] * 3)[1],
     )(kernel)
     output = SimpleNamespace(zero_=lambda: resets.append(len(measured)))
-    tuner[(1,)](output, 1000, depth=int(os.environ.get("DEPTH", "1")))
+    tuner[(1,)](output, 81234, depth=int(os.environ.get("DEPTH", "1")))
     return launched[-1]
 
 
