@@ -28,17 +28,22 @@ Command text_command(const ToolRun& run, const Words& action, const std::string&
   for (const unsigned char byte : unit.source_path()) {
     name += fmt::format("\\{:03o}", byte);
   }
-  write_file(input, fmt::format("#line 1 \"{}\"\n{}{}", name,
-                                without_byte_order_mark(unit.set.sources[0].text), epilogue));
-  Words arguments = cxx_and_flags(unit) + unit.flags + unit.set.options.macro_arguments() +
-                    root_arguments(unit.all_roots(), unit.keeps_paths) + action;
   // The headers beside it have whole paths only if the file is named.
   const bool is_named = unit.keeps_paths && cache::file_digest(unit.source_path()) ==
                                                 cache::Digest::of(unit.set.sources[0].text);
-  append(arguments, {"-o", run.output, "-x", is_header ? "c++-header" : "c++",
-                     is_named                                ? unit.source_path()
-                     : is_header && !unit.toolchain.is_clang ? input
-                                                             : "-"});
+  write_file(input, is_named
+                        ? epilogue
+                        : fmt::format("#line 1 \"{}\"\n{}{}", name,
+                                      without_byte_order_mark(unit.set.sources[0].text), epilogue));
+  Words arguments = cxx_and_flags(unit) + unit.flags + unit.set.options.macro_arguments() +
+                    root_arguments(unit.all_roots(), unit.keeps_paths) + action;
+  append(arguments, {"-o", run.output, "-x", is_header ? "c++-header" : "c++"});
+  if (is_named) {
+    append(arguments, epilogue.empty() ? Words{unit.source_path()}
+                                       : Words{"-include", unit.source_path(), "-"});
+  } else {
+    arguments.push_back(is_header && !unit.toolchain.is_clang ? input : "-");
+  }
   if (!unit.toolchain.is_clang) {
     arguments.emplace_back("-fno-canonical-system-headers");
   }

@@ -7,13 +7,13 @@ namespace opkiln::daemon {
 
 WorkerResult run_worker(const ToolRun& run, WorkerTask task, const Words& toolkit_dirs) {
   const CompileUnit& unit = run.unit;
-  WorkerJob job{
-      .task = task,
-      .architecture = unit.architecture,
-      .arguments = unit.flags + unit.set.options.macro_arguments() + root_arguments(unit.set.roots),
-      .library = run.output,
-      .kernels = unit.kernels,
-      .toolkit_dirs = toolkit_dirs};
+  WorkerJob job{.task = task,
+                .architecture = unit.architecture,
+                .arguments = unit.flags + unit.set.options.macro_arguments() +
+                             root_arguments(unit.set.roots, unit.keeps_paths),
+                .library = run.output,
+                .kernels = unit.kernels,
+                .toolkit_dirs = toolkit_dirs};
   for (const Source& source : unit.set.sources) {
     job.sources.push_back({source.place.path(unit.set.roots), source.text});
   }

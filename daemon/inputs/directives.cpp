@@ -3,6 +3,8 @@
 #include <cctype>
 #include <utility>
 
+#include "daemon/inputs/path_use.hpp"
+
 namespace opkiln::daemon {
 namespace {
 
@@ -74,6 +76,8 @@ class DirectiveScanner {
       } else if (const char mark = take_front(1)[0];
                  mark == ';' || (mark == '\n' && std::exchange(m_line, nullptr))) {
         end_statement();
+      } else {
+        m_path_use.on_mark(mark);
       }
       if (m_line) {
         m_line->body.append(before.substr(0, before.size() - m_rest.size()));
@@ -137,8 +141,7 @@ class DirectiveScanner {
   }
 
   void end_statement() {
-    m_found.uses_own_path |= m_has_file_macro && !m_has_line_macro;
-    m_has_file_macro = m_has_line_macro = false;
+    m_found.uses_own_path |= std::exchange(m_path_use, {}).is_more_than_a_message();
   }
 
   void on_include(bool next) {
@@ -179,12 +182,9 @@ class DirectiveScanner {
   }
 
   void on_word(std::string_view word) {
+    m_path_use.on_word(word);
     if (word == "__DATE__" || word == "__TIME__" || word == "__TIMESTAMP__") {
       m_found.untrackable = word;
-    } else if (word == "__FILE__" || word == "__BASE_FILE__" || word == "__builtin_FILE") {
-      m_has_file_macro = true;
-    } else if (word == "__LINE__" || word == "__builtin_LINE") {
-      m_has_line_macro = true;
     } else if ((word == "R" || word == "u8R" || word == "uR" || word == "UR" || word == "LR") &&
                take("\"")) {
       on_literal(take_through(")" + std::string(take_through("(")) + "\""));
@@ -202,8 +202,7 @@ class DirectiveScanner {
   MacroLine* m_line = nullptr;  // The one that is being read.
   int m_open_conditionals = 0;
   bool m_is_past_first_include = false;
-  bool m_has_file_macro = false;  // In this statement.
-  bool m_has_line_macro = false;
+  PathUse m_path_use;  // Of this statement.
   std::string_view m_rest;
   Directives m_found;
 };

@@ -28,7 +28,7 @@ struct Directives {
   // How many of `includes` could be the first that is taken, and whether a computed one could.
   size_t leading_includes = 0;
   bool starts_with_computed_include = false;
-  // It has __FILE__ in a statement without __LINE__, and so for more than a message.
+  // It uses __FILE__ for what may be more than a message.
   bool uses_own_path = false;
   std::string untrackable;      // Something that no key can cover, such as "__TIME__".
   std::string assembler_input;  // ".incbin" or ".include", if a string has one.

@@ -179,12 +179,22 @@ def test_the_time_of_the_compile_is_never_cached(kiln, capfd, expression, define
     assert "is not cached, because" in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("user", ["op.cpp", "here.h"])
+def test_file_macro_holds_each_folders_own_path(kiln, compiler, user):
+    size = "sizeof __FILE__" if user == "op.cpp" else "sizeof here"
+    for name in ("op", "another op", "another op"):
+        kiln.node.write(f"{name}/here.h", "const char here[] = __FILE__;" * (user == "here.h"))
+        op = kiln.op(size, name, head='#include "here.h"', compiler=compiler)
+        assert kiln.value(op) == len(str(op / user)) + 1
+    assert kiln.compiles() == 2
+
+
 def test_another_folder_a_touch_and_an_unread_header_all_hit(kiln, compiler):
     head = '#include "n.h"\n#if 0\n#include "unread.h"\n#endif\n// Built at __TIME__.'
-    op = kiln.op("N + sizeof __FILE__", head=head, compiler=compiler)
+    op = kiln.op("N + 1", head=head, compiler=compiler)
     include = kiln.node.write("inc/n.h", "#define N 100").parent
     (op / "unread.h").write_text("1")
-    assert kiln.value(op, include_dirs=[include]) == 100 + len("op.cpp\0")
+    assert kiln.value(op, include_dirs=[include]) == 101
     (op / "op.cpp").touch()
     (op / "unread.h").write_text("2")
     elsewhere = kiln.node.folder / "deep/down"

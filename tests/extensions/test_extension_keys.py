@@ -246,9 +246,17 @@ def test_file_macro_leads_to_each_checkouts_own_data(node, user):
     assert project.built().count("ext") == 2
 
 
+def test_file_macro_is_whole_where_it_is_passed_on_with_its_line(node):
+    project = Project(node)
+    project.write("size.h", "inline int size(const char* s, int) { return __builtin_strlen(s); }")
+    main = project.write("main.cpp", source("size(__FILE__, __LINE__)", '"size.h"'))
+    assert project.answer("main.cpp") == len(str(main))
+
+
 def test_file_macro_in_a_message_leaves_a_build_shared(node):
     for name in ("one", "two"):
         project = Project(node, name)
-        project.write("main.cpp", source("sizeof __FILE__ + __LINE__", "<c10/base.h>"))
+        message = 'fprintf(stderr, "at %s:%d", __FILE__, __LINE__)'
+        project.write("main.cpp", source(message, "<cstdio>"))
         project.answer("main.cpp")
     assert project.built() == ["ext", "ext main.cpp"]

@@ -62,7 +62,7 @@ def test_sources_in_the_root_folder(box, head):
         box.inside("/n.h").write_text(f"#define N {number}")
         assert (
             box.python(code + "print(op.value(), op.name_size())", cwd="/").stdout
-            == f"{number} 7\n"
+            == f"{number} 8\n"
         )
 
 

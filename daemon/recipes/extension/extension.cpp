@@ -4,6 +4,7 @@
 #include "base/parallel_for.hpp"
 #include "daemon/build/miss.hpp"
 #include "daemon/compile/judge.hpp"
+#include "daemon/compile/own_paths.hpp"
 #include "daemon/compile/precompiled.hpp"
 #include "daemon/recipes/extension/tools.hpp"
 #include "daemon/toolchain/libraries.hpp"

@@ -4,7 +4,7 @@
 
 #include "base/file_stamps.hpp"
 #include "client/protocol/limits.hpp"
-#include "daemon/inputs/tracker.hpp"
+#include "daemon/compile/own_paths.hpp"
 #include "daemon/toolchain/libraries.hpp"
 
 namespace opkiln::daemon {
@@ -67,7 +67,7 @@ void add_sets(ExtensionPlan& plan) {
 }
 
 // Sets that search the same folders are walked together, as they mostly share their headers.
-bool uses_own_path(const std::vector<SourceSet>& sets) {
+bool any_uses_own_path(const std::vector<SourceSet>& sets) {
   std::map<std::pair<bool, std::string>, SourceSet> merged;
   for (const SourceSet& set : sets) {
     if (const auto [alike, is_new] = merged.try_emplace({is_cuda(set), set.folders()}, set);
@@ -75,10 +75,7 @@ bool uses_own_path(const std::vector<SourceSet>& sets) {
       append(alike->second.sources, set.sources);
     }
   }
-  return std::ranges::any_of(merged, [](const auto& each) {
-    const SourceSet& set = each.second;
-    return survey_includes(set.roots, set.sources, set.options.defines).uses_own_path;
-  });
+  return std::ranges::any_of(merged, [](const auto& each) { return uses_own_path(each.second); });
 }
 
 cache::Digest identify_torch(const std::string& folder) {
@@ -148,7 +145,7 @@ ExtensionPlan::ExtensionPlan(const client::ExtensionSpec& described, const clien
   library_dirs = user_library_dirs(link, caller);
   is_native = contains(join(cxx.flags + cuda.flags, " "), "=native");
   add_sets(*this);
-  keeps_paths = uses_own_path(sets);
+  keeps_paths = any_uses_own_path(sets);
 }
 
 Root ExtensionPlan::number(Root root) {
@@ -182,14 +179,6 @@ RequestKey ExtensionPlan::library_key() const {
     key.add(fmt::format("folders of source {}", index + 1), own_folders(sets[index]));
   }
   return key;
-}
-
-Words own_folders(const SourceSet& set) {
-  Words folders;
-  for (const Root& root : set.roots) {
-    append(folders, root.skips_prescan ? Words{} : Words{root.path});
-  }
-  return folders;
 }
 
 cache::Digest library_identity(const std::string& path) {

@@ -38,9 +38,6 @@ struct ExtensionPlan {
 
 inline bool is_cuda(const SourceSet& set) { return set.options.dialect == Dialect::nvcc; }
 
-// Those of its roots that are not torch's.
-Words own_folders(const SourceSet& set);
-
 // Tells builds of a shared library apart without reading hundreds of megabytes.
 cache::Digest library_identity(const std::string& path);
 

@@ -1,6 +1,7 @@
 #include "daemon/recipes/op/library.hpp"
 
 #include "daemon/compile/judge.hpp"
+#include "daemon/compile/own_paths.hpp"
 #include "daemon/compile/tools.hpp"
 #include "daemon/toolchain/libraries.hpp"
 
@@ -51,6 +52,8 @@ class OpLibrary {
   OpLibrary(const Session& session, const OpDescription& op, const CpuTarget& target)
       : m_session(session), m_op(op), m_options(op.host.options), m_target(target) {}
 
+  bool keeps_paths() const { return m_keeps_paths; }
+
   RequestKey key() const {
     RequestKey key = m_op.host.key("host");
     key.add("architecture", m_target.cpu.architecture);
@@ -59,6 +62,9 @@ class OpLibrary {
       key.add("native features", m_target.cpu.features);
     }
     add_libraries_to(key, m_options, user_library_dirs(m_options, m_session.caller));
+    if (m_keeps_paths) {
+      key.add("folders", own_folders(m_op.host));
+    }
     return key;
   }
 
@@ -144,7 +150,8 @@ class OpLibrary {
             .flags = flags,
             .architecture = m_target.cpu.architecture,
             .directory = m_session.caller.directory,
-            .hides_warnings = m_op.built_in};
+            .hides_warnings = m_op.built_in,
+            .keeps_paths = m_keeps_paths};
   }
 
   std::vector<CompileUnit> units_for(const Toolchain& compiler) const {
@@ -208,6 +215,7 @@ class OpLibrary {
   const OpDescription& m_op;
   const CompileOptions& m_options;
   const CpuTarget& m_target;
+  const bool m_keeps_paths = !m_op.built_in && uses_own_path(m_op.host);
   std::optional<Toolchain> m_cxx;
 };
 
@@ -228,7 +236,8 @@ Obtained obtain_op_library(Builder& builder, const Session& session, const OpDes
        .target = target.name,
        .failure_key = op.host.folders(),
        .is_loaded = true,
-       .may_run_remotely = session.purpose == Purpose::prewarm && !op.built_in,
+       .may_run_remotely =
+           session.purpose == Purpose::prewarm && !op.built_in && !recipe.keeps_paths(),
        .judge = [&](auto& record) { return judge(session, record, recipe.expectation_of(record)); },
        .build = [&](const Session& shared) { return recipe.build(shared); },
        .present_inputs = [&] { return op.host.present_inputs(); },
