@@ -7,6 +7,7 @@ import opkiln.torch
 import pytest
 import torch
 import transformers
+from support.frameworks import deepspeed_environment
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 pytestmark = pytest.mark.filterwarnings("error:swap_norms")
@@ -133,6 +134,11 @@ def test_a_weight_that_is_whole_only_during_a_call(kept):
     assert isinstance(opkiln.torch.swap_norms(norm), OURS)
     norm.weight.data = whole
     torch.testing.assert_close(norm(x), expected)
+
+
+def test_training_under_zero_3(user, tmp_path):
+    loopback = dict(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1)
+    user.succeeds("deepspeed_zero_3.py", **deepspeed_environment(tmp_path), **loopback)
 
 
 def test_zero_3_does_not_hide_a_weight_of_two_dimensions():
