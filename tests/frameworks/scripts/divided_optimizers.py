@@ -4,6 +4,7 @@ divided_optimizers.py FOLDER CASE...
 """
 
 import copy
+import pickle
 import sys
 import warnings
 
@@ -11,6 +12,7 @@ import opkiln.torch
 import pytest
 import torch
 import torch.distributed as dist
+from opkiln._frameworks.apex import optimizers as apex
 from opkiln.torch._optim import partition
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
@@ -21,6 +23,8 @@ from torch.distributed.pipelining import PipelineStage
 CLIPPING = [
     (opkiln.torch.AdamW, dict(lr=0.05, eps=0.1, max_grad_norm=0.5)),
     (opkiln.torch.LAMB, dict(lr=0.05, eps=0.1)),
+    (apex.FusedLAMB, dict(lr=0.05, eps=0.1)),
+    (apex.FusedMixedPrecisionLamb, dict(lr=0.05, eps=0.1)),
 ]
 
 
@@ -44,6 +48,7 @@ def train(model, step, dtype=torch.float32):
 
 def judge(kind, options, model):
     model = copy.deepcopy(model).double()
+    kind = opkiln.torch.LAMB if kind.__module__.startswith(apex.__name__) else kind
     optimizer = kind(model.parameters(), **options, shard_group=False)
     return train(model, optimizer.step, torch.float64)
 
@@ -63,11 +68,18 @@ def zero():
 
 
 def fsdp1():
-    for kind, options in CLIPPING:
+    def sharded(original):
+        place = torch.device("cpu")
+        return FullyShardedDataParallel(network(), device_id=place, use_orig_params=original)
+
+    for kind in (apex.FusedLAMB, apex.FusedMixedPrecisionLamb, apex.FusedNovoGrad):
+        model = sharded(True)
+        with pytest.raises(RuntimeError, match="FSDP1 gives it pieces"):
+            train(model, kind(model.parameters()).step)
+        train(model, kind(model.parameters(), shard_group=False).step)
+    for kind, options in [*CLIPPING[:2], (apex.FusedLAMB, dict(eps=0.1, weight_decay=0))]:
         for original in (True, False):
-            model = FullyShardedDataParallel(
-                network(), device_id=torch.device("cpu"), use_orig_params=original
-            )
+            model = sharded(original)
             optimizer = kind(model.parameters(), **options)
             if kind is opkiln.torch.LAMB and not original:
                 with pytest.raises(RuntimeError, match="use_orig_params=True"):
@@ -95,6 +107,7 @@ def train_stages(kind, options, wrap=lambda layer: None, compiles=False, **more)
                 dist.broadcast(param.data, owner)
 
     assert_close(train(model, step), judge(kind, options, network()))
+    pickle.dumps(optimizer)
 
 
 def pipeline():
@@ -118,14 +131,15 @@ def unknown():
                 optimizer.step()
         assert_close(model, before)
         kind(model.parameters(), **options, shard_group=False).step()
+        kind(model.parameters(), **{**options, "max_grad_norm": None}).step()
 
 
 def replicas():
     """They need no option, and neither does an optimizer that only one rank has."""
-    kind, options = CLIPPING[0]
-    models = [network(), *([nn.Linear(3, 1)] if dist.get_rank() == 0 else [])]
-    for model in models:
-        expected = judge(kind, options, model)
+    cases = [(nn.parallel.DistributedDataParallel(network()), *it) for it in CLIPPING]
+    cases += [(nn.Linear(3, 1), *CLIPPING[0])] if dist.get_rank() == 0 else []
+    for model, kind, options in cases:
+        expected = judge(kind, options, getattr(model, "module", model))
         assert_close(train(model, kind(model.parameters(), **options).step), expected)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from opkiln.torch._optim.buckets import MASTER, NARROW, Bucket, Group, Kind, Needs, sort_into_kinds
 from opkiln.torch._optim.calls import Call, is_recorded, run, run_all
 from opkiln.torch._optim.checkpoints import OPTIONAL, extend_load_planner
-from opkiln.torch._optim.partition import Partition, find_partition, has_peers
+from opkiln.torch._optim.partition import Partitioned
 from opkiln.torch._optim.shards import local, local_grad, shard_number, total_norm
 from opkiln.torch._optim.step_plan import StepPlan
 from opkiln.torch._support import is_capturing, is_compiling
@@ -62,7 +62,7 @@ def quiet_state_cast(is_undone: bool) -> Any:
     return preserving() if is_undone else contextlib.nullcontext()
 
 
-class FusedOptimizer(torch.optim.Optimizer):
+class FusedOptimizer(Partitioned, torch.optim.Optimizer):
     """A subclass turns each bucket of parameters into a call of fused_optim.
 
     Those that stand in for a class of torch's also derive from it, but skip its constructor.
@@ -72,9 +72,6 @@ class FusedOptimizer(torch.optim.Optimizer):
     _starts_apart = False
     _norm_argument, _limit_argument = "_grad_norm", "_max_grad_norm"
     _plan: StepPlan | None = None
-    _partition: Partition | None = None
-    _shard_group: Any = None
-    _has_searched = False
     # The options that torch's classes lack, for groups that do not name their own.
     _own_defaults: Group = {"max_grad_norm": None, "stochastic_rounding": False}  # noqa: RUF012
 
@@ -87,10 +84,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         defaults = {name: value for name, value in arguments.items() if name not in left_out}
         torch.optim.Optimizer.__init__(self, arguments["params"], defaults)
         self._own_defaults = {name: arguments[name] for name in (*self._own_defaults, "fused")}
-        self._shard_group = arguments["shard_group"]
-        if has_peers():
-            # A compiled step cannot look, and makes do with this.
-            self._partition = find_partition(self, self._shard_group, searches=False)
+        self._set_shard_group(arguments["shard_group"])
         # torch.compile replays writes to a dict, but drops those to an optimizer's attributes.
         self._measured: dict[str, Tensor] = {}
 
@@ -254,15 +248,6 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _all_params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
-    def _find_partition(self) -> Partition:
-        """At the first step, since a wrapper or a pipeline may be made after the optimizer."""
-        if not has_peers():
-            return Partition()
-        if not self._has_searched and not is_compiling():
-            self._partition = find_partition(self, self._shard_group, searches=True)
-            self._has_searched = True
-        return self._partition or Partition()
-
     def _add_salts(self, buckets: list[Bucket], calls: list[Call]) -> None:
         """Gives other random bits to each tensor of one size, and to each shard.
 
@@ -359,9 +344,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                             self.state[param][key] = _dense(wide)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A process group cannot be pickled.
-        alone = {"_shard_group": False} if self._shard_group is False else {}
-        return {**super().__getstate__(), "_own_defaults": self._own_defaults, **alone}
+        ours = {"_own_defaults": self._own_defaults, **self._partition_state()}
+        return {**super().__getstate__(), **ours}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         torch.optim.Optimizer.__setstate__(self, state)

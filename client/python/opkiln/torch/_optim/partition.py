@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from opkiln.torch._optim.calls import is_recorded
-from opkiln.torch._support import HAS_CUSTOM_OPS, is_capturing
+from opkiln.torch._support import HAS_CUSTOM_OPS, is_capturing, is_compiling
 
 _FSDP = "torch.distributed.fsdp._flat_param", "FlatParamHandle"
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer"
@@ -59,11 +59,39 @@ class Partition(NamedTuple):
         return norm
 
 
-def has_peers() -> bool:
+class Partitioned:
+    """For an optimizer that takes a `shard_group`."""
+
+    _partition: Partition | None = None
+    _shard_group: Any = None
+    _has_searched = False
+
+    def _set_shard_group(self, group: Any) -> None:
+        self._shard_group = group
+        if _has_peers():
+            # A compiled step cannot look, and makes do with this.
+            self._partition = _partition_of(self, group, searches=False)
+
+    def _find_partition(self) -> Partition:
+        """At the first step, since a wrapper or a pipeline may be made after the optimizer."""
+        if not _has_peers():
+            return Partition()
+        if not self._has_searched and not is_compiling():
+            self._partition = _partition_of(self, self._shard_group, searches=True)
+            self._has_searched = True
+        return self._partition or Partition()
+
+    def _partition_state(self) -> dict[str, Any]:
+        """What a pickle can hold, which a process group is not."""
+        group = False if self._shard_group is False else None
+        return {"_shard_group": group, "_partition": None, "_has_searched": False}
+
+
+def _has_peers() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def find_partition(optimizer: Any, given: Any, searches: bool) -> Partition:
+def _partition_of(optimizer: Any, given: Any, searches: bool) -> Partition:
     """`given` is the optimizer's `shard_group`. FSDP1 is looked for even without `searches`."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
     fsdp, hides_tensors = _find_fsdp(params)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, Callable, Dict, Iterable, Iterator
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from opkiln._frameworks import amp_c
 from opkiln.torch._optim.base import quiet_state_cast
+from opkiln.torch._optim.partition import Partitioned
 from opkiln.torch._optim.shards import is_distributed, local, local_grad, spread_of, total_norm
 
 from ..multi_tensor_apply import multi_tensor_applier
@@ -97,18 +99,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         ours = {name: value for name, value in ours.items() if value is not None}
         return multi_tensor_applier(functools.partial(function, **ours), flag, lists, *arguments)
 
-    def _grad_norm(self) -> Tensor:
-        """Of all groups and all ranks together. Sets the flag if it is not finite."""
-        norms = []
-        for params in by_device(self._all_params()):
-            grads = [local_grad(param) for param in params]
-            norms.append((self._apply(amp_c.multi_tensor_l2norm, [grads])[0], spread_of(params[0])))
-        total = total_norm(norms) if norms else torch.zeros(1)
-        if any(spread is not None for _, spread in norms):
-            flag = self._dummy_overflow_buf
-            flag.masked_fill_(~total.isfinite().to(flag.device), 1)
-        return total
-
     def _loss_scale(self, scaler: Any) -> Tensor:
         """By which the gradients are still scaled. Sets the flag if one of them overflowed."""
         flag = self._dummy_overflow_buf
@@ -147,6 +137,43 @@ class FusedOptimizer(torch.optim.Optimizer):
                 if self._keeps_float32_state and param.dtype != torch.float32:
                     for key in saved.keys() & self._state_keys:
                         self.state[param][key] = saved[key].to(param.device, torch.float32)
+
+
+class LayerwiseOptimizer(Partitioned, FusedOptimizer):
+    """LAMB and NovoGrad, which need the norms of whole tensors, and LAMB that of all gradients."""
+
+    def __init__(self, params: Any, *arguments: Any, shard_group: Any, **defaults: Any) -> None:
+        super().__init__(params, *arguments, **defaults)
+        self._set_shard_group(shard_group)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), **self._partition_state()}
+
+    def _require_whole_tensors(self) -> None:
+        partition = self._find_partition()
+        if (partition.fsdp or partition.hides_tensors) and self._shard_group is not False:
+            raise RuntimeError(
+                f"{type(self).__name__} needs each tensor's norm, but FSDP1 gives it pieces. Use"
+                " fully_shard, or opkiln.torch.LAMB. To go by the pieces' norms, as apex does,"
+                " pass shard_group=False."
+            )
+
+    def _clipping(self, always_adapts: bool) -> tuple[Tensor, float]:
+        """The norm of all groups and ranks, and its limit. Sets the flag if it is not finite."""
+        if always_adapts or any(group["weight_decay"] for group in self.param_groups):
+            self._require_whole_tensors()
+        flag, limit = self._dummy_overflow_buf, self.defaults["max_grad_norm"]
+        limit = math.inf if limit is None else limit
+        norms = []
+        for params in by_device(self._all_params()):
+            grads = [local_grad(param) for param in params]
+            norms.append((self._apply(amp_c.multi_tensor_l2norm, [grads])[0], spread_of(params[0])))
+        total, partition = total_norm(norms) if norms else torch.zeros(1), self._find_partition()
+        if limit < math.inf:
+            total = partition.whole_norm(total)
+        if partition.ranks or any(spread is not None for _, spread in norms):
+            flag.masked_fill_(~total.isfinite().to(flag.device), 1)
+        return total, limit
 
 
 def layerwise_options(group: Group) -> tuple[Any, ...]:

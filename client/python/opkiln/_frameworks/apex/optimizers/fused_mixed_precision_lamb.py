@@ -7,10 +7,10 @@ import torch
 from opkiln._frameworks import amp_c
 from opkiln.torch._optim.shards import local, spread_of
 
-from ._base import FusedOptimizer, Group, by_device, layerwise_options
+from ._base import Group, LayerwiseOptimizer, by_device, layerwise_options
 
 
-class FusedMixedPrecisionLamb(FusedOptimizer):
+class FusedMixedPrecisionLamb(LayerwiseOptimizer):
     _state_keys = ("exp_avg", "exp_avg_sq")
     _keeps_float32_state = True
     _step_supports_amp_scaling = True
@@ -27,13 +27,16 @@ class FusedMixedPrecisionLamb(FusedOptimizer):
         amsgrad: bool = False,
         adam_w_mode: bool = True,
         grad_averaging: bool = True,
-        max_grad_norm: float = 1.0,
+        max_grad_norm: float | None = 1.0,
         use_nvlamb: bool = False,
         reduced_precision_dtype: torch.dtype | None = None,
+        *,
+        shard_group: Any = None,
     ) -> None:
         defaults = dict(lr=lr, step=step, bias_correction=bias_correction, betas=betas, eps=eps)
         defaults.update(weight_decay=weight_decay, grad_averaging=grad_averaging)
-        super().__init__(params, True, amsgrad, **defaults, max_grad_norm=max_grad_norm)
+        defaults.update(max_grad_norm=max_grad_norm)
+        super().__init__(params, True, amsgrad, shard_group=shard_group, **defaults)
         self.adam_w_mode, self.use_nvlamb = int(adam_w_mode), use_nvlamb
         self.reduced_precision_dtype = reduced_precision_dtype
         self.param_groups_full_precision: list[Group] = []
@@ -61,8 +64,9 @@ class FusedMixedPrecisionLamb(FusedOptimizer):
 
     def _step_on_device(self, scaler: Any) -> None:
         self._make_masters()
-        scale, norm = self._loss_scale(scaler), self._grad_norm()
-        clipping = norm, scale * self.defaults["max_grad_norm"], self.use_nvlamb
+        scale = self._loss_scale(scaler)
+        norm, limit = self._clipping(self.use_nvlamb)
+        clipping = norm.to(scale.device), scale * limit, self.use_nvlamb
         scaling = self._dummy_overflow_buf, scale.double().reciprocal()
         for group, master_group in zip(self.param_groups, self.param_groups_full_precision):
             self._advance_on_device(group)

@@ -8,7 +8,7 @@ from torch import Tensor
 from opkiln._frameworks import amp_c
 from opkiln.torch._optim.shards import combine, local_grad, spread_of
 
-from ._base import FusedOptimizer, Group, by_device, layerwise_options, next_step
+from ._base import Group, LayerwiseOptimizer, by_device, layerwise_options, next_step
 
 
 def _measures(group: Group, params: list[Tensor]) -> Tensor:
@@ -33,7 +33,7 @@ def _first_norms(group: Group, params: list[Tensor]) -> Tensor:
     return (measures if group["norm_type"] == 0 else measures.sqrt()).float()
 
 
-class FusedNovoGrad(FusedOptimizer):
+class FusedNovoGrad(LayerwiseOptimizer):
     _state_keys = ("exp_avg",)
 
     def __init__(
@@ -50,17 +50,20 @@ class FusedNovoGrad(FusedOptimizer):
         norm_type: int = 2,
         init_zero: bool = False,
         set_grad_none: bool = True,
+        *,
+        shard_group: Any = None,
     ) -> None:
         if norm_type not in (0, 2):
             raise RuntimeError("norm_type must be 2, or 0 for the largest magnitude")
         defaults = dict(lr=lr, bias_correction=bias_correction, betas=betas, eps=eps)
         defaults.update(weight_decay=weight_decay, grad_averaging=grad_averaging)
         defaults.update(norm_type=norm_type, init_zero=init_zero)
-        super().__init__(params, set_grad_none, amsgrad, **defaults)
+        super().__init__(params, set_grad_none, amsgrad, shard_group=shard_group, **defaults)
         self.moment_mode = 0 if reg_inside_moment else 1
         self.multi_tensor_novograd = amp_c.multi_tensor_novograd
 
     def _step(self) -> None:
+        self._require_whole_tensors()
         for group in self.param_groups:
             next_step(group)
             with_grads = {param for params in by_device(group["params"]) for param in params}
