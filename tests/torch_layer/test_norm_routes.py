@@ -1,9 +1,13 @@
 """When a norm's kernel runs, and that the result is torch's whether or not it does."""
 
+import copy
+import weakref
+
 import opkiln.torch
 import pytest
 import torch
 from opkiln._frameworks.apex import normalization as apex
+from opkiln.torch._norms import autocast
 from support import norm_situations
 from support.norm_situations import SITUATIONS, make_pair, trained
 from torch._subclasses import FakeTensor, FakeTensorMode
@@ -127,3 +131,67 @@ def test_tensors_without_values(classes):
         with torch.no_grad():
             assert isinstance(norm(x), FakeTensor)
     assert {it.device.type for it in trained(norm.to("meta"), x.to("meta"))} == {"meta"}
+
+
+def test_a_call_is_not_taken_for_a_similar_one(place):
+    """Each differs from the one before it in one thing, and all are made twice."""
+    x, (w, b) = torch.randn(8, 8, device=place), torch.randn(2, 8, device=place)
+    shape, eps = [8], torch.tensor(0.5)
+    calls = [(x, w, w, 0.1), (x, w, b, 0.1), (x, w, b, 1), (x.t(), w, b, 1), (x[:3], w, b, 1)]
+    calls += [(x[:3].double(), w, b, 1), (x, None, b, 1), (x, b, None, 1), (x, w, b, eps)]
+    for input, *parameters, each_eps in calls * 2:
+        wide = (it if it is None else it.double() for it in (input, *parameters))
+        expected = torch.nn.functional.layer_norm(next(wide), shape, *wide, float(each_eps))
+        y = opkiln.torch.layer_norm(input, shape, *parameters, each_eps)
+        torch.testing.assert_close(y, expected.to(input.dtype))
+        eps += 1
+    shape[0] = 7
+    with pytest.raises(ValueError, match="normalized_shape"):
+        opkiln.torch.layer_norm(x, shape, w, b, 1)
+
+
+def test_repeated_calls_give_ordinary_tensors_and_keep_none(place):
+    for rows in [*range(1100), 3, 3] if place == "cpu" else [3, 3]:
+        x = torch.ones(rows, 1, 4, device=place)
+        y = opkiln.torch.rms_norm(x, 4, eps=0.0)
+        assert y.stride() == (4, 4, 1) and y.device == x.device and torch.equal(x, y)
+    y.untyped_storage().resize_(0)
+    with torch.inference_mode():
+        assert opkiln.torch.rms_norm(x, 4, eps=0.0).is_inference()
+    references = weakref.ref(x), weakref.ref(y)
+    del x, y
+    assert [it() for it in references] == [None, None]
+
+
+class UnwidenedRMSNorm(torch.nn.Module):
+    def __init__(self, width, **placement):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(width, **placement))
+
+    def forward(self, x):
+        return x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt() * self.weight
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize("kind", [torch.nn.LayerNorm, torch.nn.RMSNorm, UnwidenedRMSNorm])
+def test_autocast_gives_torchs_dtype(kind, place):
+    for of_input, of_weight in [(torch.bfloat16,) * 2, (torch.bfloat16, torch.float32)]:
+        theirs = kind(8, device=place, dtype=of_weight)
+        ours = opkiln.torch.swap_norms(copy.deepcopy(theirs))
+        x = torch.randn(3, 8, device=place).to(of_input)
+        with torch.autocast(x.device.type, torch.bfloat16):
+            with norm_situations.Watching():
+                watched = ours(x)
+            torch.compiler.reset()
+            compiled = torch.compile(ours, backend="eager", fullgraph=True)(x)
+            assert {it.dtype for it in (ours(x), watched, compiled)} == {theirs(x).dtype}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_autocast_follows_a_torch_with_another_rule(dtype, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "rms_norm", lambda x, *_: x.to(dtype))
+    monkeypatch.setattr(autocast, "_ask_torch", autocast._ask_torch.__wrapped__)
+    x = torch.ones(3, 8, dtype=torch.bfloat16)
+    with torch.autocast("cpu"):
+        assert opkiln.torch.rms_norm(x, 8).dtype is dtype
+        assert opkiln.torch.rms_norm(x, 8, residual=x)[0].dtype is dtype

@@ -23,6 +23,10 @@ class Libtorch {
   // and strides point into the tensor.
   bool describe(PyObject* tensor, Tensor& described) const;
 
+  // A new tensor with the device, dtype, shape and strides of `layout`. Null if this torch has no
+  // such function, if the dtype is no float, or if there is no memory.
+  Ref empty(const Tensor& layout) const;
+
   void bump_version(PyObject* tensor) const {
     // An inference tensor has no version counter.
     if (!m_is_inference(unwrap(tensor))) {
@@ -40,7 +44,12 @@ class Libtorch {
   bool (*m_is_neg)(const Handle&) = nullptr;
   bool (*m_is_inference)(const Handle&) = nullptr;
   void (*m_bump_version)(const Handle&) = nullptr;
-  void (*m_describe)(const Handle&, Tensor*, bool) = nullptr;  // The others are in every torch.
+  // Older releases lack these.
+  void (*m_describe)(const Handle&, Tensor*, bool) = nullptr;
+  i32 (*m_empty)(i64 ndim, const i64* shape, const i64* strides, i32 dtype, i32 device_type,
+                 i32 device_index, Handle** made) = nullptr;
+  i32 (*m_delete)(Handle*) = nullptr;
+  PyObject* (*m_wrap)(const Handle&) = nullptr;
 };
 
 }  // namespace opkiln::python

@@ -1,4 +1,5 @@
 // opkiln._native. _native.pyi describes it.
+#include "client/python/native/call_cache.hpp"
 #include "client/python/native/extension.hpp"
 #include "client/python/native/function.hpp"
 #include "client/python/native/layout_cache.hpp"
@@ -96,6 +97,7 @@ Ref make_module() {
   add_system_functions(module.get());
   if (PyObject_SetAttrString(module.get(), "Error", error_type()) != 0 ||
       PyObject_SetAttrString(module.get(), "Function", make_function_type().get()) != 0 ||
+      PyObject_SetAttrString(module.get(), "CallCache", make_call_cache_type().get()) != 0 ||
       PyObject_SetAttrString(module.get(), "Launch", make_launch_type().get()) != 0 ||
       PyObject_SetAttrString(module.get(), "TensorLayoutCache", make_layout_cache_type().get()) !=
           0 ||

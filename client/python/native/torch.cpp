@@ -68,10 +68,28 @@ std::string Torch::explain(PyObject* tensor) const {
   return to_string(call(helper("refusal").get(), tensor).get());
 }
 
+bool Torch::is_dtype(PyObject* object) {
+  return g_torch != nullptr &&
+         reinterpret_cast<PyObject*>(Py_TYPE(object)) == g_torch->m_dtype_type.get();
+}
+
+bool Torch::is_plain(PyObject* tensor) const {
+  const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
+  return type == m_tensor_type.get() || type == m_parameter_type.get();
+}
+
 bool Torch::intercepts_operators(PyObject* tensor) const {
-  auto* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
-  return type != m_tensor_type.get() && type != m_parameter_type.get() &&
-         call(helper("intercepts_operators").get(), type).get() == Py_True;
+  return !is_plain(tensor) &&
+         call(helper("intercepts_operators").get(), Py_TYPE(tensor)).get() == Py_True;
+}
+
+std::optional<Tensor> Torch::layout_of(PyObject* tensor, client::Arena& arena) const {
+  if (Tensor found{}; m_libtorch && m_libtorch->describe(tensor, found)) {
+    return found;
+  }
+  const std::variant<Tensor, std::string> described = describe(tensor, arena);
+  const Tensor* found = std::get_if<Tensor>(&described);
+  return found != nullptr ? std::optional(*found) : std::nullopt;
 }
 
 bool Torch::is_like(PyObject* tensor, const Tensor& expected, void*& data) const {
@@ -85,12 +103,9 @@ bool Torch::is_like(PyObject* tensor, const Tensor& expected, void*& data) const
     data = static_cast<char*>(found.data) + found.byte_offset;
     return is_same && holds_its_values(tensor, found);
   };
-  if (Tensor found{}; m_libtorch && m_libtorch->describe(tensor, found)) {
-    return agrees(found);
-  }
   client::Arena arena;
-  const std::variant<Tensor, std::string> described = describe(tensor, arena);
-  return std::holds_alternative<Tensor>(described) && agrees(std::get<Tensor>(described));
+  const std::optional<Tensor> found = layout_of(tensor, arena);
+  return found && agrees(*found);
 }
 
 std::variant<Tensor, std::string> Torch::describe(PyObject* tensor, client::Arena& arena) const {
@@ -113,15 +128,15 @@ std::variant<Tensor, std::string> Torch::describe(PyObject* tensor, client::Aren
 }
 
 bool Torch::is_plain_floats(PyObject* tensor) const {
-  const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
-  if (type != m_tensor_type.get() && type != m_parameter_type.get()) {
+  if (!is_plain(tensor)) {
     return false;
   }
   client::Arena arena;
-  const std::variant<Tensor, std::string> described = describe(tensor, arena);
-  const Tensor* found = std::get_if<Tensor>(&described);
-  return found != nullptr && (found->dtype == k_float32 || found->dtype == k_bfloat16 ||
-                              found->dtype == k_float16 || found->dtype == k_float64);
+  const std::optional<Tensor> found = layout_of(tensor, arena);
+  return found &&
+         (found->dtype == k_float32 || found->dtype == k_bfloat16 || found->dtype == k_float16 ||
+          found->dtype == k_float64) &&
+         holds_its_values(tensor, *found);
 }
 
 Tensor Torch::read_by_table(PyObject* tensor, client::Arena& arena) const {

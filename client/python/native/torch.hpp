@@ -23,6 +23,16 @@ class Torch {
   // Whether describe() would give `expected`, at an address that is written to `data`. Quicker.
   bool is_like(PyObject* tensor, const Tensor& expected, void*& data) const;
 
+  // For a tensor whose memory need not hold its values. The shape and strides last only until
+  // Python code runs.
+  std::optional<Tensor> layout_of(PyObject* tensor, client::Arena& arena) const;
+
+  // Null if there is no quick way to make one, or no memory.
+  Ref empty(const Tensor& layout) const { return m_libtorch ? m_libtorch->empty(layout) : nullptr; }
+
+  // Blind, like of_known.
+  static bool is_dtype(PyObject* object);
+
   PyObject* tensor_type() const { return m_tensor_type.get(); }
 
   // Whether it is a Tensor or a Parameter itself, whose memory holds floats of 16 to 64 bits.
@@ -45,6 +55,7 @@ class Torch {
   Ref helper(const char* name) const { return attribute(m_helpers.get(), name); }
   Ref method(const char* name) const { return attribute(m_tensor_type.get(), name); }
   std::string explain(PyObject* tensor) const;
+  bool is_plain(PyObject* tensor) const;
   Tensor read_by_table(PyObject* tensor, client::Arena& arena) const;
   Tensor read_by_methods(PyObject* tensor, client::Arena& arena) const;
   bool holds_its_values(PyObject* tensor, const Tensor& described) const;
@@ -53,6 +64,7 @@ class Torch {
   Ref m_helpers = own(PyImport_ImportModule("opkiln._tensors"));
   Ref m_tensor_type = helper("Tensor");
   Ref m_parameter_type = helper("Parameter");
+  Ref m_dtype_type = helper("dtype");
   Ref m_dtypes = helper("DTYPES");
   Ref m_data_ptr = method("data_ptr");
   Ref m_get_device = method("get_device");

@@ -26,6 +26,17 @@ class Launch:
     _parts: tuple[Any, tuple[Any, ...]]
     def __call__(self, *arguments: Any, **keywords: Any) -> None: ...
 
+# A call runs what `prepare` has answered for the same arguments, where tensors count as the same if
+# their dtype, device, shape and strides are. The answer is (function, arguments, results). An
+# argument is a constant, one of the call's tensors, a pair of a function and such a tensor to apply
+# it to, or a function that makes an empty output. `results` is one of the last, or a list of them
+# and None. `on_refusal` gives the error to raise for the function's TypeError or ValueError.
+class CallCache:
+    def __new__(
+        cls, prepare: Callable[..., Any], on_refusal: Callable[[Exception], Exception], /
+    ) -> CallCache: ...
+    def __call__(self, *arguments: Any) -> Any: ...
+
 class TensorLayoutCache:
     def __new__(cls, groups: object, state: object, keys: tuple[str, ...]) -> TensorLayoutCache: ...
     def confirm(

@@ -6,6 +6,7 @@ import torch
 
 Tensor = torch.Tensor
 Parameter = torch.nn.Parameter
+dtype = torch.dtype
 EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
 
 _DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5}

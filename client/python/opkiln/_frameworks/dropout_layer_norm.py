@@ -22,7 +22,8 @@ def _norm(
 ) -> tuple[Tensor, Maybe, Tensor, Tensor]:
     """Returns z, the sum with any residual, mu and rsigma."""
     options = not is_rms, 1, float(eps), like.dtype, x.dtype, 0.0, False
-    z, *rest = NORM.passes_for(x, residual, gamma, beta).forward(x, residual, gamma, beta, *options)
+    tensors = x, residual, gamma, beta
+    z, *rest = NORM.passes_for(tensors).forward(options, tensors)
     total = None if residual is None else rest.pop(0)
     return z, total, torch.zeros_like(rest[0]) if is_rms else rest[1], rest[0]
 
@@ -43,7 +44,7 @@ def _norm_gradients(
     is_second = for_residual and dtype is not x.dtype
     # The caller passes no eps, and only the kernels can do without it.
     options = not is_rms, 1, None, dz.dtype, dtype, 0.0, False
-    first, second, *rest = kernels.backward(dz, saved, [True, is_second, True, True], *options)
+    first, second, *rest = kernels.backward(options, dz, saved, [True, is_second, True, True])
     return first, second if is_second else first if for_residual else None, *rest
 
 

@@ -30,9 +30,10 @@ def _forward(centered: bool, is_mixed: bool, x: Tensor, shape: Sequence[int], *r
     gamma, beta = _padded(rest[:-1], None)
     dtype = (gamma if is_mixed else x).dtype
     options = centered, check_shape(x, shape), float(rest[-1]), dtype, x.dtype, 0.0, False
-    y, invvar, *mean = NORM.passes_for(x, gamma, beta).forward(x, None, gamma, beta, *options)
+    tensors = x, None, gamma, beta
+    y, invvar, *mean = NORM.passes_for(tensors).forward(options, tensors)
     is_at_risk = gamma is not None and x.requires_grad and _uses_output is not False
-    if is_at_risk and may_run_kernel(x, gamma, beta):
+    if is_at_risk and may_run_kernel(tensors):
         invertible = None if x.is_cuda and is_capturing() else is_invertible(gamma, beta, dtype)
         # The caller saves this tensor whichever way it goes.
         vars(invvar)["_opkiln_held"] = HeldInput(x, invertible), mean
@@ -59,7 +60,7 @@ def _backward(centered: bool, parameters: int, dy: Tensor, *arguments: Any) -> A
         )
     tensors = None, saved, gamma, beta, invvar, mean
     wanted = True, False, parameters > 0, parameters > 1
-    dx, _, *others = NORM.gradients(dy, tensors, wanted, *options, from_output=bool(from_output))
+    dx, _, *others = NORM.gradients(options, dy, tensors, wanted, bool(from_output))
     return [dx, *others[:parameters]] if parameters else dx
 
 

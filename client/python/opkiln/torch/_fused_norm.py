@@ -38,7 +38,7 @@ def normalize_fused(
     """As `normalize`. With a residual, it returns the sum too."""
     if offset and weight is None:
         raise WrongValueError("weight_offset is added to a weight, and there is none")
-    route = route_for(x, residual, weight, bias, scale, shift)
+    route = route_for((x, residual, weight, bias, scale, shift))
     for it in (weight, bias, residual, scale, shift) if route is TORCH else ():
         # An optional input of a graph of torch.fx may turn out to be None, so the call stays whole.
         if isinstance(it, Proxy) and it.node.op == "placeholder" and it.node.args:
@@ -63,9 +63,9 @@ def normalize_fused(
         scale = shift = None
     options = centered, dims, eps, dtype, x.dtype, float(offset), leading is not None
     if route is KERNEL:
-        y, *sums = kernels.forward(x, residual, weight, bias, *options, with_statistics=False)
+        y, *sums = kernels.forward(options, (x, residual, weight, bias), False)
     else:
-        outputs = NORM.run(route, x, residual, weight, bias, *options)
+        outputs = NORM.run(route, options, (x, residual, weight, bias))
         y, *sums = [outputs] if residual is None else outputs
     if scale is not None or shift is not None:
         y = _modulated(y, scale, shift).to(dtype)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from opkiln.torch._norms.autocast import may_autocast, result_dtype
 from opkiln.torch._norms.op import normalize
 
 from ._fused_norm import default_eps, normalize_fused
@@ -21,12 +22,6 @@ def as_tuple(shape: Any) -> Tuple[int, ...]:
     if isinstance(shape, (tuple, Proxy)):
         return shape  # type: ignore[return-value]
     return (shape,) if isinstance(shape, _SIZES) else tuple(shape)  # type: ignore[return-value]
-
-
-def is_autocast(x: Tensor) -> bool:
-    """Whether CUDA autocast applies. Like torch's norms, ours ignore the CPU's."""
-    # For a tensor that torch.fx is tracing, is_cuda is no bool.
-    return x.is_cuda is True and torch.is_autocast_enabled() and x.dtype is not torch.float64
 
 
 def layer_norm(
@@ -50,7 +45,8 @@ def layer_norm(
     returns `(y, input + residual)`. `weight_offset` is added to the weight. `scale` and `shift`
     have a row for each sample, and make the result `y * (1 + scale) + shift`.
     """
-    shape, dtype = as_tuple(normalized_shape), torch.float32 if is_autocast(input) else None
+    shape = as_tuple(normalized_shape)
+    dtype = result_dtype("layer_norm", input, weight) if may_autocast() else None
     if weight_offset or not (residual is None and scale is None and shift is None):
         more = residual, weight_offset, scale, shift
         return normalize_fused(True, input, shape, weight, bias, eps, dtype, *more)
@@ -75,7 +71,8 @@ def rms_norm(
     keywords are those of `layer_norm`.
     """
     eps = default_eps(input) if eps is None else eps
-    shape, dtype = as_tuple(normalized_shape), torch.float32 if is_autocast(input) else None
+    shape = as_tuple(normalized_shape)
+    dtype = result_dtype("rms_norm", input, weight) if may_autocast() else None
     if weight_offset or not (residual is None and scale is None and shift is None):
         more = residual, weight_offset, scale, shift
         return normalize_fused(False, input, shape, weight, None, eps, dtype, *more)

@@ -10,6 +10,7 @@ from typing import Any, Optional, TypeVar
 import torch
 from torch import Tensor
 
+from opkiln.torch._norms.autocast import may_autocast, result_dtype
 from opkiln.torch._norms.op import normalize
 from opkiln.torch._norms.proof import prove_rms_norm, whole_shape
 
@@ -26,7 +27,10 @@ class _ProvenRMSNorm(RMSNorm):
 
     def forward(self, hidden_states: Tensor) -> Any:  # type: ignore[override]
         weight: Any = self.weight
-        dtype = self.result_dtypes.get((hidden_states.dtype, weight.dtype))
+        case = hidden_states.dtype, weight.dtype
+        dtype = self.result_dtypes.get(case)
+        if may_autocast() and result_dtype("pow", hidden_states, None) is torch.float32:
+            dtype = self.result_dtypes.get((*case, torch.float32), dtype)
         # When the swap was made, ZeRO-3 or FSDP may have held only a part of the weight.
         shape = weight.shape[-1:] if isinstance(weight, Tensor) else self.normalized_shape
         plain = False, hidden_states, shape, weight, None, self.eps, dtype

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.fx import Proxy
 
 from opkiln.torch._norms.kernels import count_samples, statistics_dtype
-from opkiln.torch._rows.op import Tensors, check_shape
+from opkiln.torch._rows.op import Options, Tensors, check_shape
 from opkiln.torch._support import is_compiling
 
 # torch's first rms_norm took no jagged tensors and no symbolic sizes.
@@ -58,7 +58,8 @@ def wide_output(
     return y if bias is None else y + bias
 
 
-def forward(x: Tensor, residual: Any, weight: Any, bias: Any, *options: Any) -> List[Tensor]:
+def forward(options: Options, tensors: Any) -> List[Tensor]:
+    x, residual, weight, bias = tensors
     centered, dims, eps, dtype, _, offset, sampled = options
     total, shape = x if residual is None else (x + residual).to(residual.dtype), x.shape[-dims:]
     if offset or sampled or (bias is not None and not centered):
@@ -71,7 +72,7 @@ def forward(x: Tensor, residual: Any, weight: Any, bias: Any, *options: Any) -> 
 
 
 def backward(
-    dy: Tensor, saved: Any, wanted: Sequence[bool], *options: Any, from_output: bool = False
+    options: Options, dy: Tensor, saved: Any, wanted: Sequence[bool], from_output: bool = False
 ) -> Tensors:
     """Written out, since a nested call of autograd would run the user's hooks a second time."""
     centered, dims, eps, _, input_dtype, offset, sampled = options

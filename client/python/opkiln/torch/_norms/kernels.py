@@ -5,12 +5,12 @@ added to the weight. With `sampled`, the weight and the bias have one more dimen
 the rows are that many runs.
 """
 
-from typing import Any, List, Optional, Sequence
+from typing import Any, Sequence
 
 import torch
-from torch import Tensor
 
-from opkiln.torch._rows.op import Tensors, as_torch_raises, contiguous
+from opkiln.torch._rows.calls import Call, contiguous, empty, prepared
+from opkiln.torch._rows.op import Options
 from opkiln.torch._support import built_in
 
 
@@ -22,75 +22,39 @@ def count_samples(weight: Any, bias: Any) -> Any:
     return (bias if weight is None else weight).shape[0]
 
 
-def _like(tensor: Tensor, dtype: Optional[torch.dtype]) -> Tensor:
-    """torch takes half as long again to read a call that has the keyword."""
-    if dtype is None or dtype is tensor.dtype:
-        return torch.empty_like(tensor)
-    return torch.empty_like(tensor, dtype=dtype)
-
-
-def forward(
-    x: Tensor,
-    residual: Optional[Tensor],
-    weight: Optional[Tensor],
-    bias: Optional[Tensor],
-    centered: bool,
-    dims: int,
-    eps: float,
-    dtype: Optional[torch.dtype],
-    _input_dtype: Optional[torch.dtype],
-    offset: float,
-    sampled: bool,
-    with_statistics: bool = True,
-) -> List[Tensor]:
+def describe_forward(options: Options, tensors: Any, with_statistics: bool = True) -> Call:
     """Gives y, any x + residual in the residual's dtype, rstd and, if `centered`, the mean."""
-    x = x.contiguous()
-    weight = None if weight is None else weight.contiguous()
-    bias = None if bias is None else bias.contiguous()
-    y = _like(x, dtype)
-    results = [y]
-    total = rstd = mean = None
-    if residual is not None:
-        residual = residual.contiguous()
-        results.append(total := torch.empty_like(residual))
-    if with_statistics:
-        wide = statistics_dtype((x if total is None else total).dtype)
-        results.append(rstd := x.new_empty(x.shape[:-dims].numel(), dtype=wide))
-        if centered:
-            results.append(mean := torch.empty_like(rstd))
+    centered, dims, eps, dtype, _, offset, sampled = options
+    x, residual, weight, bias = tensors
+    y, total = empty(x, dtype), None if residual is None else empty(residual)
+    wide, rows = statistics_dtype((x if residual is None else residual).dtype), x.shape[:-dims]
+    rstd = empty(x, wide, [rows.numel()]) if with_statistics else None
+    mean = empty(x, wide, [rows.numel()]) if with_statistics and centered else None
+    results = [it for it in (y, total, rstd, mean) if it is not None]
     samples = count_samples(weight, bias) if sampled else 0
-    try:
-        if centered:
-            built_in("layer_norm").forward(
-                x, y, weight, bias, mean, rstd, eps, dims, residual, total, offset, samples
-            )
-        else:
-            built_in("rms_norm").forward(
-                x, y, weight, rstd, eps, dims, residual, total, offset, samples, bias
-            )
-    except (TypeError, ValueError) as error:
-        raise as_torch_raises(error) from None
-    return results
+    x, residual, weight, bias = contiguous(*tensors)
+    rest = rstd, eps, dims, residual, total, offset, samples
+    if centered:
+        return Call(built_in("layer_norm").forward, (x, y, weight, bias, mean, *rest), results)
+    return Call(built_in("rms_norm").forward, (x, y, weight, *rest, bias), results)
 
 
-def backward(
-    dy: Tensor, saved: Tensors, wanted: Sequence[bool], *options: Any, from_output: bool = False
-) -> Tensors:
+def _describe_backward(
+    options: Options, dy: Any, saved: Any, wanted: Sequence[bool], from_output: bool = False
+) -> Call:
     """`saved` is the sum's gradient, what was normalised (or y), weight, bias and statistics."""
     centered, dims, _, _, input_dtype, offset, sampled = options
+    dx = empty(saved[1], input_dtype)
+    dresidual, dweight, dbias = (empty(saved[it]) if wanted[it] else None for it in (1, 2, 3))
+    results = [dx if wanted[0] else None, dresidual, dweight, dbias]
+    samples = count_samples(*saved[2:4]) if sampled else 0
     dy, dtotal, rows, weight, bias, rstd, *mean = contiguous(dy, *saved)
-    dx = _like(rows, input_dtype)
-    dresidual = torch.empty_like(rows) if wanted[1] else None
-    dweight = torch.empty_like(weight) if wanted[2] else None
-    dbias = torch.empty_like(bias) if wanted[3] else None
-    samples = count_samples(weight, bias) if sampled else 0
     rest = dims, from_output, dtotal, dresidual, offset, samples
-    try:
-        if centered:
-            parameters = weight, bias, dweight, dbias
-            built_in("layer_norm").backward(dy, rows, *mean, rstd, dx, *parameters, *rest)
-        else:
-            built_in("rms_norm").backward(dy, rows, rstd, dx, weight, dweight, *rest, dbias)
-    except (TypeError, ValueError) as error:
-        raise as_torch_raises(error) from None
-    return dx if wanted[0] else None, dresidual, dweight, dbias
+    if centered:
+        arguments = dy, rows, *mean, rstd, dx, weight, bias, dweight, dbias, *rest
+        return Call(built_in("layer_norm").backward, arguments, results)
+    arguments = dy, rows, rstd, dx, weight, dweight, *rest, dbias
+    return Call(built_in("rms_norm").backward, arguments, results)
+
+
+forward, backward = prepared(describe_forward), prepared(_describe_backward)

@@ -1,6 +1,5 @@
 """The one op behind all the norms' functions and modules."""
 
-import functools
 from typing import Any, Optional, Sequence
 
 import torch
@@ -8,12 +7,13 @@ from torch import Tensor
 
 from opkiln.torch._norms import formulas, kernels
 from opkiln.torch._norms.from_output import HeldInput, is_invertible
-from opkiln.torch._rows.op import Backward, RowOp, Tensors, WrongTypeError, check_shape
+from opkiln.torch._rows.calls import Call, prepared
+from opkiln.torch._rows.op import Backward, Options, RowOp, Tensors, WrongTypeError, check_shape
 from opkiln.torch._rows.routes import CUSTOM_OP, KERNEL, TORCH, route_for
 from opkiln.torch._support import is_capturing
 
-_PARAMETERS = (
-    *("Tensor x", "Tensor? residual", "Tensor? weight", "Tensor? bias"),
+_TENSORS = "Tensor x", "Tensor? residual", "Tensor? weight", "Tensor? bias"
+_OPTIONS = (
     *("bool centered", "SymInt dims", "float eps", "ScalarType dtype", "ScalarType input_dtype"),
     *("float offset", "bool sampled"),
 )
@@ -22,29 +22,31 @@ _PARAMETERS = (
 class _Norm(RowOp):
     """With a residual, the sum is a second output, and is saved in place of x."""
 
-    def outputs(self, arguments: Sequence[Any], results: Sequence[Tensor]) -> Any:
-        return results[0] if arguments[1] is None else (results[0], results[1])
+    def outputs(self, tensors: Tensors, results: Sequence[Tensor]) -> Any:
+        return results[0] if tensors[1] is None else (results[0], results[1])
 
-    def save(self, ctx: Any, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
-        x, residual, weight, bias, *ctx.options = arguments
-        ctx.has_residual = residual is not None
-        ctx.shares_gradient = ctx.has_residual and residual.dtype is x.dtype
-        rows, *statistics = results[1:] if ctx.has_residual else (x, *results[1:])
-        ctx.save_for_backward(rows, weight, bias, *statistics)
+    def save(self, ctx: Any, options: Options, tensors: Any, results: Sequence[Tensor]) -> None:
+        x, residual, weight, bias = tensors
+        ctx.options, ctx.has_residual = options, residual is not None
+        if residual is None:
+            ctx.save_for_backward(x, weight, bias, *results[1:])
+        else:
+            ctx.shares_gradient = residual.dtype is x.dtype
+            ctx.save_for_backward(results[1], weight, bias, *results[2:])
 
     def backward(self, ctx: Any, dys: Tensors, wanted: Sequence[bool], run: Backward) -> Tensors:
         saved = dys[1] if ctx.has_residual else None, *ctx.saved_tensors
-        if not ctx.shares_gradient:
-            return run(dys[0], saved, wanted, *ctx.options)
-        dx, _, *rest = run(dys[0], saved, [True, False, *wanted[2:]], *ctx.options)
+        if not (ctx.has_residual and ctx.shares_gradient):
+            return run(ctx.options, dys[0], saved, wanted)
+        dx, _, *rest = run(ctx.options, dys[0], saved, [True, False, *wanted[2:]])
         return [dx if wanted[0] else None, dx if wanted[1] else None, *rest]
 
 
 class _NormFromOutput(_Norm):
     """The memory-efficient norm, which takes no residual."""
 
-    def save(self, ctx: Any, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
-        x, _, weight, bias, *options = arguments
+    def save(self, ctx: Any, options: Options, tensors: Any, results: Sequence[Tensor]) -> None:
+        x, _, weight, bias = tensors
         ctx.from_output, ctx.held = True, None
         if weight is not None or bias is not None:
             if not x.is_cuda:
@@ -56,19 +58,19 @@ class _NormFromOutput(_Norm):
             else:
                 ctx.held = HeldInput(x, is_invertible(weight, bias, results[0].dtype))
         rows = results[0] if ctx.from_output else x
-        super().save(ctx, (rows, None, weight, bias, *options), results)
+        super().save(ctx, options, (rows, None, weight, bias), results)
 
     def backward(self, ctx: Any, dys: Tensors, wanted: Sequence[bool], run: Backward) -> Tensors:
         if ctx.from_output and torch.is_grad_enabled():
             raise RuntimeError("second derivatives need memory_efficient=False")
         rows, *rest = ctx.saved_tensors
         x = None if ctx.held is None else ctx.held.get()
-        run = functools.partial(run, from_output=ctx.from_output and x is None)
-        return run(dys[0], (None, rows if x is None else x, *rest), wanted, *ctx.options)
+        saved = None, rows if x is None else x, *rest
+        return run(ctx.options, dys[0], saved, wanted, ctx.from_output and x is None)
 
 
-NORM = _Norm(_PARAMETERS, kernels, formulas)
-NORM_FROM_OUTPUT = _NormFromOutput(_PARAMETERS, kernels, formulas)
+NORM = _Norm(_TENSORS, _OPTIONS, kernels, formulas)
+NORM_FROM_OUTPUT = _NormFromOutput(_TENSORS, _OPTIONS, kernels, formulas)
 NORM.define_custom_op("norm")
 
 
@@ -81,12 +83,12 @@ def normalize(
     eps: Any,
     dtype: Optional[torch.dtype],
     memory_efficient: bool,
-) -> Tensor:
+) -> Any:
     """LayerNorm if `centered`, else RMSNorm, over the trailing dimensions `shape`.
 
     `dtype` is the output's, or None for the one that torch would choose.
     """
-    route = route_for(x, weight, bias)
+    route = route_for((x, weight, bias))
     # The ops take no negative eps, but torch does.
     if route is TORCH or eps < 0:
         try:
@@ -95,15 +97,25 @@ def normalize(
             _explain_failure(x, shape)
             raise
 
-    dims = check_shape(x, shape)
     if route is KERNEL:
-        return kernels.forward(
-            x, None, weight, bias, centered, dims, eps, dtype, None, 0.0, False, False
-        )[0]
+        return _without_gradient(centered, x, shape, weight, bias, eps, dtype)
+    options = _options(centered, x, shape, eps, dtype)
     op = NORM_FROM_OUTPUT if memory_efficient and route is not CUSTOM_OP else NORM
-    options = centered, dims, eps, dtype or x.dtype, x.dtype, 0.0, False
-    y: Tensor = op.run(route, x, None, weight, bias, *options)
-    return y
+    return op.run(route, options, (x, None, weight, bias))
+
+
+def _options(centered: bool, x: Tensor, shape: Sequence[int], eps: Any, dtype: Any) -> Options:
+    own = x.dtype
+    return centered, check_shape(x, shape), eps, dtype or own, own, 0.0, False
+
+
+@prepared
+def _without_gradient(
+    centered: bool, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: Any, dtype: Any
+) -> Call:
+    options = _options(centered, x, shape, eps, dtype)
+    call = kernels.describe_forward(options, (x, None, weight, bias), with_statistics=False)
+    return call._replace(results=call.results[0])
 
 
 def _explain_failure(x: Any, shape: Sequence[int]) -> None:

@@ -5,6 +5,7 @@ its dtype, and the proof is made for each pair of dtypes.
 """
 
 import copy
+import functools
 import itertools
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
 
@@ -17,8 +18,9 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 class RmsForm(NamedTuple):
     eps: float
     weight_offset: float
-    # The result's dtype, by the input's and the weight's.
-    dtypes: Dict[Tuple[torch.dtype, torch.dtype], torch.dtype]
+    # The result's dtype, by the input's and the weight's. A third item, float32, stands for an
+    # autocast that takes powers in that dtype.
+    dtypes: Dict[Tuple[torch.dtype, ...], torch.dtype]
 
 
 def _formula(value: Any) -> Any:
@@ -34,16 +36,16 @@ def _commuting(name: str, *operands: Any) -> Tuple[Any, ...]:
 
 
 class _Term:
-    """`allowed` are the dtypes that it may be rounded to."""
+    """`case` is a key of RmsForm.dtypes. The term may be rounded to those, or to float32."""
 
-    def __init__(self, formula: Any, dtype: torch.dtype, allowed: Tuple[torch.dtype, ...]) -> None:
-        self.formula, self.dtype, self._allowed = formula, dtype, allowed
+    def __init__(self, formula: Any, dtype: torch.dtype, case: Tuple[torch.dtype, ...]) -> None:
+        self.formula, self.dtype, self._case = formula, dtype, case
 
     def _made(self, formula: Any, other: Any = None) -> "_Term":
         dtype = (
             torch.promote_types(self.dtype, other.dtype) if isinstance(other, _Term) else self.dtype
         )
-        return _Term(formula, dtype, self._allowed)
+        return _Term(formula, dtype, self._case)
 
     def __mul__(self, other: Any) -> "_Term":
         return self._made(_commuting("*", self.formula, _formula(other)), other)
@@ -54,7 +56,8 @@ class _Term:
     __rmul__, __radd__ = __mul__, __add__
 
     def pow(self, exponent: float) -> "_Term":
-        return self._made(("pow", self.formula, _formula(exponent)))
+        dtype = functools.reduce(torch.promote_types, self._case[2:], self.dtype)
+        return _Term(("pow", self.formula, _formula(exponent)), dtype, self._case)
 
     __pow__ = pow
 
@@ -65,7 +68,8 @@ class _Term:
         return self._made(("mean", self.formula, dim, keepdim))
 
     def to(self, dtype: torch.dtype) -> "_Term":
-        return _Term(self.formula if dtype in self._allowed else "rounded", dtype, self._allowed)
+        is_allowed = dtype in (*self._case, torch.float32)
+        return _Term(self.formula if is_allowed else "rounded", dtype, self._case)
 
     def float(self) -> "_Term":
         return self.to(torch.float32)
@@ -115,16 +119,16 @@ def prove_rms_norm(module: torch.nn.Module) -> Optional[RmsForm]:
         return None
     stand_in: Any = copy.copy(module)
     formulas, dtypes = set(), {}
-    for of_input, of_weight, stand_in.training in itertools.product(
-        _DTYPES, _DTYPES, (False, True)
+    for of_input, of_weight, autocast, stand_in.training in itertools.product(
+        _DTYPES, _DTYPES, ((), (torch.float32,)), (False, True)
     ):
-        allowed = of_input, of_weight, torch.float32
-        vars(stand_in)["_parameters"] = {"weight": _Term("weight", of_weight, allowed)}
+        case = of_input, of_weight, *autocast
+        vars(stand_in)["_parameters"] = {"weight": _Term("weight", of_weight, case)}
         try:
-            result = stand_in.forward(_Term("x", of_input, allowed))
+            result = stand_in.forward(_Term("x", of_input, case))
             formulas.add(result.formula)
         except Exception:
             return None
-        dtypes[of_input, of_weight] = result.dtype
+        dtypes[case] = result.dtype
     constants = _constants_of(formulas.pop()) if len(formulas) == 1 else None
     return None if constants is None else RmsForm(*constants, dtypes)

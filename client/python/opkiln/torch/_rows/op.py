@@ -17,6 +17,7 @@ from opkiln.torch._rows.routes import (
 from opkiln.torch._support import HAS_CUSTOM_OPS
 
 Tensors = Sequence[Optional[Tensor]]
+Options = Tuple[Any, ...]
 Backward = Callable[..., Tensors]
 
 
@@ -29,23 +30,18 @@ class WrongValueError(ValueError, RuntimeError):
     pass
 
 
-def as_torch_raises(error: Exception) -> RuntimeError:
-    return (WrongTypeError if isinstance(error, TypeError) else WrongValueError)(*error.args)
-
-
 def check_shape(x: Tensor, shape: Sequence[int]) -> int:
     """Returns how many dimensions make a row."""
-    dims = len(shape)
-    if dims == 0 or x.shape[-dims:] != tuple(shape):
+    dims, sizes = len(shape), x.shape
+    # A slice of a torch.Size is slow to make.
+    if dims == 1 and len(sizes) > 0 and sizes[-1] == shape[0]:
+        return 1
+    if dims == 0 or sizes[-dims:] != tuple(shape):
         raise WrongValueError(
             f"normalized_shape {tuple(shape)} must be the last one or more dimensions of the"
-            f" input, whose shape is {tuple(x.shape)}"
+            f" input, whose shape is {tuple(sizes)}"
         )
     return dims
-
-
-def contiguous(*tensors: Optional[Tensor]) -> List[Any]:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
 class Passes(Protocol):
@@ -53,131 +49,122 @@ class Passes(Protocol):
 
     @property
     def forward(self) -> Callable[..., List[Tensor]]:
-        """Takes the op's arguments. Gives its outputs, and then any extras for backward."""
+        """Takes the options and the tensors. Gives the outputs, then any extras for backward."""
 
     @property
     def backward(self) -> Backward:
-        """Takes the first output's gradient, what was saved, `wanted`, and the op's options.
+        """Takes the options, the first output's gradient, what was saved, and `wanted`.
 
         For each tensor argument, `wanted` has a flag, and the result has a gradient or None.
         """
 
 
 class RowOp:
-    """`parameters` are those of the forward pass, each as a custom op's schema spells it."""
+    """`tensors` and `options` are the parameters, each as a custom op's schema spells it."""
 
-    def __init__(self, parameters: Sequence[str], kernels: Passes, formulas: Passes) -> None:
-        self._parameters, self._kernels, self._formulas = parameters, kernels, formulas
-        is_tensor = [parameter.startswith("Tensor") for parameter in parameters]
-        self._tensor_places = [place for place, flag in enumerate(is_tensor) if flag]
-        self._option_places = [place for place, flag in enumerate(is_tensor) if not flag]
+    def __init__(
+        self, tensors: Sequence[str], options: Sequence[str], kernels: Passes, formulas: Passes
+    ) -> None:
+        self._tensors, self._options = tensors, options
+        self._kernels, self._formulas = kernels, formulas
 
-        class RowOpFunction(torch.autograd.Function):
-            forward = staticmethod(self.forward)
+        def backward(ctx: Any, *dys: Tensor) -> Tuple[Optional[Tensor], ...]:
+            return (None, None, *self.backward(ctx, dys, ctx.needs_input_grad[2:], self.gradients))
 
-            @staticmethod
-            def backward(ctx: Any, *dys: Tensor) -> Tuple[Optional[Tensor], ...]:
-                wanted = self._tensors_of(ctx.needs_input_grad[1:])
-                return (None, *self._in_places(self.backward(ctx, dys, wanted, self.gradients)))
+        passes = {"forward": staticmethod(self.forward), "backward": staticmethod(backward)}
+        function: Any = type("RowOpFunction", (torch.autograd.Function,), passes)
+        # torch wraps both passes in Python code that we need not, and that costs as much as they.
+        self._apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+        function._backward_cls.apply = backward
 
-        # Function.apply is a wrapper for torch.func, which costs as much as the rest of a call.
-        self.apply: Callable[..., Any] = super(torch.autograd.Function, RowOpFunction).apply
+    def passes_for(self, tensors: Tuple[Any, ...]) -> Passes:
+        return self._kernels if may_run_kernel(tensors) else self._formulas
 
-    def passes_for(self, *tensors: Optional[Tensor]) -> Passes:
-        return self._kernels if may_run_kernel(*tensors) else self._formulas
+    def forward(self, ctx: Any, with_kernel: bool, options: Options, *tensors: Any) -> Any:
+        """The forward pass of an autograd.Function."""
+        results = (self._kernels if with_kernel else self._formulas).forward(options, tensors)
+        self.save(ctx, options, tensors, results)
+        return self.outputs(tensors, results)
 
-    def forward(self, ctx: Any, with_kernel: bool, *arguments: Any) -> Any:
-        """The forward pass of an autograd.Function. `apply` takes what follows `ctx`."""
-        results = (self._kernels if with_kernel else self._formulas).forward(*arguments)
-        self.save(ctx, arguments, results)
-        return self.outputs(arguments, results)
+    def gradients(
+        self, options: Options, dy: Tensor, saved: Tensors, wanted: Sequence[bool], *more: Any
+    ) -> Tensors:
+        passes = self._kernels if may_run_kernel((dy, *saved)) else self._formulas
+        return passes.backward(options, dy, saved, wanted, *more)
 
-    def gradients(self, dy: Tensor, saved: Tensors, *rest: Any, **keywords: Any) -> Tensors:
-        return self.passes_for(dy, *saved).backward(dy, saved, *rest, **keywords)
-
-    def run(self, route: Route, *arguments: Any) -> Any:
+    def run(self, route: Route, options: Options, tensors: Tensors) -> Any:
         """Gives the outputs by any route but TORCH."""
-        if route is KERNEL or route is CUSTOM_OP:
-            results = (self._kernels.forward if route is KERNEL else self._custom_op)(*arguments)
-            return self.outputs(arguments, results)
-        return self.apply(route is FUNCTION, *arguments)
+        if route is KERNEL:
+            return self.outputs(tensors, self._kernels.forward(options, tensors))
+        if route is CUSTOM_OP:
+            return self.outputs(tensors, self._custom_op(*tensors, *options))
+        return self._apply(route is FUNCTION, options, *tensors)
 
-    def outputs(self, arguments: Sequence[Any], results: Sequence[Tensor]) -> Any:
+    def outputs(self, tensors: Tensors, results: Sequence[Tensor]) -> Any:
         return results[0]
 
-    def save(self, ctx: Any, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
+    def save(self, ctx: Any, options: Options, tensors: Any, results: Sequence[Tensor]) -> None:
         """Keeps the first output and the options. An op that needs more overrides this."""
         ctx.save_for_backward(results[0])
-        ctx.options = self._options_of(arguments)
+        ctx.options = options
 
     def backward(self, ctx: Any, dys: Tensors, wanted: Sequence[bool], run: Backward) -> Tensors:
-        return run(dys[0], ctx.saved_tensors, wanted, *ctx.options)
+        return run(ctx.options, dys[0], ctx.saved_tensors, wanted)
 
     def define_custom_op(self, name: str) -> None:
         """Defines opkiln::NAME, whose results are the forward pass's, unless torch is too old."""
         if not HAS_CUSTOM_OPS:
             return
 
-        def kernels_backward(dy: Tensor, saved: Tensors, *rest: Any) -> List[Tensor]:
+        count = len(self._tensors)
+
+        def forward(passes: Passes, *arguments: Any) -> List[Tensor]:
+            return passes.forward(arguments[count:], arguments[:count])
+
+        def gradients(passes: Passes, dy: Any, saved: Any, wanted: Any, *options: Any) -> Any:
             # The graph was traced before anyone could know of this.
-            if forward_ad._current_level >= 0 and any(
+            may_be_dual = passes is self._kernels and forward_ad._current_level >= 0
+            if may_be_dual and any(
                 forward_ad.unpack_dual(it).tangent is not None for it in _present((dy, *saved))
             ):
                 raise RuntimeError(
                     f"the compiled backward pass of opkiln::{name} has no forward-mode derivative;"
                     " run the forward pass inside dual_level() too, or without torch.compile"
                 )
-            return _present(self._kernels.backward(dy, saved, *rest))
+            return _present(passes.backward(options, dy, saved, wanted))
 
-        def formulas_backward(*arguments: Any) -> List[Tensor]:
-            return _present(self._formulas.backward(*arguments))
+        def traced(options: Options, dy: Tensor, saved: Tensors, wanted: Any) -> Tensors:
+            found = iter(gradients_op(dy, list(saved), list(wanted), *options))
+            return [next(found) if flag else None for flag in wanted]
 
-        def traced(dy: Tensor, saved: Tensors, wanted: Sequence[bool], *options: Any) -> Tensors:
-            gradients = iter(gradients_op(dy, list(saved), wanted, *options))
-            return [next(gradients) if flag else None for flag in wanted]
+        def save(ctx: Any, inputs: Any, output: Any) -> None:
+            self.save(ctx, inputs[count:], inputs[:count], output)
 
         def backward(ctx: Any, dys: Tensors) -> Tuple[Optional[Tensor], ...]:
-            wanted = self._tensors_of(ctx.needs_input_grad)
             run: Any = traced if all(map(is_traced_by_compiler, _present(dys))) else self.gradients
-            return self._in_places(self.backward(ctx, dys, wanted, run))
+            found = self.backward(ctx, dys, ctx.needs_input_grad[:count], run)
+            return (*found, *[None] * len(self._options))
 
-        parameters = ["Tensor dy", "Tensor?[] saved", "bool[] wanted"]
-        parameters += self._options_of(self._parameters)
-        gradients_op = _define(f"{name}_gradients", parameters, kernels_backward, formulas_backward)
-        _define(
-            name, self._parameters, self._kernels.forward, self._formulas.forward
-        ).register_autograd(
-            backward, setup_context=lambda ctx, inputs, output: self.save(ctx, inputs, output)
-        )
+        for_gradients = "Tensor dy", "Tensor?[] saved", "bool[] wanted"
+        gradients_op = self._define(f"{name}_gradients", for_gradients, gradients)
+        self._define(name, self._tensors, forward).register_autograd(backward, setup_context=save)
         self._custom_op = getattr(torch.ops.opkiln, name).default
 
-    def _tensors_of(self, arguments: Sequence[Any]) -> List[Any]:
-        return [arguments[place] for place in self._tensor_places]
+    def _define(self, name: str, parameters: Sequence[str], run: Callable[..., Any]) -> Any:
+        """The compiler learns the shapes and dtypes of the kernels' results from the formulas."""
 
-    def _options_of(self, arguments: Sequence[Any]) -> List[Any]:
-        return [arguments[place] for place in self._option_places]
+        def real(*arguments: Any) -> Any:
+            return run(self._kernels, *arguments)
 
-    def _in_places(self, gradients: Tensors) -> Tuple[Optional[Tensor], ...]:
-        """autograd wants one for each argument."""
-        spread: List[Optional[Tensor]] = [None] * len(self._parameters)
-        for place, gradient in zip(self._tensor_places, gradients):
-            spread[place] = gradient
-        return tuple(spread)
+        def fake(*arguments: Any) -> Any:
+            return [it.new_empty(it.shape) for it in run(self._formulas, *arguments)]
+
+        schema = f"({', '.join([*parameters, *self._options])}) -> Tensor[]"
+        op = torch.library.custom_op(f"opkiln::{name}", real, mutates_args=(), schema=schema)
+        op.register_fake(fake)
+        return op
 
 
 def _present(tensors: Iterable[Optional[Tensor]]) -> List[Tensor]:
     """A custom op cannot return None."""
     return [tensor for tensor in tensors if tensor is not None]
-
-
-def _define(
-    name: str,
-    parameters: Sequence[str],
-    kernel: Callable[..., List[Tensor]],
-    formula: Callable[..., List[Tensor]],
-) -> Any:
-    """The compiler learns the shapes and dtypes of the kernel's results from the formula."""
-    schema = f"({', '.join(parameters)}) -> Tensor[]"
-    op = torch.library.custom_op(f"opkiln::{name}", kernel, mutates_args=(), schema=schema)
-    op.register_fake(lambda *arguments: [it.new_empty(it.shape) for it in formula(*arguments)])
-    return op

@@ -5,7 +5,7 @@ is their value, and only while nothing follows or changes torch's operations.
 """
 
 import enum
-from typing import Any, Callable, Optional
+from typing import Any, Callable, Optional, Tuple
 
 import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
@@ -42,7 +42,7 @@ _compiler: Any = getattr(torch, "compiler", None)
 _is_in_dynamo: Callable[[], bool] = getattr(_compiler, "is_dynamo_compiling", bool)
 
 
-def route_for(*tensors: Any) -> Route:
+def route_for(tensors: Tuple[Any, ...]) -> Route:
     """How an op is to run on these tensors. Its input comes first, and the others may be None."""
     if forward_ad._current_level >= 0 or is_transforming():
         return TORCH
@@ -70,10 +70,10 @@ def is_plain_mask(mask: Optional[Tensor]) -> bool:
     return mask is None or (type(mask) in _PLAIN_TYPES and mask.layout is torch.strided)
 
 
-def may_run_kernel(*tensors: Any) -> bool:
+def may_run_kernel(tensors: Tuple[Any, ...]) -> bool:
     """For code that cannot choose its route, such as a backward pass."""
     # In a backward pass, torch.compile forbids some of route_for's questions.
-    return not _is_in_dynamo() and route_for(*tensors) is KERNEL
+    return not _is_in_dynamo() and route_for(tensors) is KERNEL
 
 
 def is_traced_by_compiler(tensor: Tensor) -> bool:

@@ -7,48 +7,34 @@ import torch
 import torch.fx
 from torch import Tensor
 
-from opkiln.torch._rows.op import (
-    RowOp,
-    Tensors,
-    WrongTypeError,
-    WrongValueError,
-    as_torch_raises,
-    contiguous,
-)
-from opkiln.torch._rows.routes import TORCH, is_plain_mask, route_for
+from opkiln.torch._rows.calls import Call, contiguous, empty, prepared
+from opkiln.torch._rows.op import Options, RowOp, Tensors, WrongTypeError, WrongValueError
+from opkiln.torch._rows.routes import KERNEL, TORCH, is_plain_mask, route_for
 from opkiln.torch._support import built_in
 
 
-class _Kernels:
-    @staticmethod
-    def forward(x: Tensor, mask: Optional[Tensor], scale: float, causal: bool) -> List[Tensor]:
-        x = x.contiguous()
-        y = torch.empty_like(x)
-        if mask is not None and (x.dim() > 4 or mask.dim() == 0 or not _has_rows_of(mask, x)):
-            shape = x.shape if x.dim() > 4 else (*mask.shape[:-1], x.shape[-1])
-            mask = mask.expand(shape).contiguous()
-        try:
-            built_in("softmax").forward(x, y, scale, mask, causal)
-        except (TypeError, ValueError) as error:
-            raise as_torch_raises(error) from None
-        return [y]
+def _describe_forward(options: Options, tensors: Any) -> Call:
+    (scale, causal), (x, mask) = options, tensors
+    if mask is not None and (x.dim() > 4 or mask.dim() == 0 or not _has_rows_of(mask, x)):
+        shape = x.shape if x.dim() > 4 else (*mask.shape[:-1], x.shape[-1])
+        mask = lambda it: it.expand(shape).contiguous(), mask
+    y = empty(x)
+    return Call(built_in("softmax").forward, (*contiguous(x), y, scale, mask, causal), [y])
 
-    @staticmethod
-    def backward(
-        dy: Tensor, saved: Tensors, wanted: Sequence[bool], scale: float, *_: Any
-    ) -> Tensors:
-        dy, y = contiguous(dy, *saved)
-        dx = torch.empty_like(y)
-        try:
-            built_in("softmax").backward(dy, y, dx, scale)
-        except (TypeError, ValueError) as error:
-            raise as_torch_raises(error) from None
-        return dx, None
+
+def _describe_backward(options: Options, dy: Tensor, saved: Any, _wanted: Any) -> Call:
+    dx = empty(saved[0])
+    return Call(built_in("softmax").backward, (*contiguous(dy, *saved), dx, options[0]), [dx, None])
+
+
+class _Kernels:
+    forward, backward = prepared(_describe_forward), prepared(_describe_backward)
 
 
 class _Formulas:
     @staticmethod
-    def forward(x: Tensor, mask: Optional[Tensor], scale: float, causal: bool) -> List[Tensor]:
+    def forward(options: Options, tensors: Any) -> List[Tensor]:
+        (scale, causal), (x, mask) = options, tensors
         # The product is at least float32, also in a graph of torch.fx, which knows no dtypes.
         scores = x * x.new_ones(1, dtype=torch.float32) * scale
         if mask is not None:
@@ -61,14 +47,14 @@ class _Formulas:
         return [y.to(x.dtype)]
 
     @staticmethod
-    def backward(dy: Tensor, saved: Any, wanted: Sequence[bool], scale: float, *_: Any) -> Tensors:
-        wide = torch.promote_types(dy.dtype, torch.float32)
+    def backward(options: Options, dy: Tensor, saved: Any, wanted: Sequence[bool]) -> Tensors:
+        scale, wide = options[0], torch.promote_types(dy.dtype, torch.float32)
         dy, y = dy.to(wide), saved[0].to(wide)
         return (scale * y * (dy - (dy * y).sum(-1, keepdim=True))).to(saved[0].dtype), None
 
 
 _SOFTMAX = RowOp(
-    ("Tensor x", "Tensor? mask", "float scale", "bool causal"), _Kernels(), _Formulas()
+    ("Tensor x", "Tensor? mask"), ("float scale", "bool causal"), _Kernels(), _Formulas()
 )
 _SOFTMAX.define_custom_op("scaled_softmax")
 
@@ -82,18 +68,26 @@ def scaled_softmax(
     the last row of each matrix sees all columns, and each row before it one fewer. A row that sees
     nothing gives zeros.
     """
+    route = route_for((x,)) if is_plain_mask(mask) else TORCH
+    if route is KERNEL:
+        return _without_gradient(x, scale, mask, bool(causal))[0]  # type: ignore[no-any-return]
     if not isinstance(x, torch.fx.Proxy):
         _check(x, scale, mask, causal)
-    route = route_for(x) if is_plain_mask(mask) else TORCH
     if route is TORCH:
-        return _Formulas.forward(x, mask, scale, causal)[0]
-    y: Tensor = _SOFTMAX.run(route, x, mask, float(scale), bool(causal))
+        return _Formulas.forward((scale, causal), (x, mask))[0]
+    y: Tensor = _SOFTMAX.run(route, (float(scale), bool(causal)), (x, mask))
     return y
+
+
+@prepared
+def _without_gradient(x: Tensor, scale: Any, mask: Optional[Tensor], causal: bool) -> Call:
+    _check(x, scale, mask, causal)
+    return _describe_forward((float(scale), causal), (x, mask))
 
 
 def input_gradient(dy: Tensor, y: Tensor, scale: float) -> Tensor:
     """For callers that have an autograd.Function of their own."""
-    gradient: Any = _SOFTMAX.gradients(dy, [y], [True, False], float(scale))[0]
+    gradient: Any = _SOFTMAX.gradients((float(scale), False), dy, [y], [True, False])[0]
     return gradient  # type: ignore[no-any-return]
 
 

@@ -31,12 +31,12 @@ def _define(name: str, centered: bool, parameters: int, is_mixed: bool = False) 
         eps: float,
         memory_efficient: bool = False,
     ) -> Any:
-        route = route_for(input, weight, bias)
+        route = route_for((input, weight, bias))
         from_output = memory_efficient and route in (KERNEL, FUNCTION_IN_TORCH)
         ctx.op = op = NORM_FROM_OUTPUT if from_output else NORM
         dims, dtype = check_shape(input, normalized_shape), (weight if is_mixed else input).dtype
         options = centered, dims, float(eps), dtype, input.dtype, 0.0, False
-        return op.forward(ctx, route is KERNEL, input, None, weight, bias, *options)
+        return op.forward(ctx, route is KERNEL, options, input, None, weight, bias)
 
     def with_weight(
         ctx: Any, input: Any, weight: Any, shape: Shape, eps: float, memory_efficient: bool = False

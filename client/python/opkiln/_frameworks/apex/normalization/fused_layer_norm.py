@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, List, Optional
 import torch
 from torch import Tensor
 
-from opkiln.torch._norm import Shape, _NormModule, as_tuple, is_autocast
+from opkiln.torch._norm import Shape, _NormModule, as_tuple
 from opkiln.torch._norms.op import normalize
 
 from ._functions import (  # noqa: F401
@@ -37,7 +37,13 @@ def _normalize(
     ]
     input, weight, bias = operands
     shape, dtype = as_tuple(normalized_shape), (weight if is_mixed else input).dtype
-    return normalize(centered, input, shape, weight, bias, eps, dtype, memory_efficient)
+    y: Tensor = normalize(centered, input, shape, weight, bias, eps, dtype, memory_efficient)
+    return y
+
+
+def is_autocast(x: Tensor) -> bool:
+    # For a tensor that torch.fx is tracing, is_cuda is no bool.
+    return x.is_cuda is True and torch.is_autocast_enabled() and x.dtype is not torch.float64
 
 
 def _autocast_dtype() -> torch.dtype:
