@@ -2,6 +2,7 @@
 
 #include <cstdarg>
 #include <cstdio>
+#include <cstring>
 #include <utility>
 
 #include "client/runtime/kernels.hpp"
@@ -56,7 +57,7 @@ bool CallContext::attempt(const Action& action) {
 }
 
 void CallContext::open(Device used) {
-  size = sizeof(LaunchContext);
+  size = sizeof(ReadContext);
   device = used;
   stream = nullptr;
   gpu = {};
@@ -86,6 +87,10 @@ void CallContext::open(Device used) {
     void* memory = nullptr;
     from(context).attempt([&] { memory = from(context).allocate(bytes); });
     return memory;
+  };
+  read_fn = [](const Context* context, void* to, const void* source, u64 bytes,
+               const char* refusal) {
+    return from(context).attempt([&] { from(context).read(to, source, bytes, refusal); });
   };
   fail_fn = record_formatted;
 }
@@ -171,6 +176,21 @@ void* CallContext::allocate(u64 bytes) {
     }
   }
   base::fail("out of memory for a workspace of {} bytes", bytes);
+}
+
+void CallContext::read(void* to, const void* source, u64 bytes, const char* refusal) const {
+  if (m_gpu == nullptr) {
+    std::memcpy(to, source, bytes);
+    return;
+  }
+  const cuda::Driver& driver = cuda::driver();
+  int is_capturing = 0;
+  driver.stream_is_capturing(stream, &is_capturing);
+  if (is_capturing != 0) {
+    throw Error(ErrorKind::value, refusal);
+  }
+  driver.stream_synchronize(stream);
+  driver.copy_to_host(to, reinterpret_cast<cuda::Address>(source), bytes);
 }
 
 }  // namespace opkiln::client

@@ -1,6 +1,8 @@
 // The Context of one call to a host function.
 #pragma once
 
+#include <opkiln/read.h>
+
 #include <array>
 #include <forward_list>
 #include <memory>
@@ -12,10 +14,10 @@
 namespace opkiln::client {
 
 // Of the structs in op.h, only Context may grow, since only it carries its size. It grows at its
-// end, as launch.h shows, so that an op can tell from `size` whether a member is there.
+// end, as launch.h and read.h show, so that an op can tell from `size` whether a member is there.
 //
 // Any edit of op.h, even of a comment, makes every stored op that includes it a miss.
-class CallContext : public LaunchContext {
+class CallContext : public ReadContext {
  public:
   CallContext(const Op& op, const Function& function, const Framework& framework)
       : m_op(op), m_function(function), m_framework(framework) {}
@@ -45,6 +47,7 @@ class CallContext : public LaunchContext {
   void launch_kernel(const char* name, const Launch& launch, const void* const* arguments,
                      std::span<const u32> sizes) const;
   void* allocate(u64 bytes);
+  void read(void* to, const void* source, u64 bytes, const char* refusal) const;
 
   const Op& m_op;
   const Function& m_function;

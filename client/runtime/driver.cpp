@@ -42,8 +42,8 @@ Driver open_driver() {
                    api.launch, api.allocate);
   resolve_optional(library, api.launch_cooperative, api.blocks_per_multiprocessor,
                    api.module_get_global, api.copy_to_device, api.copy_to_host, api.synchronize,
-                   api.stream_is_capturing, api.launch_with_attributes, api.allocate_async,
-                   api.free_async, api.stream_get_green_context);
+                   api.stream_synchronize, api.stream_is_capturing, api.launch_with_attributes,
+                   api.allocate_async, api.free_async, api.stream_get_green_context);
   return api;
 }
 

@@ -95,6 +95,7 @@ struct Driver {
   DriverFunction<Address, const void*, std::size_t> copy_to_device{"cuMemcpyHtoD_v2"};
   DriverFunction<void*, Address, std::size_t> copy_to_host{"cuMemcpyDtoH_v2"};
   DriverFunction<> synchronize{"cuCtxSynchronize"};
+  DriverFunction<Handle> stream_synchronize{"cuStreamSynchronize"};
   DriverFunction<Handle, int*> stream_is_capturing{"cuStreamIsCapturing"};
   // Null before CUDA 11.8, which brought clusters.
   DriverFunction<const LaunchConfig*, Handle, void**, void**> launch_with_attributes{

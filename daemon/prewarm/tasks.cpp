@@ -129,7 +129,8 @@ class Planner {
       const bool is_native = asks_for_native(wanted.op->host.options);
       wanted.cpus.emplace(is_native ? cpu_spelling(cpu) : cpu.name, cpu);
     }
-    const Words kernels = expand_variants(listed.kernels);
+    // A built-in op's variants are complete, and a list may hold another release's names for them.
+    const Words kernels = names_built_in(listed.spec) ? Words() : expand_variants(listed.kernels);
     for (const GpuRequest& gpu : targets.gpus()) {
       const auto [names, is_new] = wanted.kernels.try_emplace({gpu.arch, gpu.driver});
       const Words more = is_new ? kernels + wanted.variants : kernels;

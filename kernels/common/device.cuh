@@ -100,7 +100,26 @@ OPKILN_DEVICE float pair_to_float<bfloat16>(u32 pair, int index) {
   return bit_cast<float>(index == 0 ? pair << 16 : pair & 0xffff0000);
 }
 
+// Rounding to float first changes nothing, since that has over twice the precision.
+template <class T>
+OPKILN_DEVICE u32 add_pairs(u32 a, u32 b) {
+  return pair_from_floats<T>(pair_to_float<T>(a, 0) + pair_to_float<T>(b, 0),
+                             pair_to_float<T>(a, 1) + pair_to_float<T>(b, 1));
+}
+
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+template <>
+OPKILN_DEVICE u32 add_pairs<half>(u32 a, u32 b) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(0x3c003c00), "r"(b));
+  return a;
+}
+
+template <>
+OPKILN_DEVICE u32 add_pairs<bfloat16>(u32 a, u32 b) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(0x3f803f80), "r"(b));
+  return a;
+}
+
 template <>
 OPKILN_DEVICE u32 pair_from_floats<half>(float first, float second) {
   u32 pair;
@@ -157,6 +176,31 @@ struct Pack<T, 1, true> {
   OPKILN_DEVICE void assign(const float (&from)[1]) { value = from_float<T>(from[0]); }
 };
 
+// The type that a Pack of T is read and assigned as.
+template <class T>
+using Widened = decltype(Pack<T, 1>()[0]);
+
+template <class T, int N>
+OPKILN_DEVICE void add_to(float (&sums)[N], const Pack<T, N>& terms) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    sums[i] += terms[i];
+  }
+}
+
+template <class T, int N>
+OPKILN_DEVICE void add_to(Pack<float, N>& sums, const Pack<T, N>& terms) {
+  add_to(sums.values, terms);
+}
+
+template <class T, int N>
+OPKILN_DEVICE void add_to(Pack<T, N, true>& sums, const Pack<T, N, true>& terms) {
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) {
+    sums.pairs[i] = add_pairs<T>(sums.pairs[i], terms.pairs[i]);
+  }
+}
+
 template <int N, class T>
 OPKILN_DEVICE Pack<T, N> load_pack(const T* from) {
   return *reinterpret_cast<const Pack<T, N>*>(from);
@@ -205,6 +249,25 @@ OPKILN_DEVICE float fast_rsqrt(float value) {
   return value;
 #else
   return 1 / __builtin_sqrtf(value);
+#endif
+}
+
+OPKILN_DEVICE float fast_sqrt(float value) {
+#ifdef __CUDA_ARCH__
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return __builtin_sqrtf(value);
+#endif
+}
+
+// A divisor beyond 2^126 counts as infinite.
+OPKILN_DEVICE float fast_divide(float dividend, float divisor) {
+#ifdef __CUDA_ARCH__
+  asm("div.approx.f32 %0, %0, %1;" : "+f"(dividend) : "f"(divisor));
+  return dividend;
+#else
+  return dividend / divisor;
 #endif
 }
 

@@ -8,7 +8,7 @@ namespace opkiln {
 namespace norm {
 
 // A thread's share of one row, on its way through the two passes.
-template <bool Centered, class T, class W, int N, int Packs, bool FromOutput, class Sum = void>
+template <bool Centered, class T, class W, int N, int Packs, bool FromOutput, class Y, class Sum>
 class GradientRow {
  public:
   using Held = typename Fusion<T, Sum>::Held;
@@ -19,26 +19,35 @@ class GradientRow {
   // The row needs the means of scaled * deviation, scaled and deviation, or the first few.
   static constexpr int k_means = 1 + Centered + k_recentres;
 
+  static OPKILN_DEVICE int kinds(const Backward& call) {
+    return Centered || (k_is_fused && call.dbias.data != nullptr) ? 2 : 1;
+  }
+
   OPKILN_DEVICE GradientRow(const Backward& call, i64 row, u32 thread)
-      : m_call(call), m_start(row * call.width), m_share(row < call.rows ? call.width : 0, thread) {
+      : m_call(call),
+        m_start(row * call.width),
+        m_share(row < call.rows ? call.width : 0, thread),
+        m_weights(
+            optional_slice<W>(m_share, call.weight, k_is_fused ? i64(blockIdx.y) * call.width : 0)),
+        m_biases(optional_slice<W>(m_share, call.bias, 0)) {
+    const auto saved = slice<Held>(m_share, call.saved, m_start);
+    const auto dy = slice<Y>(m_share, call.dy, m_start);
 #pragma unroll
     for (int pack = 0; pack < Packs; ++pack) {
-      m_saved[pack] = m_share.template load<Held>(call.saved, m_start, pack);
-      m_dy[pack] = m_share.template load<T>(call.dy, m_start, pack);
+      m_saved[pack] = saved.load(pack);
+      m_dy[pack] = dy.load(pack);
     }
-    m_mean = k_shifts && is_centered() && row < call.rows
-                 ? static_cast<const float*>(call.mean.data)[row]
-                 : 0;
+    m_mean = k_shifts && row < call.rows ? static_cast<const float*>(call.mean.data)[row] : 0;
     m_rstd = row < call.rows ? static_cast<const float*>(call.rstd.data)[row] : 0;
   }
 
   OPKILN_DEVICE void prefetch_row(i64 row) const {
-    m_share.template prefetch_row<Held>(m_call.saved, row * m_call.width);
-    m_share.template prefetch_row<T>(m_call.dy, row * m_call.width);
-    if (k_is_fused && m_call.dsum.data != nullptr) {
-      m_share.template prefetch_row<Held>(m_call.dsum, row * m_call.width);
+    slice<Held>(m_share, m_call.saved, row * m_call.width).prefetch();
+    slice<Y>(m_share, m_call.dy, row * m_call.width).prefetch();
+    if (k_is_fused) {
+      optional_slice<Held>(m_share, m_call.dsum, row * m_call.width).prefetch();
     }
-    if (k_shifts && is_centered()) {
+    if (k_shifts) {
       prefetch(static_cast<const float*>(m_call.mean.data) + row);
     }
     prefetch(static_cast<const float*>(m_call.rstd.data) + row);
@@ -67,17 +76,19 @@ class GradientRow {
   template <class Sums>
   OPKILN_DEVICE void finish(const float (&means)[k_means], Sums& column_sums) const {
     const float scale = FromOutput ? 1 : m_rstd;
-    const float offset = is_centered() ? means[Centered] : 0;
-    const float residual = k_recentres && is_centered() ? means[2 * k_recentres] : 0;
+    const float offset = Centered ? means[Centered] : 0;
+    const float residual = k_recentres ? means[2 * k_recentres] : 0;
     const float slope = (k_recentres ? means[0] - residual * offset : means[0]) * scale;
+    const auto dsum_row = optional_slice<Held>(m_share, m_call.dsum, m_start);
+    const auto dx_row = slice<T>(m_share, m_call.dx, m_start);
+    const auto dresidual_row = optional_slice<Held>(m_share, m_call.dresidual, m_start);
 #pragma unroll
     for (int pack = 0; pack < Packs; ++pack) {
       if (is_past_end(pack)) {
         break;
       }
       const Terms terms = terms_of(pack);
-      const Pack<Held, N> dsum = m_share.template load<Held>(
-          m_call.dsum, m_start, pack, k_is_fused && m_call.dsum.data != nullptr);
+      const Pack<Held, N> dsum = k_is_fused ? dsum_row.load(pack) : Pack<Held, N>{};
       float dx[N];
       float dweight[N];
 #pragma unroll
@@ -87,12 +98,12 @@ class GradientRow {
         dx[i] = k_is_fused ? dx[i] + dsum[i] : dx[i];
         dweight[i] = terms.dy[i] * normalised;
       }
-      m_share.template store<T>(m_call.dx, m_start, pack, dx);
-      if (k_is_fused && m_call.dresidual.data != nullptr) {
-        m_share.template store<Held>(m_call.dresidual, m_start, pack, dx);
+      dx_row.store(pack, dx);
+      if (k_is_fused) {
+        dresidual_row.store(pack, dx);
       }
       column_sums.add(pack, 0, dweight);
-      if (Centered) {
+      if (kinds(m_call) == 2) {
         column_sums.add(pack, 1, terms.dy);
       }
     }
@@ -105,21 +116,15 @@ class GradientRow {
     float deviation[N];  // x - mean, or the normalised value itself if it comes from the output
   };
 
-  OPKILN_DEVICE bool is_centered() const {
-    return k_is_fused ? m_call.affinity.centered : Centered;
-  }
-
   // A branch after every two packs stops the compiler from hoisting loads until it spills.
   OPKILN_DEVICE bool is_past_end(int pack) const {
     return pack > 0 && pack % 2 == 0 && !m_share.has(pack);
   }
 
   OPKILN_DEVICE Terms terms_of(int pack) const {
-    const Pack<T, N>& dy = m_dy[pack];
-    const Pack<W, N> weight = m_share.template load_parameter<W>(
-        m_call.weight, pack, 1, k_is_fused ? i64(blockIdx.y) * m_call.width : 0);
-    const Pack<W, N> bias =
-        m_share.template load_parameter<W>(Centered && FromOutput ? m_call.bias : Array{}, pack, 0);
+    const Pack<Y, N>& dy = m_dy[pack];
+    const Pack<W, N> weight = m_weights.load_or_ones(pack);
+    const Pack<W, N> bias = Centered && FromOutput ? m_biases.load(pack) : Pack<W, N>{};
     const float shift = !k_recentres || m_share.has(pack) ? m_mean : 0;
     Terms terms;
 #pragma unroll
@@ -136,8 +141,10 @@ class GradientRow {
   const Backward& m_call;
   i64 m_start;
   Share<N, Packs> m_share;
+  Slice<W, N, Packs> m_weights;
+  Slice<W, N, Packs> m_biases;
   Pack<Held, N> m_saved[Packs];
-  Pack<T, N> m_dy[Packs];
+  Pack<Y, N> m_dy[Packs];
   float m_mean;
   float m_rstd;
 };
@@ -148,7 +155,7 @@ class GradientRow {
 template <int TeamSize, class Row, class Means, class Sums>
 OPKILN_DEVICE void stride_over_rows(const Backward& call, float* partials, bool prefetches) {
   Means row_means(call.width);
-  Sums column_sums;
+  Sums column_sums(Row::kinds(call));
   const u32 thread = blockIdx.x % TeamSize * blockDim.x + threadIdx.x;
   const i64 team = blockIdx.x / TeamSize;
   const int step = gridDim.x / TeamSize * blockDim.y;
@@ -175,28 +182,20 @@ OPKILN_DEVICE void stride_over_rows(const Backward& call, float* partials, bool 
   }
 }
 
-template <bool Centered, class T, class W, int N, int Packs, int Kept, int Threads, bool FromOutput>
+template <bool Centered, class T, class W, int N, int Packs, int Kept, int Threads, bool FromOutput,
+          class Y = T, class Sum = void>
 __global__ void __launch_bounds__(Threads, 1)
     backward(Backward call, float* partials, bool prefetches) {
-  using Row = GradientRow<Centered, T, W, N, Packs, FromOutput>;
-  using Sums = ColumnSums<1 + Centered, N, Packs, Kept>;
-  stride_over_rows<1, Row, RowMeans<float>, Sums>(call, partials, prefetches);
+  using Row = GradientRow<Centered, T, W, N, Packs, FromOutput, Y, Sum>;
+  stride_over_rows<1, Row, RowMeans<float>, ColumnSums<N, Packs, Kept>>(call, partials, prefetches);
 }
 
 template <bool Centered, class T, class W, int N, int Packs, int Kept, int Threads, bool FromOutput>
 __global__ void OPKILN_IN_PAIRS __launch_bounds__(Threads, 1)
     paired_backward(Backward call, float* partials, bool prefetches) {
-  using Row = GradientRow<Centered, T, W, N, Packs, FromOutput>;
-  using Sums = ColumnSums<1 + Centered, N, Packs, Kept>;
-  stride_over_rows<2, Row, PairMeans<Row::k_means>, Sums>(call, partials, prefetches);
-}
-
-template <class T, class W, int N, int Packs, int Kept, int Threads, class Sum>
-__global__ void __launch_bounds__(Threads, 1)
-    fused_backward(Backward call, float* partials, bool prefetches) {
-  using Row = GradientRow<true, T, W, N, Packs, false, Sum>;
-  stride_over_rows<1, Row, RowMeans<float>, ColumnSums<2, N, Packs, Kept>>(call, partials,
-                                                                           prefetches);
+  using Row = GradientRow<Centered, T, W, N, Packs, FromOutput, T, void>;
+  using Means = PairMeans<Row::k_means>;
+  stride_over_rows<2, Row, Means, ColumnSums<N, Packs, Kept>>(call, partials, prefetches);
 }
 
 }  // namespace norm

@@ -1,5 +1,5 @@
-// A thread's running sums for the parameters' gradients: `Kinds` for each of its columns. Those of
-// its first `Kept` packs are in registers, and the others in dynamic shared memory.
+// A thread's running sums for the parameters' gradients: one or two kinds for each of its columns.
+// Those of its first `Kept` packs are in registers, and the others in dynamic shared memory.
 #pragma once
 
 #include "problem.h"
@@ -8,19 +8,19 @@
 namespace opkiln {
 namespace norm {
 
-template <int Kinds, int N, int Packs, int Kept>
+template <int N, int Packs, int Kept>
 class ColumnSums {
  public:
   // The slots follow the memory that add_across_rows takes. Those of a warp are interleaved, so
   // that it never meets a bank twice.
-  OPKILN_DEVICE ColumnSums() {
+  OPKILN_DEVICE explicit ColumnSums(int kinds) : m_kinds(kinds) {
     const u32 thread = threadIdx.y * blockDim.x + threadIdx.x;
     const u32 lane = thread % k_warp_size;
     const u32 reserved = blockDim.y / 2 * blockDim.x * (N / k_width);
-    m_slots = dynamic_shared<Slot>() + reserved + (thread - lane) * k_slots + lane;
+    m_slots = dynamic_shared<Slot>() + reserved + (thread - lane) * kinds * k_slots + lane;
 #pragma unroll 1
-    for (int slot = 0; slot < k_slots; ++slot) {
-      m_slots[slot * k_warp_size] = {};
+    for (int i = 0; i < kinds * k_slots; ++i) {
+      m_slots[i * k_warp_size] = {};
     }
   }
 
@@ -33,9 +33,9 @@ class ColumnSums {
         sums.values[i] += terms[first + i];
       }
       if (pack < Kept) {
-        m_kept[index(pack, kind, first)] = sums;
+        m_kept[kind][index(pack, first)] = sums;
       } else {
-        m_slots[index(pack - Kept, kind, first) * k_warp_size] = sums;
+        slot(pack, kind, first) = sums;
       }
     }
   }
@@ -46,36 +46,38 @@ class ColumnSums {
 #pragma unroll
     for (int pack = 0; pack < Packs; ++pack) {
 #pragma unroll
-      for (int kind = 0; kind < Kinds; ++kind) {
+      for (int kind = 0; kind < 2 && kind < m_kinds; ++kind) {
         float sums[N];
 #pragma unroll
         for (int i = 0; i < N; ++i) {
           sums[i] = get(pack, kind, i)[i % k_width];
         }
         add_across_rows(sums);
-        share.template store<float>({partials, Type::float32}, (team * Kinds + kind) * width, pack,
-                                    sums);
+        slice<float>(share, {partials}, (team * m_kinds + kind) * width).store(pack, sums);
       }
     }
   }
 
  private:
   static constexpr int k_width = N < 4 ? N : 4;
-  static constexpr int k_slots = (Packs - Kept) * Kinds * N / k_width;
+  static constexpr int k_slots = (Packs - Kept) * N / k_width;  // Of each kind.
   using Slot = Pack<float, k_width>;
 
-  static OPKILN_DEVICE int index(int pack, int kind, int i) {
-    return ((pack * Kinds + kind) * N + i) / k_width;
+  static OPKILN_DEVICE int index(int pack, int i) { return (pack * N + i) / k_width; }
+
+  OPKILN_DEVICE Slot& slot(int pack, int kind, int i) const {
+    return m_slots[(kind * k_slots + index(pack - Kept, i)) * k_warp_size];
   }
 
   OPKILN_DEVICE Slot get(int pack, int kind, int i) const {
     if (pack < Kept) {
-      return m_kept[index(pack, kind, i)];
+      return m_kept[kind][index(pack, i)];
     }
-    return m_slots[index(pack - Kept, kind, i) * k_warp_size];
+    return slot(pack, kind, i);
   }
 
-  Slot m_kept[Kept * Kinds * N / k_width] = {};
+  int m_kinds;
+  Slot m_kept[2][Kept * N / k_width] = {};
   Slot* m_slots;
 };
 

@@ -109,7 +109,7 @@ class BackwardPass {
                  call.dy.type == call.dx.type && is_usable<Real>(call.dy.type) &&
                  is_absent_or(call.dy.type, call.dsum) && call.dresidual.data == nullptr),
         m_samples(call.affinity.samples),
-        m_kinds(Centered || call.dbias.data != nullptr ? 2 : 1),
+        m_kinds(kinds_of(call)),
         m_part_rows(rows_per_part(call.rows, call.width)),
         m_parts(larger(1, ceil_div(call.affinity.sample_rows, m_part_rows))),
         m_first_staged(k_first_weight + m_samples),
@@ -118,9 +118,10 @@ class BackwardPass {
                   call.width) {}
 
   void run() const {
-    if (!m_buffers || !prepare_parameters()) {
+    if (!m_buffers) {
       return;
     }
+    prepare_parameters();
     m_context.parallel_for(m_samples * m_parts,
                            [&](i64 part, i32 thread) { run_part(part, thread); });
     if (has_column_sums(m_call)) {
@@ -147,29 +148,19 @@ class BackwardPass {
   Type row_type() const { return m_direct ? m_call.dy.type : k_type_of<Real>; }
   i64 sums_index(i64 part, i64 kind) const { return m_first_sums + part * m_kinds + kind; }
 
-  bool prepare_parameters() const {
+  void prepare_parameters() const {
     for (i64 sample = 0; sample < m_samples; ++sample) {
       m_buffers.parameter(k_first_weight + sample, m_call.weight, sample * m_call.width, 1,
                           m_call.affinity.weight_offset, row_type());
     }
     if (!m_call.from_output) {
-      return true;
+      return;
     }
     m_buffers.parameter(k_bias, m_call.bias, 0, 0, 0, row_type());
     Real* const inverses = m_buffers[k_inverse_weight];
     for_each_lanes<Real>(0, m_call.width, [&](auto lanes) {
       lanes.store(inverses, 1 / lanes.load(m_buffers[k_first_weight]));
     });
-    for (i64 column = 0; column < m_call.width; ++column) {
-      if (__builtin_isinf(inverses[column])) {
-        m_context.fail(Failure::value,
-                       "weight %ld is zero, so the output does not determine the gradients; pass "
-                       "forward's x as saved, without from_output",
-                       column);
-        return false;
-      }
-    }
-    return true;
   }
 
   void run_part(i64 part, i32 thread) const {

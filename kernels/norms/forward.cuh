@@ -8,33 +8,26 @@ namespace opkiln {
 namespace norm {
 
 // A thread's share of one row, on its way through the passes.
-template <bool Centered, class T, class W, int N, int Packs, class Sum = void>
+template <bool Centered, class T, class W, int N, int Packs, class Y, class Sum>
 class InputRow {
  public:
   OPKILN_DEVICE InputRow(const Forward& call, i64 row)
       : m_call(call),
         m_start(row * call.width),
         m_share(row < call.rows ? call.width : 0, threadIdx.x) {
-#pragma unroll
-    for (int pack = 0; pack < Packs; ++pack) {
-      m_x[pack] = m_share.template load<Held>(k_is_fused ? call.residual : call.x, m_start, pack,
-                                              !k_is_fused || call.residual.data != nullptr);
-    }
-    if (k_is_fused) {
-      add_input();
-    }
+    load_input(slice<T>(m_share, call.x, m_start), Fusion<T, Sum>());
   }
 
   OPKILN_DEVICE void prefetch_row(i64 row) const {
-    m_share.template prefetch_row<T>(m_call.x, row * m_call.width);
-    if (k_is_fused && m_call.residual.data != nullptr) {
-      m_share.template prefetch_row<Held>(m_call.residual, row * m_call.width);
+    slice<T>(m_share, m_call.x, row * m_call.width).prefetch();
+    if (k_is_fused) {
+      optional_slice<Held>(m_share, m_call.residual, row * m_call.width).prefetch();
     }
   }
 
   OPKILN_DEVICE void find_statistics() {
     RowMeans<float> row_means(m_call.width);
-    if (is_centered()) {
+    if (Centered) {
       float sum[1] = {};
 #pragma unroll
       for (int i = 0; i < Packs * N; ++i) {
@@ -56,7 +49,7 @@ class InputRow {
     }
     row_means(moments);
     keep_packed(m_x, Packs == 8 ? m_call.rows >> 63 : 0);
-    m_residual = is_centered() ? moments[Centered] : 0;
+    m_residual = Centered ? moments[Centered] : 0;
     m_rstd = inverse_sqrt(variance_of(moments[0], m_residual) + float(m_call.eps));
   }
 
@@ -73,22 +66,34 @@ class InputRow {
 
   OPKILN_DEVICE void write_output() const {
     const i64 start = k_is_fused ? i64(blockIdx.y) * m_call.width : 0;
+    const auto weights = optional_slice<W>(m_share, m_call.weight, start);
+    const auto biases = optional_slice<W>(m_share, m_call.bias, start);
+    const auto output = slice<Y>(m_share, m_call.y, m_start);
 #pragma unroll
     for (int pack = 0; pack < Packs; ++pack) {
-      const Pack<W, N> weight = m_share.template load_parameter<W>(m_call.weight, pack, 1, start);
-      const Pack<W, N> bias =
-          m_share.template load_parameter<W>(Centered ? m_call.bias : Array{}, pack, 0, start);
+      const Pack<W, N> weight = weights.load_or_ones(pack);
+      const Pack<W, N> bias = Centered ? biases.load(pack) : Pack<W, N>{};
       // Floats reuse the last pass's deviations, so that x need not stay in registers beside them.
       const float shift = sizeof(Held) == sizeof(float) ? shift_of(pack) : m_rough_mean;
       float y[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const float deviation = m_x[pack][i] - shift;
-        const float factor = k_is_fused ? weight[i] + m_call.affinity.weight_offset : weight[i];
-        y[i] = Centered ? (deviation * m_rstd - m_residual * m_rstd) * factor + bias[i]
-                        : deviation * m_rstd * factor;
+        const float offset = m_call.affinity.weight_offset;
+        if (Centered) {
+          const float factor = k_is_fused ? weight[i] + offset : weight[i];
+          y[i] = (deviation * m_rstd - m_residual * m_rstd) * factor + bias[i];
+        } else if (k_is_fused) {
+          y[i] = deviation * fmaf(weight[i], m_rstd, offset * m_rstd);
+        } else {
+          y[i] = deviation * m_rstd * weight[i];
+        }
       }
-      m_share.template store<T>(m_call.y, m_start, pack, y);
+      // RMSNorm seldom has a bias, so it pays for one only then.
+      if (!Centered && k_is_fused && biases.has(pack)) {
+        add_to(y, biases.load(pack));
+      }
+      output.store(pack, y);
     }
   }
 
@@ -96,28 +101,28 @@ class InputRow {
   using Held = typename Fusion<T, Sum>::Held;
   static constexpr bool k_is_fused = Fusion<T, Sum>::k_is_on;
 
-  OPKILN_DEVICE bool is_centered() const {
-    return k_is_fused ? m_call.affinity.centered : Centered;
+  OPKILN_DEVICE void load_input(const Slice<T, N, Packs>& input, Fusion<T, void> /*none*/) {
+#pragma unroll
+    for (int pack = 0; pack < Packs; ++pack) {
+      m_x[pack] = input.load(pack);
+    }
   }
 
   // The sum is normalised as it is stored, which is how the backward pass will find it.
-  OPKILN_DEVICE void add_input() {
+  template <class Fused>
+  OPKILN_DEVICE void load_input(const Slice<T, N, Packs>& input, Fused /*fused*/) {
+    const auto residual = optional_slice<Held>(m_share, m_call.residual, m_start);
+    const auto sum = optional_slice<Held>(m_share, m_call.sum, m_start);
     Pack<T, N> x[Packs];
 #pragma unroll
     for (int pack = 0; pack < Packs; ++pack) {
-      x[pack] = m_share.template load<T>(m_call.x, m_start, pack);
+      x[pack] = input.load(pack);
+      m_x[pack] = residual.load(pack);
     }
 #pragma unroll
     for (int pack = 0; pack < Packs; ++pack) {
-      float sum[N];
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        sum[i] = x[pack][i] + m_x[pack][i];
-      }
-      m_x[pack].assign(sum);
-      if (m_call.sum.data != nullptr) {
-        m_share.template store<Held>(m_call.sum, m_start, pack, sum);
-      }
+      add_to(m_x[pack], x[pack]);
+      sum.store(pack, m_x[pack]);
     }
   }
 
@@ -135,33 +140,24 @@ class InputRow {
   float m_rstd = 0;
 };
 
-// It prefetches for the block that is `lookahead` rows later, unless that is 0.
-template <class Row>
-OPKILN_DEVICE void normalise_row(const Forward& call, i64 index, int lookahead) {
-  Row row(call, index);
+// One block for each blockDim.y rows. The grid's y dimension is the sample. It prefetches for the
+// block that is `lookahead` rows later, unless that is 0.
+template <bool Centered, class T, class W, int N, int Packs, int Threads, class Y = T,
+          class Sum = void>
+__global__ void __launch_bounds__(Threads, Packs == 1 ? 2 : 1)
+    forward(Forward call, int lookahead) {
+  i64 index = i64(blockIdx.x) * blockDim.y + threadIdx.y;
+  if (Fusion<T, Sum>::k_is_on) {
+    const i64 sample_rows = call.affinity.sample_rows;
+    index = index < sample_rows ? blockIdx.y * sample_rows + index : call.rows;
+  }
+  InputRow<Centered, T, W, N, Packs, Y, Sum> row(call, index);
   if (lookahead > 0 && index + lookahead < call.rows) {
     row.prefetch_row(index + lookahead);
   }
   row.find_statistics();
   row.write_statistics(index);
   row.write_output();
-}
-
-// One block for each blockDim.y rows.
-template <bool Centered, class T, class W, int N, int Packs, int Threads>
-__global__ void __launch_bounds__(Threads, Packs == 1 ? 2 : 1)
-    forward(Forward call, int lookahead) {
-  const i64 index = i64(blockIdx.x) * blockDim.y + threadIdx.y;
-  normalise_row<InputRow<Centered, T, W, N, Packs>>(call, index, lookahead);
-}
-
-// The grid's y dimension is the sample. It serves both norms, which keeps the variants few.
-template <class T, class W, int N, int Packs, int Threads, class Sum>
-__global__ void __launch_bounds__(Threads, 1) fused_forward(Forward call, int lookahead) {
-  const i64 within = i64(blockIdx.x) * blockDim.y + threadIdx.y;
-  const i64 sample_rows = call.affinity.sample_rows;
-  normalise_row<InputRow<true, T, W, N, Packs, Sum>>(
-      call, within < sample_rows ? blockIdx.y * sample_rows + within : call.rows, lookahead);
 }
 
 }  // namespace norm

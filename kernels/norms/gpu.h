@@ -16,11 +16,10 @@ class Launcher {
   void forward(const Forward& call) const {
     const bool aligned =
         start_at_packs(call.x, call.y, call.weight, call.bias, call.residual, call.sum);
-    const Layout layout = layout_of(call.x.type, call.weight, call.bias, call.width, aligned);
-    const Type held = call.sum.data != nullptr ? call.sum.type : call.x.type;
-    const bool fast = call.x.type == call.y.type && has_fast_types(layout, call.bias, held) &&
-                      is_absent_or(held, call.residual);
-    const Tile tile = !fast ? Tile{} : (m_is_fused ? fused_tile(layout) : forward_tile(layout));
+    const Array& held = call.sum.data != nullptr ? call.sum : call.x;
+    Layout layout = layout_of(call, call.x, call.y, held, call.bias, aligned);
+    const bool fast = has_fast_types(layout, call.bias) && is_absent_or(held.type, call.residual);
+    Tile tile = !fast ? Tile{} : (m_is_fused ? fused_tile(layout) : forward_tile(layout));
     if (tile.packs == 0) {
       KernelName name("norm::stream_forward");
       name << m_real;
@@ -28,15 +27,14 @@ class Launcher {
              aligned && call.width % k_chunk == 0);
       return;
     }
-    KernelName name =
-        fast_name(m_is_fused ? "norm::fused_forward" : "norm::forward", call.affinity, layout);
+    split_packs(layout, tile);
+    KernelName name = fast_name("norm::forward", call.affinity, layout);
     name << tile.packs << tile.threads;
-    if (m_is_fused) {
-      name << held;
-    }
+    add_further_types(name, layout);
     LaunchShape shape = row_grid(call.affinity.sample_rows, tile.block(layout));
     shape.grid.y = call.affinity.samples;
-    const i64 bytes = size_of(call.x.type) + (call.residual.data != nullptr ? size_of(held) : 0);
+    const i64 bytes =
+        size_of(call.x.type) + (call.residual.data != nullptr ? size_of(held.type) : 0);
     launch(name, shape, call, lookahead_rows(m_context.gpu, call.width * bytes));
   }
 
@@ -56,11 +54,9 @@ class Launcher {
     const Array bias = call.from_output ? call.bias : Array{};
     const bool aligned =
         start_at_packs(call.dy, call.saved, call.dx, call.weight, bias, call.dsum, call.dresidual);
-    const Layout layout = layout_of(call.dy.type, call.weight, bias, call.width, aligned);
-    const Type held = m_is_fused ? call.saved.type : call.dy.type;
-    const bool fast = held == call.saved.type && call.dy.type == call.dx.type &&
-                      has_fast_types(layout, bias, held) && is_absent_or(held, call.dsum) &&
-                      is_absent_or(held, call.dresidual);
+    const Layout layout = layout_of(call, call.dx, call.dy, call.saved, bias, aligned);
+    const bool fast = has_fast_types(layout, bias) && is_absent_or(layout.held, call.dsum) &&
+                      is_absent_or(layout.held, call.dresidual);
     Tile tile{};
     if (fast) {
       tile =
@@ -95,30 +91,36 @@ class Launcher {
     return m_only_loads ? call.dx.data : m_context.workspace(bytes);
   }
 
-  static Layout layout_of(Type type, const Array& weight, const Array& bias, i64 width,
-                          bool aligned) {
-    const Type of_bias = bias.data != nullptr ? bias.type : type;
-    const i32 elements = pack_elements(type, width, aligned);
-    return {type, weight.data != nullptr ? weight.type : of_bias, elements, width / elements};
+  template <class Call>
+  static Layout layout_of(const Call& call, const Array& input, const Array& output,
+                          const Array& held, const Array& bias, bool aligned) {
+    const Array& parameter = call.weight.data != nullptr ? call.weight : bias;
+    const Type parameters = parameter.data != nullptr ? parameter.type : input.type;
+    const i32 elements = pack_elements(input.type, call.width, aligned);
+    return {input.type, output.type, parameters, held.type, elements, call.width / elements};
   }
 
-  bool has_fast_types(const Layout& layout, const Array& bias, Type held) const {
+  bool has_fast_types(const Layout& layout, const Array& bias) const {
     return m_real == Type::float32 && is_absent_or(layout.parameters, bias) &&
-           (layout.is_uniform() || layout.parameters == Type::float32) &&
-           (held == layout.activations || held == Type::float32);
+           layout.takes(layout.parameters) && layout.takes(layout.output) &&
+           (m_is_fused ? layout.takes(layout.held) : layout.held == layout.input);
   }
 
-  KernelName fast_name(const char* kernel, const Affinity& affinity, const Layout& layout) const {
+  static KernelName fast_name(const char* kernel, const Affinity& affinity, const Layout& layout) {
     KernelName name(kernel);
-    if (!m_is_fused) {
-      name << affinity.centered;
-    }
-    name << layout.activations << layout.parameters << layout.elements;
+    name << affinity.centered << layout.input << layout.parameters << layout.elements;
     return name;
   }
 
-  // Of sums that a fast kernel has for each column: the weight's gradient, and the bias's.
-  i64 kinds_of(const Backward& call) const { return m_is_fused || call.affinity.centered ? 2 : 1; }
+  // A kernel's last template arguments, unless they have their defaults.
+  void add_further_types(KernelName& name, const Layout& layout) const {
+    if (m_is_fused || layout.output != layout.input) {
+      name << layout.output;
+    }
+    if (m_is_fused) {
+      name << layout.held;
+    }
+  }
 
   // The dynamic shared memory that add_across_rows needs.
   u32 bytes_to_add(Dim3 block, i64 sums) const {
@@ -153,10 +155,10 @@ class Launcher {
         return;
       }
     }
-    const char* plain = tile.team_size == 2 ? "norm::paired_backward" : "norm::backward";
-    KernelName name = fast_name(m_is_fused ? "norm::fused_backward" : plain, affinity, layout);
-    name << tile.packs << tile.kept << tile.threads;
-    m_is_fused ? name << call.saved.type : name << call.from_output;
+    const char* kernel = tile.team_size == 2 ? "norm::paired_backward" : "norm::backward";
+    KernelName name = fast_name(kernel, affinity, layout);
+    name << tile.packs << tile.kept << tile.threads << call.from_output;
+    add_further_types(name, layout);
     const LaunchShape shape{
         {static_cast<u32>(teams * tile.team_size), static_cast<u32>(affinity.samples)},
         block,

@@ -10,7 +10,6 @@ namespace norm {
 OPKILN_DEVICE float inverse_sqrt(float value) { return fast_rsqrt(value); }
 OPKILN_DEVICE double inverse_sqrt(double value) { return 1 / sqrt(value); }
 
-// A kernel cannot refuse a zero weight. Its gradients come out as NaN, and never as wrong numbers.
 OPKILN_DEVICE float invert_weight(float weight) { return fast_reciprocal(weight); }
 OPKILN_DEVICE double invert_weight(double weight) { return 1 / weight; }
 

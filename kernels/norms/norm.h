@@ -1,6 +1,8 @@
 // The forward and backward calls that layer_norm and rms_norm expose.
 #pragma once
 
+#include <opkiln/read.h>
+
 #include "cpu.h"
 #include "gpu.h"
 
@@ -67,10 +69,38 @@ void forward(const Context& context, const Tensor& x, Tensor& y, const Tensor* w
   }
 }
 
+// Where a weight is zero, y says nothing about x. A GPU's reciprocal takes a subnormal for zero
+// too.
+inline bool check_invertible(const Context& context, const Array& weight, i64 width) {
+  constexpr u16 k_exponent_bits[] = {0x7fff, 0x7f80, 0x7f80, 0x7ff0};  // A half is widened first.
+  constexpr i64 k_words = 16384;
+  u16 words[k_words];
+  const i64 each = size_of(weight.type) / 2;
+  for (i64 first = 0; weight.data != nullptr && first < width; first += k_words / each) {
+    const i64 count = smaller(width - first, k_words / each);
+    if (!copy_to_host(context, words, rowwise::cpu::element(weight, first), 2 * each * count,
+                      "from_output has to look for zero weights, which a CUDA graph cannot wait "
+                      "for; pass forward's x as saved, without from_output")) {
+      return false;
+    }
+    for (i64 i = 0; i < count; ++i) {
+      if ((words[(i + 1) * each - 1] & k_exponent_bits[static_cast<int>(weight.type)]) == 0) {
+        context.fail(Failure::value,
+                     "weight %ld is zero, so the output does not determine the gradients; pass "
+                     "forward's x as saved, without from_output",
+                     first + i);
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+// With `is_checked`, the caller vouches that no weight is zero.
 template <bool Centered>
 void backward(const Context& context, const Tensor& dy, const Tensor& saved, const Tensor* mean,
               const Tensor& rstd, Tensor& dx, const Tensor* weight, const Tensor* bias,
-              Tensor* dweight, Tensor* dbias, i32 dims, bool from_output,
+              Tensor* dweight, Tensor* dbias, i32 dims, bool from_output, bool is_checked,
               const Surroundings& more) {
   Arguments arguments(context, "dy", dy, dims);
   const Affinity affinity = more.affinity(arguments, Centered, weight);
@@ -99,6 +129,9 @@ void backward(const Context& context, const Tensor& dy, const Tensor& saved, con
     arguments.refuse(Failure::value, "mean is needed unless from_output is set");
   }
   if (!arguments.valid() || call.width == 0) {
+    return;
+  }
+  if (from_output && !is_checked && !check_invertible(context, call.weight, call.width)) {
     return;
   }
   if (dy.device.is_cuda()) {

@@ -47,6 +47,11 @@ constexpr int k_parts_in_flight = 18;
 inline bool has_column_sums(const Backward& call) {
   return call.dweight.data != nullptr || call.dbias.data != nullptr;
 }
+
+// Of sums for each column: the weight's gradient, and the bias's.
+inline i64 kinds_of(const Backward& call) {
+  return call.affinity.centered || call.dbias.data != nullptr ? 2 : 1;
+}
 #endif
 
 }  // namespace norm

@@ -6,7 +6,7 @@
 //
 //                                  forward        backward from sm_90  backward before
 //   aligned to 16 bytes            65536 / 32768  32768 / 32768        16384 / 8192
-//   the same, float32 parameters   32768          16384                16384
+//   float32 parameters or output   32768          16384                16384
 //   not aligned                    8192           4096                 4096
 //
 // With from_output, a residual, samples or an offset, they are aligned rows of 16384 / 8192.
@@ -18,13 +18,18 @@
 namespace opkiln::norm::gpu {
 
 struct Layout {
-  Type activations;
+  Type input;
+  Type output;
   Type parameters;
+  Type held;     // Of the rows that are normalised: the input's, or the sum's.
   i32 elements;  // In a pack.
   i64 packs;     // In a row.
 
   bool is_aligned() const { return elements > 1; }
-  bool is_uniform() const { return parameters == activations; }
+  bool is_uniform() const { return parameters == input && output == input; }
+
+  // Beside the input's own type, the fast kernels take only float32.
+  bool takes(Type type) const { return type == input || type == Type::float32; }
 };
 
 // The template arguments that share.cuh explains, and how to launch the kernel. With no packs, it
@@ -68,10 +73,11 @@ inline Tile backward_tile(const Layout& layout, bool from_output, const Gpu& gpu
   constexpr Tile k_usual{4, 1, 512, 128};
   constexpr Tile k_pair{4, 1, 512, 1, 2};
   constexpr Tile k_wide_pair{8, 1, 512, 1, 2};
-  const bool is_float32 = layout.activations == Type::float32;
+  const bool is_float32 = layout.input == Type::float32;
 
   if (from_output) {
-    return layout.is_aligned() && k_usual.holds(layout) ? k_usual : Tile{};
+    const bool has_kernel = layout.is_aligned() && layout.output == layout.input;
+    return has_kernel && k_usual.holds(layout) ? k_usual : Tile{};
   }
   if (!layout.is_aligned()) {
     return layout.is_uniform() && k_unaligned.holds(layout) ? k_unaligned : Tile{};
@@ -99,6 +105,16 @@ inline Tile backward_tile(const Layout& layout, bool from_output, const Gpu& gpu
 inline Tile fused_tile(const Layout& layout) {
   constexpr Tile k_only{4, 1, 512, 128};
   return layout.is_aligned() && k_only.holds(layout) ? k_only : Tile{};
+}
+
+// Eight floats would take two stores, each of which fills half of every sector that it touches. So
+// a 16-bit row with a float32 output moves in twice as many packs of four, unless it is narrow.
+inline void split_packs(Layout& layout, Tile& tile) {
+  if (layout.output != layout.input && tile.packs > 1) {
+    layout.elements /= 2;
+    layout.packs *= 2;
+    tile.packs *= 2;
+  }
 }
 
 }  // namespace opkiln::norm::gpu

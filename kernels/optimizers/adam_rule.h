@@ -102,6 +102,7 @@ struct Adam : Operand {
 
   Descent descent;
   Moments moments;
+  bool amsgrad;
 
   template <class S>
   struct Step {
@@ -117,7 +118,7 @@ struct Adam : Operand {
       x[m] = first(x[m], gradient);
       x[v] = second.of_square(x[v], gradient);
       x[extra] = amsgrad ? (x[v] < x[extra] ? x[extra] : x[v]) : x[v];
-      return x[m] / (root(x[extra]) + eps);
+      return quotient(x[m], root(x[extra]) + eps);
     }
 
     template <class V>
@@ -128,13 +129,13 @@ struct Adam : Operand {
 
   // Both bias corrections are folded into the rate and eps.
   template <class S>
-  OPKILN_RULE Step<S> prepare(const Item& item) const {
+  OPKILN_RULE Step<S> prepare(const Position& position) const {
     const double lr = descent.lr.get();
-    const double step = item.step_number();
+    const double step = position.step_number;
     const double spread = root(moments.correction(moments.beta2, step));
     return {descent.prepare<S>(lr),    average<S>(moments.beta1),
             average<S>(moments.beta2), S(lr * spread / moments.correction(moments.beta1, step)),
-            S(moments.eps * spread),   item.formats[extra] != Format::none};
+            S(moments.eps * spread),   amsgrad};
   }
 };
 

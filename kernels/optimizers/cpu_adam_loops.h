@@ -124,7 +124,7 @@ template <u32 k_operands>
 Totals adam_loop(const void* rule, const Item& item, i64 begin, i64 end) {
   constexpr u32 basic = k_p | k_g | k_m | k_v;
   const Adam& adam = *static_cast<const Adam*>(rule);
-  const auto step = adam.prepare<float>(item);
+  const auto step = adam.prepare<float>(item.position);
   u32 present = 0;
   u32 wide = 0;
   u32 brain = 0;

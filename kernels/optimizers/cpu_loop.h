@@ -207,7 +207,7 @@ OPKILN_INLINE Totals run_vectors(const Step step, const Item& item, i64 begin, i
 
 template <class Rule>
 Totals vector_loop(const void* rule, const Item& item, i64 begin, i64 end) {
-  const auto step = static_cast<const Rule*>(rule)->template prepare<float>(item);
+  const auto step = static_cast<const Rule*>(rule)->template prepare<float>(item.position);
   return run_vectors<Rule, Layout<~0U, AnyFormat>>(step, item, begin, end);
 }
 

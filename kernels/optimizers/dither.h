@@ -16,8 +16,15 @@ OPKILN_RULE W scrambled(W x) {
   return x ^ x >> 16;
 }
 
+// The part of a seed that is the same at every step.
+OPKILN_RULE u32 identity_of(const Item& item) {
+  return scrambled(u32(item.size) + scrambled(item.salt));
+}
+
+OPKILN_RULE u32 seed_of(u32 identity, u32 step_number) { return scrambled(identity + step_number); }
+
 OPKILN_RULE u32 seed_of(const Item& item) {
-  return scrambled(scrambled(u32(item.size) + scrambled(item.salt)) + u32(i64(item.step_number())));
+  return seed_of(identity_of(item), u32(i64(item.position.step_number)));
 }
 
 template <class W>
@@ -51,17 +58,11 @@ OPKILN_RULE W dithered(int operand, W bits, W noise) {
                                             : (bits + share_of(operand, noise)) & 0xffff0000U;
 }
 
-// The same for a number, if its operand is one that is dithered.
-template <class S>
-OPKILN_RULE S dithered(const Item& item, int operand, S value, u32 noise) {
-  if ((k_dithered >> operand & 1) == 0 || item.formats[operand] != Format::bfloat16) {
-    return value;
-  }
+OPKILN_RULE float dithered_number(int operand, float number, u32 noise) {
   union {
-    float number;
     u32 bits;
-  } both = {float(value)};
-  both.bits = dithered(operand, both.bits, noise);
+    float number;
+  } both = {dithered(operand, bits_of(number), noise)};
   return both.number;
 }
 

@@ -107,7 +107,7 @@ struct Lists {
     return tensors == nullptr || (*tensors)[index].is_none() ? nullptr : tensors->items + index;
   }
 
-  OPKILN_COLD Item item(i64 index, Scalar step) const {
+  OPKILN_COLD Item item(i64 index, double step_number) const {
     Item item;
     item.is_double = false;
     u32 useful_modes = 0;
@@ -123,10 +123,8 @@ struct Lists {
     useful_modes |= item.formats[Operand::copy] != Format::none ? k_follows : 0;
     item.modes = modes & useful_modes;
     item.size = size_of(*at(0, index));
-    item.index = static_cast<i32>(index);
     item.salt = static_cast<u32>(salts != nullptr ? salts[index] : index);
-    item.step_is_previous = false;
-    item.step = step;
+    item.position = {index, step_number};
     return item;
   }
 };

@@ -1,14 +1,15 @@
 // The vocabulary of element-wise rules over lists of tensors, shared by host and device code.
 //
-// A rule is a plain struct of options. For each tensor, a driver calls `prepare<S>(item)` to get
-// a step with coefficients of type S (float or double), and applies that step to the elements.
+// A rule is a plain struct of options. For each tensor, a driver calls `prepare<S>(position)` to
+// get a step with coefficients of type S (float or double), and applies that step to the elements.
 // One step serves GPU threads and CPU vectors, because it is a template over the value type.
 #pragma once
 
 #include <opkiln/op.h>
 
 #if defined(__CUDACC__) || defined(__CUDA__)
-#define OPKILN_RULE __device__ __forceinline__
+#include "device.cuh"
+#define OPKILN_RULE OPKILN_DEVICE
 #else
 #define OPKILN_RULE inline __attribute__((always_inline))
 #endif
@@ -16,7 +17,9 @@
 namespace opkiln {
 
 #if defined(__CUDACC__) || defined(__CUDA__)
-OPKILN_RULE float root(float x) { return sqrtf(x); }
+// Exact ones would take a GPU as many instructions as all the rest of Adam.
+OPKILN_RULE float root(float x) { return fast_sqrt(x); }
+OPKILN_RULE float quotient(float a, float b) { return fast_divide(a, b); }
 OPKILN_RULE double root(double x) { return sqrt(x); }
 #else
 template <class V>
@@ -24,6 +27,11 @@ OPKILN_RULE V root(V x) {
   return __builtin_elementwise_sqrt(x);
 }
 #endif
+
+template <class V>
+OPKILN_RULE V quotient(V a, V b) {
+  return a / b;
+}
 
 enum class Format : u8 { none, float32, bfloat16, float16, float64, int32, int64 };
 
@@ -85,23 +93,22 @@ OPKILN_RULE Scalar known(double value) { return {{value}, Format::none}; }
 
 constexpr int k_max_operands = 7;
 
+// What a tensor's coefficients depend on, beside the rule's options.
+struct Position {
+  i64 index;  // In the call's lists.
+  double step_number;
+};
+
 // The tensors at one position of a call's lists, seen as flat memory.
 struct Item {
   void* data[k_max_operands];
   Format formats[k_max_operands];  // An operand without one reads as zero and is not written.
   bool is_double;                  // Some operand is float64, so the arithmetic is too.
-  // Packed, since the bytes of an Item decide how many tensors fit in one launch.
-  i64 size : 47;
-  bool step_is_previous : 1;  // `step` counts finished steps, and will be advanced afterwards.
-  u16 modes;                  // k_follows and k_dithers, where they have something to do.
-  i32 index;
-  u32 salt;  // Sets its random bits apart from those of other tensors.
-  Scalar step;
-
-  OPKILN_RULE double step_number() const { return step.get() + (step_is_previous ? 1 : 0); }
+  i64 size;
+  u32 modes;  // k_follows and k_dithers, where they have something to do.
+  u32 salt;   // Sets its random bits apart from those of other tensors.
+  Position position;
 };
-
-static_assert(sizeof(Item) == 96, "the host and the device must lay it out alike");
 
 // A step's elements: one for each operand, then two terms that it hands to the reduction.
 enum Term { k_first_term = k_max_operands, k_second_term, k_slots };

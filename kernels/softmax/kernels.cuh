@@ -66,16 +66,17 @@ __global__ void __launch_bounds__(1024, 1) forward(Forward call, int lookahead) 
   Pack<T, N> x[Packs];
   MaskPack<N> masks[Packs];
   const u8* const mask = visibility.mask == nullptr ? nullptr : visibility.mask_of(row);
+  const auto scores = slice<T>(seen, call.x, row * call.width);
 #pragma unroll
   for (int pack = 0; pack < Packs; ++pack) {
-    x[pack] = seen.template load<T>(call.x, row * call.width, pack);
+    x[pack] = scores.load(pack);
     if (mask != nullptr && seen.has(pack)) {
       masks[pack].load(mask + seen.column(pack));
     }
   }
   if (lookahead > 0 && row + lookahead < call.rows) {
-    Share<N, Packs>(visibility.columns_of(row + lookahead, call.width), threadIdx.x)
-        .template prefetch_row<T>(call.x, (row + lookahead) * call.width);
+    const Share<N, Packs> later(visibility.columns_of(row + lookahead, call.width), threadIdx.x);
+    slice<T>(later, call.x, (row + lookahead) * call.width).prefetch();
   }
 
   float values[Packs][N];
@@ -98,13 +99,14 @@ __global__ void __launch_bounds__(1024, 1) forward(Forward call, int lookahead) 
 
   const float factor = sum == 0 ? 0 : fast_reciprocal(sum);
   const Share<N, Packs> whole(row < call.rows ? call.width : 0, threadIdx.x);
+  const auto y = slice<T>(whole, call.y, row * call.width);
 #pragma unroll
   for (int pack = 0; pack < Packs; ++pack) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       values[pack][i] *= factor;
     }
-    whole.template store<T>(call.y, row * call.width, pack, values[pack]);
+    y.store(pack, values[pack]);
   }
 }
 
@@ -114,14 +116,16 @@ __global__ void __launch_bounds__(1024, 1) backward(Backward call, int lookahead
   const Share<N, Packs> share(row < call.rows ? call.width : 0, threadIdx.x);
   Pack<T, N> dy[Packs];
   Pack<T, N> y[Packs];
+  const auto dy_row = slice<T>(share, call.dy, row * call.width);
+  const auto y_row = slice<T>(share, call.y, row * call.width);
 #pragma unroll
   for (int pack = 0; pack < Packs; ++pack) {
-    dy[pack] = share.template load<T>(call.dy, row * call.width, pack);
-    y[pack] = share.template load<T>(call.y, row * call.width, pack);
+    dy[pack] = dy_row.load(pack);
+    y[pack] = y_row.load(pack);
   }
   if (lookahead > 0 && row + lookahead < call.rows) {
-    share.template prefetch_row<T>(call.dy, (row + lookahead) * call.width);
-    share.template prefetch_row<T>(call.y, (row + lookahead) * call.width);
+    slice<T>(share, call.dy, (row + lookahead) * call.width).prefetch();
+    slice<T>(share, call.y, (row + lookahead) * call.width).prefetch();
   }
   float sum = 0;
 #pragma unroll
@@ -131,6 +135,7 @@ __global__ void __launch_bounds__(1024, 1) backward(Backward call, int lookahead
   sum = row_sum(sum);
   keep_packed(dy, call.width >> 31);
   keep_packed(y, call.width >> 31);
+  const auto dx_row = slice<T>(share, call.dx, row * call.width);
 #pragma unroll
   for (int pack = 0; pack < Packs; ++pack) {
     float dx[N];
@@ -138,7 +143,7 @@ __global__ void __launch_bounds__(1024, 1) backward(Backward call, int lookahead
     for (int i = 0; i < N; ++i) {
       dx[i] = (dy[pack][i] - sum) * y[pack][i] * float(call.scale);
     }
-    share.template store<T>(call.dx, row * call.width, pack, dx);
+    dx_row.store(pack, dx);
   }
 }
 

@@ -175,7 +175,11 @@ def test_a_warm_up_from_the_output_serves_a_capture_from_the_input(run, norm, y)
         with driver.current(0):
             with driver.capturing(0) as replay:
                 second.forward()
-                second.backward()
+                try:
+                    second.backward(from_output=True)
+                except ValueError as error:
+                    assert "a CUDA graph cannot wait" in str(error)
+                    second.backward()
             replay()
         second.verify()
     """

@@ -88,7 +88,7 @@ C_FUNCTIONS = "call function_name last_error launch load release version"
 # A program or an op that was built against an earlier header has these numbers in it.
 # client/runtime/call_context.hpp says how op.h can grow without changing them.
 LAYOUT = """
-    #include <opkiln/launch.h>
+    #include <opkiln/read.h>
     #include <opkiln/opkiln.hpp>
     using namespace opkiln;
     #define AT(type, member, offset) static_assert(offsetof(type, member) == offset)
@@ -107,6 +107,7 @@ LAYOUT = """
     AT(Context, device, 8); AT(Context, stream, 16); AT(Context, gpu, 24); AT(Context, threads, 40);
     AT(Context, parallel_for_fn, 48); AT(Context, launch_fn, 56); AT(Context, workspace_fn, 64);
     AT(Context, fail_fn, 72); AT(LaunchContext, launch_with_fn, 80); AT(LaunchOptions, cluster, 4);
+    AT(ReadContext, read_fn, 88);
     static_assert(sizeof(opkiln_value) == 64); AT(opkiln_value, name, 8); AT(opkiln_value, as, 16);
     AT(opkiln_load_options, source, 8); AT(opkiln_load_options, defines, 16);
     AT(opkiln_load_options, include_dirs, 24); AT(opkiln_load_options, flags, 32);
@@ -151,9 +152,9 @@ def test_a_built_in(name):
 
 def test_a_context_tells_an_op_how_large_it_is():
     source = """
-        #include <opkiln/launch.h>
+        #include <opkiln/read.h>
         extern "C" long given(const opkiln::Context& context) { return context.size; }
-        extern "C" long declared() { return sizeof(opkiln::LaunchContext); }
+        extern "C" long declared() { return sizeof(opkiln::ReadContext); }
     """
     op = opkiln.load_op("context_size.cpp", source=source)
     assert op.given() == op.declared()

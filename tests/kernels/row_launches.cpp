@@ -66,8 +66,11 @@ extern "C" long launches(unsigned char* text, bool centered, long rows, int widt
 
     // The second type stands for the sum's here.
     const gpu::Launcher fused(context, float64, true);
-    fused.forward({x, x, {}, {}, weight, bias, rows, width, 0, y, y, plain});
-    fused.backward({x, y, {}, {}, weight, bias, x, weight, bias, rows, width, false, y, y, plain});
+    for (int type = 0; type < 3; ++type) {
+      const Array out = array(type);
+      fused.forward({x, out, {}, {}, weight, bias, rows, width, 0, y, y, plain});
+      fused.backward({out, y, {}, {}, weight, bias, x, weight, x, rows, width, false, y, y, plain});
+    }
   }
   return context.text - reinterpret_cast<char*>(text);
 }

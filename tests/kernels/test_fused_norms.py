@@ -27,19 +27,23 @@ def test_widths_with_everything(device, norm, dtype):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_float32_beside_16_bits(device, norm, dtype):
     # Each pair of dtypes has a kernel of its own for aligned rows.
-    aligned = itertools.product([dtype, "float32"], [dtype, "float32"], [72])
-    for residual, parameters, width in [*aligned, (dtype, "float32", 37), ("float32", dtype, 37)]:
-        FusedCase(
-            device, norm, 2, 5, width, dtype, residual=residual, parameters=parameters
-        ).check()
+    aligned = itertools.product(*[[dtype, "float32"]] * 3, [264])
+    unaligned = [(dtype, "float32", dtype, 37), ("float32", dtype, "float32", 37)]
+    for residual, parameters, y, width in [*aligned, *unaligned]:
+        dtypes = dict(residual=residual, parameters=parameters, y=y)
+        FusedCase(device, norm, 2, 5, width, dtype, **dtypes).check()
 
 
 def test_each_extra_alone(device, norm):
     for dtype, width in itertools.product(["bfloat16", "float32"], [136, 45]):
-        FusedCase(device, norm, 0, 9, width, dtype, residual=dtype).check()
-        FusedCase(device, norm, 0, 9, width, dtype, offset=1.0).check()
+        FusedCase(device, norm, 0, 9, width, dtype, residual=dtype, bias=False).check()
+        FusedCase(device, norm, 0, 9, width, dtype, offset=1.0, bias=False).check()
         FusedCase(device, norm, 0, 9, width, dtype).check()
         FusedCase(device, norm, 9, 1, width, dtype).check()
+
+
+def test_many_wide_rows_without_a_bias(device, norm):
+    FusedCase(device, norm, 2, 40, 1016, "bfloat16", residual="bfloat16", bias=False).check()
 
 
 def test_many_rows_and_many_samples(device, norm):

@@ -76,6 +76,15 @@ def test_options(op, device, name, options):
     check(op, name, make(device, name, shapes=[9, 2100]), **options)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_subnormal_squares_and_eps_are_not_taken_for_zero(op, device, dtype):
+    operands = make(device, "adam", dtype, shapes=[1030])
+    tiny = np.arange(1030) % 2 * 2.0**-65
+    for name, values in dict(g=0 * tiny, m=tiny, v=tiny**2).items():
+        operands.replace(name, 0, values)
+    check(op, "adam", operands, eps=2.0**-130, beta2=0.5)
+
+
 def test_amsgrad(op, device):
     check(op, "adam", make(device, "adam", others={"max_v": FLOATS}))
 
@@ -114,9 +123,9 @@ def test_lamb_does_not_divide_by_a_second_moment_that_underflowed_in_float16(op,
 
 
 def test_an_empty_tensor_may_be_anywhere(op, device):
-    # A launch takes 38 tensors.
-    for place in (0, 37, 38, 39):
-        sizes = [0 if index == place else 3 for index in range(40)]
+    # A launch takes 50 tensors.
+    for place in (0, 49, 50, 51):
+        sizes = [0 if index == place else 3 for index in range(52)]
         check(op, "adam", make(device, "adam", shapes=sizes))
 
 

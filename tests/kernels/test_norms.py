@@ -51,6 +51,16 @@ def test_mixed_dtypes(device, norm):
         Case(device, norm, 3, width, dtype, y=y, weight=weight).check()
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("wide_parameters", [False, True])
+def test_a_float32_output_of_16_bit_rows(device, norm, dtype, wide_parameters):
+    weight = "float32" if wide_parameters else dtype
+    for width in (64, 264, 768, 4104, 16384, 32768):
+        Case(
+            device, norm, 3 if width > 1000 else 21, width, dtype, y="float32", weight=weight
+        ).check()
+
+
 def test_bias_of_its_own_dtype(device):
     Case(device, "layer_norm", 9, 64, "bfloat16", weight="float32", bias="float16").check()
 
@@ -77,18 +87,16 @@ def test_backward_from_the_output(device, norm):
         case.verify(from_output=True)
 
 
-@pytest.mark.parametrize("y", ["float32", "float16"])
-def test_a_zero_weight_gives_no_wrong_number_from_the_output(device, norm, y):
-    case = Case(device, norm, 6, 64, y=y)
-    case.values["weight"][2] = 0
-    case.tensors["weight"] = device.tensor(case.values["weight"])
-    case.forward()
-    if device.is_cuda:
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("column", [2, 16390])
+def test_a_zero_weight_is_refused_from_the_output(device, norm, dtype, column):
+    column = 2 if device.name == "driver" else column
+    case = Case(device, norm, 1, 16392, weight=dtype)
+    case.values["weight"][[1, column]] = 2.0**-24, -0.0
+    case.tensors["weight"] = device.tensor(case.values["weight"], dtype)
+    with pytest.raises(ValueError, match=f"weight {column} is zero"):
         case.backward(from_output=True)
-    else:
-        with pytest.raises(ValueError, match="weight 2 is zero"):
-            case.backward(from_output=True)
-    assert not np.isfinite(case.read("dx")).any() and not np.isfinite(case.read("dweight")[2])
+    assert np.isnan(case.read("dx")).all()
 
 
 @pytest.mark.parametrize(

@@ -140,7 +140,7 @@ def test_the_variants_are_exactly_the_kernels_that_the_host_names():
     includes = [f"-I{folder}" for folder in include_dirs("fused_optim")]
     source = BUILT_INS["fused_optim"] / "fused_optim.cpp"
     text = subprocess.check_output(["clang++-19", "-E", "-P", *includes, source], text=True)
-    names = re.findall(r'"(opkiln::(?:update|each)<[^"]*)"', re.sub(r'"\s+"', "", text))
+    names = re.findall(r'"(opkiln::(?:update|prepare|each)<[^"]*)"', re.sub(r'"\s+"', "", text))
     assert set(names) == set(variants("fused_optim"))
 
 
@@ -156,8 +156,9 @@ def test_no_spills_and_whole_packs_on_the_aligned_path(variant):
     ptx, local_bytes = compile_variant("fused_optim", variant)
     assert local_bytes == 0
     if variant.endswith(",float>"):
-        # An operand moves in two packs, or else in 8 elements of each of the two 16-bit formats.
+        # Only the loop for tails moves single elements: 8 of each format, for each operand.
         for access in ("ld", "st"):
-            packs = len(re.findall(rf"{access}\.global\.v4\.\w32", ptx))
-            assert 8 * packs == len(re.findall(rf"{access}\.global\.\w16", ptx))
+            halves = len(re.findall(rf"{access}\.global\.\w16", ptx))
+            words = len(re.findall(rf"{access}\.global\.(?:v2\.)?\w32", ptx))
+            assert words - halves / 2 < 8, "beyond those, there are only flags and coefficients"
         assert "ld.global.v4" in ptx

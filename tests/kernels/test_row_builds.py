@@ -31,7 +31,7 @@ def test_the_variants_are_exactly_what_calls_can_launch(name):
 
 
 # RMSNorm's kernels are LayerNorm's with less in their registers. Only a row's statistics move
-# singly, and a mask has one byte for each element of a pack.
+# singly, a mask has one byte for each element of a pack, and four 16-bit elements are two words.
 @pytest.mark.extended
 @pytest.mark.parametrize(
     "name, most_narrow",
@@ -45,7 +45,12 @@ def test_no_spills_and_whole_packs_on_the_aligned_path(name, most_narrow):
             faults.append(f"{variant} uses {local_bytes} bytes of local memory")
         if re.search(r"(half|bfloat16|float),[48],", variant):
             accesses = re.findall(r"\b(?:ld|st)\.global\.(?:nc\.)?(\S+)", ptx)
-            narrow = [access for access in accesses if not re.fullmatch(r"v4\.\w32", access)]
+            whole = (
+                r"v[24]\.\w32"
+                if re.search(r"(half|bfloat16),(float,)?4,", variant)
+                else r"v4\.\w32"
+            )
+            narrow = [access for access in accesses if not re.fullmatch(whole, access)]
             if not accesses or len(narrow) > most_narrow:
                 faults.append(f"{variant} has the accesses {narrow}")
     assert not faults

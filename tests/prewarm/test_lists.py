@@ -34,6 +34,13 @@ def test_a_list_is_read_from_its_own_folder_and_the_command_line_overrides_it(no
     assert "op fill<int,6> for sm_90" in names(other) and "sm_80" not in str(names(other))
 
 
+@pytest.mark.extended
+def test_an_earlier_releases_names_for_built_in_kernels_do_no_harm(node):
+    text = 'version = 1\n[[op]]\nname = "softmax"\narch = ["9.0"]\nkernels = ["opkiln::gone<1>"]'
+    report = node.report("prewarm", "--file", node.write("ops.toml", text))
+    assert "softmax::forward" in str(names(report)) and "gone" not in str(names(report))
+
+
 def test_a_list_saved_on_windows(node):
     text = '\ufeffversion = 1\r\n[[op]]\r\nname = "cpu_adam"\r\ncpu = ["armv8-a"]'
     (node.folder / "ops.toml").write_bytes(text.encode())

@@ -99,7 +99,7 @@ class Case:
 
 
 class FusedCase:
-    """It has a bias under either norm. `rows` are those of a sample, or with no samples of all."""
+    """Either norm may have a bias. `rows` are those of a sample, or with no samples of all."""
 
     def __init__(
         self,
@@ -112,6 +112,8 @@ class FusedCase:
         *,
         residual=None,
         parameters=None,
+        y=None,
+        bias=True,
         offset=0.0,
     ):
         self.device, self.norm = device, norm
@@ -119,14 +121,16 @@ class FusedCase:
         whole, columns = (max(samples, 1), rows, width), (samples, width) if samples else (width,)
         parameters, statistics = parameters or dtype, "float64" if dtype == "float64" else "float32"
         self.dtypes = {
-            **dict.fromkeys(["x", "y", "dy", "dx"], dtype),
+            **dict.fromkeys(["x", "dx"], dtype),
+            **dict.fromkeys(["y", "dy"], y or dtype),
             **dict.fromkeys(["residual", "sum", "dsum"] if residual else [], residual),
             **dict.fromkeys(["dresidual"] if residual not in (None, dtype) else [], residual),
-            **dict.fromkeys(["weight", "bias", "dweight", "dbias"], parameters),
+            **dict.fromkeys(["weight", "dweight", *["bias", "dbias"] * bias], parameters),
             **dict.fromkeys(["rstd", "mean"] if norm == "layer_norm" else ["rstd"], statistics),
         }
         random = np.random.default_rng(rows + width)
         self.values, self.tensors = {"residual": 0.0, "dsum": np.zeros(whole)}, {}
+        self.values["bias"] = np.zeros(columns)
         for name, its in self.dtypes.items():
             shape = (
                 columns

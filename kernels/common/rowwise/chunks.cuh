@@ -32,10 +32,6 @@ struct Chunk {
   OPKILN_DEVICE Real operator[](int i) const { return values[i]; }
 };
 
-// The type that a Pack of T is read and assigned as.
-template <class T>
-using Widened = decltype(Pack<T, 1>()[0]);
-
 template <class T, class Real>
 OPKILN_DEVICE void load_as(const void* data, i64 row_start, Columns columns, Chunk<Real>& chunk) {
   const T* const row = static_cast<const T*>(data) + row_start;

@@ -26,8 +26,9 @@ extern "C" void forward(const Context& context, const Tensor& x, Tensor& y,
 ///
 /// `saved` is forward's x. With from_output it is forward's y instead, mean may be None, and bias
 /// must be given if forward had one. That divides by the weight: precision falls where a weight is
-/// tiny beside its bias, and a zero weight is refused on the CPU and gives NaN on a GPU.
-/// opkiln.torch.layer_norm keeps x for such weights. dweight and dbias are overwritten.
+/// tiny beside its bias, and a zero weight is refused. To look for one it waits for the GPU, which
+/// a CUDA graph cannot. opkiln.torch.layer_norm has neither limit. dweight and dbias are
+/// overwritten.
 ///
 /// If forward had a `sum`, that is `saved`, and dsum is its gradient. dresidual gets the same
 /// values as dx, in a dtype of its own.
@@ -36,7 +37,9 @@ extern "C" void backward(const Context& context, const Tensor& dy, const Tensor&
                          const Tensor* weight = nullptr, const Tensor* bias = nullptr,
                          Tensor* dweight = nullptr, Tensor* dbias = nullptr, int dims = 1,
                          bool from_output = false, const Tensor* dsum = nullptr,
-                         Tensor* dresidual = nullptr, double weight_offset = 0, int samples = 0) {
+                         Tensor* dresidual = nullptr, double weight_offset = 0, int samples = 0,
+                         bool _is_checked = false) {
   opkiln::norm::backward<true>(context, dy, saved, mean, rstd, dx, weight, bias, dweight, dbias,
-                               dims, from_output, {dsum, dresidual, weight_offset, samples});
+                               dims, from_output, _is_checked,
+                               {dsum, dresidual, weight_offset, samples});
 }

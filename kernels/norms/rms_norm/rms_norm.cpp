@@ -24,8 +24,8 @@ extern "C" void forward(const Context& context, const Tensor& x, Tensor& y,
 /// Writes the gradients dx, dweight and dbias for the output's gradient dy.
 ///
 /// `saved` is forward's x. With from_output it is forward's y instead. That divides by the weight,
-/// so a zero weight is refused on the CPU and gives NaN on a GPU. opkiln.torch.rms_norm keeps x for
-/// such weights. dweight and dbias are overwritten.
+/// so a zero weight is refused. To look for one it waits for the GPU, which a CUDA graph cannot.
+/// opkiln.torch.rms_norm has neither limit. dweight and dbias are overwritten.
 ///
 /// If forward had a `sum`, that is `saved`, and dsum is its gradient. dresidual gets the same
 /// values as dx, in a dtype of its own.
@@ -33,8 +33,9 @@ extern "C" void backward(const Context& context, const Tensor& dy, const Tensor&
                          const Tensor& rstd, Tensor& dx, const Tensor* weight = nullptr,
                          Tensor* dweight = nullptr, int dims = 1, bool from_output = false,
                          const Tensor* dsum = nullptr, Tensor* dresidual = nullptr,
-                         double weight_offset = 0, int samples = 0, Tensor* dbias = nullptr) {
+                         double weight_offset = 0, int samples = 0, Tensor* dbias = nullptr,
+                         bool _is_checked = false) {
   opkiln::norm::backward<false>(context, dy, saved, nullptr, rstd, dx, weight, nullptr, dweight,
-                                dbias, dims, from_output,
+                                dbias, dims, from_output, _is_checked,
                                 {dsum, dresidual, weight_offset, samples});
 }

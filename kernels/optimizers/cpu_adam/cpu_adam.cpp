@@ -21,7 +21,8 @@ extern "C" void step(const Context& context, TensorList& p, const TensorList& g,
   using namespace opkiln;
   const Adam rule{{},
                   {known(lr), known(1), grad_multiplier, weight_decay, adamw, {known(0), 0}},
-                  {beta1, beta2, eps, bias_correction}};
+                  {beta1, beta2, eps, bias_correction},
+                  false};
   const Lists lists{{{"p", &p}, {"g", &g}, {"copy_to", copy_to, true}, {}, {"m", &m}, {"v", &v}}};
   if (!check(context, lists, {{Device::k_cpu, 0}, false, Adam::k_reads, Adam::k_writes}) ||
       !check(context, rule.descent) || !check(context, rule.moments) ||
@@ -32,7 +33,7 @@ extern "C" void step(const Context& context, TensorList& p, const TensorList& g,
   if (chunks.is_valid()) {
     chunks.for_each(Overlap::exists(lists, Adam::k_writes),
                     [&](i64 /*chunk*/, i64 index, i64 begin) {
-                      Item item = lists.item(index, known(static_cast<double>(step)));
+                      Item item = lists.item(index, static_cast<double>(step));
                       run_chunk(adam_loop < k_p | k_g | k_copy | k_m | k_v >, &rule, Adam::k_writes,
                                 Reduction::none, item, begin);
                     });

@@ -7,16 +7,17 @@
 #include "passes.h"
 
 // Macros, because a kernel is launched by its name.
-#define OPKILN_KERNEL(Rule)                                  \
-  kernel_of<Rule>("opkiln::update<opkiln::" #Rule ",float>", \
-                  "opkiln::update<opkiln::" #Rule ",double>")
+#define OPKILN_KERNEL(Rule)                                   \
+  kernel_of<Rule>("opkiln::update<opkiln::" #Rule ",float>",  \
+                  "opkiln::update<opkiln::" #Rule ",double>", \
+                  "opkiln::prepare<opkiln::" #Rule ">")
 #define OPKILN_JOB(Job, ...) \
   "opkiln::each<opkiln::" #Job ">", Job { __VA_ARGS__ }
 
 namespace opkiln {
 
 constexpr u64 k_max_parameter_bytes = 4096;
-static_assert(sizeof(Ranges) <= k_max_parameter_bytes);
+static_assert(sizeof(Batch) <= k_max_parameter_bytes && sizeof(Ranges) <= k_max_parameter_bytes);
 
 template <class Rule>
 inline constexpr Loop k_float_loop = vector_loop<Rule>;
@@ -24,11 +25,14 @@ template <>
 inline constexpr Loop k_float_loop<Adam> = adam_loop<~0U>;
 
 template <class Rule>
-constexpr Kernel kernel_of(const char* float_name, const char* double_name) {
-  static_assert(sizeof(Rule) + sizeof(Batch) <= k_max_parameter_bytes);
+constexpr Kernel kernel_of(const char* float_name, const char* double_name,
+                           const char* prepare_name) {
+  static_assert(sizeof(Rule) + sizeof(StepNumbers) <= k_max_parameter_bytes);
   return {{float_name, double_name},
+          prepare_name,
           {k_float_loop<Rule>, double_loop<Rule>},
           sizeof(Rule),
+          sizeof(Coefficients<Rule>),
           Rule::k_reads,
           Rule::k_writes,
           Rule::k_reduction};

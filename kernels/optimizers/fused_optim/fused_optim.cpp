@@ -45,7 +45,8 @@ OPKILN_COLD Lists optimizer_lists(TensorList& p, const TensorList& g, TensorList
 /// are tensors or lists of tensors, each float16, bfloat16, float32 or float64. They have equally
 /// many elements, and are all contiguous or all dense with the same strides. Items that share
 /// memory are updated in the order of the lists. Arithmetic is in float32, or in float64 where a
-/// tensor is, and each result is rounded once, to nearest even.
+/// tensor is, and each result is rounded once, to nearest even. A GPU's float32 square roots and
+/// divisions are within two units in the last place.
 ///
 /// With adamw or decoupled, weight decay multiplies p by 1 - lr * weight_decay. Otherwise
 /// weight_decay * p is added to the gradient. step counts from 1. grad_multiplier multiplies the
@@ -76,7 +77,8 @@ extern "C" OPKILN_COLD void adam(
   const Adam rule{{},
                   call.descent(lr, lr_tensor, inv_scale, grad_multiplier, weight_decay, adamw,
                                call.clip(_grad_norm, _max_grad_norm)),
-                  call.moments(beta1, beta2, eps, bias_correction)};
+                  call.moments(beta1, beta2, eps, bias_correction),
+                  max_v != nullptr};
   call.skip_if(skip);
   call.count_steps(lists, bias_correction, step, step_tensor, steps);
   call.optimize(k_adam, &rule, lists);
@@ -275,7 +277,8 @@ extern "C" OPKILN_COLD void _adam_rollback(const Context& context, TensorList& p
   const AdamRollback rule{{},
                           {{},
                            call.descent(lr, nullptr, nullptr, 1, weight_decay, true),
-                           call.moments(beta1, beta2, eps, true)}};
+                           call.moments(beta1, beta2, eps, true),
+                           false}};
   call.count_steps(lists, true, step);
   call.optimize(k_adam_rollback, &rule, lists);
 }

@@ -9,19 +9,15 @@ namespace opkiln {
 // A rule with its type erased, so that the code around it is compiled once.
 struct Kernel {
   const char* names[2];  // For float and for double arithmetic.
+  const char* prepare_name;
   Loop loops[2];
   u32 rule_bytes;
+  u32 coefficient_bytes;
   u32 reads;
   u32 writes;
   Reduction reduction;
 
   bool sums() const { return reduction == Reduction::sum || reduction == Reduction::largest; }
-};
-
-// Where each tensor's step number comes from.
-struct Steps {
-  Scalar common = known(1);
-  const TensorList* finished = nullptr;  // A counter for each tensor, in place of `common`.
 };
 
 inline OPKILN_COLD Numbers numbers_of(const Tensor& tensor) {
@@ -37,6 +33,34 @@ inline OPKILN_COLD Scalar scalar_of(const Tensor& tensor) {
   scalar.data = numbers.data;
   scalar.format = numbers.format;
   return scalar;
+}
+
+// Where each tensor's step number comes from.
+struct Steps {
+  Scalar common = known(1);
+  const TensorList* finished = nullptr;  // A counter for each tensor, in place of `common`.
+
+  Scalar of(i64 index) const {
+    return finished != nullptr ? scalar_of((*finished)[index]) : common;
+  }
+  double increment() const { return finished != nullptr ? 1 : 0; }
+};
+
+inline OPKILN_COLD PackedItem packed(const Item& item, u32 first_block) {
+  PackedItem result{{},
+                    item.size,
+                    Arrangement().with_modes(item.modes),
+                    first_block,
+                    static_cast<u32>(item.position.index),
+                    identity_of(item)};
+  for (int operand = 0; operand < k_max_operands; ++operand) {
+    result.data[operand] = item.data[operand];
+    result.arrangement = result.arrangement.with(1U << operand, item.formats[operand]);
+    if (reinterpret_cast<u64>(item.data[operand]) % 16 != 0) {
+      result.arrangement = result.arrangement.unaligned();
+    }
+  }
+  return result;
 }
 
 inline OPKILN_COLD double load_double(const Item& item, int operand, i64 at) {
@@ -86,7 +110,7 @@ inline OPKILN_COLD double as_stored(Item item, int operand, double value) {
 // For float64, which is for checking results more than for speed.
 template <class Rule>
 OPKILN_COLD Totals double_loop(const void* rule, const Item& item, i64 begin, i64 end) {
-  const auto step = static_cast<const Rule*>(rule)->template prepare<double>(item);
+  const auto step = static_cast<const Rule*>(rule)->template prepare<double>(item.position);
   Totals totals{0, 0};
   for (i64 at = begin; at < end; ++at) {
     double x[k_slots];
@@ -100,9 +124,10 @@ OPKILN_COLD Totals double_loop(const void* rule, const Item& item, i64 begin, i6
     }
     step(x);
     for (int operand = 0; operand < k_max_operands; ++operand) {
-      if ((item.modes & Rule::k_modes & k_dithers) != 0) {
+      if ((item.modes & Rule::k_modes & k_dithers) != 0 && (k_dithered >> operand & 1) != 0 &&
+          item.formats[operand] == Format::bfloat16) {
         const u32 noise = noise_at(seed_of(item), u32(at), bits_of(float(x[Operand::unscaled])));
-        x[operand] = dithered(item, operand, x[operand], noise);
+        x[operand] = dithered_number(operand, float(x[operand]), noise);
       }
       if (Rule::k_writes >> operand & 1 && item.formats[operand] != Format::none) {
         store_double(item, operand, at,
@@ -125,13 +150,6 @@ struct Pass {
   Totals* totals;  // If the rule sums: room for each tensor's, and last for all together.
   bool in_order;   // Each tensor is finished before the next is begun.
 
-  OPKILN_COLD Item item(i64 index) const {
-    const bool counts = steps.finished != nullptr;
-    Item item = lists.item(index, counts ? scalar_of((*steps.finished)[index]) : steps.common);
-    item.step_is_previous = counts;
-    return item;
-  }
-
   OPKILN_COLD Totals* make_partials(i64 count) const {
     return static_cast<Totals*>(context.workspace((count + 1) * sizeof(Totals)));
   }
@@ -144,7 +162,7 @@ struct Pass {
       return false;
     }
     chunks.for_each(in_order, [&](i64 chunk, i64 index, i64 begin) {
-      Item mine = item(index);
+      Item mine = lists.item(index, steps.of(index).get() + steps.increment());
       partials[chunk] = mine.is_double ? kernel.loops[1](rule, mine, begin, chunk_end(mine, begin))
                                        : run_chunk(kernel.loops[0], rule, kernel.writes,
                                                    kernel.reduction, mine, begin);
@@ -172,50 +190,71 @@ struct Pass {
   }
 
   OPKILN_COLD bool run_on_gpu() const {
+    void* const coefficients = context.workspace(lists.size() * kernel.coefficient_bytes);
+    if (coefficients == nullptr || !launch_preparations(coefficients)) {
+      return false;
+    }
     if (!kernel.sums()) {
-      return launch_batches(nullptr);
+      return launch_batches(coefficients, nullptr);
     }
     i64 blocks = 0;
     for (i64 index = 0; index < lists.size(); ++index) {
       blocks += blocks_of(index);
     }
     Totals* const partials = make_partials(blocks);
-    return partials != nullptr && launch_batches(partials) && launch_gathers(partials);
+    return partials != nullptr && launch_batches(coefficients, partials) &&
+           launch_gathers(partials);
   }
 
-  OPKILN_COLD bool launch_batches(Totals* partials) const {
-    Batch batch;
-    batch.flags = flags;
-    batch.partials = partials;
-    batch.count = 0;
-    batch.first_blocks[0] = 0;
-    for (i64 index = 0; index < lists.size(); ++index) {
-      const Item next = item(index);
-      if (next.size == 0) {
-        continue;
+  OPKILN_COLD bool launch_preparations(void* coefficients) const {
+    StepNumbers numbers;
+    numbers.skip = flags.skip;
+    numbers.coefficients = coefficients;
+    numbers.increment = steps.increment();
+    for (i64 index = 0; index < lists.size();) {
+      numbers.first = index;
+      u32 count = 0;
+      for (; count < StepNumbers::k_capacity && index < lists.size(); ++count, ++index) {
+        numbers.steps[count] = steps.of(index);
       }
-      const bool fits = batch.count == 0 || (!in_order && batch.count < Batch::k_capacity &&
-                                             next.is_double == batch.items[0].is_double);
-      if (!fits && !flush(batch)) {
+      const LaunchShape shape{{count}, {1}};
+      const void* const arguments[] = {rule, &numbers};
+      const u32 sizes[] = {kernel.rule_bytes, sizeof numbers};
+      if (!context.launch_fn(&context, kernel.prepare_name, &shape, arguments, sizes, 2)) {
         return false;
       }
-      batch.items[batch.count] = next;
-      batch.first_blocks[batch.count + 1] = batch.first_blocks[batch.count] + blocks_of(index);
-      ++batch.count;
     }
-    return batch.count == 0 || flush(batch);
+    return true;
   }
 
-  OPKILN_COLD bool flush(Batch& batch) const {
-    const u32 blocks = batch.first_blocks[batch.count];
-    const LaunchShape shape{{blocks}, {k_block_threads}};
-    const void* const arguments[] = {rule, &batch};
-    const u32 sizes[] = {kernel.rule_bytes, sizeof batch};
-    const char* name = kernel.names[batch.items[0].is_double ? 1 : 0];
-    const bool launched = context.launch_fn(&context, name, &shape, arguments, sizes, 2);
-    batch.partials += kernel.sums() ? blocks : 0;
-    batch.count = 0;
-    return launched;
+  OPKILN_COLD bool launch_batches(const void* coefficients, Totals* partials) const {
+    Batch batch;
+    batch.flags = flags;
+    batch.coefficients = coefficients;
+    batch.partials = partials;
+    for (i64 index = 0; index < lists.size();) {
+      bool is_double = false;
+      u32 blocks = 0;
+      for (batch.count = 0; index < lists.size(); ++index) {
+        const Item next = lists.item(index, 0);
+        if (next.size == 0) {
+          continue;
+        }
+        if (batch.count > 0 &&
+            (in_order || batch.count == Batch::k_capacity || next.is_double != is_double)) {
+          break;
+        }
+        is_double = next.is_double;
+        batch.items[batch.count++] = packed(next, blocks);
+        blocks += blocks_of(index);
+      }
+      const LaunchShape shape{{blocks}, {k_block_threads}};
+      if (blocks > 0 && !context.launch(kernel.names[is_double ? 1 : 0], shape, batch)) {
+        return false;
+      }
+      batch.partials += kernel.sums() ? blocks : 0;
+    }
+    return true;
   }
 
   // Blocks' totals are combined by a later kernel, not by atomics, so the order never varies.

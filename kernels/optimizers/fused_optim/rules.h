@@ -38,7 +38,7 @@ struct Sgd : Optimizer<k_m> {
   };
 
   template <class S>
-  OPKILN_RULE Step<S> prepare(const Item& /*item*/) const {
+  OPKILN_RULE Step<S> prepare(const Position& /*position*/) const {
     const double lr = descent.lr.get();
     return {descent.prepare<S>(lr), {S(momentum), S(1 - dampening)}, S(lr), nesterov, first_step};
   }
@@ -67,7 +67,7 @@ struct Lion : Optimizer<k_m> {
   };
 
   template <class S>
-  OPKILN_RULE Step<S> prepare(const Item& /*item*/) const {
+  OPKILN_RULE Step<S> prepare(const Position& /*position*/) const {
     const double lr = descent.lr.get();
     return {descent.prepare<S>(lr), average<S>(beta1), average<S>(beta2), S(lr), S(sign_of_zero)};
   }
@@ -91,13 +91,13 @@ struct Adagrad : Optimizer<k_v> {
       const V gradient = descent.gradient(x);
       x[v] += gradient * gradient;
       const V numerator = decay_only_sum ? x[g] * descent.multiplier : gradient;
-      descent.descend(x, numerator / (root(x[v]) + eps), rate);
+      descent.descend(x, quotient(numerator, root(x[v]) + eps), rate);
     }
   };
 
   template <class S>
-  OPKILN_RULE Step<S> prepare(const Item& item) const {
-    const double lr = descent.lr.get() / (1 + (item.step_number() - 1) * lr_decay);
+  OPKILN_RULE Step<S> prepare(const Position& position) const {
+    const double lr = descent.lr.get() / (1 + (position.step_number - 1) * lr_decay);
     return {descent.prepare<S>(lr), S(lr), S(eps), decay_only_sum};
   }
 };
@@ -142,7 +142,7 @@ struct Lamb : Optimizer<k_m | k_v> {
       x[m] = first(x[m], gradient);
       x[v] = second.of_square(x[v], gradient);
       const V spread = root(x[v] + inner_eps) * second_gain + outer_eps;
-      x[extra] = x[m] * first_gain / spread + x[p] * decay;
+      x[extra] = quotient(x[m] * first_gain, spread) + x[p] * decay;
       x[k_first_term] = x[p] * x[p];
       x[k_second_term] = x[extra] * x[extra];
       x[p] = rate != 0 ? x[p] - x[extra] * rate : x[p];
@@ -150,17 +150,17 @@ struct Lamb : Optimizer<k_m | k_v> {
   };
 
   template <class S>
-  OPKILN_RULE Step<S> prepare(const Item& item) const {
-    const double step = item.step_number();
+  OPKILN_RULE Step<S> prepare(const Position& position) const {
+    const double step = position.step_number;
     const double norm = grad_norm.get();
-    const double decay = decays.exist() ? decays.get(item.index) : descent.weight_decay;
+    const double decay = decays.exist() ? decays.get(position.index) : descent.weight_decay;
     const double correction = moments.correction(moments.beta2, step);
     Descent::Step<S> clipped = descent.prepare<S>(0);
     clipped.multiplier *= S(norm > max_grad_norm ? max_grad_norm / norm : 1);
     return {clipped,
             {S(moments.beta1), S(grad_averaging ? 1 - moments.beta1 : 1)},
             average<S>(moments.beta2),
-            S(descent.lr.get() * trust.ratio(item.index)),
+            S(descent.lr.get() * trust.ratio(position.index)),
             S(1 / moments.correction(moments.beta1, step)),
             S(1 / root(correction)),
             S(eps_inside_sqrt ? moments.eps * correction : 0),
@@ -200,9 +200,9 @@ struct TrustedUpdate : Operand {
   };
 
   template <class S>
-  OPKILN_RULE Step<S> prepare(const Item& item) const {
-    const double p_norm = p_norms.get(item.index);
-    const double update_norm = update_norms.get(item.index);
+  OPKILN_RULE Step<S> prepare(const Position& position) const {
+    const double p_norm = p_norms.get(position.index);
+    const double update_norm = update_norms.get(position.index);
     return {S(adapts && p_norm != 0 && update_norm != 0 ? lr * p_norm / update_norm : lr)};
   }
 };
@@ -222,7 +222,8 @@ struct AdamRollback : Operand {
 
     template <class V>
     OPKILN_RULE void operator()(V* x) const {
-      const V before = (x[p] + x[m] / (root(x[v]) + adam.eps) * adam.rate) / adam.descent.keep;
+      const V direction = quotient(x[m], root(x[v]) + adam.eps);
+      const V before = (x[p] + direction * adam.rate) / adam.descent.keep;
       x[p] = before * S(0) == 0 ? before : V(0);
       x[m] = (x[m] - x[g] * adam.first.new_share) / adam.first.old_share;
       // Rounding may leave a sum of squares just under zero, and its root would be NaN.
@@ -232,8 +233,8 @@ struct AdamRollback : Operand {
   };
 
   template <class S>
-  OPKILN_RULE Step<S> prepare(const Item& item) const {
-    return {adam.prepare<S>(item)};
+  OPKILN_RULE Step<S> prepare(const Position& position) const {
+    return {adam.prepare<S>(position)};
   }
 };
 
@@ -264,11 +265,11 @@ struct Novograd : Operand {
 
   // With decay inside the moment the gradient is normalised; otherwise the moment is.
   template <class S>
-  OPKILN_RULE Step<S> prepare(const Item& item) const {
+  OPKILN_RULE Step<S> prepare(const Position& position) const {
     const double lr = descent.lr.get();
-    const double step = item.step_number();
+    const double step = position.step_number;
     const double spread =
-        norms.get(item.index) / root(moments.correction(moments.beta2, step)) + moments.eps;
+        norms.get(position.index) / root(moments.correction(moments.beta2, step)) + moments.eps;
     Step<S> result{descent.prepare<S>(lr),
                    {S(moments.beta1), S(grad_averaging ? 1 - moments.beta1 : 1)},
                    S(lr / moments.correction(moments.beta1, step))};
@@ -303,7 +304,7 @@ struct Axpby {
   };
 
   template <class S>
-  OPKILN_RULE Step<S> prepare(const Item& /*item*/) const {
+  OPKILN_RULE Step<S> prepare(const Position& /*position*/) const {
     return {S(a), S(b), check_x, check_y};
   }
 };
@@ -330,7 +331,7 @@ struct Measure {
   };
 
   template <class S>
-  OPKILN_RULE Step<S> prepare(const Item& /*item*/) const {
+  OPKILN_RULE Step<S> prepare(const Position& /*position*/) const {
     return {S(factor.get())};
   }
 };

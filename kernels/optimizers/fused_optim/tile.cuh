@@ -17,15 +17,16 @@ struct Tile {
 
 OPKILN_DEVICE bool has(u32 operands, int operand) { return (operands >> operand & 1) != 0; }
 
+// A value as that operand would hold it.
 template <class S>
-OPKILN_DEVICE S rounded_to(Format format, S value) {
-  if (format == Format::bfloat16) {
+OPKILN_DEVICE S rounded_to(Arrangement arrangement, u32 operand, S value) {
+  if (arrangement.in(Format::bfloat16, operand) != 0) {
     return to_float(from_float<bfloat16>(float(value)));
   }
-  if (format == Format::float16) {
+  if (arrangement.in(Format::float16, operand) != 0) {
     return to_float(from_float<half>(float(value)));
   }
-  return format == Format::float32 ? float(value) : value;
+  return arrangement.in(Format::float32, operand) != 0 ? float(value) : value;
 }
 
 // Moves a tile element by element: any alignment, any length.
@@ -39,51 +40,44 @@ struct Elements {
   OPKILN_DEVICE bool holds(int i) const { return i * k_block_threads < left; }
   OPKILN_DEVICE u32 element(int i) const { return u32(first) + i * k_block_threads; }
 
-  static OPKILN_DEVICE S widen(double value) { return S(value); }
-  static OPKILN_DEVICE S widen(float value) { return value; }
-  static OPKILN_DEVICE S widen(half value) { return to_float(value); }
-  static OPKILN_DEVICE S widen(bfloat16 value) { return to_float(value); }
-  static OPKILN_DEVICE void put(double& to, S value) { to = value; }
-  template <class T>
-  static OPKILN_DEVICE void put(T& to, S value) {
-    to = from_float<T>(float(value));
-  }
-
   template <bool k_stores, class T>
   OPKILN_DEVICE void move_as(void* data, int operand, Tile<S>& tile) const {
     T* const mine = static_cast<T*>(data) + first;
 #pragma unroll
     for (int i = 0; i < k_width; ++i) {
       if (!k_stores) {
-        tile.x[i][operand] = widen(holds(i) ? mine[i * k_block_threads] : T{});
+        tile.x[i][operand] =
+            (holds(i) ? load_pack<1>(mine + i * k_block_threads) : Pack<T, 1>{})[0];
       } else if (holds(i)) {
-        put(mine[i * k_block_threads], tile.x[i][operand]);
+        const Widened<T> value[1] = {Widened<T>(tile.x[i][operand])};
+        store_pack(mine + i * k_block_threads, value);
       }
     }
   }
 
   template <bool k_stores>
-  OPKILN_DEVICE void move(const Item& item, u32 operands, Tile<S>& tile) const {
+  OPKILN_DEVICE void move(const PackedItem& item, u32 operands, Tile<S>& tile) const {
+    const Arrangement formats = item.arrangement;
 #pragma unroll
     for (int operand = 0; operand < k_max_operands; ++operand) {
-      const Format format = has(operands, operand) ? item.formats[operand] : Format::none;
-      if (format == Format::float32) {
+      if (has(formats.in(Format::float32, operands), operand)) {
         move_as<k_stores, float>(item.data[operand], operand, tile);
-      } else if (format == Format::bfloat16) {
+      } else if (has(formats.in(Format::bfloat16, operands), operand)) {
         move_as<k_stores, bfloat16>(item.data[operand], operand, tile);
-      } else if (format == Format::float16) {
+      } else if (has(formats.in(Format::float16, operands), operand)) {
         move_as<k_stores, half>(item.data[operand], operand, tile);
-      } else if (sizeof(S) == sizeof(double) && format == Format::float64) {
-        move_as<k_stores, double>(item.data[operand], operand, tile);
+      } else if (sizeof(S) == sizeof(double) &&
+                 has(formats.in(Format::float64, operands), operand)) {
+        move_as<k_stores, S>(item.data[operand], operand, tile);
       }
     }
   }
 
-  OPKILN_DEVICE void load(const Item& item, u32 operands, Tile<S>& tile) const {
+  OPKILN_DEVICE void load(const PackedItem& item, u32 operands, Tile<S>& tile) const {
     move<false>(item, operands, tile);
   }
 
-  OPKILN_DEVICE void store(const Item& item, u32 operands, Tile<S>& tile) const {
+  OPKILN_DEVICE void store(const PackedItem& item, u32 operands, Tile<S>& tile) const {
     move<true>(item, operands, tile);
   }
 };
@@ -98,44 +92,37 @@ struct Packs {
   OPKILN_DEVICE bool holds(int /*i*/) const { return true; }
   OPKILN_DEVICE u32 element(int i) const { return u32(first) + i / 4 * 4 * gap + i % 4; }
 
-  OPKILN_DEVICE Raw* first_pack(const Item& item, int operand) const {
-    const int shift = item.formats[operand] == Format::float32 ? 2 : 3;
-    return static_cast<Raw*>(item.data[operand]) + (first >> shift);
+  OPKILN_DEVICE Raw* first_pack(const PackedItem& item, int operand, bool is_wide) const {
+    return reinterpret_cast<Raw*>(static_cast<char*>(item.data[operand]) +
+                                  (is_wide ? 4 * first : 2 * first));
   }
 
   // Every load is issued before any is converted, so that all are in flight together.
-  OPKILN_DEVICE void load(const Item& item, u32 operands, Tile<float>& tile) const {
+  OPKILN_DEVICE void load(const PackedItem& item, u32 operands, Tile<float>& tile) const {
+    const Arrangement formats = item.arrangement;
+    const u32 wide = formats.in(Format::float32, operands);
     Raw low[k_max_operands] = {};
     Raw high[k_max_operands] = {};
 #pragma unroll
     for (int operand = 0; operand < k_max_operands; ++operand) {
-      const Format format = has(operands, operand) ? item.formats[operand] : Format::none;
-      if (format != Format::none) {
-        low[operand] = first_pack(item, operand)[0];
+      if (has(wide | formats.in_16_bits(operands), operand)) {
+        low[operand] = *first_pack(item, operand, has(wide, operand));
       }
-      if (format == Format::float32) {
-        high[operand] = first_pack(item, operand)[gap];
+      if (has(wide, operand)) {
+        high[operand] = first_pack(item, operand, true)[gap];
       }
     }
 #pragma unroll
     for (int operand = 0; operand < k_max_operands; ++operand) {
-      if (has(operands, operand)) {
-        widen(item.formats[operand], low[operand], high[operand], operand, tile);
-      }
-    }
-  }
-
-  static OPKILN_DEVICE void widen(Format format, Raw low, Raw high, int operand,
-                                  Tile<float>& tile) {
-    if (format == Format::bfloat16) {
-      widen_pairs<bfloat16>(low, operand, tile);
-    } else if (format == Format::float16) {
-      widen_pairs<half>(low, operand, tile);
-    } else {
+      if (has(formats.in(Format::bfloat16, operands), operand)) {
+        widen_pairs<bfloat16>(low[operand], operand, tile);
+      } else if (has(formats.in(Format::float16, operands), operand)) {
+        widen_pairs<half>(low[operand], operand, tile);
+      } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        tile.x[i][operand] = bit_cast<float>(low[i]);
-        tile.x[i + 4][operand] = bit_cast<float>(high[i]);
+        for (int i = 0; i < 8; ++i) {
+          tile.x[i][operand] = bit_cast<float>((i < 4 ? low : high)[operand][i % 4]);
+        }
       }
     }
   }
@@ -159,11 +146,12 @@ struct Packs {
   }
 
   // With a store in each format's branch, the compiler would merge them into 4-byte ones.
-  OPKILN_DEVICE void store(const Item& item, u32 operands, const Tile<float>& tile) const {
+  OPKILN_DEVICE void store(const PackedItem& item, u32 operands, const Tile<float>& tile) const {
+    const Arrangement formats = item.arrangement;
+    const u32 wide = formats.in(Format::float32, operands);
 #pragma unroll
     for (int operand = 0; operand < k_max_operands; ++operand) {
-      const Format format = has(operands, operand) ? item.formats[operand] : Format::none;
-      if (format == Format::none) {
+      if (!has(wide | formats.in_16_bits(operands), operand)) {
         continue;
       }
       Raw low;
@@ -173,14 +161,14 @@ struct Packs {
         low.values[i] = bit_cast<u32>(tile.x[i][operand]);
         high.values[i] = bit_cast<u32>(tile.x[i + 4][operand]);
       }
-      if (format == Format::bfloat16) {
+      if (has(formats.in(Format::bfloat16, operands), operand)) {
         low = narrow_pairs<bfloat16>(operand, tile);
-      } else if (format == Format::float16) {
+      } else if (has(formats.in(Format::float16, operands), operand)) {
         low = narrow_pairs<half>(operand, tile);
       }
-      Raw* const packs = first_pack(item, operand);
+      Raw* const packs = first_pack(item, operand, has(wide, operand));
       packs[0] = low;
-      if (format == Format::float32) {
+      if (has(wide, operand)) {
         packs[gap] = high;
       }
     }

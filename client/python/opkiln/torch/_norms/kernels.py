@@ -50,10 +50,11 @@ def _describe_backward(
     samples = count_samples(*saved[2:4]) if sampled else 0
     dy, dtotal, rows, weight, bias, rstd, *mean = contiguous(dy, *saved)
     rest = dims, from_output, dtotal, dresidual, offset, samples
+    is_checked = True  # Whoever chose from_output has looked at the weights.
     if centered:
-        arguments = dy, rows, *mean, rstd, dx, weight, bias, dweight, dbias, *rest
+        arguments = dy, rows, *mean, rstd, dx, weight, bias, dweight, dbias, *rest, is_checked
         return Call(built_in("layer_norm").backward, arguments, results)
-    arguments = dy, rows, rstd, dx, weight, dweight, *rest, dbias
+    arguments = dy, rows, rstd, dx, weight, dweight, *rest, dbias, is_checked
     return Call(built_in("rms_norm").backward, arguments, results)
 
 
