@@ -30,12 +30,14 @@ Words command_given(int argc, char** argv) {
 }
 
 // Links and questions such as --version need no daemon. An install's journal also lists the
-// commands that compile and link at once.
+// commands that compile and link at once, and its objects may be placeholders.
 bool may_interest_daemon(const Words& command, const Environment& environment) {
   const bool is_followed = environment.contains(k_journal_variable);
+  const bool has_placeholders = environment.contains(k_placeholders_variable);
   return std::ranges::any_of(command, [&](const std::string& word) {
     return word == "-c" || word == "--compile" || word == "-dc" || word == "--device-c" ||
            word.starts_with('@') || contains(word, "arch=compute_") ||
+           (has_placeholders && word.ends_with(".o")) ||
            (is_followed && (is_source_name(word) || asks_for_native_code(word)));
   });
 }
@@ -95,9 +97,6 @@ int launch(Words command) {
                    ? real_path(compiler)
                    : compiler;
   const bool is_outermost = !variable(caller.environment, k_inside_variable);
-  if (is_outermost && links_objects(command)) {
-    await_uploads(caller);
-  }
   if (is_outermost && may_interest_daemon(command, caller.environment)) {
     try {
       const std::string run =
@@ -121,6 +120,9 @@ int launch(Words command) {
       }
     }
     await_free_core(caller.environment);
+  }
+  if (is_outermost && links_objects(command)) {
+    await_uploads(caller);
   }
   caller.environment[k_inside_variable] = "1";
   return become(command, caller.environment);

@@ -30,6 +30,8 @@ constexpr const char* k_gpus_variable = "_OPKILN_GPUS";
 constexpr const char* k_package_variable = "_OPKILN_PACKAGE";
 constexpr const char* k_package_root_variable = "_OPKILN_PACKAGE_ROOT";
 constexpr const char* k_editable_variable = "_OPKILN_EDITABLE";
+// Where a wheel's build keeps the compiles that it may put off until their link.
+constexpr const char* k_placeholders_variable = "_OPKILN_PLACEHOLDERS";
 // Set where it has raised MAX_JOBS to keep many transfers or remote compiles going: the real limit.
 constexpr const char* k_jobs_variable = "_OPKILN_JOBS";
 // Set for each real compiler. A launcher under one could wait for its own parent's memory.

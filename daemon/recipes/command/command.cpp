@@ -1,13 +1,11 @@
 #include "daemon/recipes/command/command.hpp"
 
-#include <fcntl.h>
-
-#include <nlohmann/json.hpp>
-
 #include "base/file.hpp"
 #include "client/protocol/arch.hpp"
 #include "client/protocol/launchers.hpp"
 #include "daemon/build/miss.hpp"
+#include "daemon/recipes/command/journal.hpp"
+#include "daemon/recipes/command/link.hpp"
 #include "daemon/recipes/command/object.hpp"
 #include "daemon/recipes/command/package.hpp"
 #include "daemon/toolchain/cuda/discovery.hpp"
@@ -19,15 +17,19 @@ namespace {
 
 class LaunchedCommand {
  public:
-  LaunchedCommand(Builder& builder, Session session, const client::CompileSpec& spec)
+  // `placeholder` is the one that this command was put off with, if it was.
+  LaunchedCommand(Builder& builder, Session session, const client::CompileSpec& spec,
+                  const Placeholder* placeholder = nullptr)
       : m_builder(builder),
         m_session(std::move(session)),
+        m_given_caller(m_session.caller),
+        m_placeholder(placeholder),
         m_spec(spec),
         m_compiler(spec.command.at(0)),
         m_arguments(spec.command.begin() + 1, spec.command.end()),
         m_unfixed(m_arguments) {
     Environment& environment = m_session.caller.environment;
-    m_journal = variable(environment, client::k_journal_variable).value_or("");
+    m_journal = journal_of(m_session.caller);
     // A job that ran before there was a launcher must still run.
     m_session.settings.no_compile &=
         !m_journal.empty() || !environment.contains(client::k_run_variable);
@@ -71,15 +73,6 @@ class LaunchedCommand {
   }
 
  private:
-  // One line of JSON for `opkiln install`, which may have ended meanwhile.
-  static void write_event(const std::string& journal, const nlohmann::json& event) {
-    if (const Descriptor file(open(journal.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC)); file) {
-      const std::string line =
-          event.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
-      std::ignore = write(file.get(), line.data(), line.size());
-    }
-  }
-
   // What may keep the package's wheel from serving another machine.
   void report_portability(bool is_uncached) const {
     if (std::ranges::any_of(m_arguments, client::asks_for_native_code)) {
@@ -183,27 +176,52 @@ class LaunchedCommand {
     m_raised_standard = is_c ? "" : raise_standard(m_arguments, dialect, roots);
   }
 
+  // Nothing if it is not to be put off after all.
+  std::optional<client::CompileReply> try_to_put_off(const CommandLine& line) try {
+    return put_off({.caller = m_given_caller,
+                    .command = m_spec.command,
+                    .fixed_command = Words{m_compiler} + m_arguments},
+                   line);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+
   client::CompileReply compile() {
     const auto read = [&](const Words& arguments) {
-      return read_command_line(Words{m_compiler} + arguments, m_session.caller);
+      CommandLine line = read_command_line(Words{m_compiler} + arguments, m_session.caller);
+      line.depfile = m_placeholder ? DepfileRequest{} : line.depfile;
+      return line;
     };
     const auto obtain = [&](const CommandLine& line) {
       return obtain_command_object(m_builder, m_session, m_compiler, line, m_nvcc);
     };
     const CommandLine line = read(m_arguments);
-    write_event(m_journal, {{"started", line.source}, {"in", m_session.caller.directory}});
+    if (!m_placeholder) {
+      write_event(m_journal, {{"started", line.source}, {"in", m_session.caller.directory}});
+    }
+    const bool may_wait = may_be_put_off(line, m_session.caller);
+    // The link treats a CUDA file as one that has yet to be compiled.
+    auto cached = may_wait && line.language == "cu"
+                      ? find_command_object(m_builder, m_session, m_compiler, line, m_nvcc)
+                      : std::nullopt;
+    if (auto reply = may_wait && !cached ? try_to_put_off(line) : std::nullopt) {
+      return std::move(*reply);
+    }
     bool is_hit = false;
     Words outside;
     const std::shared_ptr<void> however_it_ends(nullptr, [&](void*) {
       write_event(m_journal, {{"done", line.source}, {"hit", is_hit}, {"outside", outside}});
     });
-    CommandResult result = obtain(line);
+    CommandResult result = cached ? std::move(*cached) : obtain(line);
     // A file that reads none of the headers that insist may need the standard that it was given.
     if (result.reply.status != 0 && !m_raised_standard.empty()) {
       if (CommandResult unfixed = obtain(read(m_with_own_standard)); unfixed.reply.status == 0) {
         result = std::move(unfixed);
         m_raised_standard.clear();
       }
+    }
+    if (m_placeholder && !m_placeholder->is_unchanged(split(result.headers, "\n"))) {
+      fail("{} or a header of it has changed since the build asked for its object", line.source);
     }
     is_hit = !result.compiled;
     outside = std::move(result.outside);
@@ -212,6 +230,8 @@ class LaunchedCommand {
 
   Builder& m_builder;
   Session m_session;
+  client::Caller m_given_caller;
+  const Placeholder* m_placeholder;
   const client::CompileSpec& m_spec;
   std::string m_compiler;
   Words m_arguments;
@@ -228,7 +248,33 @@ class LaunchedCommand {
 
 client::CompileReply answer_command(Builder& builder, Session session,
                                     const client::CompileSpec& spec) {
-  return LaunchedCommand(builder, std::move(session), spec).answer();
+  if (placeholder_folder(session.caller).empty()) {
+    return LaunchedCommand(builder, std::move(session), spec).answer();
+  }
+  PendingLink link(builder, session, spec);
+  if (link.placeholders.empty()) {
+    return LaunchedCommand(builder, session, spec).answer();
+  }
+  if (!link.compile([](const Placeholder&) { return true; })) {
+    return link.said;
+  }
+  client::CompileReply reply = LaunchedCommand(builder, session, {link.command, spec.run}).answer();
+  reply.printed.insert(0, link.said.printed);
+  reply.messages.insert(0, link.said.messages);
+  return reply;
+}
+
+client::CompileReply compile_placeholder(Builder& builder, Session session,
+                                         const Placeholder& placeholder, const std::string& run) {
+  client::CompileReply reply =
+      LaunchedCommand(builder, std::move(session), {placeholder.command, run}, &placeholder)
+          .answer();
+  if (!reply.run_instead.empty()) {
+    return {.status = 1,
+            .messages = fmt::format("opkiln: error: {} cannot be compiled as late as its link\n",
+                                    placeholder.source)};
+  }
+  return reply;
 }
 
 }  // namespace opkiln::daemon

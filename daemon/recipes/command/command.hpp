@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/build/builder.hpp"
+#include "daemon/recipes/command/placeholder.hpp"
 
 namespace opkiln::daemon {
 
@@ -9,5 +10,9 @@ namespace opkiln::daemon {
 // compile that OPKILN_NO_COMPILE forbids, which fails.
 client::CompileReply answer_command(Builder& builder, Session session,
                                     const client::CompileSpec& spec);
+
+// Does the compile that was put off. Unless it fails, the reply has the object and no other file.
+client::CompileReply compile_placeholder(Builder& builder, Session session,
+                                         const Placeholder& placeholder, const std::string& run);
 
 }  // namespace opkiln::daemon

@@ -5,6 +5,7 @@
 #include "cache/details.hpp"
 #include "client/protocol/launchers.hpp"
 #include "client/protocol/limits.hpp"
+#include "daemon/build/miss.hpp"
 #include "daemon/compile/judge.hpp"
 #include "daemon/inputs/tracker.hpp"
 #include "daemon/recipes/command/folders.hpp"
@@ -260,8 +261,11 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
     Words outside = package && is_followed
                         ? folders_outside(*package, unit, object.entry.record->inputs)
                         : Words{};
+    std::string headers =
+        is_followed ? folders.restored(cache::details_of<Transcript>(*object.entry.record).headers)
+                    : "";
     return {reply_from(std::move(object.entry), line, unit, folders), object.compiled,
-            std::move(outside)};
+            std::move(outside), std::move(headers)};
   } catch (const Error&) {
     if (!failure) {
       throw;
@@ -272,6 +276,16 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
     return {{.status = failure->status, .printed = failure->printed, .messages = failure->messages},
             true};
   }
+}
+
+std::optional<CommandResult> find_command_object(Builder& builder, Session session,
+                                                 const std::string& compiler,
+                                                 const CommandLine& line,
+                                                 const std::optional<CudaInstall>& nvcc) try {
+  session.purpose = Purpose::explain;
+  return obtain_command_object(builder, session, compiler, line, nvcc);
+} catch (const Miss&) {
+  return std::nullopt;
 }
 
 }  // namespace opkiln::daemon

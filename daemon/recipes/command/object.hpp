@@ -10,12 +10,19 @@ namespace opkiln::daemon {
 struct CommandResult {
   client::CompileReply reply;
   bool compiled = false;
-  Words outside;  // What folders_outside says, if a journal wants to know.
+  Words outside;        // What folders_outside says, if a journal wants to know.
+  std::string headers;  // All that it read, a line each, likewise.
 };
 
 // A compiler that fails gives a reply like any other. Throws as Builder::obtain does.
 CommandResult obtain_command_object(Builder& builder, const Session& session,
                                     const std::string& compiler, const CommandLine& line,
                                     const std::optional<CudaInstall>& nvcc);
+
+// As that, but it only looks in the local and team stores.
+std::optional<CommandResult> find_command_object(Builder& builder, Session session,
+                                                 const std::string& compiler,
+                                                 const CommandLine& line,
+                                                 const std::optional<CudaInstall>& nvcc);
 
 }  // namespace opkiln::daemon

@@ -17,13 +17,14 @@ from typing import Any, Iterable, Sequence
 from opkiln._packages import normal_name, uv_settings
 from opkiln._packages.diagnosis import diagnose
 from opkiln._packages.installed import distributions
+from opkiln._packages.placeholders import Placeholders
 from opkiln._packages.progress import Progress
 from opkiln._packages.quirks import QUIRKS
 from opkiln._packages.source import Source
 from opkiln._packages.target import SCRIPTS, Target
 from opkiln._system import BINARY, processes
 from opkiln._system.installer import SOURCE_OPTIONS
-from opkiln._system.messages import UserError, say_once
+from opkiln._system.messages import UserError, say, say_once
 from opkiln._toolkit import commands
 
 # Projects that are meant to be built without isolation use these without declaring them. Without
@@ -65,6 +66,7 @@ class Build:
         (self.folder / "journal").touch()
         (self.folder / "tmp").mkdir()
         self.progress = Progress(self.folder / "journal", source.name, source.files)
+        self.placeholders = Placeholders(self.folder / "placeholders")
         self._kind = "editable" if source.is_editable else "wheel"
         self._is_ready = False
 
@@ -158,6 +160,7 @@ class Build:
         return {
             **self._variables,
             **self.toolkit,
+            **self.placeholders.variables,
             "PYTHONPATH": self._target.python_variables(folders)["PYTHONPATH"],
             "PATH": os.pathsep.join([*programs, *os.get_exec_path()]),
             "TMPDIR": str(self.folder / "tmp"),
@@ -179,10 +182,27 @@ class Build:
                     if self._target.is_verbose:
                         sys.stderr.write(shown.read())
                     self.progress.update(quietly=self._target.is_verbose)
+                    if self.placeholders.is_any_opened():
+                        break
         self.progress.erase()
         return process.returncode
 
+    def _failure(self) -> BuildError:
+        """Of the latest call."""
+        output = (self.folder / "log").read_text("utf-8", "replace")
+        descriptor, kept = tempfile.mkstemp(".log", f"opkiln-{self.source.name}-")
+        os.close(descriptor)
+        shutil.copyfile(self.folder / "log", kept)
+        cause = diagnose(re.sub(rf"{re.escape(str(self.folder))}/source/", "", output))
+        message = f"{self.source.name} does not build:\n{cause}\nIts whole output is in {kept}"
+        return BuildError(message, output)
+
     def _call(self, hook: str, *arguments: Any) -> dict[str, Any]:
+        if (result := self._try_call(hook, *arguments)) is None:
+            raise self._failure()
+        return result
+
+    def _try_call(self, hook: str, *arguments: Any) -> dict[str, Any] | None:
         system, report, log = self.source.build_system, self.folder / "call", self.folder / "log"
         call = {
             "backend": system["build-backend"],
@@ -197,13 +217,7 @@ class Build:
         status = self._run([BINARY, "run", "--", *runner], log)
         result: dict[str, Any] = json.loads(report.read_text())
         if status != 0 or "value" not in result:
-            output = log.read_text("utf-8", "replace")
-            descriptor, kept = tempfile.mkstemp(".log", f"opkiln-{self.source.name}-")
-            os.close(descriptor)
-            shutil.copyfile(log, kept)
-            cause = diagnose(re.sub(rf"{re.escape(str(self.folder))}/source/", "", output))
-            message = f"{self.source.name} does not build:\n{cause}\nIts whole output is in {kept}"
-            raise BuildError(message, output)
+            return None
         self.variables_read.update(result["variables"])
         self.files_read.update(result["files"])
         self.imported_torch |= result["imported_torch"]
@@ -217,12 +231,34 @@ class Build:
         name = self._call(hook, str(folder), self.source.settings or None)["value"]
         return (folder / name / "METADATA").read_text("utf-8", "replace") if name else None
 
+    def _build_with_placeholders(self, *arguments: Any) -> dict[str, Any]:
+        while True:
+            with self.placeholders.offered(self.progress.placeholders):
+                result = self._try_call("build_wheel", *arguments)
+            if not self.placeholders.needs_another_run(self.progress.placeholders, result is None):
+                break
+            if self._target.is_verbose:
+                say(f"building {self.source.name} again, as some of its compiles cannot be put off")
+            self.progress.start_over()
+            if self.source.is_sdist:
+                shutil.rmtree(self.project)
+                self.source.copy_to(self.project)
+            else:
+                self.source.remove_earlier_objects()
+        if result is None:
+            raise self._failure()
+        return result
+
     def wheel(self) -> Path:
         self._prepare()
         if not self.source.is_sdist:
             self.source.remove_earlier_objects()
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        result = self._call(f"build_{self._kind}", str(folder), self.source.settings or None)
+        arguments = str(folder), self.source.settings or None
+        if self.source.is_editable:
+            result = self._call("build_editable", *arguments)
+        else:
+            result = self._build_with_placeholders(*arguments)
         self.progress.finish()
         if not result["has_hook"]:
             raise UserError(

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Iterable
 
+from opkiln._packages.placeholders import Placeholder
 from opkiln._system.messages import say
 
 _SECONDS_BETWEEN_LOGGED_LINES = 20
@@ -25,6 +26,7 @@ class Progress:
         self.outside_folders: set[str] = set()  # Those that its compiles read from.
         self.has_uncached_compile = False
         self.is_for_this_cpu = False
+        self.placeholders: dict[str, Placeholder] = {}
         self._package = package
         self._file_names = set(map(os.path.basename, files))
         self._why_uncached = ""
@@ -40,6 +42,13 @@ class Progress:
     @property
     def has_compiled(self) -> bool:
         return self._done > 0
+
+    def start_over(self) -> None:
+        self._read_events()
+        self.placeholders.clear()
+        self._unstarted.clear()
+        self._started = self._done = self._hits = 0
+        self._first_start = 0.0
 
     def _plan(self, directory: str, source: str) -> None:
         """Only ninja's file says what is to come, and torch writes one for each extension."""
@@ -61,6 +70,12 @@ class Progress:
                 self._started += 1
                 self._first_start = self._first_start or time.monotonic()
                 self._plan(event["in"], event["started"])
+            elif "placeholder" in event:
+                self.placeholders[event["placeholder"]] = Placeholder(
+                    event["source"], event["object"]
+                )
+            elif "left out" in event:
+                self._started -= 1
             elif "done" in event:
                 self._done += 1
                 self._last_end = time.monotonic()

@@ -9,6 +9,7 @@ import functools
 import importlib
 import json
 import os
+import runpy
 import signal
 import site
 import sys
@@ -60,6 +61,7 @@ def _main() -> None:
     report = sys.argv[1]
     with open(report) as file:
         call = json.load(file)
+    held_links = runpy.run_path(os.path.join(os.path.dirname(__file__), "held_links.py"))
     sys.path[:] = [*call["backend_path"], *(path for path in sys.path if path not in call["hide"])]
     for folder in call["site_folders"]:
         site.addsitedir(folder)
@@ -69,6 +71,8 @@ def _main() -> None:
     path = filter(None, attributes.split("."))
     backend = functools.reduce(getattr, path, importlib.import_module(module))
     hook = getattr(backend, call["hook"], None)
+    if os.environ.get("_OPKILN_HOLDS_LINKS") and "setuptools" in sys.modules:
+        held_links["hold_links"]()
     sys.argv[1:] = []
     result = {
         "has_hook": hook is not None,

@@ -1,0 +1,41 @@
+// A command that is given placeholders, which is nearly always a link. It compiles them first.
+#pragma once
+
+#include "daemon/build/builder.hpp"
+#include "daemon/recipes/command/placeholder.hpp"
+
+namespace opkiln::daemon {
+
+class PendingLink {
+ public:
+  using Choice = std::function<bool(const Placeholder&)>;
+
+  PendingLink(Builder& builder, const Session& session, const client::CompileSpec& spec);
+
+  Words command;                          // With its response files expanded.
+  std::vector<Placeholder> placeholders;  // Those that `command` still names, by their paths.
+  client::CompileReply said;              // The compilers' messages, and the status of a failure.
+
+  bool makes_shared_library() const;
+
+  // Compiles them on all cores, and puts their objects in their places. False if one failed.
+  bool compile(const Choice& is_chosen);
+
+  // Takes them out of the command.
+  void leave_out(const Choice& is_chosen);
+
+  // A new path, which lasts as long as the build.
+  std::string new_file(const std::string& name) const;
+
+ private:
+  std::vector<Placeholder> take(const Choice& is_chosen);
+  void compile_alone(const Placeholder& placeholder);
+  void put_object(const Placeholder& placeholder, const client::CompileReply& reply);
+
+  Builder& m_builder;
+  const Session& m_session;
+  std::string m_run;
+  std::mutex m_mutex;  // For `command` and `said`, during a compile.
+};
+
+}  // namespace opkiln::daemon
