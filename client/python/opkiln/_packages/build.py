@@ -185,7 +185,7 @@ class Build:
                     if self.placeholders.is_any_opened():
                         break
         self.progress.erase()
-        return process.returncode
+        return process.wait()
 
     def _failure(self) -> BuildError:
         """Of the latest call."""
