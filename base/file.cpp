@@ -57,6 +57,12 @@ std::string File::read(std::size_t count) {
   return bytes;
 }
 
+void File::pour_into(const Sink& sink, std::size_t piece_size) {
+  for (std::string piece; !(piece = read(piece_size)).empty();) {
+    sink(piece);
+  }
+}
+
 void File::write(std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t written = TEMP_FAILURE_RETRY(::write(descriptor(), bytes.data(), bytes.size()));
@@ -147,6 +153,16 @@ std::string head_of_file(const std::string& path, std::size_t size) try {
   return File(path, O_RDONLY).read(size);
 } catch (const std::system_error&) {
   return "";
+}
+
+Words paths_in(const std::string& folder) {
+  Words paths;
+  std::error_code unreadable;
+  for (std::filesystem::directory_iterator entry(folder, unreadable), end; entry != end;
+       entry.increment(unreadable)) {
+    paths.push_back(entry->path());
+  }
+  return paths;
 }
 
 bool is_present(const std::string& path) { return access(path.c_str(), F_OK) == 0; }

@@ -5,11 +5,13 @@
 
 #include <chrono>
 #include <cstdint>
-#include <string>
 
 #include "base/descriptor.hpp"
+#include "base/text.hpp"
 
 namespace opkiln::inline base {
+
+using Sink = std::function<void(std::string_view)>;
 
 // An open file. Failures throw std::system_error, naming the path.
 class File {
@@ -20,6 +22,7 @@ class File {
   std::uint64_t size() const;
   // Shorter than `count` only at the end of the file.
   std::string read(std::size_t count);
+  void pour_into(const Sink& sink, std::size_t piece_size = 1 << 20);
   void write(std::string_view bytes);
   void sync();
 
@@ -67,6 +70,9 @@ void write_file(const std::string& path, std::string_view bytes);
 
 // At most `size` bytes from the start; empty if it cannot be read.
 std::string head_of_file(const std::string& path, std::size_t size);
+
+// Of the entries of a folder, as far as it can be read.
+Words paths_in(const std::string& folder);
 
 // With all links resolved; empty if there is no such file.
 std::string real_path(const std::string& path);

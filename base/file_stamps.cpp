@@ -42,11 +42,7 @@ bool has_settled(const FileStamp& stamp, std::int64_t now) {
 }
 
 std::vector<FileStamp> stamps_of(const Words& paths) {
-  std::vector<FileStamp> stamps;
-  for (const std::string& path : paths) {
-    stamps.push_back(stamp_of(path, {}).value_or(FileStamp{}));
-  }
-  return stamps;
+  return transformed(paths, [](auto& path) { return stamp_of(path, {}).value_or(FileStamp{}); });
 }
 
 std::int64_t file_clock_ns() {

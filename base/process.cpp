@@ -8,7 +8,6 @@
 #include <csignal>
 #include <thread>
 
-#include "base/descriptor.hpp"
 #include "base/file_stamps.hpp"
 
 namespace opkiln::inline base {
@@ -21,20 +20,6 @@ constexpr int k_tenths_to_end_gracefully = 200;
 
 constexpr std::string_view k_killed =
     "was killed, most likely for lack of memory. Free some or lower MAX_JOBS, and try again.";
-
-struct Pipe {
-  Descriptor reader;
-  Descriptor writer;
-
-  Pipe() {
-    std::array<int, 2> ends{};
-    if (pipe2(ends.data(), O_CLOEXEC) != 0) {
-      fail("cannot make a pipe: {}. Raise the limit on open files.", std::strerror(errno));
-    }
-    reader = Descriptor(ends[0]);
-    writer = Descriptor(ends[1]);
-  }
-};
 
 std::vector<char*> null_terminated(const Words& words) {
   std::vector<char*> pointers;
@@ -50,11 +35,7 @@ std::vector<char*> null_terminated(const Words& words) {
 }
 
 Words assignments(const Environment& environment) {
-  Words words;
-  for (const auto& [name, value] : environment) {
-    words.push_back(name + "=" + value);
-  }
-  return words;
+  return transformed(environment, [](auto& entry) { return entry.first + "=" + entry.second; });
 }
 
 // Has the kernel signal this process group when the pipe's last writer closes. Unlike
@@ -197,6 +178,15 @@ std::string machine_fault_in(std::string_view output) {
 
 }  // namespace
 
+Pipe::Pipe() {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) {
+    fail("cannot make a pipe: {}. Raise the limit on open files.", std::strerror(errno));
+  }
+  reader = Descriptor(ends[0]);
+  writer = Descriptor(ends[1]);
+}
+
 Outcome run(const Command& command) {
   const std::string& name = command.arguments.at(0);
   const std::string program = find_program(name, command.environment, command.directory);
@@ -245,11 +235,8 @@ std::string program_path(const Environment& environment) {
 
 Words program_candidates(const std::string& name, const Environment& environment,
                          const std::string& directory) {
-  Words paths = split(contains(name, "/") ? "." : program_path(environment), ":");
-  for (std::string& path : paths) {
-    path = absolute(name, absolute(path, directory));
-  }
-  return paths;
+  return transformed(split(contains(name, "/") ? "." : program_path(environment), ":"),
+                     [&](auto& folder) { return absolute(name, absolute(folder, directory)); });
 }
 
 std::string find_program(const std::string& name, const Environment& environment,

@@ -3,12 +3,20 @@
 
 #include <chrono>
 
+#include "base/descriptor.hpp"
 #include "base/error.hpp"
 #include "base/text.hpp"
 
 namespace opkiln::inline base {
 
 using Seconds = std::chrono::duration<double>;
+
+struct Pipe {
+  Pipe();
+
+  Descriptor reader;
+  Descriptor writer;
+};
 
 struct Command {
   Words arguments;  // A first one with no slash is looked up on its PATH.

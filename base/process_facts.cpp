@@ -70,10 +70,8 @@ void add_usage_under(const std::string& task, Usage& usage) {
       usage.ticks += stat_field(status, field);
     }
     usage.bytes += stat_field(status, k_resident_pages) * getpagesize();
-    std::error_code gone;
-    for (std::filesystem::directory_iterator thread("/proc/" + child + "/task", gone), end;
-         thread != end; thread.increment(gone)) {
-      add_usage_under(thread->path(), usage);
+    for (const std::string& thread : paths_in("/proc/" + child + "/task")) {
+      add_usage_under(thread, usage);
     }
   }
 }

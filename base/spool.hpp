@@ -1,14 +1,11 @@
 // Bytes that arrive in pieces, and may be too many to keep in memory.
 #pragma once
 
-#include <functional>
 #include <memory>
 
 #include "base/file.hpp"
 
 namespace opkiln::inline base {
-
-using Sink = std::function<void(std::string_view)>;
 
 // Once it is large, it moves them to a file that has no name. They stay in memory if it has no
 // folder, or no room there. Copies share that file, so only one of them may grow.

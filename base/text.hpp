@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -21,6 +22,22 @@ void append(std::vector<Item>& items, const std::vector<Item>& more) {
 template <class Item>
 std::vector<Item> operator+(std::vector<Item> items, const std::vector<Item>& more) {
   append(items, more);
+  return items;
+}
+
+// What `change` makes of each item.
+template <class Items, class Change>
+auto transformed(Items&& items, const Change& change) {
+  std::vector<std::decay_t<decltype(std::invoke(change, *std::begin(items)))>> results;
+  for (auto&& item : items) {
+    results.push_back(std::invoke(change, item));
+  }
+  return results;
+}
+
+template <class Item, class Test>
+std::vector<Item> filtered(std::vector<Item> items, const Test& is_kept) {
+  std::erase_if(items, std::not_fn(is_kept));
   return items;
 }
 

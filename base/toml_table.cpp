@@ -82,11 +82,7 @@ std::vector<std::string> TomlTable::texts(const std::string& key) const {
   if (list == nullptr || !(list->empty() || list->is_homogeneous<std::string>())) {
     refuse(key, R"(must be a list of strings, such as ["a", "b"])");
   }
-  std::vector<std::string> items;
-  for (const toml::node& item : *list) {
-    items.push_back(item.as_string()->get());
-  }
-  return items;
+  return transformed(*list, [](const toml::node& item) { return item.as_string()->get(); });
 }
 
 std::map<std::string, std::string> TomlTable::scalars(const std::string& key) const {
@@ -113,12 +109,10 @@ std::vector<TomlTable> TomlTable::tables(const std::string& key) const {
   if (list == nullptr || !(list->empty() || list->is_array_of_tables())) {
     refuse(key, fmt::format("must be a list of tables, each headed [[{}]]", key));
   }
-  std::vector<TomlTable> items;
-  for (const toml::node& item : *list) {
-    items.push_back(TomlTable(
-        std::make_shared<State>(State{m_state->path, {m_state->table, item.as_table()}})));
-  }
-  return items;
+  return transformed(*list, [&](const toml::node& item) {
+    return TomlTable(
+        std::make_shared<State>(State{m_state->path, {m_state->table, item.as_table()}}));
+  });
 }
 
 bool TomlTable::has(const std::string& key) const { return m_state->table->contains(key); }

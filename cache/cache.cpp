@@ -463,7 +463,7 @@ std::vector<Record> Cache::records_of_op(const Access& access, const std::string
 }
 
 std::string Cache::team_trouble(const Access& access) {
-  return access.remote.empty() ? "" : m_state->fetcher.trouble(access);
+  return access.remote.empty() ? "" : m_state->fetcher.latest_failure(access).text;
 }
 
 std::shared_ptr<void> Cache::try_lock_build(const Digest& identity) {
@@ -491,7 +491,7 @@ std::int64_t Cache::uploads_queued() const { return m_state->uploads_queued; }
 std::set<Digest> Cache::published() const { return m_state->uploader->published(); }
 
 std::string Cache::await_uploads(const Access& access) try {
-  const bool is_down = !access.remote.empty() && m_state->fetcher.is_down(access);
+  const bool is_down = !access.remote.empty() && m_state->fetcher.latest_failure(access).is_outage;
   return m_state->uploader->await(is_down ? std::chrono::seconds(0) : k_upload_grace);
 } catch (const Error& error) {
   return error.what();

@@ -22,11 +22,9 @@ const EVP_MD* sha256() {
 }
 
 Digest hash_file(const std::string& path) {
-  File file(path, O_RDONLY);
   Hasher hasher;
-  for (std::string block; !(block = file.read(k_digest_block_size)).empty();) {
-    hasher.add(block);
-  }
+  File(path, O_RDONLY)
+      .pour_into([&](std::string_view block) { hasher.add(block); }, k_digest_block_size);
   return hasher.finish();
 }
 

@@ -24,6 +24,7 @@ constexpr std::array k_quoting_flags{
 // For the same where no flag shows it, as when $CXX is a script that adds one.
 constexpr std::array k_quoting_sections{".debug_macro\0"sv, ".zdebug_macro\0"sv,
                                         ".GCC.command.line\0"sv};
+constexpr std::size_t k_longest_section_name = 32;
 
 std::string objection_to(const Record& record) {
   if (record.version == 1) {
@@ -39,30 +40,6 @@ std::string objection_to(const Record& record) {
   }
   return "";
 }
-
-// Looks for those sections' names in bytes that come in pieces.
-class SectionSearch {
- public:
-  void add(std::string_view piece) {
-    m_window.erase(0, m_window.size() - std::min(m_window.size(), k_overlap));
-    m_window += piece;
-    for (const std::string_view name : k_quoting_sections) {
-      if (memmem(m_window.data(), m_window.size(), name.data(), name.size()) != nullptr) {
-        m_objection = fmt::format(
-            "its section {} holds source text (build without -g3 or -frecord-gcc-switches)",
-            name.substr(0, name.size() - 1));
-      }
-    }
-  }
-
-  const std::string& objection() const { return m_objection; }
-
- private:
-  static constexpr std::size_t k_overlap = 32;
-
-  std::string m_window;
-  std::string m_objection;
-};
 
 }  // namespace
 
@@ -91,13 +68,22 @@ std::optional<Outgoing> prepare_to_share(Store& store, const Row& row) {
     return outgoing;
   }
   // A wheel holds its package's text by design, and a JIT's client chooses the files that it keeps.
-  SectionSearch search;
-  const Sink inspect = [&](std::string_view piece) { search.add(piece); };
+  std::string window;  // A name may lie across two pieces.
+  const Sink inspect = [&](std::string_view piece) {
+    window.erase(0, window.size() - std::min(window.size(), k_longest_section_name));
+    window += piece;
+    for (const std::string_view name : k_quoting_sections) {
+      if (memmem(window.data(), window.size(), name.data(), name.size()) != nullptr) {
+        outgoing.objection = fmt::format(
+            "its section {} holds source text (build without -g3 or -frecord-gcc-switches)",
+            name.substr(0, name.size() - 1));
+      }
+    }
+  };
   if (!store.pour_artifact(row, row.record->compiler == Compiler::foreign ? Sink() : inspect,
                            [&](std::string_view piece) { outgoing.compressed.append(piece); })) {
     return std::nullopt;
   }
-  outgoing.objection = search.objection();
   return outgoing;
 }
 

@@ -21,11 +21,7 @@ std::vector<Candidate> in_rank_order(std::vector<Candidate> candidates, const Ra
       ranked.emplace(*value, &candidate);
     }
   }
-  std::vector<Candidate> ordered;
-  for (const auto& [value, candidate] : ranked) {
-    ordered.push_back(std::move(*candidate));
-  }
-  return ordered;
+  return transformed(ranked, [](auto& entry) { return std::move(*entry.second); });
 }
 
 }  // namespace opkiln::cache

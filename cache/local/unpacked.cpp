@@ -22,16 +22,13 @@ std::string unpacked_path(const std::string& store, const Record& record) {
 }
 
 // A folder, such as that of a Triton kernel, counts as one file.
-FileStamp age_and_size(const std::filesystem::directory_entry& entry) {
+FileStamp age_and_size(const std::string& path) {
   struct stat status{};
-  lstat(entry.path().c_str(), &status);
-  FileStamp whole{};
-  whole.size = status.st_size;
-  whole.modified_ns = status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec;
-  std::error_code gone;
-  for (std::filesystem::directory_iterator inner(entry.path(), gone), end; inner != end;
-       inner.increment(gone)) {
-    whole.size += file_stamp(inner->path()).value_or(FileStamp{}).size;
+  lstat(path.c_str(), &status);
+  FileStamp whole{.size = status.st_size,
+                  .modified_ns = status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec};
+  for (const std::string& inner : paths_in(path)) {
+    whole.size += file_stamp(inner).value_or(FileStamp{}).size;
   }
   return whole;
 }
@@ -79,11 +76,8 @@ std::string UnpackedFile::finish() try {
 void trim_unpacked_files(const std::string& store, std::uint64_t most_bytes) {
   std::vector<std::pair<FileStamp, std::string>> files;
   std::error_code absent;
-  for (const std::string& folder : {unpacked_dir(store), precompiled_dir(store)}) {
-    for (std::filesystem::directory_iterator entry(folder, absent), end; entry != end;
-         entry.increment(absent)) {
-      files.emplace_back(age_and_size(*entry), entry->path());
-    }
+  for (const std::string& path : paths_in(unpacked_dir(store)) + paths_in(precompiled_dir(store))) {
+    files.emplace_back(age_and_size(path), path);
   }
   std::ranges::sort(files, std::greater(), [](auto& file) { return file.first.modified_ns; });
   std::uint64_t bytes = 0;

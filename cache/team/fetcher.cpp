@@ -14,9 +14,9 @@ constexpr int k_insistent_timeouts = 15;
 
 void Fetcher::consult(const Access& access, bool insists, const Look& look) {
   const auto cooldown = access.prewarm || insists ? k_short_cooldown : k_cooldown;
-  const std::optional<Trouble> earlier = latest_trouble(access);
-  if (earlier && earlier->is_outage && Clock::now() - earlier->time < cooldown &&
-      (earlier->has_insisted || !insists)) {
+  const Failure earlier = latest_failure(access);
+  if (earlier.is_outage && Clock::now() - earlier.time < cooldown &&
+      (earlier.has_insisted || !insists)) {
     return;
   }
   std::string root = Remote::of(access).root;
@@ -28,7 +28,7 @@ void Fetcher::consult(const Access& access, bool insists, const Look& look) {
         insists ? RetryPolicy::of(access, 3, k_insistent_timeouts) : RetryPolicy::of(access, 1, 1),
         m_local.database().directory());
     const bool has_found = look(team);
-    if (earlier && earlier->is_outage) {
+    if (earlier.is_outage) {
       note(access, {});
     }
     if (!team.rejections().empty()) {
@@ -56,7 +56,7 @@ void Fetcher::consult(const Access& access, bool insists, const Look& look) {
 void Fetcher::tell_of_miss(const Access& access, const std::string& root, const Remark& remark) {
   const std::string text =
       fmt::format("nothing came from the remote cache {}: {}", root, remark.text);
-  if (trouble(access) != text) {
+  if (latest_failure(access).text != text) {
     note(access, {text, Clock::now()});
     const bool is_made = access.remote.starts_with("file:") && publishes(access);
     if (!remark.is_usual) {
@@ -65,27 +65,19 @@ void Fetcher::tell_of_miss(const Access& access, const std::string& root, const 
   }
 }
 
-std::string Fetcher::trouble(const Access& access) {
-  return latest_trouble(access).value_or(Trouble{}).text;
-}
-
-bool Fetcher::is_down(const Access& access) {
-  return latest_trouble(access).value_or(Trouble{}).is_outage;
-}
-
-std::optional<Fetcher::Trouble> Fetcher::latest_trouble(const Access& access) {
+Fetcher::Failure Fetcher::latest_failure(const Access& access) {
   const Digest identity = Remote::identity(access);
   const Clock::time_point now = Clock::now();
   const std::lock_guard lock(m_mutex);
-  std::erase_if(m_troubles, [&](const auto& each) { return now - each.second.time > k_cooldown; });
-  const auto found = m_troubles.find(identity);
-  return found == m_troubles.end() ? std::nullopt : std::optional(found->second);
+  std::erase_if(m_failures, [&](const auto& each) { return now - each.second.time > k_cooldown; });
+  const auto found = m_failures.find(identity);
+  return found == m_failures.end() ? Failure{} : found->second;
 }
 
-void Fetcher::note(const Access& access, const Trouble& trouble) {
+void Fetcher::note(const Access& access, const Failure& failure) {
   const Digest identity = Remote::identity(access);
   const std::lock_guard lock(m_mutex);
-  m_troubles[identity] = trouble;
+  m_failures[identity] = failure;
 }
 
 }  // namespace opkiln::cache

@@ -16,32 +16,30 @@ class Fetcher {
   // Returns whether it found anything.
   using Look = std::function<bool(TeamStore&)>;
 
-  Fetcher(Store& local, Report log) : m_local(local), m_log(std::move(log)) {}
-
-  // One who cannot compile `insists`, and waits longer. Throws only for a wrong setting.
-  void consult(const Access& access, bool insists, const Look& look);
-
-  // What has lately gone wrong with the caller's store, if anything.
-  std::string trouble(const Access& access);
-  bool is_down(const Access& access);
-
- private:
-  struct Trouble {
+  struct Failure {
     std::string text;
     Clock::time_point time;
     bool is_outage = false;
     bool has_insisted = false;
   };
 
-  std::optional<Trouble> latest_trouble(const Access& access);
-  void note(const Access& access, const Trouble& trouble);
+  Fetcher(Store& local, Report log) : m_local(local), m_log(std::move(log)) {}
+
+  // One who cannot compile `insists`, and waits longer. Throws only for a wrong setting.
+  void consult(const Access& access, bool insists, const Look& look);
+
+  // What has lately gone wrong with the caller's store. It has no text if nothing has.
+  Failure latest_failure(const Access& access);
+
+ private:
+  void note(const Access& access, const Failure& failure);
   void tell_of_miss(const Access& access, const std::string& root, const Remark& remark);
 
   Store& m_local;
   Report m_log;
 
   std::mutex m_mutex;
-  std::map<Digest, Trouble> m_troubles;  // By Remote::identity().
+  std::map<Digest, Failure> m_failures;  // By Remote::identity().
 };
 
 }  // namespace opkiln::cache

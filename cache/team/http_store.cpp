@@ -13,8 +13,7 @@ namespace {
 
 constexpr std::chrono::milliseconds k_first_retry_pause{50};
 constexpr std::chrono::seconds k_longest_retry_pause{2};
-constexpr std::uint64_t k_least_gain = 16
-                                       << 10;  // For an attempt that failed to count as progress.
+constexpr std::uint64_t k_least_gain = 16 << 10;  // For a failed attempt to count as progress.
 constexpr std::size_t k_max_listing_size = 256 << 20;
 constexpr std::size_t k_max_marker_size = 64;
 constexpr const char* k_unsigned_denial =

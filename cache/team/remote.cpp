@@ -18,9 +18,8 @@ namespace {
 std::string first_of(const Environment& variables, std::initializer_list<std::string_view> names,
                      const std::string& otherwise = {}) {
   for (const std::string_view name : names) {
-    if (const auto found = variables.find(name);
-        found != variables.end() && !found->second.empty()) {
-      return found->second;
+    if (const auto value = variable(variables, name)) {
+      return *value;
     }
   }
   return otherwise;

@@ -21,13 +21,11 @@ std::string withdrawal_marker(Store& store, const std::string& id) {
 }
 
 std::vector<Row> withdrawn_rows(Store& store, const Digest& key, const std::set<std::string>& ids) {
-  std::vector<Row> rows = store.rows_of_key(key);
-  std::erase_if(rows, [&](const Row& row) {
+  return filtered(store.rows_of_key(key), [&](const Row& row) {
     const std::string id = row.record->id().hex();
-    return !ids.contains(id) ||
-           (row.signature.signer.empty() && is_present(withdrawal_marker(store, id)));
+    return ids.contains(id) &&
+           !(row.signature.signer.empty() && is_present(withdrawal_marker(store, id)));
   });
-  return rows;
 }
 
 }  // namespace
@@ -48,14 +46,8 @@ void drop_withdrawn(Store& store, const Digest& key, const std::set<std::string>
 }
 
 Words dropped_as_withdrawn(const std::string& store, const std::string& kind) {
-  Words ids;
-  std::error_code absent;
-  for (const auto& marker : std::filesystem::directory_iterator(store + k_markers_folder, absent)) {
-    if (head_of_file(marker.path(), kind.size()) == kind) {
-      ids.push_back(marker.path().filename());
-    }
-  }
-  return ids;
+  const auto is_of_kind = [&](auto& marker) { return head_of_file(marker, kind.size()) == kind; };
+  return transformed(filtered(paths_in(store + k_markers_folder), is_of_kind), name_of);
 }
 
 void forget_withdrawal(Store& store, const Digest& id) {

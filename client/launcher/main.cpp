@@ -71,9 +71,7 @@ void act_out(const CompileReply& reply) {
   for (const auto& [path, stored] : reply.copies) {
     File original(stored, O_RDONLY);
     File copy = create(path);
-    for (std::string piece; !(piece = original.read(256 << 10)).empty();) {
-      copy.write(piece);
-    }
+    original.pour_into([&](std::string_view piece) { copy.write(piece); }, 256 << 10);
   }
   for (const auto& [path, bytes] : reply.files) {
     create(path).write(bytes);

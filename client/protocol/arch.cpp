@@ -77,36 +77,28 @@ std::optional<Arch> parse_capability(std::string_view text) {
   return with_suffix(*first * 10 + *minor, text, false);
 }
 
-void add_entries(std::string_view list, std::set<Arch>& archs);
-
-void add_entry(std::string_view entry, std::set<Arch>& archs) {
+std::set<Arch> archs_in(std::string_view list) {
   constexpr std::string_view k_ptx = "+PTX";
-  const bool with_ptx = entry.ends_with(k_ptx);
-  const std::string_view name = entry.substr(0, entry.size() - (with_ptx ? k_ptx.size() : 0));
-
-  std::set<Arch> named;
-  if (const auto* generation = std::ranges::find(k_generations, name, &Generation::name);
-      generation != std::end(k_generations)) {
-    add_entries(generation->entries, named);
-  } else if (const auto arch = parse_target(name) ? parse_target(name) : parse_capability(name)) {
-    named.insert(*arch);
-  } else {
-    fail(
-        "\"{}\" is not a GPU architecture. Write a compute capability (8.6, 8.6+PTX, 9.0a, 10.0f), "
-        "a target (sm_90a, compute_75) or a name (Ampere, Hopper). The suffix a needs 9.0 or "
-        "later, and f needs 10.0.",
-        entry);
-  }
-  archs.insert(named.begin(), named.end());
-  if (with_ptx) {
-    archs.insert({named.rbegin()->capability, named.rbegin()->suffix, true});
-  }
-}
-
-void add_entries(std::string_view list, std::set<Arch>& archs) {
+  std::set<Arch> archs;
   for (const std::string& entry : split(list, " ,;\t\n")) {
-    add_entry(entry, archs);
+    const bool with_ptx = entry.ends_with(k_ptx);
+    const std::string name = entry.substr(0, entry.size() - (with_ptx ? k_ptx.size() : 0));
+    const auto* generation = std::ranges::find(k_generations, name, &Generation::name);
+    const auto arch = parse_target(name) ? parse_target(name) : parse_capability(name);
+    if (!arch && generation == std::end(k_generations)) {
+      fail(
+          "\"{}\" is not a GPU architecture. Write a compute capability (8.6, 8.6+PTX, 9.0a, "
+          "10.0f), a target (sm_90a, compute_75) or a name (Ampere, Hopper). The suffix a needs "
+          "9.0 or later, and f needs 10.0.",
+          entry);
+    }
+    const std::set<Arch> named = arch ? std::set<Arch>{*arch} : archs_in(generation->entries);
+    archs.insert(named.begin(), named.end());
+    if (with_ptx) {
+      archs.insert({named.rbegin()->capability, named.rbegin()->suffix, true});
+    }
   }
+  return archs;
 }
 
 // Cubins are not promised to run on another Tegra, nor between Tegra and desktop.
@@ -118,8 +110,7 @@ bool is_tegra(int capability) {
 }  // namespace
 
 std::vector<Arch> parse_arch_list(std::string_view list) {
-  std::set<Arch> archs;
-  add_entries(list, archs);
+  const std::set<Arch> archs = archs_in(list);
   if (archs.empty()) {
     fail("the architecture list \"{}\" is empty. Name at least one, such as 8.0.", list);
   }

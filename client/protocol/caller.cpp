@@ -14,12 +14,8 @@ namespace opkiln::client {
 namespace {
 
 int running_glibc() {
-  const std::string_view version = gnu_get_libc_version();
-  const char* end = version.data() + version.size();
-  int major = 0;
-  int minor = 0;
-  std::from_chars(std::from_chars(version.data(), end, major).ptr + 1, end, minor);
-  return major * 1000 + minor;
+  const Words version = split(gnu_get_libc_version(), ".");
+  return 1000 * std::stoi(version.at(0)) + std::stoi(version.at(1));
 }
 
 std::string loaded_cxx_runtime() {

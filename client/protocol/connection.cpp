@@ -54,14 +54,10 @@ class Wait {
 // Returns once the daemon listens or has given up. It detaches itself, and takes nothing of our
 // environment, since it will serve other jobs too.
 void spawn_daemon(const std::string& socket, const std::string& store) {
-  std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) {
-    fail("cannot start opkiln's daemon: {}. Raise the limit on open files.", std::strerror(errno));
-  }
-  const Descriptor complaints(ends[0]);
+  Pipe complaints;
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, ends[1], STDERR_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, complaints.writer.get(), STDERR_FILENO);
   const std::string program = installation().command();
   const std::string socket_setting = fmt::format("{}={}", k_socket_variable, socket);
   const std::string store_setting = "OPKILN_CACHE_DIR=" + store;
@@ -72,18 +68,17 @@ void spawn_daemon(const std::string& socket, const std::string& store) {
       posix_spawn(&child, program.c_str(), &actions, nullptr, const_cast<char**>(arguments.data()),
                   const_cast<char**>(environment.data()));
   posix_spawn_file_actions_destroy(&actions);
-  close(ends[1]);
+  complaints.writer = {};
   if (error != 0) {
     fail_to_start(program, error);
   }
   // Not the pipe's end: a process that we fork meanwhile would hold it open.
   TEMP_FAILURE_RETRY(waitpid(child, nullptr, 0));
-  fcntl(complaints.get(), F_SETFL, O_NONBLOCK);
+  fcntl(complaints.reader.get(), F_SETFL, O_NONBLOCK);
   std::array<char, 4096> text{};
-  if (const ssize_t size = read(complaints.get(), text.data(), text.size()); size > 0) {
-    if (!connect_to(socket)) {
-      fail("the daemon did not start: {}", std::string_view(text.data(), size - 1));
-    }
+  const ssize_t size = read(complaints.reader.get(), text.data(), text.size());
+  if (size > 0 && !connect_to(socket)) {
+    fail("the daemon did not start: {}", std::string_view(text.data(), size - 1));
   }
 }
 

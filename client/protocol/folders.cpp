@@ -7,22 +7,13 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "base/file_stamps.hpp"
 #include "base/file_systems.hpp"
 #include "base/text.hpp"
 #include "client/protocol/installation.hpp"
 
 namespace opkiln::client {
 namespace {
-
-// Empty if neither the variable nor HOME is an absolute path.
-std::string xdg_dir(const Caller& caller, const char* name, const char* under_home) {
-  const std::string chosen = variable(caller.environment, name).value_or("");
-  const std::string home = variable(caller.environment, "HOME").value_or("");
-  if (chosen.starts_with('/')) {
-    return absolute("opkiln", chosen);
-  }
-  return home.starts_with('/') ? absolute("opkiln", home + "/" + under_home) : "";
-}
 
 // Adds the last resorts, if their paths leave room for a socket's name.
 std::vector<std::string> with_folders_from(const Caller& caller, std::vector<std::string> folders) {
@@ -56,14 +47,16 @@ std::string private_dir(const std::vector<std::string>& parents) {
       geteuid(), join(parents, ", "));
 }
 
-std::string identify(const std::string& path) {
-  struct stat info{};
-  stat(path.c_str(), &info);
-  return fmt::format("{} {} {}.{}\n", info.st_ino, info.st_size, info.st_mtim.tv_sec,
-                     info.st_mtim.tv_nsec);
-}
-
 }  // namespace
+
+std::string xdg_dir(const Caller& caller, const char* name, const char* under_home) {
+  const std::string chosen = variable(caller.environment, name).value_or("");
+  const std::string home = variable(caller.environment, "HOME").value_or("");
+  if (chosen.starts_with('/')) {
+    return absolute("opkiln", chosen);
+  }
+  return home.starts_with('/') ? absolute("opkiln", home + "/" + under_home) : "";
+}
 
 std::string nearest_existing(std::string path) {
   while (path != "/" && access(path.c_str(), F_OK) != 0) {
@@ -143,9 +136,10 @@ std::string socket_path(const Caller& caller, const std::string& store) {
   if (stat("/proc/self/ns/mnt", &mounts) != 0 && access("/proc/self/fd", F_OK) != 0) {
     fail("opkiln needs /proc, and there is none here. Mount it in this container or chroot.");
   }
-  const std::string identity =
-      fmt::format("{}\n{}{}{}\n{}", installation().prefix, identify(installation().command()),
-                  identify(installation().worker()), mounts.st_ino, store);
+  std::string identity = fmt::format("{}\n{}\n{}", installation().prefix, mounts.st_ino, store);
+  for (const FileStamp& part : stamps_of({installation().command(), installation().worker()})) {
+    identity += fmt::format("\n{} {} {}", part.inode, part.size, part.modified_ns);
+  }
   return fmt::format("{}/{:016x}.sock", runtime_dir(caller), std::hash<std::string>{}(identity));
 }
 

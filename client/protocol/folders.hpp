@@ -8,6 +8,10 @@
 
 namespace opkiln::client {
 
+// opkiln's folder in the one that the variable names. Empty unless that or HOME is an absolute
+// path.
+std::string xdg_dir(const Caller& caller, const char* name, const char* under_home);
+
 // `path`, or the deepest folder above it that exists.
 std::string nearest_existing(std::string path);
 

@@ -60,17 +60,14 @@ class Origin {
     path("signing_key", settings.signing_key);
     paths("trusted_keys", settings.trusted_keys);
     if (m_file) {
-      m_file->allow_only(m_keys);
+      m_file->allow_only(Settings::field_names());
     }
   }
-
-  const std::vector<std::string>& applied_keys() const { return m_keys; }
 
  private:
   enum Type { k_text, k_scalar };
 
   std::optional<std::string> given(const std::string& key, Type type = k_text) {
-    m_keys.push_back(key);
     if (!m_file) {
       return variable(m_caller.environment, variable_of(key));
     }
@@ -110,13 +107,9 @@ class Origin {
   }
 
   void paths(const std::string& key, std::vector<std::string>& setting) {
-    m_keys.push_back(key);
     const auto values = m_file ? m_file->texts(key) : split(given(key).value_or(""), ":");
     if (!values.empty()) {
-      setting.clear();
-      for (const std::string& value : values) {
-        setting.push_back(resolve(value));
-      }
+      setting = transformed(values, [&](auto& value) { return resolve(value); });
     }
   }
 
@@ -171,7 +164,6 @@ class Origin {
   const Caller& m_caller;
   std::string m_directory;
   std::optional<TomlTable> m_file;
-  std::vector<std::string> m_keys;
 };
 
 }  // namespace
@@ -192,14 +184,6 @@ Settings read_settings(const Caller& caller) {
   return settings;
 }
 
-std::vector<std::string> setting_variables() {
-  const Caller nobody;
-  Origin origin(nobody);
-  Settings unused;
-  origin.apply(unused);
-  std::vector<std::string> names;
-  std::ranges::transform(origin.applied_keys(), std::back_inserter(names), variable_of);
-  return names;
-}
+Words setting_variables() { return transformed(Settings::field_names(), variable_of); }
 
 }  // namespace opkiln::client

@@ -26,6 +26,10 @@ struct Settings {
   std::string remote_ca;
   std::string signing_key;
   std::vector<std::string> trusted_keys;
+
+  OPKILN_FIELDS(cache_dir, max_size, base_cache, record, compile_timeout, idle_timeout,
+                remote_timeout, queue_timeout, executor, no_compile, verbose, cpu, nvrtc, nvcc,
+                remote, remote_token, remote_ca, signing_key, trusted_keys)
 };
 
 Settings read_settings(const Caller& caller);

@@ -168,7 +168,10 @@ void Builder::lead(Session session, const BuildRequest& request, const cache::Di
   };
   BuildOutcome outcome;
   try {
-    outcome.result = fetch_or_compile(session, request, identity);
+    // Another daemon on this store may be at it. One that has been stopped must not stop us.
+    const auto exclusive = await_lock(session, request, identity, session.settings.compile_timeout);
+    auto hit = find(session, request, cache::Lookup::everywhere);
+    outcome.result = hit ? Obtained{std::move(*hit)} : compile(session, request);
   } catch (const Abandoned&) {
     m_log("nobody waits for " + request.description() + " any more");
   } catch (const std::exception& error) {
@@ -193,16 +196,6 @@ std::shared_ptr<void> Builder::await_lock(const Session& session, const BuildReq
     exclusive = m_cache.try_lock_build(name);
   }
   return exclusive;
-}
-
-Obtained Builder::fetch_or_compile(const Session& session, const BuildRequest& request,
-                                   const cache::Digest& identity) {
-  // Another daemon on this store may be at it. One that has been stopped must not stop us.
-  const auto exclusive = await_lock(session, request, identity, session.settings.compile_timeout);
-  if (auto hit = find(session, request, cache::Lookup::everywhere)) {
-    return {std::move(*hit)};
-  }
-  return compile(session, request);
 }
 
 Obtained Builder::compile(const Session& session, const BuildRequest& request) {

@@ -54,8 +54,6 @@ class Builder {
   Obtained fetch_or_compile_once(const Session& session, const BuildRequest& request);
   void lead(Session session, const BuildRequest& request, const cache::Digest& identity,
             PendingBuild& pending);
-  Obtained fetch_or_compile(const Session& session, const BuildRequest& request,
-                            const cache::Digest& identity);
   Obtained compile(const Session& session, const BuildRequest& request);
 
   cache::Cache m_cache;

@@ -33,10 +33,8 @@ Miss::Miss(cache::Cache& cache, const Session& session, const BuildRequest& requ
     : Miss(request, explain_miss(cache, session, request)) {}
 
 Miss::Miss(const BuildRequest& request, const std::string& why)
-    : Error(ErrorKind::failure,
-            fmt::format("{} is not in the cache ({}), and OPKILN_NO_COMPILE is set.",
+    : Error(fmt::format("{} is not in the cache ({}), and OPKILN_NO_COMPILE is set.",
                         request.description(), why)),
-      missing(request.description()),
       reason(why) {}
 
 }  // namespace opkiln::daemon

@@ -9,7 +9,6 @@ class Miss : public Error {
  public:
   Miss(cache::Cache& cache, const Session& session, const BuildRequest& request);
 
-  std::string missing;
   std::string reason;  // How the nearest record differs.
 
  private:

@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "base/error.hpp"
+#include "base/file.hpp"
 #include "base/process_facts.hpp"
 #include "client/protocol/folders.hpp"
 
@@ -27,10 +28,10 @@ bool take_lock(const Descriptor& folder) { return flock(folder.get(), LOCK_EX | 
 
 void remove_abandoned(const std::string& parent, const std::string& prefix) {
   std::error_code ignored;
-  for (const fs::directory_entry& entry : fs::directory_iterator(parent, ignored)) {
-    if (entry.path().filename().string().starts_with(prefix)) {
-      if (const Descriptor folder = open_folder(entry.path()); take_lock(folder)) {
-        fs::remove_all(entry.path(), ignored);
+  for (const std::string& path : paths_in(parent)) {
+    if (name_of(path).starts_with(prefix)) {
+      if (const Descriptor folder = open_folder(path); take_lock(folder)) {
+        fs::remove_all(path, ignored);
       }
     }
   }

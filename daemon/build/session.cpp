@@ -9,12 +9,10 @@ namespace opkiln::daemon {
 namespace {
 
 std::vector<Words> aws_helpers(const client::Caller& caller) {
-  std::vector<Words> commands;
-  for (const std::string& python : {caller.python_prefix + "/bin/python3", std::string("python3"),
-                                    std::string("/usr/bin/python3")}) {
-    commands.push_back({python, client::installation().aws_helper()});
-  }
-  return commands;
+  const std::string script = client::installation().aws_helper();
+  return {{caller.python_prefix + "/bin/python3", script},
+          {"python3", script},
+          {"/usr/bin/python3", script}};
 }
 
 }  // namespace

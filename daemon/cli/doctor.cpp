@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.hpp"
+#include "base/file.hpp"
 #include "base/text.hpp"
 #include "client/protocol/control.hpp"
 #include "client/protocol/folders.hpp"
@@ -21,18 +22,6 @@ namespace opkiln::daemon {
 namespace {
 
 using Json = nlohmann::json;
-
-// Text shows only what is set, while JSON always has the same members.
-void note(DoctorSection& section, const std::string& name, const Json& value) {
-  section.json[name] = value;
-  const std::string text = value.is_string()  ? value.get<std::string>()
-                           : value.is_array() ? join(value, " ")
-                           : value.is_null()  ? ""
-                                              : value.dump();
-  if (!text.empty()) {
-    section.rows.emplace_back(name, text);
-  }
-}
 
 void require_access(DoctorSection& section, const std::string& path, int mode,
                     const std::string& remedy) {
@@ -110,27 +99,17 @@ void check_variable_names(DoctorSection& section) {
 
 void examine_settings(DoctorSection& section) {
   const client::Settings& settings = section.settings;
-  Words files = client::config_files(section.caller);
-  std::erase_if(files, [](const std::string& file) { return access(file.c_str(), F_OK) != 0; });
-  note(section, "files", files);
-  note(section, "max_size", settings.max_size);
-  note(section, "base_cache", settings.base_cache);
-  note(section, "record", settings.record);
-  note(section, "compile_timeout", settings.compile_timeout.count());
-  note(section, "idle_timeout", settings.idle_timeout.count());
-  note(section, "remote_timeout", settings.remote_timeout.count());
-  note(section, "queue_timeout", settings.queue_timeout.count());
-  note(section, "executor", settings.executor);
-  note(section, "no_compile", settings.no_compile);
-  note(section, "verbose", settings.verbose);
-  note(section, "cpu", settings.cpu);
-  note(section, "nvrtc", settings.nvrtc);
-  note(section, "nvcc", settings.nvcc);
-  note(section, "remote", without_secrets(settings.remote));
-  note(section, "remote_token", settings.remote_token.empty() ? "" : "(hidden)");
-  note(section, "remote_ca", settings.remote_ca);
-  note(section, "signing_key", settings.signing_key);
-  note(section, "trusted_keys", settings.trusted_keys);
+  note(section, "files", filtered(client::config_files(section.caller), is_present));
+  client::Settings shown = settings;
+  shown.remote = without_secrets(settings.remote);
+  shown.remote_token = settings.remote_token.empty() ? "" : "(hidden)";
+  for_each_named_field(shown, [&](const std::string& name, const auto& value) {
+    if constexpr (requires { value.count(); }) {
+      note(section, name, value.count());
+    } else if (name != "cache_dir") {  // It has a section of its own.
+      note(section, name, value);
+    }
+  });
 
   check_variable_names(section);
   require_access(section, settings.base_cache, R_OK, "Correct OPKILN_BASE_CACHE.");
@@ -142,8 +121,7 @@ void examine_settings(DoctorSection& section) {
   if (!settings.remote.empty() && settings.trusted_keys.empty() && settings.signing_key.empty()) {
     section.problems.emplace_back(
         "no key is trusted, so nothing in the remote cache will be used. Set OPKILN_TRUSTED_KEYS "
-        "to "
-        "your team's .pub files.");
+        "to your team's .pub files.");
   }
   if (const Executor* executor = find_executor(settings.executor)) {
     append(section.problems, split(executor->problem(section.caller), "\n"));
@@ -194,8 +172,7 @@ int run_doctor(const Invocation& invocation) {
       text += fmt::format("  {:<16} {}\n", name, value);
     }
     for (const std::string& problem : section.problems) {
-      if (std::ranges::count_if(problems, [&](auto& each) { return each.starts_with(problem); }) ==
-          0) {
+      if (std::ranges::none_of(problems, [&](auto& each) { return each.starts_with(problem); })) {
         problems.push_back(problem);
       }
     }
@@ -217,6 +194,17 @@ int run_doctor(const Invocation& invocation) {
 }
 
 }  // namespace
+
+void note(DoctorSection& section, const std::string& name, const Json& value) {
+  section.json[name] = value;
+  const std::string text = value.is_string()  ? value.get<std::string>()
+                           : value.is_array() ? join(value, " ")
+                           : value.is_null()  ? ""
+                                              : value.dump();
+  if (!text.empty()) {
+    section.rows.emplace_back(name, text);
+  }
+}
 
 std::vector<Subcommand> doctor_commands() {
   return {{"doctor",

@@ -19,6 +19,9 @@ struct DoctorSection {
   Words warnings;  // What opkiln itself does not suffer from.
 };
 
+// Text shows only what is set, while JSON always has the same members.
+void note(DoctorSection& section, const std::string& name, const nlohmann::json& value);
+
 void examine_torch(DoctorSection& section);
 void examine_cuda(DoctorSection& section);
 void examine_packages(DoctorSection& section);

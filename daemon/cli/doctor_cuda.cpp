@@ -16,10 +16,7 @@ using Json = nlohmann::json;
 
 void add_toolchain(DoctorSection& section, CudaCandidate candidate) {
   const CudaInstall& toolchain = candidate.toolchain;
-  Words capabilities;
-  for (const int capability : toolchain.capabilities) {
-    capabilities.push_back(capability_name(capability));
-  }
+  const Words capabilities = transformed(toolchain.capabilities, capability_name);
   std::string host_compiler;
   if (toolchain.compiler == CudaCompiler::nvcc && candidate.problem.empty()) {
     try {

@@ -13,11 +13,6 @@ namespace {
 constexpr size_t k_sampled_keys = 128;
 constexpr const char* k_probe_name = "v1/probe";
 
-void show_team_fact(DoctorSection& section, const char* name, const std::string& text) {
-  section.json[name] = text;
-  section.rows.emplace_back(name, text);
-}
-
 // Only a publisher writes. It never makes the store's own folder, whose name may be mistyped.
 Words probe_rights(DoctorSection& section, const cache::Remote& remote,
                    const cache::Access& access) {
@@ -81,14 +76,13 @@ void examine_team(DoctorSection& section) {
   Words rights;
   try {
     remote = cache::Remote::signed_in(access);
-    show_team_fact(section, "address", remote.root);
+    note(section, "address", remote.root);
     const bool is_s3 = remote.kind == cache::Remote::Kind::s3;
-    show_team_fact(section, "identity",
-                   remote.who.empty() ? "anonymous"
-                   : is_s3
-                       ? fmt::format("{}, whose key ends in {}, for {}", remote.who,
-                                     remote.user.substr(remote.user.size() * 3 / 4), remote.region)
-                       : remote.who);
+    note(section, "identity",
+         remote.who.empty() ? "anonymous"
+         : is_s3            ? fmt::format("{}, whose key ends in {}, for {}", remote.who,
+                                          remote.user.substr(remote.user.size() * 3 / 4), remote.region)
+                            : remote.who);
     rights = probe_rights(section, remote, access);
     OpenedStore opened(section.caller);
     const cache::Inventory inventory(access, opened.store, k_sampled_keys);

@@ -18,15 +18,7 @@ namespace fs = std::filesystem;
 
 using Links = std::map<std::string, std::string>;  // Each one's path in the folder, and its target.
 
-Words names_in(const std::string& folder) {
-  Words names;
-  std::error_code unreadable;
-  for (fs::directory_iterator entry(folder, unreadable), end; entry != end;
-       entry.increment(unreadable)) {
-    names.push_back(entry->path().filename());
-  }
-  return names;
-}
+Words names_in(const std::string& folder) { return transformed(paths_in(folder), name_of); }
 
 // As "g++-12" or "x86_64-linux-gnu-gcc", but not "gcc-ar".
 bool is_compiler_name(std::string name) {

@@ -17,7 +17,7 @@ std::vector<Subcommand> all_commands() {
   for (const auto group :
        {package_commands, prewarm_commands, framework_commands, toolkit_commands, doctor_commands,
         record_commands, store_commands, team_commands, daemon_commands}) {
-    std::ranges::move(group(), std::back_inserter(commands));
+    append(commands, group());
   }
   return commands;
 }
@@ -62,7 +62,7 @@ CLI::App& innermost(CLI::App& parser) {
 
 // A command's own, or the first of each in a group. Newer CLI11s would reflow them in a footer.
 void print_examples(const CLI::App& asked, const std::vector<Subcommand>& commands,
-                    const std::vector<const CLI::App*>& parsers) {
+                    const std::vector<CLI::App*>& parsers) {
   Words lines;
   for (size_t index = 0; index < commands.size(); ++index) {
     const Words examples = split(commands[index].examples, "\n");
@@ -79,10 +79,8 @@ void print_examples(const CLI::App& asked, const std::vector<Subcommand>& comman
 std::string suggestion(CLI::App& parser) {
   const Words strays = parser.remaining();
   const bool is_option = !strays.empty() && strays[0].starts_with('-');
-  Words names;
-  for (const CLI::App* command : parser.get_subcommands([&](CLI::App*) { return !is_option; })) {
-    names.push_back(command->get_name());
-  }
+  Words names = transformed(parser.get_subcommands([&](CLI::App*) { return !is_option; }),
+                            &CLI::App::get_name);
   if (is_option || !names.empty()) {  // `help` and `version` are often typed as commands.
     for (const CLI::Option* option :
          parser.get_options([](CLI::Option* it) { return it->nonpositional(); })) {
@@ -131,10 +129,8 @@ int dispatch(int argc, char** argv) {
       "opkiln");
   root.set_version_flag("--version", "opkiln " OPKILN_VERSION);
   const std::vector<Subcommand> commands = all_commands();
-  std::vector<const CLI::App*> parsers;
-  for (const Subcommand& command : commands) {
-    parsers.push_back(&add_command(root, command));
-  }
+  const auto parsers =
+      transformed(commands, [&](auto& command) { return &add_command(root, command); });
   Invocation invocation = cut_rest(commands, argc, argv);
   try {
     root.parse(argc, argv);

@@ -208,18 +208,18 @@ int obtain_all(const Invocation& invocation, Purpose purpose) {
   return report.finish();
 }
 
-std::vector<Option> with_shared_options(std::vector<Option> options) {
-  options.insert(
-      options.end(),
-      {{"--arch", Option::values, "GPU architectures, such as \"8.0;9.0a\""},
-       {"--cuda", Option::values, "CUDA versions of the drivers that must load the code"},
-       {"--cpu", Option::values, "CPU targets, such as x86-64-v3"},
-       {"--define", Option::values, "NAME=VALUE, as in load_op's defines"},
-       {"--include", Option::values, "A folder, as in load_op's include_dirs"},
-       {"--flag", Option::values, "A compiler flag, as in load_op's flags: --flag=-O3"},
-       {"--kernel", Option::values, "A template instantiation to build, such as 'fill<float, 4>'"},
-       k_json_option});
-  return options;
+std::vector<Option> with_shared_options(const std::vector<Option>& options) {
+  return options +
+         std::vector<Option>{
+             {"--arch", Option::values, "GPU architectures, such as \"8.0;9.0a\""},
+             {"--cuda", Option::values, "CUDA versions of the drivers that must load the code"},
+             {"--cpu", Option::values, "CPU targets, such as x86-64-v3"},
+             {"--define", Option::values, "NAME=VALUE, as in load_op's defines"},
+             {"--include", Option::values, "A folder, as in load_op's include_dirs"},
+             {"--flag", Option::values, "A compiler flag, as in load_op's flags: --flag=-O3"},
+             {"--kernel", Option::values,
+              "A template instantiation to build, such as 'fill<float, 4>'"},
+             k_json_option};
 }
 
 }  // namespace
@@ -245,38 +245,36 @@ std::set<cache::Digest> records_for_lists(const Invocation& invocation) {
 }
 
 std::vector<Subcommand> prewarm_commands() {
-  return {
-      {"prewarm", "Fill the cache with ops and extensions before a job needs them",
-       "opkiln prewarm\nopkiln prewarm fused_optim --arch 9.0\n"
-       "opkiln prewarm --file ops.toml --check\nsrun --ntasks-per-node=1 opkiln prewarm",
-       with_shared_options(
-           {{"OP", Option::values,
-             "Built-in ops, or paths of your own; by default all built-in ops"},
-            {"--file", Option::values, "A list of ops, such as one that OPKILN_RECORD wrote"},
-            {"--shard", Option::value,
-             "I/N: do part I of N, counted from 0; by default the task's rank"},
-            {"--wait", Option::value,
-             "Seconds to wait for another shard before taking over its work (300)"},
-            {"--check", Option::flag, "Only report what is missing"}}),
-       [](const Invocation& invocation) {
-         return obtain_all(invocation,
-                           invocation.has("--check") ? Purpose::check : Purpose::prewarm);
-       }},
-      {"explain",
-       "Say what a load or an install would compile, and what differs from the nearest build",
-       "opkiln explain causal-conv1d\nopkiln explain cpu_adam\nopkiln explain scale.cpp --define "
-       "N=4\nopkiln explain "
-       "my_torch_extension",
-       with_shared_options(
-           {{"OP", Option::value,
-             "A package, a built-in, a path, or a torch extension that was loaded"},
-            {"--file", Option::values, "A list of ops and extensions, as for prewarm"}}),
-       [](const Invocation& invocation) {
-         if (!invocation.has("OP") && !invocation.has("--file")) {
-           throw UsageError("OP is required, or --file");
-         }
-         return obtain_all(invocation, Purpose::explain);
-       }}};
+  return {{"prewarm", "Fill the cache with ops and extensions before a job needs them",
+           "opkiln prewarm\nopkiln prewarm fused_optim --arch 9.0\n"
+           "opkiln prewarm --file ops.toml --check\nsrun --ntasks-per-node=1 opkiln prewarm",
+           with_shared_options(
+               {{"OP", Option::values,
+                 "Built-in ops, or paths of your own; by default all built-in ops"},
+                {"--file", Option::values, "A list of ops, such as one that OPKILN_RECORD wrote"},
+                {"--shard", Option::value,
+                 "I/N: do part I of N, counted from 0; by default the task's rank"},
+                {"--wait", Option::value,
+                 "Seconds to wait for another shard before taking over its work (300)"},
+                {"--check", Option::flag, "Only report what is missing"}}),
+           [](const Invocation& invocation) {
+             return obtain_all(invocation,
+                               invocation.has("--check") ? Purpose::check : Purpose::prewarm);
+           }},
+          {"explain",
+           "Say what a load or an install would compile, and what differs from the nearest build",
+           "opkiln explain causal-conv1d\nopkiln explain cpu_adam\n"
+           "opkiln explain scale.cpp --define N=4\nopkiln explain my_torch_extension",
+           with_shared_options(
+               {{"OP", Option::value,
+                 "A package, a built-in, a path, or a torch extension that was loaded"},
+                {"--file", Option::values, "A list of ops and extensions, as for prewarm"}}),
+           [](const Invocation& invocation) {
+             if (!invocation.has("OP") && !invocation.has("--file")) {
+               throw UsageError("OP is required, or --file");
+             }
+             return obtain_all(invocation, Purpose::explain);
+           }}};
 }
 
 }  // namespace opkiln::daemon

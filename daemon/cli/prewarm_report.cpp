@@ -73,9 +73,7 @@ void PrewarmReport::note(const std::string& text) {
 
 std::vector<TaskResult> PrewarmReport::successes() const {
   const std::lock_guard lock(m_mutex);
-  std::vector<TaskResult> results = m_results;
-  std::erase_if(results, [](const TaskResult& result) { return !result.record; });
-  return results;
+  return filtered(m_results, [](const TaskResult& result) { return result.record != nullptr; });
 }
 
 int PrewarmReport::finish() {

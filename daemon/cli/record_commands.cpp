@@ -136,11 +136,7 @@ class Selection {
     return is_named && (!m_before || (time != 0 && time < *m_before));
   }
 
-  void require_all_met(const char* listing) const {
-    if (const auto name = m_names.first_unmet()) {
-      fail("no record has the op or id '{}', so nothing was removed. See `{}`.", *name, listing);
-    }
-  }
+  void require_all_met(const char* listing) const { m_names.require_all_met("removed", listing); }
 
  private:
   RecordNames m_names;
@@ -157,9 +153,8 @@ int with_inventory(
   }
   OpenedStore opened(invocation.caller);
   try {
-    Words packages = invocation.all("NAME");
-    std::ranges::transform(packages, packages.begin(), normalized_package_name);
-    cache::Inventory inventory(session.access, opened.store, SIZE_MAX, packages);
+    cache::Inventory inventory(session.access, opened.store, SIZE_MAX,
+                               transformed(invocation.all("NAME"), normalized_package_name));
     if (!inventory.can_list()) {
       session.access.warn(
           "the remote cache gives no listing (that takes s3:ListBucket, or nginx's autoindex), so "
@@ -201,8 +196,7 @@ int list_records(const Invocation& invocation) {
 
 int remove_from_team(cache::Inventory& inventory, const cache::Access& access, cache::Store& local,
                      Selection& selection, bool is_pruning) {
-  std::vector<cache::TeamRecord> chosen;
-  std::ranges::copy_if(inventory.records(), std::back_inserter(chosen), [&](const auto& each) {
+  const auto chosen = filtered(inventory.records(), [&](const auto& each) {
     return selection.has(*each.record, each.published, true);
   });
   selection.require_all_met("opkiln ls --remote");

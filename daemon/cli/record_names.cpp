@@ -1,5 +1,7 @@
 #include "daemon/cli/record_names.hpp"
 
+#include "base/error.hpp"
+
 namespace opkiln::daemon {
 namespace {
 
@@ -31,10 +33,12 @@ bool RecordNames::has(const cache::Record& record, bool needs_id) {
   return is_named;
 }
 
-std::optional<std::string> RecordNames::first_unmet() const {
-  const auto unmet =
-      std::ranges::find_if(m_names, [&](auto& name) { return !m_met.contains(name); });
-  return unmet == m_names.end() ? std::nullopt : std::optional(*unmet);
+void RecordNames::require_all_met(const char* done, const char* listing) const {
+  for (const std::string& name : m_names) {
+    if (!m_met.contains(name)) {
+      fail("no record has the op or id '{}', so nothing was {}. See `{}`.", name, done, listing);
+    }
+  }
 }
 
 }  // namespace opkiln::daemon

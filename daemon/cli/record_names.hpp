@@ -16,8 +16,8 @@ class RecordNames {
 
   bool empty() const { return m_names.empty(); }
   bool has(const cache::Record& record, bool needs_id = false);
-  // A name for which `has` never returned true.
-  std::optional<std::string> first_unmet() const;
+  // Throws Error, saying that nothing was `done`, for a name that `has` never matched.
+  void require_all_met(const char* done, const char* listing = "opkiln ls") const;
 
  private:
   Words m_names;

@@ -35,9 +35,7 @@ cache::IsNamed chosen_records(const Invocation& invocation, cache::Store& store)
       ids.insert(row.record->id());
     }
   });
-  if (const auto name = names.first_unmet()) {
-    fail("no record has the op or id '{}', so nothing was exported. See `opkiln ls`.", *name);
-  }
+  names.require_all_met("exported");
   return [ids](const cache::Record& record) { return ids.contains(record.id()); };
 }
 

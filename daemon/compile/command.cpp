@@ -19,11 +19,9 @@ Command as_given(const ToolRun& run, const Words& more) {
 
 // Compilers name such a file after their output.
 bool has_written_more(const ToolRun& run) {
-  const auto is_named_after_output = [&](const std::filesystem::directory_entry& entry) {
-    return entry.path() != run.output && entry.path().string().starts_with(run.output);
-  };
-  return std::ranges::any_of(std::filesystem::directory_iterator(run.scratch.path()),
-                             is_named_after_output);
+  return std::ranges::any_of(paths_in(run.scratch.path()), [&](const std::string& path) {
+    return path != run.output && path.starts_with(run.output);
+  });
 }
 
 }  // namespace

@@ -53,9 +53,8 @@ Command text_command(const ToolRun& run, const Words& action, const std::string&
   return command;
 }
 
-Words outside_of(const ScratchDir& scratch, Words paths) {
-  std::erase_if(paths, [&](const std::string& path) { return path.starts_with(scratch / ""); });
-  return paths;
+Words outside_of(const ScratchDir& scratch, const Words& paths) {
+  return filtered(paths, [&](const std::string& path) { return !path.starts_with(scratch / ""); });
 }
 
 }  // namespace

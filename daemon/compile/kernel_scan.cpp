@@ -49,9 +49,8 @@ WorkerResult scan_as(const ToolRun& run, const CudaPlan& plan) {
       host_macros_in(run.unit.flags);
   Words folders = imitated.include_dirs;
   if (is_nvcc) {
-    for (const Root& root : system_toolchain(run.session, {plan.host_compiler}, {}).roots) {
-      folders.push_back(root.path);
-    }
+    const Roots roots = system_toolchain(run.session, {plan.host_compiler}, {}).roots;
+    append(folders, transformed(roots, &Root::path));
   } else {
     folders.push_back(nvrtc_libc_dir());
   }
@@ -78,11 +77,8 @@ std::string complaint_about(const CompileUnit& unit, const WorkerResult& scan, b
 }  // namespace
 
 cache::Digest listing_toolkits(const Session& session, const CompileUnit& list) {
-  Words labels;
-  for (const CudaPlan& plan : listing_plans(session, list)) {
-    labels.push_back(plan.toolchain.label());
-  }
-  return cache::Digest::of(join(labels, "\n"));
+  const auto label = [](const CudaPlan& plan) { return plan.toolchain.label(); };
+  return cache::Digest::of(join(transformed(listing_plans(session, list), label), "\n"));
 }
 
 bool can_build_kernels(const Session& session, const CompileUnit& list) try {

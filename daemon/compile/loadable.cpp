@@ -26,12 +26,8 @@ Words hinted_dirs(const Words& hints) {
   for (const std::string& piece : split(join(hints, ","), ",=:")) {
     const std::string path = piece.substr(std::min(piece.find('/'), piece.size()));
     append(folders, path.empty() ? Words{} : Words{path, parent_of(path), path + "/lib"});
-    std::error_code absent;
-    for (std::filesystem::directory_iterator
-             entry(path.ends_with("/torch") ? path + "/../nvidia" : "", absent),
-         end;
-         entry != end; entry.increment(absent)) {
-      folders.push_back(entry->path() / "lib");
+    for (const std::string& wheel : paths_in(path.ends_with("/torch") ? path + "/../nvidia" : "")) {
+      folders.push_back(wheel + "/lib");
     }
   }
   return folders;

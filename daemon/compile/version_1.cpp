@@ -33,8 +33,7 @@ std::optional<std::string> unlisted_library(const CompileUnit& link) {
 
 // Walks the user's headers again by today's rules, which must lead to no other file.
 std::optional<std::string> unlisted_header(const CompileUnit& unit, const Words& listed) {
-  Roots roots = unit.set.roots;
-  std::erase_if(roots, [](const Root& root) { return root.skips_prescan; });
+  const Roots roots = filtered(unit.set.roots, std::not_fn(&Root::skips_prescan));
   IncludeWalk walk =
       unit.kind == UnitKind::kernel_list ? IncludeWalk(roots) : IncludeWalk(roots, listed);
   walk.walk(unit.set.sources, unit.set.options.defines);

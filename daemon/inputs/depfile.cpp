@@ -29,9 +29,7 @@ Words depfile_words(std::string_view text) {
 }
 
 Words parse_depfile(std::string_view text, const std::string& directory) {
-  Words paths = depfile_words(text);
-  std::ranges::for_each(paths, [&](std::string& path) { path = absolute(path, directory); });
-  return paths;
+  return transformed(depfile_words(text), [&](auto& path) { return absolute(path, directory); });
 }
 
 std::string quoted_for_make(std::string path) {

@@ -150,11 +150,7 @@ bool IncludeWalk::trace_header_tests() {
 }
 
 std::vector<Input> IncludeWalk::inputs() const {
-  std::vector<Input> inputs;
-  for (const auto& [place, input] : m_inputs) {
-    inputs.push_back(input);
-  }
-  return inputs;
+  return transformed(m_inputs, [](auto& entry) { return entry.second; });
 }
 
 Root::Role IncludeWalk::role_of(const RootedPath& place) const {

@@ -55,8 +55,7 @@ class FieldReader {
         m_table.refuse(key, fmt::format("is wrong: {}", why.substr(0, why.rfind('.'))));
       }
     }
-    m_keys.insert(m_keys.end(), other_keys.begin(), other_keys.end());
-    m_table.allow_only(m_keys);
+    m_table.allow_only(m_keys + other_keys);
     return targets;
   }
 
@@ -68,7 +67,7 @@ class FieldReader {
     read(key, text.emplace());
   }
   void read(const std::string& key, Words& texts) const {
-    std::ranges::transform(m_table.texts(key), std::back_inserter(texts), bytes_of_toml);
+    texts = transformed(m_table.texts(key), bytes_of_toml);
   }
   void read(const std::string& key, TextTable& table) const {
     for (const auto& [name, value] : m_table.scalars(key)) {
@@ -89,9 +88,9 @@ struct FieldWriter {
   void operator()(std::string_view key, const std::string& value) {
     (*this)(key, value.empty() ? std::nullopt : std::optional(value));
   }
-  void operator()(std::string_view key, Words values) {
-    std::ranges::transform(values, values.begin(), toml_string);
-    text += values.empty() ? "" : fmt::format("{} = [{}]\n", key, join(values, ", "));
+  void operator()(std::string_view key, const Words& values) {
+    const Words strings = transformed(values, toml_string);
+    text += strings.empty() ? "" : fmt::format("{} = [{}]\n", key, join(strings, ", "));
   }
   void operator()(std::string_view key, const TextTable& table) {
     Words pairs;
@@ -124,12 +123,6 @@ Targets read_top(const TomlTable& file) {
                                : "is missing. A list of ops starts with `version = 1`");
   }
   return FieldReader(file).finish({"version", "op", "extension"});
-}
-
-Words spelled(const auto& values, auto spell) {
-  Words texts;
-  std::ranges::transform(values, std::back_inserter(texts), spell);
-  return texts;
 }
 
 }  // namespace
@@ -166,9 +159,9 @@ std::string_view list_heading() { return "# For `opkiln prewarm --file`.\nversio
 std::string format_entry(const ListEntry& entry) {
   FieldWriter writer{std::holds_alternative<ListedOp>(entry.what) ? "[[op]]\n" : "[[extension]]\n"};
   std::visit([&](auto what) { visit_fields(writer, what); }, entry.what);
-  writer("arch", spelled(entry.targets.archs, target_name));
-  writer("cuda", spelled(entry.targets.drivers, cuda_version_name));
-  writer("cpu", spelled(entry.targets.cpus, cpu_spelling));
+  writer("arch", transformed(entry.targets.archs, target_name));
+  writer("cuda", transformed(entry.targets.drivers, cuda_version_name));
+  writer("cpu", transformed(entry.targets.cpus, cpu_spelling));
   return writer.text + "\n";
 }
 

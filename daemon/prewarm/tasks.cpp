@@ -81,11 +81,7 @@ std::vector<Batch> kernel_batches(Builder& builder, const Session& session, cons
                              }});
     }
   }
-  std::vector<Batch> flat;
-  for (auto& [identity, batch] : batches) {
-    flat.push_back(std::move(batch));
-  }
-  return flat;
+  return transformed(batches, [](auto& entry) { return std::move(entry.second); });
 }
 
 // torch has turned the job's architectures into flags, in ways that vary and are part of the key.

@@ -11,6 +11,8 @@
 #include <vector>
 
 #include "base/error.hpp"
+#include "base/file.hpp"
+#include "base/process.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -26,12 +28,8 @@ void point_at_nothing(int fd) {
 }
 
 void close_inherited_descriptors() {
-  std::vector<int> inherited;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
-    inherited.push_back(std::stoi(entry.path().filename()));
-  }
-  for (const int fd : inherited) {
-    if (fd > STDERR_FILENO) {
+  for (const std::string& path : paths_in("/proc/self/fd")) {
+    if (const int fd = std::stoi(name_of(path)); fd > STDERR_FILENO) {
       close(fd);
     }
   }
@@ -68,18 +66,17 @@ Detachment::Detachment() {
   for (int number = 1; number < NSIG; ++number) {
     signal(number, SIG_DFL);
   }
-  std::array<int, 2> ends{};
-  const pid_t child = chdir("/") == 0 && pipe2(ends.data(), O_CLOEXEC) == 0 ? fork() : -1;
+  Pipe readiness;
+  const pid_t child = chdir("/") == 0 ? fork() : -1;
   if (child < 0) {
     fail_to_start("a process", errno);
   }
   if (child > 0) {
-    close(ends[1]);
+    readiness.writer = {};
     char nothing = 0;
-    std::_Exit(read(ends[0], &nothing, 1) == 0 ? 0 : 1);
+    std::_Exit(read(readiness.reader.get(), &nothing, 1) == 0 ? 0 : 1);
   }
-  close(ends[0]);
-  m_holds_parent = Descriptor(ends[1]);
+  m_holds_parent = std::move(readiness.writer);
   setsid();
   leave_job_limits();
 }

@@ -25,9 +25,8 @@ std::string shortfall(const client::Cpu& wanted, const client::Cpu& cpu) {
              : join(features_lacking(wanted.features, cpu.features), ", ");
 }
 
-Words as_feature_flags(Words features) {
-  std::ranges::for_each(features, [](std::string& feature) { feature.insert(0, "-m"); });
-  return features;
+Words as_feature_flags(const Words& features) {
+  return transformed(features, [](auto& feature) { return "-m" + feature; });
 }
 
 }  // namespace
@@ -73,9 +72,8 @@ CpuTarget cpu_target(const client::Cpu& cpu, const std::string& chosen) {
 bool is_native(std::string_view flag) { return flag == "-march=native" || flag == "-mcpu=native"; }
 
 Words level_flags(const CpuTarget& target) {
-  Words flags = as_feature_flags(named_cpu_target(target.name).cpu.features);
-  flags.insert(flags.begin(), target.name == k_arm_level ? "-march=armv8-a" : "-march=x86-64");
-  return flags;
+  return Words{target.name == k_arm_level ? "-march=armv8-a" : "-march=x86-64"} +
+         as_feature_flags(named_cpu_target(target.name).cpu.features);
 }
 
 Words extra_feature_flags(const CpuTarget& target) {

@@ -95,10 +95,7 @@ struct Targets {
 };
 
 std::string names_of(const std::set<Target>& targets) {
-  Words names;
-  std::ranges::transform(targets, std::back_inserter(names),
-                         [](const Target& target) { return target_name(target.code); });
-  return join(names, ", ");
+  return join(transformed(targets, [](auto& target) { return target_name(target.code); }), ", ");
 }
 
 // A driver takes the newest cubin that the GPU runs, and failing that the newest PTX. Where two

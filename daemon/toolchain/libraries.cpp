@@ -49,12 +49,9 @@ std::string find_library(const std::string& library, const Words& folders) {
 }
 
 Words user_library_dirs(const CompileOptions& options, const client::Caller& caller) {
-  Words folders = options.library_dirs;
-  for (const std::string& folder :
-       split(variable(caller.environment, "LIBRARY_PATH").value_or(""), ":")) {
-    folders.push_back(absolute(folder, caller.directory));
-  }
-  return folders;
+  const Words listed = split(variable(caller.environment, "LIBRARY_PATH").value_or(""), ":");
+  return options.library_dirs +
+         transformed(listed, [&](auto& folder) { return absolute(folder, caller.directory); });
 }
 
 bool is_shared(const std::string& path) {
@@ -116,8 +113,7 @@ std::vector<Input> link_inputs(const CompileOptions& options, const Roots& roots
        options.libraries + options.linker_libraries + options.named_files) {
     std::ranges::copy(file_names_of(library), std::inserter(named, named.end()));
   }
-  Words real_roots;
-  std::ranges::transform(roots, std::back_inserter(real_roots), real_path, &Root::path);
+  const Words real_roots = transformed(roots, [](auto& root) { return real_path(root.path); });
   std::vector<Input> inputs;
   for (size_t index = 0; index < files_read.size(); ++index) {
     const std::string path = files_read[index];

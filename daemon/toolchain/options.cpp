@@ -298,10 +298,7 @@ std::string SourceSet::present_inputs() const {
 }
 
 void SourceSet::give_depfile(std::string_view inputs, const Roots& their_roots) const {
-  Words paths;
-  for (const Source& source : sources) {
-    paths.push_back(source.place.path(roots));
-  }
+  Words paths = transformed(sources, [&](auto& source) { return source.place.path(roots); });
   for (const auto& [place, state, digest] : decode_inputs(inputs)) {
     if (state == Input::file && (place.root < their_roots.size() || place.name.starts_with('/'))) {
       paths.push_back(place.path(their_roots));

@@ -73,8 +73,8 @@ void read_job_list(const std::string& jobs, Words& programs, Words& options, Too
 
 // With -v, a mistyped flag's error is one line among forty.
 Outcome with_only_errors(Outcome outcome) {
-  Words lines = split(outcome.output, "\n");
-  std::erase_if(lines, [](auto& line) { return line.find("error: ") == std::string::npos; });
+  const Words lines =
+      filtered(split(outcome.output, "\n"), [](auto& line) { return contains(line, "error: "); });
   if (!lines.empty()) {
     outcome.output = join(lines, "\n");
   }
@@ -234,11 +234,9 @@ Toolchain nvcc_toolchain(const Session& session, const CudaInstall& nvcc, const 
 
 Words known_extra_flags(const Session& session, const Words& command, const CpuTarget& target) {
   const Words native = system_toolchain(session, command, {"-march=native"}).cpu_features;
-  Words known = extra_feature_flags(target);
-  std::erase_if(known, [&](const std::string& flag) {
-    return !std::ranges::binary_search(native, flag.substr(2));
+  return filtered(extra_feature_flags(target), [&](const std::string& flag) {
+    return std::ranges::binary_search(native, flag.substr(2));
   });
-  return known;
 }
 
 bool is_read_by_compilers(std::string_view variable) {

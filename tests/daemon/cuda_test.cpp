@@ -1,5 +1,4 @@
 #include "client/protocol/arch.hpp"
-#include "daemon/toolchain/cuda/choice.hpp"
 #include "daemon/toolchain/cuda/compatibility.hpp"
 #include "daemon/toolchain/flags.hpp"
 #include "tests/support/catch.hpp"

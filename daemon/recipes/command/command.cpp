@@ -136,10 +136,8 @@ class LaunchedCommand {
     }
     const client::Caller& caller = m_session.caller;
     const auto package = find_package(absolute(*source, caller.directory), caller);
-    Words kept;
-    for (const Flag& flag : parse_flags(m_arguments, Dialect::nvcc)) {
-      append(kept, flag.name == "-lineinfo" ? Words{} : flag.words);
-    }
+    const auto is_kept = [](const Flag& flag) { return flag.name != "-lineinfo"; };
+    const Words kept = words_of(filtered(parse_flags(m_arguments, Dialect::nvcc), is_kept));
     if (package && !package->is_editable && kept != m_arguments) {
       m_arguments = kept;
       say_once("leaving out -lineinfo. To profile by line, set NVCC_APPEND_FLAGS=-lineinfo");

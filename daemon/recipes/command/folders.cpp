@@ -157,10 +157,8 @@ Words folders_outside(const Package& package, const CompileUnit& unit, std::stri
       spelled.insert(parent_of(input.place.path(roots)));
     }
   }
-  Words known{real_path(package.root)};
-  for (const Root& root : unit.toolchain.roots) {
-    known.push_back(real_path(root.path));
-  }
+  Words known = transformed(unit.toolchain.roots, [](auto& root) { return real_path(root.path); });
+  known.push_back(real_path(package.root));
   std::set<std::string> outside;
   std::ranges::transform(spelled, std::inserter(outside, outside.end()), real_path);
   std::erase_if(outside, [&](auto& path) { return path.empty() || is_within_any(path, known); });

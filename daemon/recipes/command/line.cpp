@@ -62,10 +62,8 @@ bool names_place(const Flag& flag) {
 }
 
 std::vector<Flag> places_passed_on_by(const Flag& flag) {
-  std::vector<Flag> inner =
-      parse_flags(flag.name == "-Xcompiler" ? passed_on_by(flag) : Words{}, Dialect::gnu);
-  std::erase_if(inner, std::not_fn(names_place));
-  return inner;
+  const Words inner = flag.name == "-Xcompiler" ? passed_on_by(flag) : Words{};
+  return filtered(parse_flags(inner, Dialect::gnu), names_place);
 }
 
 // nvcc takes lists of folders, and gives its host compiler those of -Xcompiler first.

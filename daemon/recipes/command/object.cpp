@@ -40,11 +40,8 @@ Toolchain toolchain_of_command(const Session& session, const std::string& compil
   }
   Toolchain toolchain = nvcc_toolchain(session, *nvcc, line.arguments,
                                        host_flags_of(parse_flags(options.flags, Dialect::nvcc)));
-  Roots own;
-  for (const std::string& folder : nvcc->include_dirs) {
-    own.push_back({folder, Root::toolchain});
-  }
-  toolchain.roots = own + toolchain.roots;
+  const auto as_root = [](const std::string& folder) { return Root{folder, Root::toolchain}; };
+  toolchain.roots = transformed(nvcc->include_dirs, as_root) + toolchain.roots;
   return toolchain;
 }
 
@@ -91,8 +88,7 @@ std::string spelling_of(const CommandLine& line, const std::string& directory,
                         const CommandFolders& folders) {
   Words paths = Words{line.source} + line.places;
   paths.push_back(depends_on_directory(line) ? directory : "");
-  std::ranges::transform(paths, paths.begin(), [&](auto& path) { return folders.keyed(path); });
-  return join(paths, " ");
+  return join(transformed(paths, [&](auto& path) { return folders.keyed(path); }), " ");
 }
 
 // Records that name no target were stored with no regard to precompiled headers, whose own headers

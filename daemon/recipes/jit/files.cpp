@@ -114,10 +114,8 @@ client::FoundFiles keep_jit_files(Builder& builder, const Session& session,
 
 std::string jit_files_folder(const Session& session) try {
   const std::string folder = cache::unpacked_dir(session.settings.cache_dir);
-  for (const std::string& path : {session.settings.cache_dir, folder}) {
-    cache::make_private_folder(path);
-    cache::require_private(path);
-  }
+  cache::make_private_folder(session.settings.cache_dir);
+  cache::make_private_folder(folder);
   struct statvfs disk{};
   const bool is_usable = statvfs(folder.c_str(), &disk) == 0 && (disk.f_flag & ST_NOEXEC) == 0 &&
                          access(folder.c_str(), W_OK) == 0 && has_room(folder, k_least_room);

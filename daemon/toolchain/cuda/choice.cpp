@@ -1,5 +1,3 @@
-#include "daemon/toolchain/cuda/choice.hpp"
-
 #include <map>
 #include <tuple>
 
@@ -124,11 +122,7 @@ std::vector<CudaPlan> rank_cuda_plans(const std::vector<CudaInstall>& toolchains
                               .reason = reason_for(toolchain, *target, gpu)});
     }
   }
-  std::vector<CudaPlan> plans;
-  for (auto& [merit, plan] : ranked) {
-    plans.push_back(std::move(plan));
-  }
-  return plans;
+  return transformed(ranked, [](auto& entry) { return std::move(entry.second); });
 }
 
 CudaPlan choose_cuda(const client::Caller& caller, const client::Settings& settings,

@@ -7,11 +7,10 @@
 #include "base/file.hpp"
 #include "base/file_stamps.hpp"
 #include "base/text.hpp"
+#include "client/protocol/folders.hpp"
 
 namespace opkiln::daemon {
 namespace {
-
-namespace fs = std::filesystem;
 
 std::string target_dir(const std::string& root) {
 #if defined(__aarch64__)
@@ -47,9 +46,8 @@ void add_packages(CudaLocations& places, const std::string& folder) {
 
 // Relative folders are left out: the working directory must not choose a compiler.
 Words folders_in(const client::Caller& caller, const char* name) {
-  auto folders = split(variable(caller.environment, name).value_or(""), ":");
-  std::erase_if(folders, [](const std::string& folder) { return !folder.starts_with('/'); });
-  return folders;
+  return filtered(split(variable(caller.environment, name).value_or(""), ":"),
+                  [](auto& folder) { return folder.starts_with('/'); });
 }
 
 void add_search_paths(CudaLocations& places, const client::Caller& caller) {
@@ -137,33 +135,23 @@ CudaLocations cuda_locations(const client::Caller& caller) {
 }
 
 std::string toolkits_dir(const client::Caller& caller) {
-  const std::string data = variable(caller.environment, "XDG_DATA_HOME").value_or("");
-  const std::string home = variable(caller.environment, "HOME").value_or("");
-  if (!data.starts_with('/') && !home.starts_with('/')) {
-    return "";
-  }
-  return absolute("opkiln/toolkits/v1", data.starts_with('/') ? data : home + "/.local/share");
+  const std::string data = client::xdg_dir(caller, "XDG_DATA_HOME", ".local/share");
+  return data.empty() ? "" : data + "/toolkits/v1";
 }
 
 Words installed_tools(const client::Caller& caller, const std::string& kind) {
   const std::string folder = toolkits_dir(caller);
-  Words paths = folder.empty() ? Words{} : cuda_entries(folder);
-  std::erase_if(paths, [&](const std::string& path) { return !name_of(path).starts_with(kind); });
-  return paths;
+  return filtered(folder.empty() ? Words{} : cuda_entries(folder),
+                  [&](auto& path) { return name_of(path).starts_with(kind); });
 }
 
 Words cuda_entries(const std::string& folder) {
   static FileMemo<Words> memo;
   return memo.of_files({folder}, [&] {
-    Words paths;
-    std::error_code unreadable;
-    for (fs::directory_iterator entry(folder, unreadable), end; entry != end;
-         entry.increment(unreadable)) {
-      const std::string name = entry->path().filename();
-      if (name.starts_with("libnvrtc") || name.starts_with("cuda") || name.starts_with("gxx-")) {
-        paths.push_back(entry->path());
-      }
-    }
+    Words paths = filtered(paths_in(folder), [](const std::string& path) {
+      const std::string name = name_of(path);
+      return name.starts_with("libnvrtc") || name.starts_with("cuda") || name.starts_with("gxx-");
+    });
     std::ranges::sort(paths, std::greater());
     return paths;
   });
@@ -171,11 +159,8 @@ Words cuda_entries(const std::string& folder) {
 
 Words cuda_headers(const std::string& compiler, int version, const Words& roots) {
   const std::string own = parent_of(parent_of(compiler));
-  Words candidates{own, parent_of(own) + "/cuda_runtime"};
-  candidates.insert(candidates.end(), roots.begin(), roots.end());
-
   Words without_cub;
-  for (const std::string& root : candidates) {
+  for (const std::string& root : Words{own, parent_of(own) + "/cuda_runtime"} + roots) {
     Words folders = headers_under(root, version);
     if (!folders.empty() && is_present(folders.back() + "/cub")) {
       return folders;

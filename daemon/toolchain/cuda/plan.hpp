@@ -44,6 +44,10 @@ struct CudaPlan {
   OPKILN_FIELDS(toolchain, host_compiler, target, min_driver, reason)
 };
 
+// The best plan of each toolchain that has one, best first, with no host compiler yet.
+std::vector<CudaPlan> rank_cuda_plans(const std::vector<CudaInstall>& toolchains,
+                                      const GpuRequest& gpu);
+
 // Throws Error, naming what to install, if nothing fits. `required` is the op's choice, and
 // `flags` are its compiler flags, which may hold a -ccbin.
 CudaPlan choose_cuda(const client::Caller& caller, const client::Settings& settings,

@@ -40,14 +40,8 @@ std::string torch_default_nvcc(const client::Caller& caller) {
 }
 
 std::vector<Toolkit> find_toolkits(const client::Caller& caller, const std::string& nvcc) {
-  client::Settings settings;
-  settings.nvcc = nvcc;
-  std::vector<Toolkit> toolkits;
-  for (const CudaCandidate& candidate :
-       find_cuda_compilers(caller, settings, CudaCompiler::nvcc, true)) {
-    toolkits.push_back(describe_toolkit(candidate, caller));
-  }
-  return toolkits;
+  return transformed(find_cuda_compilers(caller, {.nvcc = nvcc}, CudaCompiler::nvcc, true),
+                     [&](auto& candidate) { return describe_toolkit(candidate, caller); });
 }
 
 std::optional<Toolkit> choose_toolkit(const client::Caller& caller, const ToolkitRequest& request) {
