@@ -2,29 +2,12 @@
 // from many processes on one folder.
 #pragma once
 
-#include <memory>
-#include <optional>
-#include <set>
-#include <string>
-#include <vector>
-
-#include "cache/access.hpp"
-#include "cache/rank.hpp"
-#include "cache/record.hpp"
+#include "cache/delivery.hpp"
+#include "cache/local/store.hpp"
+#include "cache/team/uploader.hpp"
+#include "cache/team/withdrawals.hpp"
 
 namespace opkiln::cache {
-
-struct Entry {
-  std::shared_ptr<const Record> record;
-  std::string artifact;  // Uncompressed, and checked against its digest.
-  std::string file;      // Where it is unpacked, if that was asked for. `artifact` is then empty.
-  bool is_foreign = false;  // Another machine built it.
-  bool is_fetched = false;  // From the team store, just now.
-};
-
-// A store that is full or read-only gives bytes in place of a file. `none` only checks it, and
-// `unread` not even that.
-enum class Form { bytes, file, file_if_large, none, unread };
 
 struct ListedRecord {
   Record record;
@@ -44,19 +27,10 @@ class Cache {
   Cache(const std::string& directory, Report log);
   ~Cache();
 
-  // Damage, distrust and network faults are misses. Throws only for a wrong setting.
+  // Damage, distrust and network faults are misses. Throws only for a wrong setting, or if the
+  // destination's path cannot be written.
   std::optional<Entry> find(const Access& access, const Digest& key, const Rank& rank,
-                            Lookup lookup, Form form = Form::bytes);
-
-  // As find, with the artifact in a new file at `path`. Throws Error if that cannot be written.
-  bool fetch_into(const Access& access, const Digest& key, const Rank& rank, Lookup lookup,
-                  const std::string& path);
-
-  // Moves the entry's artifact into a file, if the store can hold it.
-  void unpack(const Access& access, Entry& entry);
-
-  // Tells that a caller adds a folder to the store's unpacked files, which are then due for a trim.
-  void expect_plain_files(const Access& access);
+                            Lookup lookup, const Destination& destination = {});
 
   // Stores what this machine built, counts the compile and queues the upload. A store that cannot
   // be written gives a warning, not an error: the caller still has the bytes.
@@ -67,7 +41,7 @@ class Cache {
   void add_file(const Access& access, Record record, const std::string& path);
 
   // Counts a compile that left nothing to store.
-  void count_compile();
+  void count_compile() { m_local->count(Counter::compiles); }
 
   // The trusted records of a key, in the team store too if asked, and the latest local ones of an
   // op. Neither counts a hit or fetches an artifact.
@@ -79,7 +53,7 @@ class Cache {
   std::set<Digest> keys_of_team_wheels(const Access& access, const std::string& package);
 
   // What has lately kept the team store from answering, if anything.
-  std::string team_trouble(const Access& access);
+  std::string team_failure(const Access& access);
 
   // Excludes other processes from building `identity`, until destroyed or the process dies.
   // Null if another process holds it.
@@ -87,10 +61,6 @@ class Cache {
 
   // Tries every queued upload now, and returns a message for each that failed.
   std::vector<std::string> finish_uploads(const Access& access);
-  bool is_uploading() const;
-  std::int64_t uploads_queued() const;  // Ever, by this object.
-  // The ids of the records that were published for a prewarm.
-  std::set<Digest> published() const;
 
   // Gives the uploads a bounded time, and says what is left of them, if anything. It gives none if
   // the team store of `access` has just failed.
@@ -99,9 +69,39 @@ class Cache {
   // Writes counters and last-used times, which hits only note in memory, and trims the files.
   void flush();
 
+  Deliverer& deliverer() { return m_deliverer; }
+  const Uploader& uploader() const { return *m_uploader; }
+
  private:
-  struct State;
-  std::unique_ptr<State> m_state;
+  class Search;
+  struct StoredRow : Row {
+    std::shared_ptr<Store> store;
+  };
+  // Writes a record to the local store, and into that queue of uploads unless its name is empty.
+  using Write = std::function<void(const std::string& queue)>;
+
+  std::vector<std::shared_ptr<Store>> stores(const Access& access);
+  std::vector<StoredRow> trusted_rows(const Access& access, Trust& trust,
+                                      const std::function<std::vector<Row>(Store&)>& select);
+  void insert(const Access& access, Record record, const std::function<Spool()>& compressed);
+  void write_and_upload(const Access& access, const Record& record, const Write& write);
+  bool warn_on_fault(const Access& access, const std::function<void()>& work);
+  void log_once(const std::string& message);
+
+  Report m_log;
+  std::shared_ptr<Store> m_local;
+  BoundedCache<std::string, std::shared_ptr<Store>> m_base_stores{8};
+  Deliverer m_deliverer{m_local->database().directory()};
+  Fetcher m_fetcher{*m_local, m_log};
+  std::optional<Uploader> m_uploader{std::in_place, *m_local, m_log};
+
+  std::mutex m_mutex;
+  std::string m_last_logged;
+  std::set<std::string> m_fetching;
+  std::condition_variable m_fetch_ended;
+
+  WithdrawalWatch m_withdrawals{[this](const Access& access) { return stores(access); }, m_fetcher,
+                                m_log};
 };
 
 }  // namespace opkiln::cache

@@ -15,12 +15,6 @@ namespace {
 
 constexpr std::size_t k_most_plain_files = 2048;
 
-// Debuggers and profilers show the name.
-std::string unpacked_path(const std::string& store, const Record& record) {
-  return fmt::format("{}/{}.{}.{}", unpacked_dir(store), name_of(record.op).substr(0, 100),
-                     record.artifact.hex(), record.kind == "command" ? "o" : "so");
-}
-
 // A folder, such as that of a Triton kernel, counts as one file.
 FileStamp age_and_size(const std::string& path) {
   struct stat status{};
@@ -34,44 +28,6 @@ FileStamp age_and_size(const std::string& path) {
 }
 
 }  // namespace
-
-std::string find_unpacked(const std::string& store, const Record& record) try {
-  require_private(store);
-  const std::string path = unpacked_path(store, record);
-  return file_digest(path) == record.artifact ? path : "";
-} catch (const Error&) {
-  return "";
-}
-
-UnpackedFile::UnpackedFile(const std::string& store, const Record& record)
-    : m_path(unpacked_path(store, record)) {
-  try {
-    make_private_folder(store);
-    if (has_room(store, record.artifact_size)) {
-      make_private_folder(unpacked_dir(store));
-      m_file.emplace(m_path, 0500);
-    }
-  } catch (const std::runtime_error&) {
-    // The caller gets bytes.
-  }
-}
-
-void UnpackedFile::add(std::string_view piece) try {
-  if (m_file) {
-    m_file->write(piece);
-  }
-} catch (const std::system_error&) {
-  m_file.reset();
-}
-
-std::string UnpackedFile::finish() try {
-  if (m_file) {
-    m_file->replace(false);
-  }
-  return m_file ? m_path : "";
-} catch (const std::system_error&) {
-  return "";
-}
 
 void trim_unpacked_files(const std::string& store, std::uint64_t most_bytes) {
   std::vector<std::pair<FileStamp, std::string>> files;

@@ -147,6 +147,15 @@ class Uploader::Batch {
   std::vector<std::string> m_failures;
 };
 
+void Uploader::submit(const Access& access, const Record& record, bool is_queued) {
+  if (is_queued) {
+    ++m_queued;
+    start(access);
+  } else {
+    note_lost(access, Upload::of(record));
+  }
+}
+
 void Uploader::start(const Access& access) {
   const std::string queue = Remote::of(access).queue;
   const std::lock_guard lock(m_mutex);

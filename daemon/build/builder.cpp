@@ -82,7 +82,7 @@ std::optional<cache::Entry> Builder::find(const Session& session, const BuildReq
   const cache::Digest key = request.key.digest();
   cache::Access copy;
   auto hit = m_cache.find(access_for(session, request, copy), key, rank, lookup,
-                          form_for(session, request));
+                          {form_for(session, request)});
   session.trace("{}: {} for key {:.12}{}", request.description(), hit ? "hit" : "miss", key.hex(),
                 lookup == cache::Lookup::local || session.settings.remote.empty()
                     ? ""
@@ -254,7 +254,7 @@ Obtained Builder::compile(const Session& session, const BuildRequest& request) {
   }
   cache::Entry entry{std::make_shared<cache::Record>(std::move(record)), std::move(built.artifact)};
   if (form_for(session, request) == cache::Form::file) {
-    m_cache.unpack(session.access, entry);
+    m_cache.deliverer().move_to_file(session.access, entry);
   }
   return {std::move(entry), true, built.uncacheable};
 }

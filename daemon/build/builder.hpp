@@ -34,7 +34,7 @@ class Builder {
   std::shared_ptr<void> await_lock(const Session& session, const BuildRequest& request,
                                    const cache::Digest& name, std::chrono::duration<double> limit);
 
-  bool is_busy() const { return m_background_builds > 0 || m_cache.is_uploading(); }
+  bool is_busy() const { return m_background_builds > 0 || m_cache.uploader().is_busy(); }
   cache::Cache& cache() { return m_cache; }
 
  private:

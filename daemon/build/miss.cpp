@@ -23,8 +23,8 @@ std::string explain_miss(cache::Cache& cache, const Session& session, const Buil
   const std::string nearest = verdicts.empty()
                                   ? "nothing like it has been built, or signed by a trusted key"
                                   : std::ranges::min(verdicts, {}, &Verdict::distance).mismatch;
-  const std::string trouble = cache.team_trouble(session.access);
-  return trouble.empty() ? nearest : verdicts.empty() ? trouble : trouble + "; " + nearest;
+  const std::string failure = cache.team_failure(session.access);
+  return failure.empty() ? nearest : verdicts.empty() ? failure : failure + "; " + nearest;
 }
 
 }  // namespace

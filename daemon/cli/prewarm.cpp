@@ -198,7 +198,7 @@ int obtain_all(const Invocation& invocation, Purpose purpose) {
     if (failures.empty()) {
       confirm_stored(builder.cache(), session, report);
     }
-    report.add_published(builder.cache().published());
+    report.add_published(builder.cache().uploader().published());
     if (report.count(TaskResult::built) > 0 && !session.settings.remote.empty() &&
         !publishes(session.access)) {
       report.note("what was built is not published, since OPKILN_SIGNING_KEY is not set");

@@ -202,10 +202,10 @@ void Server::serve_request(const std::shared_ptr<Connection>& connection,
     m_idle_seconds = session.settings.idle_timeout.count();
   }
   const std::shared_ptr<void> on_return(nullptr, [this](void*) { m_has_served = true; });
-  const std::int64_t queued_before = m_builder.cache().uploads_queued();
+  const std::int64_t queued_before = m_builder.cache().uploader().queued();
   std::shared_ptr<void> lease;
   const std::string reply = answer(m_builder, session, request, lease);
-  if (publishes(session.access) && m_builder.cache().uploads_queued() != queued_before) {
+  if (publishes(session.access) && m_builder.cache().uploader().queued() != queued_before) {
     connection->send(MessageKind::uploading, {});
   }
   connection->send(MessageKind::done, {reply});

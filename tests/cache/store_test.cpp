@@ -69,7 +69,7 @@ TEST_CASE("an artifact is unpacked once, and again if its file is harmed") {
   machine.add(build);
   const auto file = [&] {
     const Rank any = [](const Record&) { return 0; };
-    return machine.cache->find(machine.access, build.record.key, any, Lookup::local, Form::file)
+    return machine.cache->find(machine.access, build.record.key, any, Lookup::local, {Form::file})
         ->file;
   };
   const auto stamp = file_stamp(file());

@@ -85,7 +85,7 @@ client::FoundFiles find_jit_files(Builder& builder, const Session& session,
   if (!spec.known.empty() && find_and_offer(builder, session, confirming)) {
     return {spec.known};
   }
-  builder.cache().expect_plain_files(session.access);
+  builder.cache().deliverer().expect_new_files(session.access);
   std::optional<cache::Entry> entry = find_and_offer(builder, session, request);
   if (!entry) {
     std::shared_ptr<void> taken =

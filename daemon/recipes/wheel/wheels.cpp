@@ -104,10 +104,10 @@ std::string fetch_wheel(cache::Cache& cache, const Session& session, const clien
   const std::string path = *folder / "fetched.whl";
   session.progress("fetching a wheel");
   // The alternative is a long build, so a team store that stumbles is tried for longer.
-  if (!cache.fetch_into(
-          access, key,
-          [&](auto& record) { return is_wanted(record) ? std::optional(0) : std::nullopt; },
-          cache::Lookup::insistent, path)) {
+  const auto rank = [&](auto& record) {
+    return is_wanted(record) ? std::optional(0) : std::nullopt;
+  };
+  if (!cache.find(access, key, rank, cache::Lookup::insistent, {.path = path})) {
     return "";
   }
   lease = folder;
