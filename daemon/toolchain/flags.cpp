@@ -1,9 +1,6 @@
 #include "daemon/toolchain/flags.hpp"
 
 #include "base/error.hpp"
-#include "base/file_stamps.hpp"
-#include "client/protocol/limits.hpp"
-#include "daemon/inputs/inputs.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -152,66 +149,15 @@ Flag match_option(const std::string& word, const Spellings& known, bool& takes_n
   return {word, word.starts_with('-') ? unaccounted : operand, {}, {word}};
 }
 
-// Releases of gcc and Clang disagree on a backslash in quotes or at a line's end, and on empty
-// words.
-std::optional<Words> split_gnu_file(std::string_view text) {
-  char quote = 0;
-  for (size_t at = 0; at < text.size(); ++at) {
-    const char c = text[at];
-    if (c == '\\') {
-      const char next = ++at < text.size() ? text[at] : '\n';
-      if (quote == '\'' || next == '\n' || next == '\r' ||
-          (quote == '"' && next != '"' && next != '\\')) {
-        return std::nullopt;
-      }
-    } else if (quote == 0 ? c == '"' || c == '\'' : c == quote) {
-      quote = quote == 0 ? c : '\0';
-    }
-  }
-  const Words words = split_words(text);
-  return quote == 0 && std::ranges::count(words, "") == 0 ? std::optional(words) : std::nullopt;
-}
-
-// nvcc drops double quotes and keeps single ones. It reads backslashes twice over.
-std::optional<Words> split_nvcc_file(std::string_view text) {
-  Words words = split_outside_quotes(text, " \t\r\n");
-  for (std::string& word : words) {
-    if (contains(word, "\\") || (contains(word, "\"") && contains(word, ",")) ||
-        std::ranges::count(word, '"') % 2 != 0) {
-      return std::nullopt;
-    }
-    std::erase(word, '"');
-  }
-  return words;
-}
-
-std::optional<Words> read_response_file(const std::string& path, Dialect dialect) {
-  // Reading one that never ends gives the error for a file over the limit.
-  const bool is_endless = path == "/dev/zero" || path == "/dev/urandom" || path == "/dev/random";
-  if (!is_endless && (is_per_process(path) || !file_stamp(path))) {
-    return std::nullopt;
-  }
-  const std::string text = client::read_source(path);
-  if (text.find_first_of(std::string_view("\0\f\v", 3)) != text.npos ||
-      without_byte_order_mark(text) != text) {
-    return std::nullopt;
-  }
-  return dialect == k_gnu ? split_gnu_file(text) : split_nvcc_file(text);
-}
-
 }  // namespace
 
 std::vector<Flag> parse_flags(const Words& words, Dialect dialect) {
   static const Spellings of_gnu = spellings_in(k_gnu);
+  static const Spellings of_nvcc = spellings_in(k_nvcc);
   std::vector<Flag> flags;
   for (auto word = words.begin(); word != words.end(); ++word) {
     bool takes_next = false;
-    if (dialect == k_gnu) {
-      flags.push_back(match_option(*word, of_gnu, takes_next));
-    } else {
-      static const Spellings of_nvcc = spellings_in(k_nvcc);
-      flags.push_back(match_option(*word, of_nvcc, takes_next));
-    }
+    flags.push_back(match_option(*word, dialect == k_gnu ? of_gnu : of_nvcc, takes_next));
     if (takes_next && word + 1 == words.end()) {
       fail("the flag {} needs a value after it.", *word);
     }
@@ -228,46 +174,16 @@ Words words_of(const std::vector<Flag>& flags) {
   return words;
 }
 
-Words expand_response_files(const Words& words, Dialect dialect, const std::string& directory,
-                            int depth) {
-  constexpr int k_deepest = 16;
-  Words expanded;
-  const auto expand = [&](const Words& files, const Words& as_given) {
-    if (depth == k_deepest) {
-      fail("the response file {} includes itself.", files.at(0));
-    }
-    Words inner;
-    for (const std::string& file : files) {
-      const auto read = read_response_file(absolute(file, directory), dialect);
-      if (!read) {
-        return append(expanded, as_given);
-      }
-      append(inner, *read);
-    }
-    append(expanded, expand_response_files(inner, dialect, directory, depth + 1));
-  };
-  if (dialect == k_gnu) {
-    // This comes before any option is read, so a file may also stand for a value.
-    for (const std::string& word : words) {
-      word.starts_with('@') ? expand({word.substr(1)}, {word}) : expanded.push_back(word);
-    }
-    return expanded;
-  }
-  for (const Flag& flag : parse_flags(words, dialect)) {
-    const bool is_own = flag.effect == response_file && !flag.words[0].starts_with('@') &&
-                        flag.value->find_first_not_of(',') != std::string::npos;
-    is_own ? expand(split(*flag.value, ","), flag.words) : append(expanded, flag.words);
-  }
-  return expanded;
-}
-
 Words split_outside_quotes(std::string_view text, std::string_view separators) {
   Words pieces{""};
   bool is_quoted = false;
   for (const char c : text) {
     is_quoted ^= c == '"';
-    !is_quoted&& separators.find(c) != separators.npos ? void(pieces.emplace_back())
-                                                       : pieces.back().push_back(c);
+    if (!is_quoted && separators.find(c) != separators.npos) {
+      pieces.emplace_back();
+    } else {
+      pieces.back() += c;
+    }
   }
   std::erase(pieces, "");
   return pieces;
