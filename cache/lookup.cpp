@@ -76,7 +76,7 @@ class Cache::Search {
         team.spool_in(parent_of(m_destination.path));  // The store may be full.
       }
       const bool has_found = team.fetch(m_key, m_trust, m_rank, receive);
-      m_cache.m_withdrawals.heed(m_access, m_key, team);
+      m_cache.m_withdrawals.apply(m_access, m_key, team);
       return has_found;
     });
     return found;
@@ -93,10 +93,10 @@ class Cache::Search {
 
   bool drop_if_withdrawn(const StoredRow& row) {
     bool is_withdrawn = false;
-    if (m_access.heeds_withdrawals && !m_access.remote.empty() && !row.signature.signer.empty()) {
+    if (m_access.checks_withdrawals && !m_access.remote.empty() && !row.signature.signer.empty()) {
       m_cache.m_fetcher.consult(m_access, false, [&](TeamStore& team) {
         team.records(m_key, m_trust);
-        m_cache.m_withdrawals.heed(m_access, m_key, team);
+        m_cache.m_withdrawals.apply(m_access, m_key, team);
         is_withdrawn = team.withdrawn().contains(row.record->id().hex());
         return true;
       });
@@ -151,7 +151,7 @@ std::vector<ListedRecord> Cache::list_key(const Access& access, const Digest& ke
   if (lookup != Lookup::local && !access.remote.empty()) {
     m_fetcher.consult(access, lookup == Lookup::insistent, [&](TeamStore& team) {
       shared = team.records(key, trust);
-      m_withdrawals.heed(access, key, team);
+      m_withdrawals.apply(access, key, team);
       return !shared.empty();
     });
   }

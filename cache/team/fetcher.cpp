@@ -41,7 +41,7 @@ void Fetcher::consult(const Access& access, bool insists, const Look& look) {
       }
     }
     if (!has_found && !team.remark().text.empty()) {
-      tell_of_miss(access, root, team.remark());
+      report_miss(access, root, team.remark());
     }
   } catch (const RemoteFault& fault) {
     const std::string outage =
@@ -53,7 +53,7 @@ void Fetcher::consult(const Access& access, bool insists, const Look& look) {
   }
 }
 
-void Fetcher::tell_of_miss(const Access& access, const std::string& root, const Remark& remark) {
+void Fetcher::report_miss(const Access& access, const std::string& root, const Remark& remark) {
   const std::string text =
       fmt::format("nothing came from the remote cache {}: {}", root, remark.text);
   if (latest_failure(access).text != text) {

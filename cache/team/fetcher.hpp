@@ -33,7 +33,7 @@ class Fetcher {
 
  private:
   void note(const Access& access, const Failure& failure);
-  void tell_of_miss(const Access& access, const std::string& root, const Remark& remark);
+  void report_miss(const Access& access, const std::string& root, const Remark& remark);
 
   Store& m_local;
   Report m_log;

@@ -48,7 +48,8 @@ class HttpStore : public ObjectStore {
   }
 
   std::optional<StoredObject> get(const std::string& name, std::size_t limit, Spool into) override {
-    HttpResponse response = persist({"GET", m_remote.prefix + "/" + name, nullptr, limit}, into);
+    HttpResponse response =
+        send_with_retries({"GET", m_remote.prefix + "/" + name, nullptr, limit}, into);
     if (response.is_success()) {
       return std::move(response.object);
     }
@@ -70,14 +71,14 @@ class HttpStore : public ObjectStore {
   void put(const std::string& name, const Spool& bytes) override { replace(name, bytes); }
 
   void replace(const std::string& name, const Spool& bytes) override {
-    const HttpResponse response = persist({"PUT", m_remote.prefix + "/" + name, &bytes});
+    const HttpResponse response = send_with_retries({"PUT", m_remote.prefix + "/" + name, &bytes});
     if (!response.is_success()) {
       refuse("PUT", response);
     }
   }
 
   bool remove(const std::string& name) override {
-    const HttpResponse response = persist({"DELETE", m_remote.prefix + "/" + name});
+    const HttpResponse response = send_with_retries({"DELETE", m_remote.prefix + "/" + name});
     return response.is_success() || response.status == 404;
   }
 
@@ -122,8 +123,8 @@ class HttpStore : public ObjectStore {
     std::set<std::string> tokens;
     for (std::string token; tokens.insert(token).second;) {
       const HttpResponse response =
-          persist({"GET", is_s3() ? s3_listing(folder, token) : "/" + folder + "/", nullptr,
-                   k_max_listing_size});
+          send_with_retries({"GET", is_s3() ? s3_listing(folder, token) : "/" + folder + "/",
+                             nullptr, k_max_listing_size});
       if (!response.is_success()) {
         if (!token.empty() || response.is_passing) {
           refuse("GET", response);
@@ -167,7 +168,7 @@ class HttpStore : public ObjectStore {
 
   // The request's URL is what follows the bucket's, or else the store's. Throws RemoteFault unless
   // the server answers.
-  HttpResponse persist(HttpRequest request, const Spool& into = {}) {
+  HttpResponse send_with_retries(HttpRequest request, const Spool& into = {}) {
     const std::string path = request.url;
     HttpResponse response{.object = {into}};
     std::uint64_t most_received = 0;

@@ -10,7 +10,7 @@ void RetryPolicy::pause(Clock::duration time) const {
   std::unique_lock lock(mutex);
   std::condition_variable_any().wait_for(lock, stop, time, [] { return false; });
   if (stop.stop_requested()) {
-    fail<RemoteFault>("the transfer was called off");
+    fail<RemoteFault>("the transfer was cancelled");
   }
 }
 

@@ -146,7 +146,7 @@ TeamStore::Publication TeamStore::publish(const Record& record, const Spool& com
     amend_list(wheels_list(record.op), {key.hex()}, {}, signing_key);
   }
   const std::uint64_t first_slot = catalog.next_slot;
-  const bool has_won = win_slot(key, catalog, SignedRecord::sign(record, signing_key));
+  const bool has_won = claim_slot(key, catalog, SignedRecord::sign(record, signing_key));
   if (is_index_stale || catalog.next_slot != first_slot) {
     write_index(key, catalog, {});
   }
@@ -192,7 +192,7 @@ void TeamStore::remove(const Digest& key, const Choose& is_chosen,
                        const std::vector<SignedRecord>& replacements) {
   Catalog catalog = read_all(key);
   for (const SignedRecord& replacement : replacements) {
-    win_slot(key, catalog, replacement);
+    claim_slot(key, catalog, replacement);
   }
   for (std::uint64_t slot = 0; slot < catalog.next_slot; ++slot) {
     if (auto content = read_catalog(slot_name(key, slot));
@@ -341,7 +341,7 @@ bool TeamStore::publish_artifact(const Record& record, const Spool& compressed) 
 
 // False if the entry is there already. Two claims on one slot can both fail, so a slot that another
 // is claiming is left alone. Only if it is still empty after a pause is it claimed, or passed over.
-bool TeamStore::win_slot(const Digest& key, Catalog& catalog, const SignedRecord& entry) {
+bool TeamStore::claim_slot(const Digest& key, Catalog& catalog, const SignedRecord& entry) {
   std::optional<std::uint64_t> awaited;
   for (int spread = k_first_back_off_spread; !lists(catalog, entry);
        read_new_slots(key, catalog, Reach::first_gap)) {

@@ -88,7 +88,7 @@ class TeamStore {
   bool fetch_best(std::vector<TeamRecord> candidates, const Rank& rank, const Receive& receive);
   std::optional<StoredObject> download(const Record& record);
   bool publish_artifact(const Record& record, const Spool& compressed);
-  bool win_slot(const Digest& key, Catalog& catalog, const SignedRecord& entry);
+  bool claim_slot(const Digest& key, Catalog& catalog, const SignedRecord& entry);
   void write_index(const Digest& key, Catalog& catalog, const Choose& is_left_out);
 
   RetryPolicy m_retry_policy;

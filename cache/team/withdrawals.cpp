@@ -92,7 +92,7 @@ void WithdrawalWatch::follow(const Access& access) {
   }
 }
 
-void WithdrawalWatch::heed(const Access& access, const Digest& key, const TeamStore& team) {
+void WithdrawalWatch::apply(const Access& access, const Digest& key, const TeamStore& team) {
   if (team.withdrawn().empty()) {
     return;
   }
@@ -140,7 +140,7 @@ void WithdrawalWatch::check(const Access& access, TeamStore& team) {
     const auto key = key_and_id.size() == 2 ? Digest::from_hex(key_and_id[0]) : std::nullopt;
     if (key && holds(access, *key, key_and_id[1])) {
       team.records(*key, trust);
-      heed(access, *key, team);
+      apply(access, *key, team);
     }
   }
 }

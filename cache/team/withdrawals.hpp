@@ -33,7 +33,7 @@ class WithdrawalWatch {
   void follow(const Access& access);
 
   // Acts on the withdrawals that `team` met when it was asked about `key`.
-  void heed(const Access& access, const Digest& key, const TeamStore& team);
+  void apply(const Access& access, const Digest& key, const TeamStore& team);
 
   // Whether it is withdrawn, and lies in a store that could not be changed.
   bool hides(Store& store, const RowId& row);

@@ -63,7 +63,7 @@ void await_free_core(const Environment& environment) {
   }
 }
 
-void act_out(const CompileReply& reply) {
+void replay(const CompileReply& reply) {
   const auto create = [](const std::string& path) {
     unlink(path.c_str());  // As compilers do, since it may be a link to a file that must stay.
     return File(path, O_WRONLY | O_CREAT | O_TRUNC, 0666);
@@ -103,7 +103,7 @@ int launch(Words command) {
           request_compile({command, run}, {.describe = [&] { return caller; },
                                            .reports_waiting = false,
                                            .awaits_uploads_at_exit = false});
-      act_out(reply);
+      replay(reply);
       if (reply.run_instead.empty()) {
         return reply.status;
       }

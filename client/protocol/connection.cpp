@@ -25,7 +25,7 @@ using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
 constexpr int k_most_lost_daemons = 20;
-constexpr auto k_most_silence = 8s;
+constexpr auto k_unresponsive_after = 8s;
 
 // Keeps a wait interruptible, and never silent for long.
 class Wait {
@@ -111,15 +111,16 @@ Descriptor connect_or_start(const std::string& socket, const std::string& store,
 
 // A daemon that was suspended with the job that started it keeps its socket, and never answers.
 // So during a long wait it is asked for its status, and one that stays silent loses the socket.
-class Pulse {
+class Watchdog {
  public:
-  Pulse(int connection, const std::string& socket) : m_connection(connection), m_socket(socket) {}
+  Watchdog(int connection, const std::string& socket)
+      : m_connection(connection), m_socket(socket) {}
 
   void check() {
     if (Clock::now() < m_next_check) {
       return;
     }
-    m_next_check = Clock::now() + k_most_silence;
+    m_next_check = Clock::now() + k_unresponsive_after;
     char answer = 0;
     if (m_question && recv(m_question.get(), &answer, 1, MSG_DONTWAIT) < 0 && errno == EAGAIN) {
       // Another client may have replaced it already.
@@ -144,10 +145,10 @@ class Pulse {
 
 std::optional<Message> await_reply(int connection, const std::string& socket, Wait& wait,
                                    bool& is_uploading) {
-  Pulse pulse(connection, socket);
+  Watchdog watchdog(connection, socket);
   const auto idle = [&] {
     wait.tick();
-    pulse.check();
+    watchdog.check();
   };
   while (auto message = receive_message(connection, idle)) {
     switch (message->kind) {
@@ -187,7 +188,7 @@ Descriptor connect_to(const std::string& path) {
     fail("cannot make a socket: {}. Raise the limit on open files.", std::strerror(errno));
   }
   // A suspended daemon's queue and buffers fill up, and would then block us for ever.
-  const timeval timeout{k_most_silence / 1s, 0};
+  const timeval timeout{k_unresponsive_after / 1s, 0};
   setsockopt(connection.get(), SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
   const sockaddr_un address = socket_address(path);
   if (TEMP_FAILURE_RETRY(connect(connection.get(), reinterpret_cast<const sockaddr*>(&address),

@@ -21,14 +21,14 @@ struct Publisher {
 std::atomic<const Publisher*> g_publisher;
 
 // The daemon's process id, once it has answered and hung up.
-std::optional<int> give_order(const Caller& caller, MessageKind order) {
+std::optional<int> send_control(const Caller& caller, MessageKind kind) {
   const Descriptor connection = connect_to(socket_path(caller, read_settings(caller).cache_dir));
-  if (!connection || !send_message(connection.get(), order, {pack(caller)})) {
+  if (!connection || !send_message(connection.get(), kind, {pack(caller)})) {
     return std::nullopt;
   }
   const int process_id = trusted_peer(connection.get()).value_or(0);
   const auto idle = [&, tenths = 0]() mutable {
-    if (++tenths == k_tenths_until_notice && order == MessageKind::uploads) {
+    if (++tenths == k_tenths_until_notice && kind == MessageKind::uploads) {
       tell_user("waiting for uploads to the remote cache");
     }
     if (tenths > 600) {
@@ -48,15 +48,15 @@ std::optional<int> give_order(const Caller& caller, MessageKind order) {
 }  // namespace
 
 std::optional<int> daemon_process_id(const Caller& caller) {
-  return give_order(caller, MessageKind::status);
+  return send_control(caller, MessageKind::status);
 }
 
-void flush_daemon(const Caller& caller) { give_order(caller, MessageKind::flush); }
+void flush_daemon(const Caller& caller) { send_control(caller, MessageKind::flush); }
 
 void await_uploads(const Caller& caller) try {
   const Settings settings = read_settings(caller);
   if (!settings.remote.empty() && !settings.signing_key.empty()) {
-    give_order(caller, MessageKind::uploads);
+    send_control(caller, MessageKind::uploads);
   }
 } catch (const std::exception&) {
   // The uploads stay queued, and the job's own result must not change.
@@ -76,6 +76,8 @@ void await_uploads_at_exit(const Caller& caller) {
   }
 }
 
-bool stop_daemon(const Caller& caller) { return give_order(caller, MessageKind::stop).has_value(); }
+bool stop_daemon(const Caller& caller) {
+  return send_control(caller, MessageKind::stop).has_value();
+}
 
 }  // namespace opkiln::client

@@ -1,4 +1,4 @@
-// Orders to a daemon that is already running. None of them starts one.
+// Requests to a daemon that is already running. None of them starts one.
 #pragma once
 
 #include <optional>

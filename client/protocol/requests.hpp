@@ -66,7 +66,7 @@ struct CompileSpec {
   OPKILN_FIELDS(command, run)
 };
 
-// What the compiler did or would have done, for the launcher to act out.
+// What the compiler did or would have done, for the launcher to replay.
 struct CompileReply {
   Words run_instead;            // If set, the launcher becomes this command.
   bool has_nvcc_flags = false;  // It holds those of NVCC_PREPEND_FLAGS and NVCC_APPEND_FLAGS.

@@ -109,7 +109,7 @@ Server::Server(Listener& listener, const client::Settings& settings, bool follow
       m_signals(watch_signals()),
       m_builder(m_store, [this](const std::string& text) { log_line(m_store, text); }),
       m_idle_seconds(settings.idle_timeout.count()) {
-  start_thread([this] { keep_house(); });
+  start_thread([this] { flush_regularly(); });
 }
 
 void Server::run() {
@@ -220,7 +220,7 @@ void Server::give_uploads_time(Connection& connection, const cache::Access& acce
 }
 
 // Apart from accepting, since a write may wait for another daemon's.
-void Server::keep_house() {
+void Server::flush_regularly() {
   while (true) {
     std::this_thread::sleep_for(1s);
     if (m_has_served.exchange(false)) {

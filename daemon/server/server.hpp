@@ -29,7 +29,7 @@ class Server {
   void serve(const std::shared_ptr<Connection>& connection);
   void serve_request(const std::shared_ptr<Connection>& connection, client::Message& request);
   void give_uploads_time(Connection& connection, const cache::Access& access);
-  void keep_house();
+  void flush_regularly();
   bool is_idle();
 
   Listener& m_listener;

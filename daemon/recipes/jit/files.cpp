@@ -65,7 +65,7 @@ std::shared_ptr<void> await_build_lock(Builder& builder, const Session& session,
       builder.await_lock(session, request, request.key.digest(), limit);
   if (!build_lock) {
     session.access.warn(
-        fmt::format("another process has been at {} for over {} s, so this one does it too",
+        fmt::format("another process has been building {} for over {} s, so this one does it too",
                     request.description(), limit.count()));
   }
   return build_lock;
