@@ -8,7 +8,6 @@
 #include <climits>
 #include <cstdio>
 #include <cstdlib>
-#include <filesystem>
 
 #include "base/file.hpp"
 #include "base/text.hpp"

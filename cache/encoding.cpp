@@ -4,8 +4,6 @@
 #include <charconv>
 #include <cstring>
 
-#include "base/error.hpp"
-
 namespace opkiln::cache {
 namespace {
 

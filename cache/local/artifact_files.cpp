@@ -3,8 +3,6 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <filesystem>
-
 #include "base/error.hpp"
 #include "base/file_stamps.hpp"
 #include "cache/local/folder.hpp"

@@ -8,7 +8,6 @@
 #include <chrono>
 #include <cstdio>
 
-#include "base/file.hpp"
 #include "cache/encoding.hpp"
 #include "cache/local/folder.hpp"
 #include "cache/local/schema.hpp"

@@ -4,11 +4,8 @@
 
 #include <filesystem>
 
-#include "base/error.hpp"
 #include "base/file.hpp"
 #include "base/file_stamps.hpp"
-#include "base/file_systems.hpp"
-#include "cache/local/folder.hpp"
 
 namespace opkiln::cache {
 namespace {

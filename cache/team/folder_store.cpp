@@ -1,6 +1,5 @@
 // A shared folder. It takes no lock and files appear whole, so it is safe on NFS.
 #include <fcntl.h>
-#include <sys/stat.h>
 
 #include <atomic>
 #include <cerrno>

@@ -4,7 +4,6 @@
 #include <link.h>
 #include <unistd.h>
 
-#include <charconv>
 #include <filesystem>
 
 #include "client/protocol/cpu.hpp"

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <string>
-
 #include "cache/local/store.hpp"
 #include "client/protocol/caller.hpp"
 #include "client/protocol/settings.hpp"

@@ -5,7 +5,6 @@
 
 #include "base/error.hpp"
 #include "base/file_stamps.hpp"
-#include "cache/team/team_store.hpp"
 #include "client/runtime/gpus.hpp"
 #include "daemon/cli/prewarm_report.hpp"
 #include "daemon/executors/executors.hpp"

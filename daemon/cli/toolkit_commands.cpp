@@ -9,7 +9,6 @@
 #include "client/protocol/arch.hpp"
 #include "daemon/cli/commands.hpp"
 #include "daemon/cli/report.hpp"
-#include "daemon/toolchain/cuda/discovery.hpp"
 #include "daemon/toolchain/cuda/locations.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"
 #include "daemon/toolchain/cuda/toolkits.hpp"

@@ -1,5 +1,4 @@
 // A build's own command line. Only its output and its depfile go elsewhere.
-#include <filesystem>
 
 #include "client/protocol/launchers.hpp"
 #include "client/protocol/limits.hpp"

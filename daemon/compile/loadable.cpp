@@ -1,7 +1,5 @@
 #include "daemon/compile/loadable.hpp"
 
-#include <filesystem>
-
 #include "base/elf.hpp"
 #include "base/file_stamps.hpp"
 #include "client/protocol/limits.hpp"

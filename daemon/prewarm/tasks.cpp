@@ -11,7 +11,6 @@
 #include "daemon/recipes/op/kernels.hpp"
 #include "daemon/recipes/op/library.hpp"
 #include "daemon/recipes/op/variants.hpp"
-#include "daemon/toolchain/cuda/compatibility.hpp"
 
 namespace opkiln::daemon {
 namespace {

@@ -4,11 +4,8 @@
 #include <sched.h>
 #include <sys/resource.h>
 
-#include <array>
 #include <csignal>
 #include <cstring>
-#include <filesystem>
-#include <vector>
 
 #include "base/error.hpp"
 #include "base/file.hpp"

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "client/protocol/caller.hpp"
-#include "daemon/toolchain/flags.hpp"
 
 namespace opkiln::daemon {
 

@@ -1,7 +1,6 @@
 #include "daemon/toolchain/cuda/locations.hpp"
 
 #include <algorithm>
-#include <filesystem>
 #include <fstream>
 
 #include "base/file.hpp"
