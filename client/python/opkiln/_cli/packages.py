@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 from opkiln._cli.context import UsageError, end_on_signals, use_environment
 from opkiln._packages import install as installing
@@ -28,7 +29,9 @@ def start(
     if environment.prefix != sys.prefix and not installer and not request.has("--python"):
         say(f"using the environment {environment.prefix}")
     # The install that was cut short may have been replacing pip.
-    transaction.recover(environment.sites)
+    prefixes = map(Path, request.values("--prefix"))
+    others = [str(site) for it in prefixes for site in it.glob("lib*/*/site-packages")]
+    transaction.recover([*environment.sites, *request.values("--target"), *others])
     return environment, installer or find_installer(environment), request
 
 

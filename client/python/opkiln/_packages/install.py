@@ -28,9 +28,6 @@ def planning(
     environment: Environment, installer: Installer, request: Request, keeps_torch: bool = True
 ) -> Iterator[Planner]:
     """An editable build is taken back unless the block ends well."""
-    prefixes = [*request.values("--prefix")]
-    others = [str(site) for it in prefixes for site in Path(it).glob("lib*/*/site-packages")]
-    transaction.recover([*environment.sites, *request.values("--target"), *others])
     with work_folder() as work, contextlib.ExitStack() as undo:
         target = Target(environment, installer, request, work)
         if installer.uv and not request.has("--group", "--project"):

@@ -7,9 +7,9 @@ import os
 import shutil
 import sys
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, ContextManager, Mapping, Sequence
 
-from opkiln._packages import install, normal_name, recipe, wheel_file
+from opkiln._packages import install, normal_name, recipe, transaction, wheel_file
 from opkiln._packages.installed import Distribution, distributions, fields
 from opkiln._packages.plan import Planner
 from opkiln._packages.request import Request
@@ -78,10 +78,14 @@ class _Sync(contextlib.ExitStack):
             raise UserError(f"cannot get the locked torch to build with:\n{output}")
         target.lend(next(folder.glob("lib/*/site-packages")))
 
+    def _planning(self, environment: Environment, request: Request) -> ContextManager[Planner]:
+        transaction.recover(environment.sites)
+        return install.planning(environment, Installer(environment.python, self._uv), request)
+
     def _planner(self, python: str, is_locked: bool) -> Planner:
         if (python, is_locked) not in self._planners:
             request = Request([*self._given.source_options(), *self._given.only("--verbose")])
-            planning = install.planning(Environment(python), Installer(python, self._uv), request)
+            planning = self._planning(Environment(python), request)
             self._planners[python, is_locked] = planner = self.enter_context(planning)
             planner.wheels.never_builds = not is_locked
             if is_locked:
@@ -137,7 +141,7 @@ class _Sync(contextlib.ExitStack):
         if self._given.has(*_CHANGE_NOTHING) or not os.path.exists(python := self._python()):
             return 0
         environment = Environment(python)
-        with install.planning(environment, Installer(python, self._uv), Request([])) as planner:
+        with self._planning(environment, Request([])) as planner:
             installed = distributions(environment.sites)
             stale = {
                 name
