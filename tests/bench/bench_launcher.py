@@ -3,6 +3,7 @@
 import itertools
 import os
 import subprocess
+import sys
 import sysconfig
 import tempfile
 import time
@@ -13,7 +14,7 @@ from opkiln._system.torch_build import find_torch
 from support import toolchains
 from support.node import Node
 
-TORCH = find_torch().folder / "include"
+TORCH = find_torch(sys.path).folder / "include"
 FOR_TORCH = ["-std=c++20", f"-I{TORCH}", f"-I{TORCH}/torch/csrc/api/include"]
 FOR_TORCH += [f"-I{sysconfig.get_path('include')}"]
 # Each case's compiler and flags, its source, and how many misses are timed.

@@ -5,8 +5,8 @@ import subprocess
 
 import opkiln
 import pytest
+from opkiln import _native
 from opkiln._packages.library import Library
-from opkiln._system import gpus
 from opkiln._system.torch_build import TorchBuild, find_torch
 from support.driver import environment
 
@@ -76,18 +76,18 @@ def test_torch_is_found_in_other_folders_in_order(node):
 
 
 def test_targets_and_the_gpus_that_run_them():
-    assert gpus.parse_targets("8.0;9.0+PTX") == ["sm_80", "sm_90", "compute_90"]
+    assert _native.parse_targets("8.0;9.0+PTX") == ["sm_80", "sm_90", "compute_90"]
     with pytest.raises(opkiln.Error, match='"fast"'):
-        gpus.parse_targets("8.0 fast")
+        _native.parse_targets("8.0 fast")
     targets = ["sm_75", "sm_80", "sm_89", "sm_90a", "compute_75", "compute_90"]
-    assert [it for it in targets if gpus.serves(it, "sm_86")] == ["sm_80", "compute_75"]
-    assert gpus.serves("sm_90a", "sm_90")
+    assert [it for it in targets if _native.target_serves(it, "sm_86")] == ["sm_80", "compute_75"]
+    assert _native.target_serves("sm_90a", "sm_90")
 
 
 def test_listing_gpus_leaves_the_driver_unloaded(node):
     code = """
         from opkiln._system import gpus
-        print([target for _, target in gpus.visible_gpus()])
+        print(gpus.visible_gpus())
         assert "libcuda" not in open("/proc/self/maps").read()
     """
     assert node.python(code, **environment("8.0,9.0")).stdout == "['sm_80', 'sm_90']\n"

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/protocol/caller.hpp"
+#include "daemon/toolchain/flags.hpp"
 
 namespace opkiln::daemon {
 

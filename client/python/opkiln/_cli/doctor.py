@@ -177,8 +177,7 @@ def _report() -> dict[str, Any]:
         for extension in framework["extensions"]
         if extension["covered"] or extension["fault"]
     }
-    visible = [target for _, target in gpus.visible_gpus()]
-    packages = examine_packages(reported, visible)
+    packages = examine_packages(reported, gpus.visible_gpus())
     section.rows.append(("packages", f"{len(packages)} with libraries that use torch or CUDA"))
     for package in packages:
         section.add_package(package)

@@ -8,6 +8,7 @@ import sys
 
 from opkiln._cli.context import UsageError, use_environment
 from opkiln._system.messages import UserError
+from opkiln._system.torch_build import find_torch
 from opkiln._toolkit import commands
 
 
@@ -27,9 +28,9 @@ def toolkit(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(f"opkiln toolkit {arguments[0]}")
     parser.add_argument("--cuda")
     cuda = _version(parser.parse_args(arguments[1:]).cuda)
-    use_environment()
+    torch = find_torch(use_environment().paths)
     try:
-        (commands.install if arguments[0] == "install" else commands.path)(cuda)
+        (commands.install if arguments[0] == "install" else commands.path)(torch, cuda)
     except OSError as error:
         remedy = "Set XDG_DATA_HOME to a folder of yours with 2 GB of room."
         raise UserError(f"{error}. {remedy}") from None

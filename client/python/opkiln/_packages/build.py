@@ -86,25 +86,17 @@ class Build:
         wanted = _applying(requirements, self._target.environment.version)
         if missing := sorted({str(each) for each in wanted if not is_met(each)}):
             folder = self._target.install_tools(missing)
-            for path in [
-                *folder.glob("torch"),
-                *folder.glob("torch-*"),
-            ]:  # A tool may depend on it.
+            # A tool may depend on it.
+            for path in [*folder.glob("torch"), *folder.glob("torch-*")]:
                 shutil.rmtree(path)
             self.tools.insert(0, str(folder))
 
     def _declared_tools(self) -> list[str]:
         quirk = QUIRKS.get(self.source.name)
-        extra = uv_settings.extra_build_dependencies(self.source.name) if self._is_uv else []
-        return [
-            *self.source.build_system["requires"],
-            *(quirk.build_tools if quirk else ()),
-            *extra,
-        ]
-
-    @property
-    def _is_uv(self) -> bool:
-        return self._target.installer.uv is not None
+        tools = [*self.source.build_system["requires"], *(quirk.build_tools if quirk else ())]
+        if self._target.installer.uv:
+            tools += uv_settings.extra_build_dependencies(self.source.name)
+        return tools
 
     def _get_toolkit(self) -> None:
         torch = self._target.torch() if self.source.may_use_cuda else None
@@ -133,8 +125,7 @@ class Build:
         self._provide_what_backend_asks_for()
 
     def _provide_what_backend_asks_for(self) -> None:
-        hook = f"get_requires_for_build_{self._kind}"
-        self._provide(self._call(hook, self.source.settings or None)["value"] or [])
+        self._provide(self._call(f"get_requires_for_build_{self._kind}")["value"] or [])
 
     def _prepare(self) -> None:
         if self._is_ready:
@@ -203,6 +194,7 @@ class Build:
         return result
 
     def _try_call(self, hook: str, *arguments: Any) -> dict[str, Any] | None:
+        """Every hook takes the config settings last."""
         system, report, log = self.source.build_system, self.folder / "call", self.folder / "log"
         call = {
             "backend": system["build-backend"],
@@ -210,7 +202,7 @@ class Build:
             "hide": [os.path.realpath(SCRIPTS), str(SCRIPTS)],
             "site_folders": self.tools,
             "hook": hook,
-            "arguments": arguments,
+            "arguments": [*arguments, self.source.settings or None],
         }
         report.write_text(json.dumps(call))
         runner = [self._target.environment.python, str(SCRIPTS / "run_backend.py"), str(report)]
@@ -228,7 +220,7 @@ class Build:
         self._prepare()
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         hook = f"prepare_metadata_for_build_{self._kind}"
-        name = self._call(hook, str(folder), self.source.settings or None)["value"]
+        name = self._call(hook, str(folder))["value"]
         return (folder / name / "METADATA").read_text("utf-8", "replace") if name else None
 
     def _build_with_placeholders(self, *arguments: Any) -> dict[str, Any]:

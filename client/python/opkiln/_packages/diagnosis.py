@@ -19,12 +19,11 @@ _ERRORS = [
     (r"^\s*(ERROR|error): |no such option|unexpected argument", 1),
 ]
 _REMEDIES = {
-    r"_get_cuda_arch_flags": ('No GPU is visible. Name yours, as in --arch "9.0", and try again.'),
+    r"_get_cuda_arch_flags": 'No GPU is visible. Name yours, as in --arch "9.0", and try again.',
     r"OPKILN_NO_COMPILE is set": "Install it once without that, on a machine that publishes.",
     r"Unsupported gpu architecture|Unknown CUDA arch": (
         "This toolkit cannot build for that GPU. Correct --arch or TORCH_CUDA_ARCH_LIST, or"
-        " install a torch"
-        " for a CUDA version that has it."
+        " install a torch for a CUDA version that has it."
     ),
     r"Python\.h: No such file": "Install Python's headers, which Debian calls python3-dev.",
     r"No space left on device": "Make room, or set TMPDIR to a folder on another disk.",

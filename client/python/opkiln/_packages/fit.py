@@ -9,9 +9,9 @@ import re
 from pathlib import Path
 from typing import Any, Collection, Iterable, Sequence
 
+from opkiln import _native
 from opkiln._packages.installed import distributions, fields
 from opkiln._packages.library import Library
-from opkiln._system import gpus
 from opkiln._system.environment import Environment
 from opkiln._system.torch_build import find_torch
 
@@ -136,8 +136,7 @@ def _targets(libraries: Iterable[Library]) -> list[str]:
 
 def runs_on(targets: Iterable[str], gpu: str) -> bool:
     """Whether some of that code serves an entry of a list of GPUs."""
-    plain = f"sm_{gpu.partition('_')[2].rstrip('af')}"
-    return any(gpus.serves(target, plain) for target in targets)
+    return any(_native.target_serves(target, gpu) for target in targets)
 
 
 def gpu_fault(libraries: Iterable[Library], wanted: Iterable[str]) -> str | None:

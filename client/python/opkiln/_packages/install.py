@@ -57,7 +57,7 @@ def _install_all(target: Target, runs: Sequence[InstallerRun], before: dict[Path
         changes = [change for run in runs for change in run.resolution.changes(run.wheels)]
         with transaction.transaction(site, changes) as current:
             for run in runs:
-                run.resolution.install(run.wheels, current.show_life)
+                run.resolution.install(run.wheels, current.heartbeat)
                 installed = distributions([site, target.environment.scheme["platlib"]])
                 for name, build in run.recipes.items():
                     if name in installed:

@@ -7,7 +7,7 @@ import functools
 import importlib
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, Sequence, cast
 
 from opkiln._packages import origin, recipe, wheel_file
 from opkiln._packages.fit import PROVIDER, Fit, gpu_fault, needs_torch
@@ -51,10 +51,6 @@ def _requirements(metadata: str) -> set[str]:
     from packaging.requirements import Requirement
 
     return {str(Requirement(each)).lower() for each in fields(metadata, "Requires-Dist")}
-
-
-def _torch_requirements(metadata: str) -> list[str]:
-    return [it for it in fields(metadata, "Requires-Dist") if requirement_name(it) == "torch"]
 
 
 def _dependencies_first(packages: Sequence[Incoming]) -> list[Incoming]:
@@ -105,10 +101,8 @@ class Planner:
 
         name = "uv" if self.target.installer.uv else "pip"
         resolve = importlib.import_module(f"opkiln._packages.resolve_{name}").resolve
-        found = running.enter_context(
-            resolve(self.target, job, Placeholders(self.target, metadata))
-        )
-        return found if isinstance(found, Resolution) else None
+        resolving = resolve(self.target, job, Placeholders(self.target, metadata))
+        return cast("Resolution | None", running.enter_context(resolving))
 
     def resolve_alone(self, where: origin.Origin, running: contextlib.ExitStack) -> Resolution:
         """One package, from the request's own sources."""
@@ -176,9 +170,8 @@ class Planner:
                     self._conflicts[conflict.name] = conflict
             except ResolutionError as error:
                 lines = [f"{self._mismatch(each)}." for each in self._conflicts.values()]
-                lines += ["To change torch, name the version that you want in this command."] * (
-                    len(lines) > 0
-                )
+                if lines:
+                    lines.append("To change torch, name the version that you want in this command.")
                 raise ResolutionError("\n".join([str(error), *lines])) from None
 
     def _judge_older_releases(self, incoming: Sequence[Incoming]) -> None:
@@ -187,7 +180,8 @@ class Planner:
             conflict = self._conflicts.get(package.name)
             if conflict is None:
                 continue
-            if not any("==" in each for each in _torch_requirements(package.metadata)):
+            required = fields(package.metadata, "Requires-Dist")
+            if not any("==" in it and requirement_name(it) == "torch" for it in required):
                 raise UserError(
                     f"{self._mismatch(conflict)}. The newest release that accepts it is"
                     f" {package.version}. Ask for {package.name}=={package.version}, or name"

@@ -9,7 +9,7 @@ from typing import Any, Mapping
 
 from opkiln._packages import wheel_file
 from opkiln._packages.installed import Distribution
-from opkiln._packages.request import Request
+from opkiln._packages.request import INDEX_OPTIONS, Request
 from opkiln._system.messages import UserError
 
 _FILE = "opkiln_recipe.json"
@@ -53,7 +53,8 @@ def write(
         "version": _VERSION,
         "index_options": [
             f"{word.name}={_lasting(word.value)}" if word.value else word.name
-            for word in request.index_words()
+            for word in request.words
+            if word.name in INDEX_OPTIONS
         ],
         "index_lines": list(map(without_credentials, request.index_lines)),
         "index_variables": {

@@ -179,9 +179,6 @@ class Request:
     def without(self, *names: str) -> list[str]:
         return [typed for word in self.words if word.name not in names for typed in word.typed]
 
-    def index_words(self) -> list[Word]:
-        return [word for word in self.words if word.name in INDEX_OPTIONS]
-
     def source_options(self) -> list[str]:
         """With `index_lines`, they make another run of the installer use the same sources."""
         return self.only(*INDEX_OPTIONS, *_ACCESS_OPTIONS)

@@ -78,7 +78,7 @@ class Resolution(abc.ABC):
         """`wheels` has those of the sources, and None for a package that another run installs."""
 
     @abc.abstractmethod
-    def install(self, wheels: Mapping[str, Path | None], show_life: Callable[[], None]) -> None: ...
+    def install(self, wheels: Mapping[str, Path | None], heartbeat: Callable[[], None]) -> None: ...
 
 
 class Server(contextlib.ExitStack):

@@ -108,8 +108,8 @@ class _PausedPip(Resolution):
         is_venv = environment.prefix != environment.base_prefix
         return not is_venv or str(site) == self.site or Path(environment.prefix) in site.parents
 
-    def install(self, wheels: Mapping[str, Path | None], show_life: Callable[[], None]) -> None:
-        self._resume([str(it) if it else None for it in self._wheels(wheels).values()], show_life)
+    def install(self, wheels: Mapping[str, Path | None], heartbeat: Callable[[], None]) -> None:
+        self._resume([str(it) if it else None for it in self._wheels(wheels).values()], heartbeat)
 
 
 @contextlib.contextmanager
@@ -146,10 +146,10 @@ def resolve(target: Target, job: Job, placeholders: Placeholders) -> Iterator[Re
             yield None
             return
 
-        def resume(wheels: list[str | None], show_life: Callable[[], None]) -> None:
+        def resume(wheels: list[str | None], heartbeat: Callable[[], None]) -> None:
             try:
                 answer(wheels)
-                list(server.questions(process, show_life))
+                list(server.questions(process, heartbeat))
             finally:
                 processes.stop(process)  # Before any of its work is undone.
             if process.returncode != 0:

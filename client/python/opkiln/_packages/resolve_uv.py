@@ -73,7 +73,7 @@ def _write_stub(distribution: Distribution, site: Path) -> None:
         (stub / name).write_text(text, "utf-8")
 
 
-class _Rehearsal(Resolution):
+class _ScratchInstall(Resolution):
     def __init__(self, target: Target, job: Job, placeholders: Placeholders) -> None:
         self._target, self._job, self._placeholders = target, job, placeholders
         self._request = request = Request(job.arguments)
@@ -84,7 +84,7 @@ class _Rehearsal(Resolution):
         if request.has("--no-cache") or self._variables.pop("UV_NO_CACHE", "0") in ("1", "true"):
             self._options += ["--cache-dir", str(target.work / "uv-cache")]
             self._dropped.append("--cache-dir")
-        self._prefix = target.new_folder("rehearsal")
+        self._prefix = target.new_folder("scratch")
         self._scratch_site = Path(self._scheme_of(str(self._prefix))["purelib"])
         if folder := request.last("--target"):
             folder = os.path.abspath(folder)
@@ -118,7 +118,7 @@ class _Rehearsal(Resolution):
                     answer(self._placeholders.answer(question, server))
         return process.returncode, log.read_text("utf-8", "replace")
 
-    def rehearse(self) -> bool:
+    def resolve(self) -> bool:
         """Returns whether there is anything more to do."""
         self._scratch_site.mkdir(parents=True)
         stubbed = {name: it for name, it in self._installed.items() if it.version}
@@ -180,14 +180,14 @@ class _Rehearsal(Resolution):
             changes.append(Change(name, removed, written))
         return changes
 
-    def install(self, wheels: Mapping[str, Path | None], show_life: Callable[[], None]) -> None:
+    def install(self, wheels: Mapping[str, Path | None], heartbeat: Callable[[], None]) -> None:
         pins = [f"{it.name}=={it.version}" for it in self.incoming if not it.url]
         arguments = self._request.without(*self._dropped)
         arguments += ["-c", self._target.write_list(pins)] if pins else []
         arguments += [] if self._request.has("--strict", "--no-deps") else ["--strict"]
-        status, log = self._run(arguments, not self._job.is_quiet, show_life)
+        status, log = self._run(arguments, not self._job.is_quiet, heartbeat)
         if built := {name: wheel for name, wheel in wheels.items() if wheel and not status}:
-            status, log = self._replace_placeholders(built, show_life)
+            status, log = self._replace_placeholders(built, heartbeat)
         if status != 0:
             raise UserError(f"uv could not install the wheels:\n{log.strip() or 'See above.'}")
 
@@ -212,5 +212,5 @@ class _Rehearsal(Resolution):
 
 @contextlib.contextmanager
 def resolve(target: Target, job: Job, placeholders: Placeholders) -> Iterator[Resolution | None]:
-    rehearsal = _Rehearsal(target, job, placeholders)
-    yield rehearsal if rehearsal.rehearse() else None
+    scratch = _ScratchInstall(target, job, placeholders)
+    yield scratch if scratch.resolve() else None

@@ -14,7 +14,6 @@ from opkiln._packages import variables
 from opkiln._packages.fit import runs_on
 from opkiln._packages.source import Source
 from opkiln._packages.target import Target
-from opkiln._system import gpus
 
 
 def torch_identity(target: Target) -> str:
@@ -101,7 +100,7 @@ class StoredWheels:
         if details["glibc"] > _number(glibc):
             needed = f"{details['glibc'] // 1000}.{details['glibc'] % 1000}"
             found.append(f"it needs glibc {needed}, and this system has {glibc}")
-        if features := sorted(set(details["cpu_features"]) - set(gpus.cpu_features())):
+        if features := sorted(set(details["cpu_features"]) - set(_native.cpu_features())):
             found.append(f"it needs a CPU with {' '.join(features)}")
         return found
 
@@ -132,10 +131,6 @@ class StoredWheels:
         stored = _native.fetch_wheel(self.key, record["digest"])
         if stored is None:
             return None
-        # The store may evict its file, and an installer goes by the name.
+        # An installer goes by the name.
         wheel = self._target.new_folder("stored") / Path(record["details"]["file_name"]).name
-        try:
-            os.link(stored, wheel)
-        except OSError:
-            shutil.copyfile(stored, wheel)
-        return wheel
+        return Path(shutil.move(stored, wheel))

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
+from opkiln import _native
 from opkiln._packages.installed import Distribution, distributions, requirement_name
 from opkiln._packages.request import Request
 from opkiln._system import gpus, processes
@@ -68,7 +69,7 @@ class Target:
         listed = request.last("--arch") or os.environ.get("TORCH_CUDA_ARCH_LIST")
         self._listed_gpus = None if listed in (None, "", "native") else str(listed)
         if request.last("--arch") and self._listed_gpus:
-            self.build_for(gpus.parse_targets(self._listed_gpus))
+            self.build_for(_native.parse_targets(self._listed_gpus))
 
     def new_folder(self, purpose: str) -> Path:
         return Path(tempfile.mkdtemp(prefix=f"{purpose}-", dir=self.work))
@@ -85,12 +86,12 @@ class Target:
 
     @functools.cached_property
     def visible_gpus(self) -> list[str]:
-        return sorted({target for _, target in gpus.visible_gpus()})
+        return sorted(set(gpus.visible_gpus()))
 
     @functools.cached_property
     def gpus(self) -> list[str]:
         """Empty if nothing says which they are. Every target that a package names is then built."""
-        return gpus.parse_targets(self._listed_gpus) if self._listed_gpus else self.visible_gpus
+        return _native.parse_targets(self._listed_gpus) if self._listed_gpus else self.visible_gpus
 
     def build_for(self, targets: Sequence[str]) -> None:
         self.gpus = sorted(set(targets))

@@ -12,12 +12,11 @@ import json
 import os
 import shutil
 import tempfile
-import time
 from pathlib import Path
 from typing import Any, Iterable, Iterator, NamedTuple
 
 from opkiln._packages.installed import distributions, files_under
-from opkiln._system.locks import try_lock
+from opkiln._system.locks import try_lock, wait_for_lock
 from opkiln._system.messages import UserError, say
 from opkiln._system.processes import uninterrupted
 
@@ -138,7 +137,7 @@ class Transaction:
             os.fsync(draft.fileno())
         os.replace(draft.name, self._journal)
 
-    def show_life(self) -> None:
+    def heartbeat(self) -> None:
         """Lets a recovery tell this install's packages from those that someone installed later."""
         os.utime(self._journal)
 
@@ -221,15 +220,11 @@ def _undo_abandoned(site: str) -> None:
 @contextlib.contextmanager
 def locked(site: str) -> Iterator[None]:
     """Excludes other installs into that folder, and first undoes any that was cut short."""
-    path, has_waited = os.path.join(site, ".opkiln-lock"), False
+    path = os.path.join(site, ".opkiln-lock")
     os.makedirs(site, exist_ok=True)
     while True:
         with open(path, "a") as lock:
-            while not try_lock(lock.fileno()):
-                if not has_waited:
-                    say(f"waiting for another install into {site}")
-                has_waited = True
-                time.sleep(0.05)
+            wait_for_lock(lock.fileno(), f"waiting for another install into {site}")
             # Each holder removes the file, so this may be the lock of one that is gone.
             if os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(lock.fileno())):
                 try:

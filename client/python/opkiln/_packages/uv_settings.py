@@ -19,9 +19,8 @@ def _settings_with_extra_dependencies() -> tuple[Path, dict[str, Any]]:
             text = file.read_text("utf-8", "replace") if file.is_file() else None
             if text is not None and (file.name == "uv.toml" or "tool.uv" in text):
                 table = read_toml(file) if _EXTRA in text else {}
-                return folder, table if file.name == "uv.toml" else table.get("tool", {}).get(
-                    "uv", {}
-                )
+                in_pyproject = table.get("tool", {}).get("uv", {})
+                return folder, table if file.name == "uv.toml" else in_pyproject
     return Path(), {}
 
 

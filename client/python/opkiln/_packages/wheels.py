@@ -20,7 +20,6 @@ from opkiln._packages.recipe import without_credentials
 from opkiln._packages.source import Source
 from opkiln._packages.stored_wheels import StoredWheels, torch_identity
 from opkiln._packages.target import Target
-from opkiln._system import gpus
 from opkiln._system.messages import UserError, say
 
 
@@ -202,7 +201,7 @@ class Wheels:
             "gpus": wheel.recipe["gpus"],
             "targets": sorted({target for each in libraries for target in each.targets()}),
             "glibc": max((each.glibc for each in libraries), default=0),
-            "cpu_features": gpus.cpu_features() if build.progress.is_for_this_cpu else [],
+            "cpu_features": _native.cpu_features() if build.progress.is_for_this_cpu else [],
             "uses_torch": wheel.recipe["torch"] is not None,
         }
         is_published = self.makes_wheels_to_keep or build.source.is_sdist

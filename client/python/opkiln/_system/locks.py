@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import fcntl
+import math
+import time
+
+from opkiln._system.messages import say_once
 
 
 def try_lock(descriptor: int) -> bool:
@@ -11,3 +15,11 @@ def try_lock(descriptor: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def wait_for_lock(descriptor: int, notice: str, seconds: float = math.inf) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (is_locked := try_lock(descriptor)) and time.monotonic() < deadline:
+        say_once(notice)
+        time.sleep(0.05)
+    return is_locked

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from pathlib import Path
 from typing import NamedTuple, Sequence
@@ -17,11 +16,7 @@ class TorchBuild(NamedTuple):
     commit: str
 
 
-def find_torch(paths: Sequence[str] | None = None) -> TorchBuild | None:
-    """The first in these import folders; by default the one that this interpreter would import."""
-    if paths is None:
-        # An editable torch may be in no folder of sys.path.
-        spec = importlib.util.find_spec("torch")
-        paths = [str(Path(spec.origin).parents[1])] if spec and spec.origin else []
+def find_torch(paths: Sequence[str]) -> TorchBuild | None:
+    """The first in these import folders."""
     found = _native.find_torch([os.fsencode(os.path.abspath(path)) for path in paths])
     return TorchBuild(Path(found[0]), found[1], found[2] or None, found[3]) if found else None

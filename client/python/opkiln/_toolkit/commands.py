@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from opkiln._system import BINARY
 from opkiln._system.messages import say, say_once
-from opkiln._system.torch_build import TorchBuild, find_torch
+from opkiln._system.torch_build import TorchBuild
 from opkiln._toolkit import ToolkitError, compilers, libraries
 from opkiln._toolkit.compilers import major_of
 from opkiln._toolkit.folder import Folder, locked
@@ -32,7 +32,7 @@ class Toolkit(NamedTuple):
     chosen: bool
 
 
-def list_toolkits(torch: TorchBuild | None = None) -> dict[str, Any]:
+def list_toolkits(torch: TorchBuild | None) -> dict[str, Any]:
     variables = {"_OPKILN_PREFIX": sys.prefix, **os.environ}
     if torch:
         variables["_OPKILN_PACKAGE_DIRS"] = str(torch.folder.parent)
@@ -140,14 +140,12 @@ def _ensure(survey: _Survey) -> Toolkit:
 
 
 def find_for(torch: TorchBuild) -> Toolkit | None:
-    """The toolkit that builds for this torch get, unless it has yet to be downloaded."""
-    return _Survey(torch).found if torch.cuda else None
+    """The toolkit that builds for this CUDA torch get, unless it has yet to be downloaded."""
+    return _Survey(torch).found
 
 
 def ensure_for(torch: TorchBuild) -> dict[str, str]:
     """Downloads what builds for this torch lack. Returns the variables to give `opkiln run`."""
-    if not torch.cuda:
-        return {}
     survey = _Survey(torch)
     try:
         toolkit = _ensure(survey)
@@ -162,18 +160,13 @@ def ensure_for(torch: TorchBuild) -> dict[str, str]:
     return {**variables_for(toolkit), "OPKILN_NVCC": f"{toolkit.path}/bin/nvcc"}
 
 
-def _active_torch() -> TorchBuild | None:
-    folders = os.environ.get("_OPKILN_PACKAGE_DIRS")
-    return find_torch(list(filter(None, folders.split(":"))) if folders else None)
-
-
-def install(cuda: str | None) -> None:
-    variables = variables_for(_ensure(_Survey(_active_torch(), cuda)))
+def install(torch: TorchBuild | None, cuda: str | None) -> None:
+    variables = variables_for(_ensure(_Survey(torch, cuda)))
     print("export", *(f"{name}={shlex.quote(value)}" for name, value in variables.items()))
 
 
-def path(cuda: str | None) -> None:
-    survey = _Survey(_active_torch(), cuda)
+def path(torch: TorchBuild | None, cuda: str | None) -> None:
+    survey = _Survey(torch, cuda)
     if survey.found is None:
         command = "opkiln toolkit install" + (f" --cuda {cuda}" if cuda else "")
         raise ToolkitError(f"no complete toolkit for CUDA {survey.cuda} is here. Run `{command}`.")

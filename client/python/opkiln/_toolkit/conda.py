@@ -20,13 +20,12 @@ def _client() -> str | None:
     return next(filter(None, map(shutil.which, filter(None, [*names, "conda"]))), None)
 
 
-def install(folder: Folder, place: Path, specs: Sequence[str]) -> Path:
+def install(folder: Folder, place: Path, specs: Sequence[str]) -> None:
     if client := _client():
         options = ["--yes", "--override-channels", "--channel", "conda-forge"]
         folder.run([client, "create", *options, "--prefix", str(place), *specs], {}, _REMEDY)
-        return place
+        return
     library = wheels.install(folder, folder.scratch / f"rattler-{place.name}", "py-rattler")
     script = Path(__file__).with_name("conda_installer.py")
     command = [sys.executable, str(script), *specs, str(place)]
     folder.run(command, {"PYTHONPATH": str(library)}, _REMEDY)
-    return place

@@ -11,12 +11,10 @@ import shlex
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Callable, Iterator, Mapping, Sequence
 
-from opkiln._system.locks import try_lock
-from opkiln._system.messages import say
+from opkiln._system.locks import wait_for_lock
 from opkiln._toolkit import ToolkitError
 
 _LOCK_SECONDS = 3600
@@ -35,7 +33,7 @@ class Folder:
         self.scratch = path / "scratch"
         self._lock = lock
 
-    def install(self, name: str, fill: Callable[[Path], Path]) -> Path:
+    def install(self, name: str, fill: Callable[[Path], Path]) -> None:
         """`fill` unpacks into the path that it is given, and returns the folder to link to."""
         link, place = self.path / name, self.path / "packages" / name
         link.unlink(missing_ok=True)
@@ -47,10 +45,6 @@ class Folder:
             shutil.rmtree(place, ignore_errors=True)
             raise
         link.symlink_to(root.relative_to(self.path))
-        return link
-
-    def ensure(self, name: str, fill: Callable[[Path], Path]) -> Path:
-        return self.path / name if (self.path / name).exists() else self.install(name, fill)
 
     def run(self, command: Sequence[str], variables: Mapping[str, str], remedy: str) -> None:
         """Runs an installer, which shows its own progress.
@@ -72,15 +66,11 @@ class Folder:
 def locked(path: Path) -> Iterator[Folder]:
     path.mkdir(parents=True, exist_ok=True)
     with (path / "lock").open("a") as lock:
-        deadline = time.monotonic() + _LOCK_SECONDS
-        if not try_lock(lock.fileno()):
-            say(f"waiting for another process that is installing into {path}")
-        while not try_lock(lock.fileno()):
-            if time.monotonic() > deadline:
-                raise ToolkitError(
-                    f"another process has held {lock.name} for an hour. End it, and try again."
-                )
-            time.sleep(0.1)
+        notice = f"waiting for another process that is installing into {path}"
+        if not wait_for_lock(lock.fileno(), notice, _LOCK_SECONDS):
+            raise ToolkitError(
+                f"another process has held {lock.name} for an hour. End it, and try again."
+            )
         folder = Folder(path, lock.fileno())
         shutil.rmtree(folder.scratch, ignore_errors=True)
         folder.scratch.mkdir(exist_ok=True)

@@ -57,7 +57,9 @@ def _download(folder: Folder, cuda: str, names: list[str], site: Path | None) ->
         parts = [f"lib{name}" if name.startswith("cu") else f"cuda_{name}" for name in names]
         return archives.install_parts(folder, place, cuda, parts)
 
-    root = folder.ensure(f"libraries-{cuda}-{'-'.join(names)}", fill)
+    root = folder.path / f"libraries-{cuda}-{'-'.join(names)}"
+    if not root.exists():
+        folder.install(root.name, fill)
     return _wheel_roots(root, cuda) if major_of(cuda) > 11 else [root]
 
 
