@@ -128,6 +128,9 @@ def test_a_wheel_serves_each_gpu_that_it_covers(make_venv, index, team):
     for arch, words in (("7.5", "not sm_75"), ("12.0", "not sm_120"), ("", "--arch does not")):
         done = teammate.own("explain", "attn", status=1, TORCH_CUDA_ARCH_LIST=arch, **reader)
         assert words in done.stdout
+    # Where nothing may be compiled, the driver can still compile the PTX.
+    done = teammate.own("explain", "attn", "--arch", "12.0", OPKILN_NO_COMPILE="true", **reader)
+    assert "would be taken from" in done.stdout
 
 
 def test_a_wheel_for_this_cpu_says_so(make_venv, index):

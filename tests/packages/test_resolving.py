@@ -141,6 +141,8 @@ def test_a_build_sees_no_stand_ins_and_shows_its_output_if_asked(make_venv, inde
     setup = f"import os, sys\nos.spawnl(os.P_WAIT, sys.executable, sys.executable, '-c', {look!r})"
     index.sdist("plain", setup=setup, native=False)
     assert "finds None None" in venv.own("install", "-v", "plain").stderr
+    index.sdist("other", setup=setup, native=False)
+    assert "finds None None" in venv.own("install", "other", OPKILN_VERBOSE="true").stderr
 
 
 def test_an_opkiln_that_is_installed_apart_acts_on_the_active_environment(make_venv, index):

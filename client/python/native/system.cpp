@@ -10,6 +10,7 @@
 #include "base/elf.hpp"
 #include "client/protocol/arch.hpp"
 #include "client/protocol/cpu.hpp"
+#include "client/protocol/settings.hpp"
 #include "client/protocol/torch_build.hpp"
 #include "client/runtime/gpus.hpp"
 
@@ -185,6 +186,12 @@ Ref list_gpus(PyObject*) {
 
 Ref cpu_features(PyObject*) { return make_names(client::detect_cpu().features); }
 
+Ref switches(PyObject*) {
+  const client::Settings settings = client::read_settings(client::describe_caller());
+  return own(
+      Py_BuildValue("{sisi}", "no_compile", settings.no_compile, "verbose", settings.verbose));
+}
+
 template <Ref (*Body)(PyObject*), Py_ssize_t Count>
 PyObject* with_arguments(PyObject*, PyObject* arguments) {
   return guarded([&] {
@@ -206,6 +213,7 @@ PyMethodDef g_system_functions[] = {
     {"target_serves", with_arguments<target_serves_gpu, 2>, METH_VARARGS},
     {"list_gpus", with_arguments<list_gpus, 0>, METH_VARARGS},
     {"cpu_features", with_arguments<cpu_features, 0>, METH_VARARGS},
+    {"switches", with_arguments<switches, 0>, METH_VARARGS},
     {}};
 
 }  // namespace

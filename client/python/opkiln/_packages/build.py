@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, Iterable, Sequence
 
+from opkiln import _native
 from opkiln._packages import normal_name, uv_settings
 from opkiln._packages.diagnosis import diagnose
 from opkiln._packages.installed import distributions
@@ -102,7 +103,7 @@ class Build:
         torch = self._target.torch() if self.source.may_use_cuda else None
         if torch is None or torch.cuda is None:
             return
-        if os.environ.get("OPKILN_NO_COMPILE") == "1" and commands.find_for(torch) is None:
+        if _native.switches()["no_compile"] and commands.find_for(torch) is None:
             raise UserError(
                 f"no cached wheel of {self.source.name} fits, and OPKILN_NO_COMPILE is set."
                 " Run `opkiln wheel` for it on a machine that publishes."

@@ -90,7 +90,7 @@ class StoredWheels:
         found = []
         if details["targets"]:
             # A driver can compile PTX for a newer GPU, but a build of its own serves that better.
-            accepts_ptx = os.environ.get("OPKILN_NO_COMPILE") == "1"
+            accepts_ptx = bool(_native.switches()["no_compile"])
             wanted, built = self._target.gpus, " ".join(details["gpus"] or details["targets"])
             if lacking := [gpu for gpu in wanted if not _covers(details, gpu, accepts_ptx)]:
                 found.append(f"it is for the GPUs {built}, not {' '.join(lacking)}")

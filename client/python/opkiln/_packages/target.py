@@ -59,7 +59,6 @@ class Target:
         self.installer = installer
         self.request = request
         self.work = work
-        self.is_verbose = request.has("--verbose") or os.environ.get("OPKILN_VERBOSE") == "1"
         # Of the user, and then of a recipe that is replayed.
         self.variables = {**os.environ, INSIDE_INSTALL: "1"}
         self.installer_options: list[str] = []
@@ -70,6 +69,10 @@ class Target:
         self._listed_gpus = None if listed in (None, "", "native") else str(listed)
         if request.last("--arch") and self._listed_gpus:
             self.build_for(_native.parse_targets(self._listed_gpus))
+
+    @functools.cached_property
+    def is_verbose(self) -> bool:
+        return self.request.has("--verbose") or bool(_native.switches()["verbose"])
 
     def new_folder(self, purpose: str) -> Path:
         return Path(tempfile.mkdtemp(prefix=f"{purpose}-", dir=self.work))
