@@ -1,6 +1,7 @@
 """People keep their installer: uv's projects, and pip under `opkiln run` or `opkiln enable`."""
 
 import pytest
+from opkiln._packages.uv_project import _Sync
 from support.small_installs import UV
 
 PROJECT = """
@@ -15,6 +16,11 @@ dependencies = ["scan", "torch=={}.0"]
 def built_for(venv):
     code = "import scan; print(scan.lib.release())"
     return venv.run(venv.folder / "work/.venv/bin/python", "-c", code).stdout.strip()
+
+
+def test_a_second_sync_keeps_a_group_that_is_named_like_the_action():
+    again = _Sync("uv", ["sync", "--group", "sync"], "sync")._sync_again()
+    assert again == ["sync", "--frozen", "--group", "sync"]
 
 
 def test_uv_sync_is_right_after_each_change_of_torch(make_venv, index):

@@ -40,7 +40,8 @@ class _Sync(contextlib.ExitStack):
     def __init__(self, uv: str, arguments: Sequence[str], action: str) -> None:
         super().__init__()
         self._uv, self._action = uv, action
-        self._given = Request([word for word in arguments if word != action])
+        at = arguments.index(action)
+        self._given = Request([*arguments[:at], *arguments[at + 1 :]])
         start = Path(self._given.last("--directory") or ".", self._given.last("--project") or ".")
         self._folders = [start.resolve(), *start.resolve().parents]
         self._planners: dict[tuple[str, bool], Planner] = {}
