@@ -16,6 +16,7 @@ from typing import Any, Iterable, Sequence
 
 from opkiln import _native
 from opkiln._packages import normal_name, uv_settings
+from opkiln._packages.build_tools import borrow_torch, install_tools
 from opkiln._packages.diagnosis import diagnose
 from opkiln._packages.installed import distributions
 from opkiln._packages.placeholders import Placeholders
@@ -86,7 +87,7 @@ class Build:
 
         wanted = _applying(requirements, self._target.environment.version)
         if missing := sorted({str(each) for each in wanted if not is_met(each)}):
-            folder = self._target.install_tools(missing)
+            folder = install_tools(self._target, missing)
             # A tool may depend on it.
             for path in [*folder.glob("torch"), *folder.glob("torch-*")]:
                 shutil.rmtree(path)
@@ -117,7 +118,7 @@ class Build:
         source, target = self.source, self._target
         expects_torch = source.declared_torch or "torch" in target.request.named
         if expects_torch and source.depends_on_torch and target.torch() is None:
-            target.borrow_torch(source.declared_torch or "torch")
+            borrow_torch(target, source.declared_torch or "torch")
         self._get_toolkit()
         self._provide(self._declared_tools())
         if source.depends_on_torch and source.is_native:
@@ -135,7 +136,7 @@ class Build:
             self._get_ready()
         except BuildError as error:
             if "No module named 'torch'" in error.output and self._target.torch() is None:
-                self._target.borrow_torch()
+                borrow_torch(self._target)
                 self._get_ready()
             else:
                 # The environment's own tools may meet the project's bounds and still be too old.

@@ -6,9 +6,10 @@ import contextlib
 
 from opkiln._packages import install, origin
 from opkiln._packages.installed import LIBRARY_NAME, read_libraries
-from opkiln._packages.plan import NoSourceError, Planner
+from opkiln._packages.plan import Planner
 from opkiln._packages.request import Request
 from opkiln._packages.resolve import Incoming, Resolution
+from opkiln._packages.resolver import NoSourceError
 from opkiln._packages.source import Source
 from opkiln._packages.stored_wheels import torch_identity
 from opkiln._system.environment import Environment

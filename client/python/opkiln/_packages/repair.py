@@ -8,8 +8,9 @@ from typing import Any, Mapping, Sequence
 
 from opkiln._packages import install, normal_name, origin, recipe
 from opkiln._packages.installed import Distribution, distributions
-from opkiln._packages.plan import InstallerRun, NoSourceError, Planner
+from opkiln._packages.plan import InstallerRun, Planner
 from opkiln._packages.request import INDEX_OPTIONS, Request
+from opkiln._packages.resolver import NoSourceError
 from opkiln._system.environment import Environment
 from opkiln._system.installer import Installer
 from opkiln._system.messages import UserError, say

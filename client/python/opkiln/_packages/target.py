@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
 from opkiln import _native
-from opkiln._packages.installed import Distribution, distributions, requirement_name
+from opkiln._packages.installed import Distribution, distributions
 from opkiln._packages.request import Request
-from opkiln._system import gpus, processes
+from opkiln._system import gpus
 from opkiln._system.environment import Environment
 from opkiln._system.installer import INSIDE_INSTALL, Installer
 from opkiln._system.locks import try_lock
-from opkiln._system.messages import UserError, say
 from opkiln._system.torch_build import TorchBuild, find_torch
 
 SCRIPTS = Path(os.path.abspath(__file__)).with_name("scripts")
@@ -133,47 +132,6 @@ class Target:
             # It does not describe its build. Its releases must still not share wheels.
             return TorchBuild(package.site / "torch", package.version, None, "")
         return found
-
-    def borrow_torch(self, otherwise: str = "torch") -> None:
-        """For a build that must import one before the request is resolved, or that names none."""
-        named = [line.text for line in self.request.named.get("torch", ())]
-        say("getting a torch to build with, since the environment does not have it yet")
-        self.lend(self.install_tools(named or [otherwise]))
-
-    def _run_tool_installer(self, folder: Path, lines: list[str], options: list[str]) -> str | None:
-        """Returns its output if it fails."""
-        command = [*self.installer.command_for_folder(str(folder)), "-r", self.write_list(lines)]
-        command += [*options, *self.source_options(), *self.installer_options]
-        off = ["PIP_REQUIRE_VIRTUALENV", "PIP_REQUIRE_HASHES", "UV_REQUIRE_HASHES", "PIP_NO_DEPS"]
-        status, output = processes.run(command, env={**self.variables, **dict.fromkeys(off, "0")})
-        return output if status else None
-
-    def install_tools(self, requirements: Sequence[str]) -> Path:
-        """Into a new folder, from the request's sources, at the versions that the request pins."""
-        folder, request = self.new_folder("tools"), self.request
-        pins = [line for lines in request.constraints.values() for line in lines]
-        pins += [line for lines in request.named.values() for line in lines if line.hashes]
-        constraints = self.write_list(pin.text for pin in pins if "[" not in pin.text)
-        own = [word for file in request.values("--build-constraint") for word in ("-c", file)]
-        failure = self._run_tool_installer(folder, [*requirements], [*own, "-c", constraints])
-        hashed = [pin for pin in pins if pin.hashes]
-        names = set(map(requirement_name, requirements))
-        if failure and pins and not any(requirement_name(pin.text) in names for pin in hashed):
-            # A build may need other versions than the program does, which installers allow.
-            failure = self._run_tool_installer(folder, [*requirements], own)
-        present = distributions([folder])
-        lines = [
-            " ".join([pin.text, *(f"--hash={digest}" for digest in pin.hashes)])
-            for pin in hashed
-            if requirement_name(pin.text) in present
-        ]
-        if lines and not failure:  # Installers check hashes for all of a list or for none.
-            again = ["--no-deps", "--upgrade", "--force-reinstall", "--require-hashes"]
-            failure = self._run_tool_installer(folder, lines, again)
-        if failure:
-            tail = "\n".join(failure.strip().splitlines()[-12:])
-            raise UserError(f"cannot get {', '.join(requirements)}, which a build needs:\n{tail}")
-        return folder
 
     def python_variables(self, paths: Sequence[str]) -> dict[str, Any]:
         """Under which the environment's Python imports from `paths` first."""
