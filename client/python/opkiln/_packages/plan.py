@@ -11,10 +11,7 @@ from opkiln._packages.fit import PROVIDER, Fit, gpu_fault, needs_torch
 from opkiln._packages.installed import LIBRARY_NAME, fields, read_libraries, requirement_name
 from opkiln._packages.library import Library
 from opkiln._packages.request import Request
-from opkiln._packages.resolve import (
-    Incoming,
-    Resolution,
-)
+from opkiln._packages.resolve import Incoming, Resolution
 from opkiln._packages.resolver import NoSourceError, Resolver
 from opkiln._system.messages import UserError, say
 
