@@ -225,10 +225,10 @@ class Build:
         name = self._call(hook, str(folder))["value"]
         return (folder / name / "METADATA").read_text("utf-8", "replace") if name else None
 
-    def _build_with_placeholders(self, *arguments: Any) -> dict[str, Any]:
+    def _build_with_placeholders(self, folder: str) -> dict[str, Any]:
         while True:
             with self.placeholders.offered(self.progress.placeholders):
-                result = self._try_call("build_wheel", *arguments)
+                result = self._try_call("build_wheel", folder)
             if not self.placeholders.needs_another_run(self.progress.placeholders, result is None):
                 break
             if self._target.is_verbose:
@@ -248,11 +248,10 @@ class Build:
         if not self.source.is_sdist:
             self.source.remove_earlier_objects()
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        arguments = str(folder), self.source.settings or None
         if self.source.is_editable:
-            result = self._call("build_editable", *arguments)
+            result = self._call("build_editable", str(folder))
         else:
-            result = self._build_with_placeholders(*arguments)
+            result = self._build_with_placeholders(str(folder))
         self.progress.finish()
         if not result["has_hook"]:
             raise UserError(
