@@ -181,7 +181,7 @@ def test_ctrl_c_cancels_a_step_whose_srun_no_longer_answers_signals(user, projec
     deaf.chmod(0o755)
     variables = {"PATH": f"{deaf.parent}:{user.env['PATH']}", "BEFORE_COMPILE": "sleep 300"}
     allocations = [cluster.allocate()] if in_allocation else []
-    variables.update({"SLURM_JOB_ID": job for job in allocations})
+    variables["SLURM_JOB_ID"] = allocations[0] if in_allocation else None
     try:
         process = user.start(*project.command("main.cpp"), **variables)
         wait_until(user.places)
