@@ -279,37 +279,4 @@ OPKILN_DEVICE T* dynamic_shared() {
   return reinterpret_cast<T*>(dynamic_shared_bytes);
 }
 
-// Reductions of floats, doubles and integers. Every thread must call them, and each gets the same
-// result. The order of operations is fixed, so sums are reproducible.
-
-struct Add {
-  template <class T>
-  OPKILN_DEVICE T operator()(T a, T b) const {
-    return a + b;
-  }
-};
-
-template <class T, class Combine = Add>
-OPKILN_DEVICE T warp_reduce(T value, Combine combine = {}) {
-#pragma unroll
-  for (int distance = k_warp_size / 2; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(0xffffffff, value, distance));
-  }
-  return value;
-}
-
-// For one-dimensional blocks of whole warps. It may be called repeatedly.
-template <class T, class Combine = Add>
-OPKILN_DEVICE T block_reduce(T value, Combine combine = {}, T identity = T(0)) {
-  __shared__ T of_warps[k_warp_size];
-  const u32 lane = threadIdx.x % k_warp_size;
-  value = warp_reduce(value, combine);
-  __syncthreads();  // The previous call's readers are done.
-  if (lane == 0) {
-    of_warps[threadIdx.x / k_warp_size] = value;
-  }
-  __syncthreads();
-  return warp_reduce(lane < blockDim.x / k_warp_size ? of_warps[lane] : identity, combine);
-}
-
 }  // namespace opkiln

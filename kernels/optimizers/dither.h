@@ -32,14 +32,6 @@ OPKILN_RULE W noise_at(u32 seed, W element, W gradient_bits) {
   return scrambled(element + seed + gradient_bits);
 }
 
-OPKILN_RULE u32 bits_of(float number) {
-  union {
-    float number;
-    u32 bits;
-  } both = {number};
-  return both.bits;
-}
-
 // An operand's 16 bits of an element's noise. Any two of p, m and v get independent ones.
 // AMSGrad's largest v gets those of v, and so stays no smaller.
 template <class W>
@@ -59,11 +51,7 @@ OPKILN_RULE W dithered(int operand, W bits, W noise) {
 }
 
 OPKILN_RULE float dithered_number(int operand, float number, u32 noise) {
-  union {
-    u32 bits;
-    float number;
-  } both = {dithered(operand, bits_of(number), noise)};
-  return both.number;
+  return bit_cast<float>(dithered(operand, bit_cast<u32>(number), noise));
 }
 
 }  // namespace opkiln

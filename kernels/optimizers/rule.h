@@ -11,7 +11,8 @@
 #include "device.cuh"
 #define OPKILN_RULE OPKILN_DEVICE
 #else
-#define OPKILN_RULE inline __attribute__((always_inline))
+#include "simd.h"
+#define OPKILN_RULE OPKILN_INLINE
 #endif
 
 namespace opkiln {
@@ -22,6 +23,8 @@ OPKILN_RULE float root(float x) { return fast_sqrt(x); }
 OPKILN_RULE float quotient(float a, float b) { return fast_divide(a, b); }
 OPKILN_RULE double root(double x) { return sqrt(x); }
 #else
+using simd::bit_cast;
+
 template <class V>
 OPKILN_RULE V root(V x) {
   return __builtin_elementwise_sqrt(x);

@@ -153,7 +153,7 @@ def test_the_variants_are_exactly_the_kernels_that_the_host_names():
     ],
 )
 def test_no_spills_and_whole_packs_on_the_aligned_path(variant):
-    ptx, local_bytes = compile_variant("fused_optim", variant)
+    ptx, _, _, local_bytes = compile_variant("fused_optim", variant)
     assert local_bytes == 0
     if variant.endswith(",float>"):
         # Only the loop for tails moves single elements: 8 of each format, for each operand.
@@ -162,3 +162,10 @@ def test_no_spills_and_whole_packs_on_the_aligned_path(variant):
             words = len(re.findall(rf"{access}\.global\.(?:v2\.)?\w32", ptx))
             assert words - halves / 2 < 8, "beyond those, there are only flags and coefficients"
         assert "ld.global.v4" in ptx
+
+
+def test_adam_on_bfloat16_is_a_short_loop_with_no_float64_or_barrier_before_it():
+    code = compile_variant("fused_optim", "opkiln::update<opkiln::Adam,float>")
+    loops = [loop for loop in code.straight_loops() if "BF16" in " ".join(loop)]
+    assert min(map(len, loops)) <= 260
+    assert not re.search(r"\b(D(ADD|MUL|FMA|SETP)|BAR)\b|F64", " ".join(code.sass().values()))

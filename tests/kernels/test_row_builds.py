@@ -40,7 +40,7 @@ def test_the_variants_are_exactly_what_calls_can_launch(name):
 def test_no_spills_and_whole_packs_on_the_aligned_path(name, most_narrow):
     faults = []
     for variant in variants(name):
-        ptx, local_bytes = compile_variant(name, variant)
+        ptx, _, _, local_bytes = compile_variant(name, variant)
         if local_bytes:
             faults.append(f"{variant} uses {local_bytes} bytes of local memory")
         if re.search(r"(half|bfloat16|float),[48],", variant):

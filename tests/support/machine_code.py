@@ -2,7 +2,11 @@
 
 import ctypes
 import re
+import subprocess
+import tempfile
+from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import tomllib
 
@@ -29,16 +33,43 @@ def variants(op):
     return [name for pattern in patterns for name in _expand(pattern)]
 
 
-def _text(nvrtc, program, what):
+class MachineCode(NamedTuple):
+    ptx: str
+    cubin: bytes
+    registers: int
+    local_bytes: int  # What ptxas gave to spills and arrays.
+
+    def sass(self):
+        """The variant's instructions by their addresses, from the cuobjdump that Triton ships."""
+        tools = Path(find_spec("triton").origin).parent / "backends/nvidia/bin"
+        with tempfile.NamedTemporaryFile() as cubin:
+            Path(cubin.name).write_bytes(self.cubin)
+            command = [tools / "cuobjdump", "-sass", cubin.name]
+            text = subprocess.check_output(command, text=True, env={"PATH": tools})
+        # Kernels that are no templates come along.
+        (own,) = re.findall(r"Function : \w+EEv\w+\n(.*?)\.{10}", text, re.DOTALL)
+        lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?) ?;", own)
+        return {int(address, 16): line for address, line in lines if line != "NOP"}
+
+    def straight_loops(self):
+        """The SASS of each loop that loads 16 bytes at a time and has no other branch."""
+        sass, loops = self.sass(), []
+        for end, line in sass.items():
+            if target := re.search(r"BRA .*0x(\w+)", line):
+                loops.append([it for at, it in sass.items() if int(target[1], 16) <= at <= end])
+        texts = [(loop, " ".join(loop)) for loop in loops]
+        return [loop for loop, text in texts if "LDG.E.128" in text and text.count("BRA") == 1]
+
+
+def _output(nvrtc, program, what):
     size = ctypes.c_size_t()
     nvrtc[f"nvrtcGet{what}Size"](program, ctypes.byref(size))
-    text = ctypes.create_string_buffer(size.value)
-    nvrtc[f"nvrtcGet{what}"](program, text)
-    return text.value.decode()
+    output = ctypes.create_string_buffer(size.value)
+    nvrtc[f"nvrtcGet{what}"](program, output)
+    return output
 
 
 def compile_variant(op, variant, arch="sm_90"):
-    """Returns the PTX, and the bytes of local memory that ptxas gave to spills and arrays."""
     library = toolchains.nvrtc("13.0")
     ctypes.CDLL(next(library.parent.glob("libnvrtc-builtins.so.*")))
     nvrtc, program = ctypes.CDLL(library), ctypes.c_void_p()
@@ -49,7 +80,10 @@ def compile_variant(op, variant, arch="sm_90"):
     options += [f"-I{folder}" for folder in include_dirs(op)]
     words = (ctypes.c_char_p * len(options))(*map(str.encode, options))
     failed = nvrtc.nvrtcCompileProgram(program, len(words), words)
-    log, ptx = _text(nvrtc, program, "ProgramLog"), _text(nvrtc, program, "PTX")
+    log, ptx = (_output(nvrtc, program, what).value.decode() for what in ("ProgramLog", "PTX"))
+    cubin = _output(nvrtc, program, "CUBIN").raw
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
     assert not failed, log
-    return ptx, max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log)))
+    registers = re.search(r"entry function '\w+EEv.*?Used (\d+) registers", log, re.DOTALL)[1]
+    local_bytes = max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log)))
+    return MachineCode(ptx, cubin, int(registers), local_bytes)

@@ -8,11 +8,29 @@
 namespace opkiln {
 namespace rowwise {
 
+struct Add {
+  template <class T>
+  OPKILN_DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+template <class T, class Combine = Add>
+OPKILN_DEVICE T warp_reduce(T value, Combine combine = {}) {
+#pragma unroll
+  for (int distance = k_warp_size / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(0xffffffff, value, distance));
+  }
+  return value;
+}
+
 // Combines each of a thread's values with those of its row's other threads, and gives all of them
-// the results. The whole block must call it.
+// the results. The whole block must call it. The order is fixed, so sums are reproducible.
 template <class Real, class Combine = Add>
 class RowReduction {
  public:
+  OPKILN_DEVICE explicit RowReduction(Combine combine = {}) : m_combine(combine) {}
+
   template <int Count>
   OPKILN_DEVICE void operator()(Real (&sums)[Count], Real neutral = 0) {
     if (blockDim.x < k_warp_size) {
@@ -31,18 +49,18 @@ class RowReduction {
 
  private:
   template <int Count>
-  static OPKILN_DEVICE void combine_lanes(Real (&sums)[Count], int distance) {
+  OPKILN_DEVICE void combine_lanes(Real (&sums)[Count], int distance) const {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      sums[i] = Combine()(sums[i], __shfl_xor_sync(0xffffffff, sums[i], distance));
+      sums[i] = m_combine(sums[i], __shfl_xor_sync(0xffffffff, sums[i], distance));
     }
   }
 
   template <int Count>
-  static OPKILN_DEVICE void combine_warp(Real (&sums)[Count]) {
+  OPKILN_DEVICE void combine_warp(Real (&sums)[Count]) const {
 #pragma unroll
-    for (int distance = k_warp_size / 2; distance > 0; distance /= 2) {
-      combine_lanes(sums, distance);
+    for (int i = 0; i < Count; ++i) {
+      sums[i] = warp_reduce(sums[i], m_combine);
     }
   }
 
@@ -68,6 +86,7 @@ class RowReduction {
     }
   }
 
+  Combine m_combine;
   int m_turn = 0;
 };
 

@@ -2,6 +2,7 @@
 // little to compile and a list may mix them. The usual cases have loops of their own within it.
 #include "dither.h"
 #include "jobs.h"
+#include "rowwise/block.cuh"
 #include "tile.cuh"
 
 namespace opkiln {
@@ -120,7 +121,8 @@ class BlockUpdate {
 #pragma unroll
       for (int i = 0; i < Tile<S>::k_width; ++i) {
         S* const x = tile.x[i];
-        const u32 noise = noise_at(seed, mover.element(i), bits_of(float(x[Operand::unscaled])));
+        const u32 noise =
+            noise_at(seed, mover.element(i), bit_cast<u32>(float(x[Operand::unscaled])));
 #pragma unroll
         for (int operand = 0; operand < k_max_operands; ++operand) {
           if (has(arrangement.in(Format::bfloat16, k_dithered), operand)) {
@@ -161,10 +163,9 @@ __global__ void __launch_bounds__(k_block_threads, k_resident_blocks) update(con
   if (Rule::k_reduction == Reduction::check) {
     batch.flags.note({totals[0], 0});
   } else if (Rule::k_reduction != Reduction::none) {
-    const Combine combine{Rule::k_reduction};
-    const Totals of_block{block_reduce(totals[0], combine), block_reduce(totals[1], combine)};
+    rowwise::RowReduction<S, Combine>({Rule::k_reduction})(totals);
     if (threadIdx.x == 0) {
-      batch.partials[blockIdx.x] = of_block;
+      batch.partials[blockIdx.x] = {totals[0], totals[1]};
     }
   }
 }
@@ -177,11 +178,11 @@ __global__ void __launch_bounds__(k_block_threads) gather(const Ranges ranges) {
   for (u32 at = ranges.bounds[blockIdx.x] + threadIdx.x; at < end; at += k_block_threads) {
     totals = combine(ranges.reduction, totals, ranges.in[at]);
   }
-  const Combine combine{ranges.reduction};
-  totals = {block_reduce(totals.first, combine), block_reduce(totals.second, combine)};
+  double sums[2] = {totals.first, totals.second};
+  rowwise::RowReduction<double, Combine>({ranges.reduction})(sums);
   if (threadIdx.x == 0) {
-    ranges.out[blockIdx.x] = totals;
-    ranges.flags.note(totals);
+    ranges.out[blockIdx.x] = {sums[0], sums[1]};
+    ranges.flags.note({sums[0], sums[1]});
   }
 }
 

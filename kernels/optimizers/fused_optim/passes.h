@@ -126,7 +126,8 @@ OPKILN_COLD Totals double_loop(const void* rule, const Item& item, i64 begin, i6
     for (int operand = 0; operand < k_max_operands; ++operand) {
       if ((item.modes & Rule::k_modes & k_dithers) != 0 && (k_dithered >> operand & 1) != 0 &&
           item.formats[operand] == Format::bfloat16) {
-        const u32 noise = noise_at(seed_of(item), u32(at), bits_of(float(x[Operand::unscaled])));
+        const u32 noise =
+            noise_at(seed_of(item), u32(at), bit_cast<u32>(float(x[Operand::unscaled])));
         x[operand] = dithered_number(operand, float(x[operand]), noise);
       }
       if (Rule::k_writes >> operand & 1 && item.formats[operand] != Format::none) {
