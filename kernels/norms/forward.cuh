@@ -20,8 +20,8 @@ class InputRow {
 
   OPKILN_DEVICE void prefetch_row(i64 row) const {
     slice<T>(m_share, m_call.x, row * m_call.width).prefetch();
-    if (k_is_fused) {
-      optional_slice<Held>(m_share, m_call.residual, row * m_call.width).prefetch();
+    if (k_is_fused && m_call.residual.data != nullptr) {
+      slice<Held>(m_share, m_call.residual, row * m_call.width).prefetch();
     }
   }
 
@@ -112,7 +112,6 @@ class InputRow {
   template <class Fused>
   OPKILN_DEVICE void load_input(const Slice<T, N, Packs>& input, Fused /*fused*/) {
     const auto residual = optional_slice<Held>(m_share, m_call.residual, m_start);
-    const auto sum = optional_slice<Held>(m_share, m_call.sum, m_start);
     Pack<T, N> x[Packs];
 #pragma unroll
     for (int pack = 0; pack < Packs; ++pack) {
@@ -122,7 +121,13 @@ class InputRow {
 #pragma unroll
     for (int pack = 0; pack < Packs; ++pack) {
       add_to(m_x[pack], x[pack]);
-      sum.store(pack, m_x[pack]);
+    }
+    if (m_call.sum.data != nullptr) {
+      const auto sum = slice<Held>(m_share, m_call.sum, m_start);
+#pragma unroll
+      for (int pack = 0; pack < Packs; ++pack) {
+        sum.store(pack, m_x[pack]);
+      }
     }
   }
 

@@ -54,7 +54,7 @@ def test_many_rows_and_many_samples(device, norm):
 
 def test_samples_with_no_rows_have_zero_gradients(device, norm):
     case = FusedCase(device, norm, 2, 0, 8, "float32")
-    case.run()
+    case.backward()
     assert not device.read(case.tensors["dweight"]).any()
 
 

@@ -143,18 +143,23 @@ class FusedCase:
             else:
                 self.tensors[name] = device.empty(shape, its)
 
-    def run(self):
-        def given(names):
-            return {name: self.tensors[name] for name in names.split() if name in self.tensors}
+    def _given(self, names):
+        tensors = {name: self.tensors[name] for name in names.split() if name in self.tensors}
+        return {**tensors, **self.options}
 
-        op = opkiln.load_op(self.norm)
-        op.forward(**given("x y weight bias mean rstd residual sum"), eps=EPS, **self.options)
-        saved = self.tensors.get("sum", self.tensors["x"])
-        names = "dy mean rstd dx weight dweight dbias dsum dresidual"
-        op.backward(**given(names), saved=saved, **self.options)
+    def forward(self):
+        given = self._given("x y weight bias mean rstd residual sum")
+        opkiln.load_op(self.norm).forward(**given, eps=EPS)
+
+    def backward(self):
+        given = self._given("dy mean rstd dx weight dweight dbias dsum dresidual")
+        opkiln.load_op(self.norm).backward(
+            **given, saved=self.tensors.get("sum", self.tensors["x"])
+        )
 
     def check(self):
-        self.run()
+        self.forward()
+        self.backward()
         values, arithmetic = self.values, 8 * EPSILON[self.dtypes["rstd"]]
         results = {name: self.device.read(tensor) for name, tensor in self.tensors.items()}
         total = values["x"] + values["residual"]
