@@ -148,11 +148,13 @@ class BlockUpdate {
   int m_size;
 };
 
-// Left alone, the loop for any arrangement would take the registers of one of these.
-constexpr int k_resident_blocks = 6;
+// With two moments, the loop for any arrangement would take the registers of two more blocks.
+template <class Rule>
+constexpr int k_resident_blocks = (Rule::k_reads & k_m) != 0 && (Rule::k_reads & k_v) != 0 ? 6 : 0;
 
 template <class Rule, class S>
-__global__ void __launch_bounds__(k_block_threads, k_resident_blocks) update(const Batch batch) {
+__global__ void __launch_bounds__(k_block_threads, k_resident_blocks<Rule>)
+    update(const Batch batch) {
   const PackedItem& item = item_of_block(batch);
   const auto coefficients = static_cast<const Coefficients<Rule>*>(batch.coefficients)[item.index];
   if (coefficients.is_skipped) {

@@ -54,7 +54,8 @@ inline OPKILN_COLD PackedItem packed(const Item& item, u32 first_block) {
                     static_cast<u32>(item.position.index),
                     identity_of(item)};
   for (int operand = 0; operand < k_max_operands; ++operand) {
-    result.data[operand] = item.data[operand];
+    // The kernel works out an address even for an operand that is absent.
+    result.data[operand] = item.data[item.formats[operand] != Format::none ? operand : 0];
     result.arrangement = result.arrangement.with(1U << operand, item.formats[operand]);
     if (reinterpret_cast<u64>(item.data[operand]) % 16 != 0) {
       result.arrangement = result.arrangement.unaligned();

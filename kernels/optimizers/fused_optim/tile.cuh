@@ -105,11 +105,12 @@ struct Packs {
     Raw high[k_max_operands] = {};
 #pragma unroll
     for (int operand = 0; operand < k_max_operands; ++operand) {
+      const Raw* const packs = first_pack(item, operand, has(wide, operand));
       if (has(wide | formats.in_16_bits(operands), operand)) {
-        low[operand] = *first_pack(item, operand, has(wide, operand));
+        low[operand] = packs[0];
       }
       if (has(wide, operand)) {
-        high[operand] = first_pack(item, operand, true)[gap];
+        high[operand] = packs[gap];
       }
     }
 #pragma unroll
