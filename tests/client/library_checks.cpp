@@ -1,5 +1,5 @@
 // The C and C++ interfaces, as a program that links libopkiln sees them. test_library.py runs it
-// on the test driver, with the folder of the test ops as its working directory.
+// on the simulator, with the folder of the test ops as its working directory.
 #include <dlfcn.h>
 
 #include <opkiln/opkiln.hpp>

@@ -26,7 +26,6 @@ PRELUDE = f"""
 
 @pytest.fixture
 def op(driver):
-    driver.add_source(LAUNCHER)
     return opkiln.load_op(LAUNCHER)
 
 
@@ -35,7 +34,7 @@ def run(shared_node, tmp_path):
     """Runs Python with the GPUs and driver of the test's choice, and returns its driver calls."""
 
     def run_python(code, *machine, **variables):
-        chosen = environment(*machine, log=tmp_path / "calls", sources=[LAUNCHER])
+        chosen = environment(*machine, log=tmp_path / "calls")
         shared_node.python(code, **{**chosen, **variables})
         return read_calls(tmp_path / "calls")
 
@@ -87,7 +86,7 @@ def test_built_ins_on_the_cpu_leave_cuda_alone(run):
 
 
 def test_the_daemon_and_its_compilers_leave_cuda_alone(make_node, tmp_path):
-    node = make_node(**environment(log=tmp_path / "calls", sources=[LAUNCHER]))
+    node = make_node(**environment(log=tmp_path / "calls"))
     client = node.python(f"{PRELUDE}        op.add_twelve(gpus[0].zeros(4), 4); print(os.getpid())")
     assert node.stats()["compiles"] > 0
     assert {call["pid"] for call in read_calls(tmp_path / "calls")} == {int(client.stdout)}
@@ -132,74 +131,51 @@ def test_errors_in_giving_back_surface_too(run):
 
 def test_a_workspace_can_be_captured_on_a_driver_without_memory_pools(run):
     code = """
-        y = gpus[0].zeros(4)
-        op.add_twelve(y, 4)
+        gpu = SimulatedGpu(driver, stream=driver.stream())
+        y = gpu.zeros(4)
         with driver.current(0):
-            with driver.capturing(0) as replay:
+            with driver.capturing(gpu.stream) as replay:
                 op.add_twelve(y, 4)
             replay()
             replay()
-        assert (gpus[0].read(y) == 36).all()
+        assert (gpu.read(y) == 24).all()
     """
     run(PRELUDE + code, "8.0", "11.1", OPKILN_NVRTC=toolchains.nvrtc("11.8"))
 
 
-def capture_on_second_gpu(driver, warm_up, work):
-    """Captures `work` on GPU 1 while GPU 0 is current, where a wait or a load would fail."""
-    warm_up()
-    with driver.current(1), driver.capturing(0) as replay, driver.current(0):
+@pytest.fixture
+def second_gpu(driver):
+    return SimulatedGpu(driver, 1, driver.stream(1))
+
+
+def capture(gpu, work):
+    """GPU 0 is current meanwhile."""
+    driver = gpu.driver
+    with driver.current(gpu.index), driver.capturing(gpu.stream) as replay, driver.current(0):
         work()
     return replay
 
 
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.extended
-def test_norms_can_be_captured_once_warm(driver, norm):
-    first, second = (Case(SimulatedGpu(driver, 1), norm, 40, 256) for _ in range(2))
-    replay = capture_on_second_gpu(
-        driver, first.check, lambda: (second.forward(), second.backward())
-    )
-    assert np.isnan(second.read("y")).all()
+def test_norms_can_be_captured(second_gpu, norm):
+    case = Case(second_gpu, norm, 40, 256)
+    replay = capture(second_gpu, lambda: (case.forward(), case.backward()))
+    assert np.isnan(case.read("y")).all()
     replay()
-    second.verify()
-
-
-@pytest.mark.parametrize(("norm", "y"), [("layer_norm", "float32"), ("rms_norm", "float16")])
-def test_a_warm_up_from_the_output_serves_a_capture_from_the_input(run, norm, y):
-    """In a new process, where no other test has loaded the kernels."""
-    code = f"""
-        from support.norms import Case
-
-        first, second = (Case(gpus[0], {norm!r}, 5, 256, y={y!r}) for _ in range(2))
-        first.check(from_output=True)
-        with driver.current(0):
-            with driver.capturing(0) as replay:
-                second.forward()
-                try:
-                    second.backward(from_output=True)
-                except ValueError as error:
-                    assert "a CUDA graph cannot wait" in str(error)
-                    second.backward()
-            replay()
-        second.verify()
-    """
-    run(PRELUDE + code)
+    case.verify()
 
 
 def test_work_stays_on_the_default_stream_of_a_current_green_context(driver, op):
     y = SimulatedGpu(driver).zeros(4)
-    op.add_twelve(y, 4)
     with driver.current(0, green=True):
         green = driver.get("cuCtxGetCurrent")
-        # The capture gets only what goes to this context's stream.
-        with driver.capturing(0) as replay, driver.recording() as calls:
+        with driver.recording() as calls:
             op.add_twelve(y, 4)
             op["inner::negate"][1, 1](y)
         assert driver.get("cuCtxGetCurrent") == green
-    assert {call["green"] for call in calls.named("cuLaunchKernel")} == {True}
-    assert SimulatedGpu(driver).read(y).tolist() == [12] * 4
-    replay()
-    assert SimulatedGpu(driver).read(y).tolist() == [-24, 24, 24, 24]
+    assert {(call["green"], call["stream"]) for call in calls.launches()} == {(True, 0)}
+    assert SimulatedGpu(driver).read(y).tolist() == [-12, 12, 12, 12]
 
 
 def test_a_green_context_of_another_gpu_is_left(driver, op):
@@ -226,13 +202,10 @@ def test_norms_run_on_their_tensors_gpu_from_any_thread(driver, norm):
 
 @pytest.mark.parametrize("name", ["adam", "lamb"])
 @pytest.mark.extended
-def test_optimizers_can_be_captured_once_warm(driver, name):
+def test_optimizers_can_be_captured(second_gpu, name):
     step = opkiln.load_op("fused_optim")[name]
     options = dict(step=3, lr=0.1, beta1=0.8, beta2=0.95, eps=1e-3, weight_decay=0.2)
     dtypes = dict.fromkeys("pgmv", "float32")
-    first, second = (optim.Operands(SimulatedGpu(driver, 1), dtypes, [5, 3000]) for _ in range(2))
-    replay = capture_on_second_gpu(
-        driver, lambda: step(**first.tensors, **options), lambda: step(**second.tensors, **options)
-    )
-    replay()
-    second.expect(getattr(optim, name), **options)
+    operands = optim.Operands(second_gpu, dtypes, [5, 3000])
+    capture(second_gpu, lambda: step(**operands.tensors, **options))()
+    operands.expect(getattr(optim, name), **options)

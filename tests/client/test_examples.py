@@ -28,7 +28,6 @@ def test_cpu_op(shared_node):
 
 def test_cuda_autograd_kernels(driver):
     source = EXAMPLES / "cuda_autograd/swiglu.cu"
-    driver.add_source(source)
     op, gpu = opkiln.load_op(source), SimulatedGpu(driver)
     grad, gate, up = rounded(np.random.default_rng(0).normal(size=(3, 300)), "float32")
     out, gate_grad, up_grad = (gpu.empty(300) for _ in range(3))

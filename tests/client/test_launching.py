@@ -1,4 +1,4 @@
-"""Kernel launches, on the test driver."""
+"""Kernel launches, on the simulator."""
 
 import inspect
 import re
@@ -23,7 +23,6 @@ def op():
 
 @pytest.fixture
 def gpu(driver):
-    driver.add_source(LAUNCHER)
     return SimulatedGpu(driver)
 
 

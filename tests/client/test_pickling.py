@@ -32,7 +32,6 @@ def test_a_spawned_worker_gets_the_op_whatever_its_folder(node):
 
 def test_a_launch_keeps_its_grid_and_options(driver, tmp_path):
     (tmp_path / "k.cu").write_text("template <int> __global__ void idle() {}")
-    driver.add_source(tmp_path / "k.cu")
     launch = opkiln.load_op(tmp_path / "k.cu")["idle<1>"].options(cluster=2)[4, 32]
     with driver.recording() as calls:
         pickle.loads(pickle.dumps(launch))()

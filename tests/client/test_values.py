@@ -51,8 +51,6 @@ def host():
 @pytest.fixture
 def kernels(cuda_device, tmp_path):
     (tmp_path / "values.cu").write_text(KERNELS)
-    if cuda_device.name == "driver":
-        cuda_device.driver.add_source(tmp_path / "values.cu")
     return opkiln.load_op(tmp_path / "values.cu")
 
 

@@ -1,6 +1,5 @@
 """__device__ and __constant__ variables, which all of an op's kernels share."""
 
-import ctypes
 import itertools
 
 import numpy as np
@@ -8,7 +7,7 @@ import opkiln
 import pytest
 from support import toolchains
 from support.devices import SimulatedGpu
-from support.driver import environment, read_calls
+from support.driver import KEEPING_PTX, environment, read_calls
 
 COUNTING = """
     // What the kernels have added.
@@ -30,8 +29,6 @@ def load(cuda_device, tmp_path):
     def load_fresh(source):
         path = tmp_path / f"variables{next(_names)}.cu"
         path.write_text(source)
-        if cuda_device.name == "driver":
-            cuda_device.driver.add_source(path)
         return opkiln.load_op(path)
 
     return load_fresh
@@ -80,7 +77,6 @@ def test_each_gpu_has_its_own(driver):
 
 def test_variables_that_cannot_move_are_refused_by_name(driver, tmp_path):
     (tmp_path / "pinned.cu").write_text(COUNTING)
-    driver.add_source(tmp_path / "pinned.cu")
     op, gpu = opkiln.load_op(tmp_path / "pinned.cu"), SimulatedGpu(driver)
     x = gpu.zeros(1)
     with driver.recording() as calls:
@@ -95,7 +91,6 @@ def test_a_variable_stays_where_a_graph_or_a_tensor_may_point_at_it(driver, tmp_
     exporting = "__global__ void export_it(unsigned long long* x) { *x = (size_t)&count; }"
     for name, more in [("graph", ""), ("address", exporting)]:
         (tmp_path / f"{name}.cu").write_text(f"// {name}\n{COUNTING}{more}")
-        driver.add_source(tmp_path / f"{name}.cu")
     op, stream = opkiln.load_op(tmp_path / "graph.cu"), driver.stream()
     op["add<10>"][0, 1](None), op["add<1>"][1, 1](None)
     with driver.current(0), driver.capturing(stream) as replay:
@@ -116,7 +111,6 @@ def test_a_variable_stays_where_a_graph_or_a_tensor_may_point_at_it(driver, tmp_
 )
 def test_a_variable_stays_where_a_narrow_tensor_may_hold_its_address(driver, tmp_path, store):
     (tmp_path / "narrow.cu").write_text(f"{COUNTING}__global__ void hide(int* x) {{ {store}; }}")
-    driver.add_source(tmp_path / "narrow.cu")
     op, x = opkiln.load_op(tmp_path / "narrow.cu"), SimulatedGpu(driver).zeros(2, "int32")
     assert dir(op) == ["add", "count", "hide", "inner::spare", "report"]
     op.hide[1, 1](x)
@@ -149,36 +143,15 @@ def test_only_writable_statics_and_variable_templates_need_one_image(node, kind)
     assert sum("add<" in row["variant"] for row in node.report("ls")) == (1 if kind else 2)
 
 
-@pytest.mark.parametrize("kind", ["static", "template"])
-def test_an_unnamed_variable_moves_to_a_later_instantiation_or_is_refused(driver, tmp_path, kind):
-    """The test driver's kernels do not share these, so this reads and writes the image's memory."""
-    (tmp_path / "k.cu").write_text(f"{UNNAMED[kind]}\n{ADDING}")
-    driver.add_source(tmp_path / "k.cu")
-    op, x, stream = (
-        opkiln.load_op(tmp_path / "k.cu"),
-        SimulatedGpu(driver).zeros(1, "int32"),
-        driver.stream(),
-    )
-
-    def memory_after_loading(kernel):
-        with driver.recording() as calls:
-            op[kernel][0, 1](x)
-        found = calls.named("cuModuleGetGlobal_v2")
-        assert {call["symbol"] for call in found} <= {"_ZZ7countervE1n", "_Z1nIiE"}
-        return found[0]["address"]
-
-    first, value = memory_after_loading("add<1>"), ctypes.c_int(77)
-    driver.call("cuMemcpyHtoD_v2", first, ctypes.byref(value), 4)
-    second, value.value = memory_after_loading("add<10>"), 0
-    driver.call("cuMemcpyDtoH_v2", ctypes.byref(value), second, 4)
-    assert second != first and value.value == 77
+def test_an_unnamed_variable_stays_where_a_graph_uses_it(driver):
+    op = opkiln.load_op("captured.cu", source=f"{UNNAMED['static']}\n{ADDING}")
+    x, stream = SimulatedGpu(driver).zeros(1, "int32"), driver.stream()
     with driver.current(0), driver.capturing(stream):
         op["add<1>"][1, 1, 0, stream](x)
     with pytest.raises(opkiln.Error, match=r"add<100> now.*a CUDA graph uses them"):
         op["add<100>"][1, 1](x)
 
 
-@pytest.mark.parametrize("cuda_device", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("kind", UNNAMED)
 def test_instantiations_share_an_unnamed_variable(load, cuda_device, kind):
     op, x = load(f"{UNNAMED[kind]}\n{ADDING}"), cuda_device.zeros(1, "int32")
@@ -200,6 +173,7 @@ def test_a_variable_with_a_constructor(load):
 @pytest.mark.parametrize("compiler", ["NVRTC", "NVCC"])
 def test_prewarm_builds_one_image_that_serves_any_order(node, compiler):
     path = node.write("k.cu", COUNTING)
+    node.env.update(KEEPING_PTX)
     chosen = toolchains.nvcc() if compiler == "NVCC" else toolchains.nvrtc("13.0")
     node.opkiln(
         "prewarm",
@@ -217,6 +191,6 @@ def test_prewarm_builds_one_image_that_serves_any_order(node, compiler):
             op[f"add<{{number}}>"][1, 1](None)
         print(op.count.get(), len(op["inner::spare"].get()))
     """
-    gpu = environment(log=node.folder / "calls", sources=[path])
+    gpu = environment(log=node.folder / "calls")
     assert node.python(code, OPKILN_NO_COMPILE=1, **gpu).stdout == "11 16\n"
     assert len(read_calls(node.folder / "calls").named("cuModuleLoadData")) == 1

@@ -198,7 +198,7 @@ def loaded_targets(python_with, node, packages, gpus, version, **variables):
             opkiln.load_op({str(source)!r}).mark[1, 1](x)
             assert gpu.read(x)[0] == 7
     """
-    driver = environment(gpus, version, log=log, sources=[source])
+    driver = environment(gpus, version, log=log)
     python_with(packages, "-c", code, **{**driver, **variables})
     return [call["target"] for call in read_calls(log).named("cuModuleLoadData")]
 

@@ -11,7 +11,7 @@ def test_a_bundle_of_kernels_from_version_1_serves(make_node):
     node = make_node(
         OPKILN_TRUSTED_KEYS=V1 / "fill.pub",
         OPKILN_NO_COMPILE=1,
-        **environment("9.0", "13.0", sources=[V1 / "fill.cu"]),
+        **environment("9.0", "13.0", launches="run-or-drop"),
     )
     node.opkiln("import", V1 / "fill.bundle")
     node.opkiln("prewarm", "--check", "--file", V1 / "ops.toml")
@@ -22,7 +22,9 @@ def test_a_bundle_of_kernels_from_version_1_serves(make_node):
 
         gpu = SimulatedGpu(Driver())
         x = gpu.zeros(3, "int32")
-        opkiln.load_op({str(V1 / "fill.cu")!r})["fill<int>"][1, 3](x)
-        print(gpu.read(x).tolist())
+        with gpu.driver.recording() as calls:
+            opkiln.load_op({str(V1 / "fill.cu")!r})["fill<int>"][1, 3](x)
+        print(*(call["kernel"] for call in calls.launches()))
     """
-    assert node.python(code).stdout == f"{[42.0] * 3}\n"
+    # It holds only machine code, which the simulator loads but cannot run.
+    assert node.python(code).stdout == "_Z4fillIiEvPT_i\n"

@@ -47,7 +47,6 @@ def test_explain_names_the_other_nvrtc(node, op):
 
 def test_a_handle_builds_later_kernels_from_what_it_loaded(kiln, op, driver):
     loaded = kiln.load(op)
-    driver.add_source(shutil.copytree(op, kiln.node.folder / "as loaded"))
     (op / "factor.h").write_text("#error edited")
     (op / "k.cu").unlink()
     gpu = SimulatedGpu(driver)
@@ -129,7 +128,6 @@ def test_common_idioms_load_and_compile(kiln, op):
 
 def test_a_vector_pointer_takes_aligned_data_of_its_element(kiln, op, driver):
     path = kiln.node.write("wide.cu", "__global__ void last(float4* x) { x->x = x->w; }")
-    driver.add_source(path)
     last, gpu = kiln.load(path).last, SimulatedGpu(driver)
     with pytest.raises(ValueError, match="'x' is not aligned to 16"):
         last[1, 1](gpu.tensor([1, 2, 3, 4], "float32", offset=1))

@@ -1,9 +1,9 @@
-"""Every test in this folder needs a real GPU, and is skipped without one."""
+"""Every test in this folder needs a torch that sees a GPU, real or simulated."""
 
 from pathlib import Path
 
 import pytest
-from support.devices import has_real_driver
+from support.devices import require_torch_gpu
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -14,6 +14,5 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def real_gpu():
-    if not (has_real_driver() and __import__("torch").cuda.is_available()):
-        pytest.skip("there is no GPU")
+def torch_gpu():
+    require_torch_gpu()

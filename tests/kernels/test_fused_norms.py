@@ -19,7 +19,7 @@ def norm(request):
 def test_widths_with_everything(device, norm, dtype):
     sampled = dtype == ("bfloat16" if norm == "layer_norm" else "float32")
     widths = [1, 8, 33, 264, 1152, 8192, 8200, 16384, 16392]
-    for width in [7, 776] if device.name == "driver" and not sampled else widths:
+    for width in [7, 776] if device.name == "simulator" and not sampled else widths:
         rows = 2 if width > 1000 else 13
         FusedCase(device, norm, 3, rows, width, dtype, residual=dtype, offset=1.0).check()
 

@@ -138,7 +138,7 @@ def test_there_may_be_no_elements_at_all(op, device, name):
 @pytest.mark.parametrize("name", ["adam", "lamb"])
 def test_thousands_of_tensors_each_with_its_own_step(op, device, name):
     # Blocks are slow to simulate, so there most of the tensors are empty.
-    count, every = 1030, 17 if device.name == "driver" else 1
+    count, every = 1030, 17 if device.name == "simulator" else 1
     sizes = [index % 5 if index % every == 0 else 0 for index in range(count)]
     operands = make(device, name, shapes=sizes)
     dtypes = itertools.cycle(["float32", "int64", "float64", "int32"])
@@ -222,7 +222,7 @@ def test_lamb_takes_its_ratios_from_sums_over_all_shards(op, device):
 
 
 def test_positions_that_share_memory_take_turns(op, device):
-    size = 5000 if device.name == "driver" else 1 << 20
+    size = 5000 if device.name == "simulator" else 1 << 20
     a, b, ones = device.zeros(size), device.zeros(size), device.tensor(np.ones(size))
     op.sgd([a, a, b, a], [ones, ones, a, b], lr=1)
     assert (device.read(a) == -4).all() and (device.read(b) == 2).all()

@@ -24,7 +24,7 @@ def norm(request):
 def test_widths(device, norm, dtype):
     # The test driver takes a second to build each kernel, so it runs the wide ones for one dtype.
     sampled = dtype == ("bfloat16" if norm == "layer_norm" else "float32")
-    for width in [7, 776] if device.name == "driver" and not sampled else WIDTHS:
+    for width in [7, 776] if device.name == "simulator" and not sampled else WIDTHS:
         Case(device, norm, 5 if width > 1000 else 37, width, dtype).check()
 
 
@@ -42,7 +42,7 @@ def test_many_rows_for_each_block_and_thread(device, norm):
 
 @pytest.mark.parametrize(("rows", "affine"), [(65_535, None), (65_536, "float32"), (65_536, None)])
 def test_more_rows_than_a_grid_is_high(device, norm, rows, affine):
-    Case(device, norm, rows, 4 if device.name == "driver" else 8, weight=affine).check()
+    Case(device, norm, rows, 4 if device.name == "simulator" else 8, weight=affine).check()
 
 
 def test_mixed_dtypes(device, norm):
@@ -79,7 +79,7 @@ def test_a_misaligned_tensor(device, norm, name):
 
 
 def test_backward_from_the_output(device, norm):
-    dtypes = DTYPES if device.name != "driver" else ["bfloat16", "float64"]
+    dtypes = DTYPES if device.name != "simulator" else ["bfloat16", "float64"]
     for dtype, width in itertools.product(dtypes, [5, 768, 8200, 20_000]):
         case = Case(device, norm, 6, width, dtype)
         case.forward()
@@ -90,7 +90,7 @@ def test_backward_from_the_output(device, norm):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("column", [2, 16390])
 def test_a_zero_weight_is_refused_from_the_output(device, norm, dtype, column):
-    column = 2 if device.name == "driver" else column
+    column = 2 if device.name == "simulator" else column
     case = Case(device, norm, 1, 16392, weight=dtype)
     case.values["weight"][[1, column]] = 2.0**-24, -0.0
     case.tensors["weight"] = device.tensor(case.values["weight"], dtype)

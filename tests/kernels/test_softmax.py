@@ -15,7 +15,7 @@ WIDTHS = [1, 2, 7, 8, 17, 128, 256, 264, 1001, 2056, 8191, 8193, 16392, 32768, 3
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_widths(device, dtype):
-    for width in [7, 64, 776] if device.name == "driver" and dtype != "bfloat16" else WIDTHS:
+    for width in [7, 64, 776] if device.name == "simulator" and dtype != "bfloat16" else WIDTHS:
         shape = (2, 3, width) if width > 1000 else (3, 13, width)
         Case(device, shape, dtype).check()
         Case(device, shape, dtype, mask=(shape[0], 1, width), causal=True).check()

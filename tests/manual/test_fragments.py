@@ -34,8 +34,6 @@ def test_kernel_launches(cuda_device, node, monkeypatch, marked_samples):
     sources = {"saxpy.cu": KERNELS, "kernels.cu": KERNELS, "count.cu": variables.split('"""')[1]}
     for name, text in sources.items():
         node.write(name, text)
-        if cuda_device.name == "driver":
-            cuda_device.driver.add_source(node.folder / name)
     x, y = cuda_device.tensor(np.ones(4)), cuda_device.zeros(4)
     names = {"y": y, "n": 4, "grid": 2, "block": 4, "shared_bytes": 0, "stream": 0}
     on_the_cpu = first[: first.index('\n\nop = opkiln.load_op("saxpy.cu")')]

@@ -26,8 +26,6 @@ def test_a_page_from_top_to_bottom(page, make_reader):
 
 def test_the_manuals_kernels(cuda_device, node, marked_samples):
     (program,) = unnamed(marked_samples)
-    if cuda_device.name == "driver":
-        cuda_device.driver.add_source(node.write("kernels.cu", program.split('"""')[1]))
     x = cuda_device.empty(32)
     exec(program, {"x": x})
     assert cuda_device.read(x).tolist() == [4.5] * 32
@@ -37,8 +35,6 @@ def test_softsigns_kernels(cuda_device, node):
     """Where there is no GPU, following the chapter runs only its host code."""
     follow(node, [sample for sample in samples("docs/writing-ops.md") if sample.file])
     folder = node.folder / "softsign"
-    if cuda_device.name == "driver":
-        cuda_device.driver.add_source(folder)
     op, values = opkiln.load_op(folder), rounded(np.linspace(-9, 9, 300), "float32")
     x, y, dx = cuda_device.tensor(values), cuda_device.empty(300), cuda_device.empty(300)
     op.softsign(x, y, 300)

@@ -51,8 +51,8 @@ def write_op(node, variants="fill<{float,double},{1,2}>"):
     return node.write("op/op.toml", manifest).parent
 
 
-def gpu_of(node, gpus="9.0", version="13.0"):
-    return driver.environment(gpus, version, sources=[node.folder / "op"])
+def gpu_of(gpus="9.0", version="13.0"):
+    return driver.environment(gpus, version)
 
 
 def states(report):

@@ -12,6 +12,9 @@ import pytest
 from prewarm.ops import JOB, NO_TOOLS, ON_THE_GPU, gpu_of, write_op
 from support import driver, toolchains
 
+# With this, each node builds kernels that the simulator can run.
+pytestmark = pytest.mark.usefixtures("driver")
+
 CPU_ADAM = """
         import opkiln
         from support import optim
@@ -76,7 +79,7 @@ def assert_runs_after_prewarm(node, job, *arguments, **variables):
 
 def test_a_prewarmed_job_needs_no_tools(node, op):
     matrix = [op, "cpu_adam", "--arch=8.0", "--cuda=13.0"]
-    assert_runs_after_prewarm(node, JOB + CPU_ADAM, *matrix, **gpu_of(node, "8.6"))
+    assert_runs_after_prewarm(node, JOB + CPU_ADAM, *matrix, **gpu_of("8.6"))
 
 
 def test_an_imported_bundle_serves_a_read_only_store_with_no_tools(node, make_node, op, team):
@@ -88,7 +91,7 @@ def test_an_imported_bundle_serves_a_read_only_store_with_no_tools(node, make_no
     write_op(slim)
     script = 'mount --bind -o ro "$OPKILN_CACHE_DIR" "$OPKILN_CACHE_DIR" && exec "$@"'
     job = sys.executable, "-c", textwrap.dedent(JOB + CPU_ADAM)
-    variables = {**NO_TOOLS, **gpu_of(slim, "8.6"), "OPKILN_IDLE_TIMEOUT": 1}
+    variables = {**NO_TOOLS, **gpu_of("8.6"), "OPKILN_IDLE_TIMEOUT": 1}
     slim.run("unshare", "-rm", "sh", "-c", script, "-", *job, **variables)
 
 
@@ -98,9 +101,9 @@ def test_a_team_store_gives_no_code_to_a_driver_that_is_too_old(node, make_node,
     reader = make_node(OPKILN_REMOTE=team["OPKILN_REMOTE"], OPKILN_TRUSTED_KEYS=trusted)
     write_op(reader)
     for _ in ("from the team store", "from the copy that the newer driver fetched"):
-        miss = reader.python(JOB, status=1, **gpu_of(reader, "8.6", "11.4"), **NO_TOOLS).stderr
+        miss = reader.python(JOB, status=1, **gpu_of("8.6", "11.4"), **NO_TOOLS).stderr
         assert "is not in the cache" in miss and "--cuda 11.4" in miss
-        reader.python(JOB, **gpu_of(reader, "8.6", "12.0"), **NO_TOOLS)
+        reader.python(JOB, **gpu_of("8.6", "12.0"), **NO_TOOLS)
 
 
 def test_another_installation_user_and_folder_hit(node, op):
@@ -137,7 +140,7 @@ def test_the_advice_covers_options_quoting_and_unlisted_templates(node, op):
         op["fill<float, (1 << 3)>"][1, 4](x)
         assert (op.n(), *gpu.read(x)) == (3, *[8] * 4)
     """
-    host, kernel = follow_advice(node, job, **gpu_of(node))
+    host, kernel = follow_advice(node, job, **gpu_of())
     assert host.startswith("op for ") and kernel == "op fill<float,(1<<3)> for sm_90"
 
 

@@ -4,6 +4,9 @@ import platform
 import pytest
 from prewarm.ops import JOB, NO_TOOLS, OLDEST_CPU, ON_THE_GPU, TASKS, gpu_of, states
 
+# With this, each node builds kernels that the simulator can run.
+pytestmark = pytest.mark.usefixtures("driver")
+
 LIST = f"""
     version = 1
     arch = ["8.0"]
@@ -75,7 +78,7 @@ def test_what_a_job_recorded_lets_it_run_on_a_new_node_with_no_tools(make_node, 
                                 defines={{"N": 7}})
         assert (inline.n(), *gpu.read(x)) == (7, *[9] * 4)
     """
-    listed, gpu = node.folder / "new/ops.toml", gpu_of(node, "8.6")
+    listed, gpu = node.folder / "new/ops.toml", gpu_of("8.6")
     node.python(job, OPKILN_RECORD=listed, **gpu)
     recorded = listed.read_text()
     assert 'kernels = ["fill<float,9>"]\narch = ["sm_86"]\ncuda = ["13.0"]\ncpu = [' in recorded
@@ -135,7 +138,7 @@ def test_a_kernel_is_recorded_as_its_op_was_loaded(node, op):
         op["fill<float, 3>"][1, 4](x)
     """
     listed = node.folder / "ops.toml"
-    node.python(job, OPKILN_RECORD=listed, **gpu_of(node))
+    node.python(job, OPKILN_RECORD=listed, **gpu_of())
     assert listed.read_text().count(f'name = "{op}/kernels.cu"') == 2
 
 

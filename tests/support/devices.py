@@ -1,4 +1,4 @@
-"""Runs one set of kernel tests on the CPU, on the test driver and on a real GPU.
+"""Runs one set of kernel tests on the CPU and on a GPU, which is the real one or the simulator.
 
     def test_scale(device):
         values = rounded(np.linspace(0, 1, 1000), "bfloat16")
@@ -6,15 +6,15 @@
         opkiln.load_op("fused_optim").scale(...)
         assert_close(device.read(x), 2 * values, "bfloat16")
 
-`device` runs a test on all three, and `cuda_device` on the last two. `-m gpu`, `-m driver` and
-`-m "not driver"` select among them; `device.name` tells a test which it has.
+`device` runs a test on both, and `cuda_device` on the GPU. `-m gpu` and `-m "not gpu"` select among
+them, and `device.name` is "cpu", "simulator" or "gpu".
 """
 
 import numpy as np
 import pytest
 
 from support import dlpack
-from support.driver import has_real_driver, open_driver
+from support.driver import has_real_driver, open_driver, torch_is_simulated
 from support.numerics import assert_close, decode, encode, rounded, storage_type
 
 __all__ = ["assert_close", "cuda_device", "device", "driver", "place", "rounded"]
@@ -89,18 +89,23 @@ class Cpu(Device):
 
 
 class SimulatedGpu(Device):
-    name, is_cuda = "driver", True
+    """Its tensors need no torch. They name `stream` as their library's, as CuPy's do."""
 
-    def __init__(self, driver, index=0):
-        self.driver, self.index = driver, index
+    name, is_cuda = "simulator", True
+
+    def __init__(self, driver, index=0, stream=dlpack.LEGACY_STREAM):
+        self.driver, self.index, self.stream = driver, index, stream
 
     def _wrap(self, raw, *layout):
         memory = self.driver.upload(raw.tobytes(), self.index)
-        return dlpack.Tensor(memory, (dlpack.CUDA, self.index), *layout)
+        return dlpack.Tensor(memory, (dlpack.CUDA, self.index), *layout, stream=self.stream)
 
 
-class RealGpu(Device):
-    name, is_cuda = "gpu", True
+class TorchGpu(Device):
+    is_cuda = True
+
+    def __init__(self):
+        self.name = "gpu" if has_real_driver() else "simulator"
 
     def _wrap(self, raw, dtype, shape, strides, offset):
         import torch
@@ -113,47 +118,58 @@ class RealGpu(Device):
         return tensor.double().cpu().numpy()
 
 
-def _require_test_driver():
+def _require_simulator():
     if has_real_driver():
-        pytest.skip("the test driver would hide this machine's real one")
+        pytest.skip("the simulator would hide this machine's real driver")
     return open_driver()
+
+
+def require_torch_gpu():
+    if not (has_real_driver() or torch_is_simulated()):
+        pytest.skip("torch sees no GPU; start pytest with tests/simulator/run")
+    import torch
+
+    if not torch.cuda.is_available():
+        assert has_real_driver(), "torch does not see the simulator"
+        pytest.skip("torch cannot use this machine's driver")
+
+
+def require_hardware(reason):
+    if not has_real_driver():
+        pytest.skip(f"needs a real GPU: {reason}")
 
 
 def open_device(name):
     if name == "cpu":
         return Cpu()
-    if name == "driver":
-        return SimulatedGpu(_require_test_driver())
-    if has_real_driver():
-        import torch
-
-        if torch.cuda.is_available():
-            return RealGpu()
-    pytest.skip("there is no GPU")
+    if has_real_driver() or torch_is_simulated():
+        require_torch_gpu()
+        return TorchGpu()
+    return SimulatedGpu(open_driver())
 
 
-_CUDA_DEVICES = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("driver", "gpu")]
+_CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
-@pytest.fixture(params=["cpu", *_CUDA_DEVICES])
+@pytest.fixture(params=["cpu", _CUDA])
 def device(request):
     return open_device(request.param)
 
 
-@pytest.fixture(params=_CUDA_DEVICES)
+@pytest.fixture(params=[_CUDA])
 def cuda_device(request):
     return open_device(request.param)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", _CUDA])
 def place(request):
     """The name of a torch device, for tests that need torch's own tensors."""
     if request.param == "cuda":
-        open_device("gpu")
+        require_torch_gpu()
     return request.param
 
 
 @pytest.fixture
 def driver():
-    """The test driver in this process, with GPUs 9.0 and 8.6."""
-    return _require_test_driver()
+    """The simulator in this process, with GPUs 9.0 and 8.6."""
+    return _require_simulator()

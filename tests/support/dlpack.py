@@ -3,6 +3,7 @@
 import ctypes
 
 CPU, CUDA = 1, 2
+LEGACY_STREAM = 1
 _TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 
 _new_capsule = ctypes.PYFUNCTYPE(
@@ -34,7 +35,9 @@ class Tensor:
     Its capsules own nothing, so it must outlive whatever consumes them.
     """
 
-    def __init__(self, memory, device, dtype, shape, strides, offset):
+    def __init__(self, memory, device, dtype, shape, strides, offset, stream=None):
+        if stream is not None:
+            self.__cuda_array_interface__ = {"stream": stream}
         self.memory, self.device, self.dtype = memory, device, dtype
         self.shape, self.strides, self.offset = shape, strides, offset
         family = dtype.rstrip("0123456789")

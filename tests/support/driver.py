@@ -1,4 +1,4 @@
-"""Controls the test driver, the stand-in for libcuda.so.1 of docs/contributing/testing.md."""
+"""Controls the simulated GPU of docs/contributing/testing.md through its driver API."""
 
 import contextlib
 import ctypes
@@ -9,34 +9,46 @@ import tempfile
 from pathlib import Path
 
 TESTS = Path(__file__).resolve().parents[1]
-LIBRARY = TESTS.parent / "build" / "test-driver" / "libcuda.so.1"
+LIBRARY = TESTS.parent / "build" / "simulator" / "libcuda.so.1"
+_KEEPER = LIBRARY.with_name("libkeep_ptx.so")
+# The simulator runs only the kernels of a daemon that was started with this.
+KEEPING_PTX = {"LD_PRELOAD": str(_KEEPER)} if _KEEPER.exists() else {}
+# Runs the command after it so that torch and the CUDA runtime see the simulator too.
+SIMULATE = TESTS / "simulator" / "run"
 
 
-def environment(gpus="9.0", version="13.0", *, log=None, sources=(), fail=None):
+def environment(gpus="9.0", version="13.0", *, log=None, fail=None, launches=None):
     """Variables that give a new process these GPUs and a driver for this CUDA version.
 
-    `log` is a file for `read_calls`, `sources` are the ops whose kernels it may launch besides the
-    built-ins, and `fail` is as for `Driver.failing`. The process can import `support`.
+    `log` is a file for `read_calls`, and `fail` and `launches` are as for `Driver.failing` and
+    `Driver.launching`. The process can import `support`, and its torch sees no GPU.
     """
     major, minor = map(int, version.split("."))
     return {
+        **KEEPING_PTX,
         "LD_LIBRARY_PATH": str(LIBRARY.parent),
         "PYTHONPATH": str(TESTS),
         "CUDA_VISIBLE_DEVICES": None,
-        "TEST_DRIVER_GPUS": gpus,
-        "TEST_DRIVER_VERSION": str(1000 * major + 10 * minor),
-        "TEST_DRIVER_LOG": log,
-        "TEST_DRIVER_SOURCES": ":".join(map(str, sources)),
-        "TEST_DRIVER_FAIL": ",".join(f"{name}={error}" for name, error in (fail or {}).items()),
+        "SIMULATOR_GPUS": gpus,
+        "SIMULATOR_DRIVER_VERSION": str(1000 * major + 10 * minor),
+        "SIMULATOR_LOG": log,
+        "SIMULATOR_FAIL": _failure_plan(fail or {}),
+        "SIMULATOR_LAUNCHES": launches,
     }
 
 
+def _failure_plan(errors):
+    return ",".join(f"{name}={error}" for name, error in errors.items())
+
+
 class Calls(list):
-    """Driver calls in order.
+    """Calls of the driver and the runtime, in order.
 
     Each is a dict with its `name`, `pid`, `thread`, the GPU whose `context` was current, whether
     that was a `green` one, and an `error` if it failed. A launch adds `kernel`, `grid`, `block`,
-    `stream`, `cooperative` and `cluster`; a load, `target`.
+    `stream`, `cooperative`, `cluster` and `registers`. If it ran it has `warp_instructions`,
+    `thread_instructions`, `loaded_bytes`, `stored_bytes`, `sectors` and `shared_bytes`, and else
+    says why it was `dropped`. A load adds `target`, and an operator of torch's `operator`.
     """
 
     def named(self, name):
@@ -44,6 +56,12 @@ class Calls(list):
 
     def names(self):
         return {call["name"] for call in self}
+
+    def launches(self):
+        return [call for call in self if "kernel" in call]
+
+    def waits(self):
+        return [call for call in self if call["name"].endswith("Synchronize")]
 
 
 def read_calls(log):
@@ -54,9 +72,18 @@ def read_calls(log):
 @functools.lru_cache(maxsize=None)
 def has_real_driver():
     try:
-        return not hasattr(ctypes.CDLL("libcuda.so.1"), "testDriverControl")
+        return not hasattr(ctypes.CDLL("libcuda.so.1"), "simulatorSetLog")
     except OSError:
         return False
+
+
+def torch_is_simulated():
+    return LIBRARY.name in os.environ.get("LD_PRELOAD", "")
+
+
+def ptx_keeping():
+    """The variables for a node whose kernels are to run on whatever GPU this process has."""
+    return {} if has_real_driver() or torch_is_simulated() else KEEPING_PTX
 
 
 class DriverError(Exception):
@@ -64,10 +91,10 @@ class DriverError(Exception):
 
 
 class Driver:
-    """The test driver in this process. Once it is loaded, dlopen("libcuda.so.1") finds it."""
+    """The simulator in this process. Once it is loaded, dlopen("libcuda.so.1") finds it."""
 
     def __init__(self):
-        assert not has_real_driver(), "the test driver must not hide a real one"
+        assert not has_real_driver(), "the simulator must not hide a real one"
         self._library = ctypes.CDLL(str(LIBRARY))
         self._unused = []
         self.call("cuInit", 0)
@@ -85,10 +112,6 @@ class Driver:
         value = ctypes.c_uint64()
         self.call(name, ctypes.byref(value), *arguments)
         return value.value
-
-    def add_source(self, op, defines=None, include_dirs=()):
-        """Names a .cu file or an op's folder. The latest that defines a kernel is its source."""
-        self._control("add_source", os.fspath(op), defines or {}, list(map(str, include_dirs)))
 
     @contextlib.contextmanager
     def current(self, index, green=False):
@@ -108,31 +131,41 @@ class Driver:
         """Gives Calls that are filled in when the block ends."""
         calls = Calls()
         with tempfile.NamedTemporaryFile() as log:
-            self._control("set_log", log.name)
+            self._library.simulatorSetLog(os.fsencode(log.name))
             try:
                 yield calls
             finally:
-                self._control("set_log", None)
+                self._library.simulatorSetLog(b"")
                 calls.extend(read_calls(log.name))
 
     @contextlib.contextmanager
     def failing(self, **errors):
         """Makes functions fail, as in `failing(cuLaunchKernel="OUT_OF_MEMORY")`."""
-        self._control("set_failures", errors)
+        self._library.simulatorSetFailures(_failure_plan(errors).encode())
         try:
             yield
         finally:
-            self._control("set_failures", {})
-
-    def stream(self, index=0):
-        with self.current(index):
-            return self.get("cuStreamCreate", 0)
+            self._library.simulatorSetFailures(b"")
 
     @contextlib.contextmanager
-    def capturing(self, stream):
+    def launching(self, mode):
+        """Records launches and drops them: all with "drop", or with "run-or-drop" those that the
+        simulator cannot run."""
+        self.call("simulatorSetLaunches", mode.encode())
+        try:
+            yield
+        finally:
+            self.call("simulatorSetLaunches", b"run")
+
+    def stream(self, index=0, blocking=True):
+        with self.current(index):
+            return self.get("cuStreamCreate", int(not blocking))
+
+    @contextlib.contextmanager
+    def capturing(self, stream, mode=0):
         """Captures a stream of the current GPU, and gives a function that replays its work."""
         graph = ctypes.c_uint64()
-        self.call("cuStreamBeginCapture_v2", stream, 0)
+        self.call("cuStreamBeginCapture_v2", stream, mode)
         index = self.get("cuCtxGetDevice")
 
         def replay():
@@ -147,24 +180,21 @@ class Driver:
     def upload(self, data, index=0):
         while self._unused:
             self.call("cuMemFree_v2", self._unused.pop())
-        if not data:
-            return DeviceMemory(self, 0, 0)
         with self.current(index):
-            memory = DeviceMemory(self, self.get("cuMemAlloc_v2", len(data)), len(data))
-        self.call("cuMemcpyHtoD_v2", memory.address, data, len(data))
-        return memory
+            address = self.get("cuMemAlloc_v2", len(data)) if data else 0
+            if data:
+                self.call("cuMemcpyHtoD_v2", address, data, len(data))
+                self.call("cuStreamSynchronize", 0)
+        return DeviceMemory(self, index, address, len(data))
 
     def free_later(self, address):
         """The garbage collector may run during a capture or a recording, so this calls nothing."""
         self._unused.append(address)
 
-    def _control(self, *request):
-        self.call("testDriverControl", json.dumps(request).encode())
-
 
 class DeviceMemory:
-    def __init__(self, driver, address, size):
-        self._driver, self.address, self._size = driver, address, size
+    def __init__(self, driver, index, address, size):
+        self._driver, self._index, self.address, self._size = driver, index, address, size
 
     def __del__(self):
         if self.address:
@@ -173,7 +203,9 @@ class DeviceMemory:
     def read(self):
         data = ctypes.create_string_buffer(self._size)
         if self._size:
-            self._driver.call("cuMemcpyDtoH_v2", data, self.address, self._size)
+            with self._driver.current(self._index):
+                self._driver.call("cuCtxSynchronize")
+                self._driver.call("cuMemcpyDtoH_v2", data, self.address, self._size)
         return data.raw
 
 

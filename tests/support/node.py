@@ -8,12 +8,18 @@ import textwrap
 import time
 from pathlib import Path
 
+from support.driver import KEEPING_PTX
+
 COMMAND = str(Path(sys.executable).with_name("opkiln"))
 
 
 def clean_environment():
     ours = ("OPKILN_", "AWS_")
-    return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(ours) and KEEPING_PTX.get(name) != value
+    }
 
 
 def wait_until(condition, seconds=60, pause=0.02):

@@ -140,7 +140,6 @@ def test_what_cannot_be_traced_runs_between_graphs():
 
 def test_launches_keep_their_grid_options_and_template(driver, tmp_path):
     (tmp_path / "k.cu").write_text(KERNELS)
-    driver.add_source(tmp_path / "k.cu")
     op = opkiln.load_op(tmp_path / "k.cu")
     prepared = op.idle[7, 1]
 
@@ -164,7 +163,6 @@ def test_a_launch_that_cannot_be_traced_runs_between_graphs(driver, tmp_path):
     (tmp_path / "k.cu").write_text(
         "__device__ int n; __global__ void add(int* x, int2 by) { n += by.y; }"
     )
-    driver.add_source(tmp_path / "k.cu")
     op = opkiln.load_op(tmp_path / "k.cu")
 
     def work(x, by):
