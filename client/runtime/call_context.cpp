@@ -108,6 +108,7 @@ void CallContext::record_formatted(const Context* context, Failure failure, cons
 void CallContext::close() {
   if (m_scope) {
     attempt([&] {
+      order_before(m_framework.followers, stream);
       for (StreamMemory& memory : m_gpu_memory) {
         memory.close();
       }
@@ -184,13 +185,11 @@ void CallContext::read(void* to, const void* source, u64 bytes, const char* refu
     return;
   }
   const cuda::Driver& driver = cuda::driver();
-  int is_capturing = 0;
-  driver.stream_is_capturing(stream, &is_capturing);
-  if (is_capturing != 0) {
+  if (is_capturing(stream)) {
     throw Error(ErrorKind::value, refusal);
   }
+  driver.copy_to_host(to, reinterpret_cast<cuda::Address>(source), bytes, stream);
   driver.stream_synchronize(stream);
-  driver.copy_to_host(to, reinterpret_cast<cuda::Address>(source), bytes);
 }
 
 }  // namespace opkiln::client

@@ -39,7 +39,9 @@ Driver open_driver() {
                    api.device_get_attribute, api.retain_primary_context, api.context_get_current,
                    api.context_get_device, api.context_push, api.context_pop, api.module_load,
                    api.module_get_function, api.kernel_get_attribute, api.kernel_set_attribute,
-                   api.launch, api.allocate);
+                   api.launch, api.allocate, api.exchange_capture_mode, api.stream_create,
+                   api.stream_destroy, api.stream_wait_event, api.event_create, api.event_record,
+                   api.event_destroy);
   resolve_optional(library, api.launch_cooperative, api.blocks_per_multiprocessor,
                    api.module_get_global, api.copy_to_device, api.copy_to_host, api.synchronize,
                    api.stream_synchronize, api.stream_is_capturing, api.launch_with_attributes,

@@ -10,7 +10,7 @@ namespace opkiln::client::cuda {
 
 using Result = int;
 using Ordinal = int;
-using Handle = void*;  // A context, module, function or stream.
+using Handle = void*;  // A context, module, function, stream or event.
 using Address = unsigned long long;
 
 // What a block may use without opting into more.
@@ -92,11 +92,18 @@ struct Driver {
       "cuOccupancyMaxActiveBlocksPerMultiprocessor"};
   DriverFunction<Address*, std::size_t*, Handle, const char*> module_get_global{
       "cuModuleGetGlobal_v2"};
-  DriverFunction<Address, const void*, std::size_t> copy_to_device{"cuMemcpyHtoD_v2"};
-  DriverFunction<void*, Address, std::size_t> copy_to_host{"cuMemcpyDtoH_v2"};
+  DriverFunction<Address, const void*, std::size_t, Handle> copy_to_device{"cuMemcpyHtoDAsync_v2"};
+  DriverFunction<void*, Address, std::size_t, Handle> copy_to_host{"cuMemcpyDtoHAsync_v2"};
   DriverFunction<> synchronize{"cuCtxSynchronize"};
   DriverFunction<Handle> stream_synchronize{"cuStreamSynchronize"};
   DriverFunction<Handle, int*> stream_is_capturing{"cuStreamIsCapturing"};
+  DriverFunction<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
+  DriverFunction<Handle*, unsigned> stream_create{"cuStreamCreate"};
+  DriverFunction<Handle> stream_destroy{"cuStreamDestroy_v2"};
+  DriverFunction<Handle, Handle, unsigned> stream_wait_event{"cuStreamWaitEvent"};
+  DriverFunction<Handle*, unsigned> event_create{"cuEventCreate"};
+  DriverFunction<Handle, Handle> event_record{"cuEventRecord"};
+  DriverFunction<Handle> event_destroy{"cuEventDestroy_v2"};
   // Null before CUDA 11.8, which brought clusters.
   DriverFunction<const LaunchConfig*, Handle, void**, void**> launch_with_attributes{
       "cuLaunchKernelEx"};

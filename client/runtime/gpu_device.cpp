@@ -7,6 +7,7 @@
 
 #include "base/error.hpp"
 #include "client/runtime/lazy.hpp"
+#include "client/runtime/streams.hpp"
 
 namespace opkiln::client {
 namespace {
@@ -74,6 +75,7 @@ StreamBlock* take_block(const GpuDevice& gpu, cuda::Handle stream, u64 bytes) {
   // Rounding keeps a growing workspace from leaving many blocks behind.
   const u64 rounded = std::bit_ceil(bytes);
   cuda::Address address = 0;
+  const RelaxedCapture relaxed;
   cuda::driver().allocate(&address, rounded);
   auto* block = new StreamBlock{identity, address, rounded, true, gpu.blocks.load()};
   while (!gpu.blocks.compare_exchange_weak(block->next, block)) {

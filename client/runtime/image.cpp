@@ -4,6 +4,7 @@
 
 #include "base/elf.hpp"
 #include "base/error.hpp"
+#include "client/runtime/streams.hpp"
 
 namespace opkiln::client {
 namespace {
@@ -93,14 +94,12 @@ Image::Storage Image::storage_of(const Function& variable) const {
 std::string Image::read(const Function& variable) const {
   const Storage storage = storage_of(variable);
   std::string bytes(storage.size, '\0');
-  cuda::driver().copy_to_host(bytes.data(), storage.address, storage.size);
+  copy_from_gpu(bytes.data(), storage.address, storage.size);
   return bytes;
 }
 
 void Image::write(const Function& variable, std::string_view bytes) const {
-  cuda::driver().copy_to_device(storage_of(variable).address, bytes.data(), bytes.size());
-  // The copy may still be under way, and not every stream would wait for it.
-  cuda::driver().synchronize();
+  copy_to_gpu(storage_of(variable).address, bytes.data(), bytes.size());
 }
 
 void Image::note_initial_values() {

@@ -2,6 +2,7 @@
 
 #include "base/error.hpp"
 #include "client/protocol/unnamed_variables.hpp"
+#include "client/runtime/streams.hpp"
 
 namespace opkiln::client {
 namespace {
@@ -48,7 +49,7 @@ Kernels::Sharing& Kernels::sharing(const GpuDevice& gpu) const {
 }
 
 void Kernels::replace_image(const GpuDevice& gpu, const std::string& name,
-                            const Requester& requester) const {
+                            const Requester& requester, bool is_in_capture) const {
   Sharing& shared = sharing(gpu);
   const Image* earlier = shared.images.empty() ? nullptr : &shared.images.front();
   Words wanted = earlier != nullptr ? earlier->instantiations() : Words();
@@ -61,6 +62,9 @@ void Kernels::replace_image(const GpuDevice& gpu, const std::string& name,
   };
   if (earlier != nullptr && !shared.obstacle.empty()) {
     refuse(shared.obstacle);
+  }
+  if (earlier != nullptr && is_in_capture) {
+    refuse("a CUDA graph is being captured");
   }
   Image fuller = load(gpu, wanted, requester);
   fuller.note_initial_values();
@@ -77,7 +81,7 @@ void Kernels::replace_image(const GpuDevice& gpu, const std::string& name,
 }
 
 const Image& Kernels::image_with(const GpuDevice& gpu, const std::string& name,
-                                 const Requester& requester) const {
+                                 const Requester& requester, bool is_in_capture) const {
   Sharing& shared = sharing(gpu);
   for (const Image& image : shared.images) {
     if (image.has(name) ||
@@ -86,7 +90,7 @@ const Image& Kernels::image_with(const GpuDevice& gpu, const std::string& name,
     }
   }
   if (m_needs_one_image) {
-    replace_image(gpu, name, requester);
+    replace_image(gpu, name, requester, is_in_capture);
     return shared.images.front();
   }
   Image image = load(gpu, {is_instantiation(name) ? name : ""}, requester);
@@ -101,6 +105,7 @@ Kernels::Found Kernels::find(const GpuDevice& gpu, std::string_view name,
   if (!m_has_variables) {
     const Independent& loaded = m_independent[gpu.index].get([] { return Independent(); });
     return {loaded.by_name.get(name, [&] {
+      const RelaxedCapture relaxed;
       const std::string exact = name_in_image(name);
       return is_instantiation(name)
                  ? load(gpu, {exact}, requester).kernels(exact)
@@ -110,16 +115,17 @@ Kernels::Found Kernels::find(const GpuDevice& gpu, std::string_view name,
   }
   Sharing& shared = sharing(gpu);
   std::unique_lock lock(shared.mutex);
+  const bool is_in_capture =
+      m_needs_one_image && stream && shared.obstacle.empty() && is_capturing(*stream);
   auto known = shared.by_name.find(name);
   if (known == shared.by_name.end()) {
+    const RelaxedCapture relaxed;
     const std::string exact = name_in_image(name);
-    Overloads overloads = image_with(gpu, exact, requester).kernels(exact);
+    Overloads overloads = image_with(gpu, exact, requester, is_in_capture).kernels(exact);
     known = shared.by_name.emplace(name, std::move(overloads)).first;
   }
-  if (m_needs_one_image && stream && shared.obstacle.empty()) {
-    int is_capturing = 0;
-    cuda::driver().stream_is_capturing(*stream, &is_capturing);
-    shared.obstacle = is_capturing != 0 ? "a CUDA graph uses them" : "";
+  if (is_in_capture) {
+    shared.obstacle = "a CUDA graph uses them";
   }
   return {known->second, std::move(lock), m_needs_one_image ? &shared.obstacle : nullptr,
           m_reinterprets_memory};

@@ -56,10 +56,10 @@ class Kernels {
 
   Image load(const GpuDevice& gpu, const Words& kernels, const Requester& requester) const;
   Sharing& sharing(const GpuDevice& gpu) const;
-  const Image& image_with(const GpuDevice& gpu, const std::string& name,
-                          const Requester& requester) const;
-  void replace_image(const GpuDevice& gpu, const std::string& name,
-                     const Requester& requester) const;
+  const Image& image_with(const GpuDevice& gpu, const std::string& name, const Requester& requester,
+                          bool is_in_capture = false) const;
+  void replace_image(const GpuDevice& gpu, const std::string& name, const Requester& requester,
+                     bool is_in_capture) const;
 
   std::string m_device_sources;
   bool m_has_variables;

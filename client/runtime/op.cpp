@@ -210,6 +210,7 @@ void Op::launch(const Function& function, std::string_view kernel_name, const La
   const Kernel& kernel = choose_overload(found.overloads, arguments, arena);
   found.launch(kernel, launch, framework.stream,
                bind_arguments(kernel.signature(), arguments, nullptr, arena).values.data());
+  order_before(framework.followers, framework.stream);
   scope.close();
 }
 

@@ -7,6 +7,7 @@
 #include "client/runtime/argument.hpp"
 #include "client/runtime/kernel.hpp"
 #include "client/runtime/lazy.hpp"
+#include "client/runtime/streams.hpp"
 
 namespace opkiln::client {
 
@@ -19,6 +20,7 @@ struct Framework {
   // GPU memory that is ordered on `stream` and lives until the call has returned. If this is
   // empty, the driver's is used.
   std::function<void*(Device, u64 bytes)> allocate;
+  Followers followers;
 };
 
 class Op {

@@ -135,6 +135,7 @@ PyObject* call_launch(PyObject* self, PyObject* positional, PyObject* keywords) 
     const LaunchState& launch = Boxed<LaunchState>::of(self);
     const FunctionState& target = Boxed<FunctionState>::of(launch.function.get());
     Invocation(positional, keywords, launch.stream)
+        .with_current_stream_by_default()
         .run([&](auto arguments, const auto& framework, auto& arena) {
           target.op.launch(target.function, target.name, {launch.shape, target.options}, arguments,
                            framework, arena);

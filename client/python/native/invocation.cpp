@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "client/python/native/streams.hpp"
+
 namespace opkiln::python {
 namespace {
 
@@ -47,9 +49,34 @@ Invocation::Invocation(PyObject* positional, PyObject* keywords, std::optional<v
     }
   }
   // Last, since they must be told the stream, which any torch tensor may have decided.
+  export_producers(!stream);
+}
+
+// DLPack orders a producer's earlier work before ours, but not ours before its later work.
+void Invocation::export_producers(bool chooses_stream) {
   for (const Source& producer : m_producers) {
+    const std::optional<void*> theirs =
+        chooses_stream ? stream_of_array(producer.object) : m_stream;
+    m_stream = m_stream ? m_stream : theirs;
     *producer.value = adopt(export_dlpack(producer.object, m_stream.value_or(nullptr)));
+    const auto* given = std::get_if<client::TensorArgument>(producer.value);
+    if (given == nullptr || !client::usable_device(given->tensor.device).is_cuda()) {
+      continue;
+    }
+    m_stream = m_stream.value_or(nullptr);
+    if (!theirs) {
+      m_has_unknown_stream = true;
+    } else if (theirs != m_stream && std::ranges::count(m_other_streams, *theirs) == 0) {
+      m_other_streams.push_back(*theirs);
+    }
   }
+}
+
+Invocation& Invocation::with_current_stream_by_default() {
+  if (!m_stream) {
+    m_stream = current_library_stream();
+  }
+  return *this;
 }
 
 void Invocation::convert(PyObject* object, Argument::Value& value, bool in_list) {
@@ -149,7 +176,9 @@ client::Refusal Invocation::refusal(ErrorKind kind, std::string_view reason) {
 PyObject* Invocation::keep(Ref object) { return m_kept.emplace_back(std::move(object)).get(); }
 
 client::Framework Invocation::framework(GilReleased& gil) {
-  client::Framework result{.stream = m_stream.value_or(nullptr), .requester = gil.requester()};
+  client::Framework result{.stream = m_stream.value_or(nullptr),
+                           .requester = gil.requester(),
+                           .followers = {m_other_streams, m_has_unknown_stream}};
   if (m_torch_is_on_gpu) {
     result.allocate = [this, &gil](Device device, u64 bytes) {
       return m_workspaces.emplace_back(m_torch->allocate(device, bytes, gil)).get();

@@ -13,8 +13,12 @@ namespace opkiln::python {
 
 class Invocation {
  public:
-  // Without a `stream`, the call runs on torch's current one, else on the default stream.
+  // Without a `stream`, the call runs on that of its arrays' library, and is ordered before the
+  // later work of their other libraries. With one, that order is the caller's to make.
   Invocation(PyObject* positional, PyObject* keywords, std::optional<void*> stream);
+
+  // For a kernel, which may have its addresses from structs or variables, and no array at all.
+  Invocation& with_current_stream_by_default();
 
   // Runs body(arguments, framework, arena) without the GIL.
   template <class Body>
@@ -43,6 +47,7 @@ class Invocation {
   void convert_tensor(const Torch& torch, PyObject* tensor, client::Argument::Value& value);
   void convert_column(const Column& column, PyObject* object, client::Argument::Value& value);
   void note_torch(const Torch& torch, Device device);
+  void export_producers(bool chooses_stream);
   client::Argument::Value adopt(Exported exported);
   client::Refusal refusal(ErrorKind kind, std::string_view reason);
   PyObject* keep(Ref object);
@@ -58,6 +63,8 @@ class Invocation {
   std::pmr::vector<Source> m_torch_tensors{m_arena.resource()};
   std::pmr::vector<Source> m_columns{m_arena.resource()};
   std::pmr::vector<Source> m_producers{m_arena.resource()};
+  std::vector<void*> m_other_streams;
+  bool m_has_unknown_stream = false;
   std::vector<std::shared_ptr<void>> m_workspaces;
 };
 
