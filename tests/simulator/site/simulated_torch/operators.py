@@ -15,7 +15,8 @@ from simulated_torch.library import CPU
 _NATIVE = {
     "_efficientzerotensor", "_fused_sdp_choice", "_local_scalar_dense", "_nested_view_from_buffer",
     "_pin_memory", "_reshape_alias", "as_strided", "empty", "empty_strided", "is_pinned",
-    "is_set_to", "record_stream", "resize_", "set_", "unfold", "view", "view_as_complex", "view_as_real",
+    "is_set_to", "record_stream", "resize_", "set_", "unfold", "view", "view_as_complex",
+    "view_as_real",
 }  # fmt: skip
 # These have one kernel for all devices, which launches CUDA's.
 _UNLISTED = ["convolution", "convolution_backward"]
