@@ -1,6 +1,5 @@
 // What the built-in kernels would otherwise take from CUDA's headers, which a machine may lack.
-// C++14, NVRTC 10.2 and later, sm_50 and later. All inline PTX is here, each piece beside a
-// portable equivalent, so that the kernels also compile as host code for testing.
+// C++14, NVRTC 10.2 and later, sm_50 and later.
 #pragma once
 
 #include <opkiln/op.h>
@@ -29,18 +28,9 @@ OPKILN_DEVICE float to_float(float value) { return value; }
 OPKILN_DEVICE float to_float(bfloat16 value) { return bit_cast<float>(u32(value.bits) << 16); }
 
 OPKILN_DEVICE float to_float(half value) {
-#ifdef __CUDA_ARCH__
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
   return wide;
-#else
-  // Multiplying by 2^112 corrects the exponent's bias, and normalises subnormals.
-  const u32 shifted = u32(value.bits & 0x7fff) << 13;
-  const u32 magnitude = shifted >= 0x0f800000
-                            ? shifted | 0x7f800000
-                            : bit_cast<u32>(bit_cast<float>(shifted) * bit_cast<float>(0x77800000));
-  return bit_cast<float>(magnitude | u32(value.bits & 0x8000) << 16);
-#endif
 }
 
 template <class T>
@@ -66,22 +56,9 @@ OPKILN_DEVICE bfloat16 from_float<bfloat16>(float value) {
 
 template <>
 OPKILN_DEVICE half from_float<half>(float value) {
-#ifdef __CUDA_ARCH__
   u16 bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return {bits};
-#else
-  const u32 sign = bit_cast<u32>(value) >> 16 & 0x8000;
-  const u32 magnitude = bit_cast<u32>(value) & 0x7fffffff;
-  if (magnitude >= 0x47800000) {
-    return {u16(sign | (magnitude > 0x7f800000 ? 0x7fff : 0x7c00))};
-  }
-  if (magnitude < 0x38800000) {
-    // Floats next to 0.5 are as far apart as subnormal halves, so the addition does the rounding.
-    return {u16(sign | (bit_cast<u32>(bit_cast<float>(magnitude) + 0.5f) - 0x3f000000))};
-  }
-  return {u16(sign | (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13)};
-#endif
 }
 
 // Two 16-bit floats in one word, the first in its low half.
@@ -215,60 +192,36 @@ OPKILN_DEVICE void store_pack(T* to, const Value (&values)[N]) {
 
 // Starts moving the memory at `address` into the L2 cache.
 OPKILN_DEVICE void prefetch(const void* address) {
-#ifdef __CUDA_ARCH__
   asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
-#else
-  static_cast<void>(*static_cast<const volatile char*>(address));
-#endif
 }
 
 // Within two units in the last place, and without the slow paths of the exact operations.
 
 OPKILN_DEVICE float fast_reciprocal(float value) {
-#ifdef __CUDA_ARCH__
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
-#else
-  return 1 / value;
-#endif
 }
 
 // A result that would be subnormal is zero.
 OPKILN_DEVICE float fast_exp2(float value) {
-#ifdef __CUDA_ARCH__
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
-#else
-  return value < -126 ? 0 : __builtin_exp2f(value);
-#endif
 }
 
 OPKILN_DEVICE float fast_rsqrt(float value) {
-#ifdef __CUDA_ARCH__
   asm("rsqrt.approx.f32 %0, %0;" : "+f"(value));
   return value;
-#else
-  return 1 / __builtin_sqrtf(value);
-#endif
 }
 
 OPKILN_DEVICE float fast_sqrt(float value) {
-#ifdef __CUDA_ARCH__
   asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
   return value;
-#else
-  return __builtin_sqrtf(value);
-#endif
 }
 
 // A divisor beyond 2^126 counts as infinite.
 OPKILN_DEVICE float fast_divide(float dividend, float divisor) {
-#ifdef __CUDA_ARCH__
   asm("div.approx.f32 %0, %0, %1;" : "+f"(dividend) : "f"(divisor));
   return dividend;
-#else
-  return dividend / divisor;
-#endif
 }
 
 // The launch's dynamic shared memory, aligned for any pack.

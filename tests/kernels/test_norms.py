@@ -90,7 +90,6 @@ def test_backward_from_the_output(device, norm):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("column", [2, 16390])
 def test_a_zero_weight_is_refused_from_the_output(device, norm, dtype, column):
-    column = 2 if device.name == "simulator" else column
     case = Case(device, norm, 1, 16392, weight=dtype)
     case.values["weight"][[1, column]] = 2.0**-24, -0.0
     case.tensors["weight"] = device.tensor(case.values["weight"], dtype)
