@@ -2,6 +2,7 @@
 #pragma once
 
 #include "column_sums.cuh"
+#include "invertible.cuh"
 #include "pair.cuh"
 
 namespace opkiln {
@@ -154,6 +155,9 @@ class GradientRow {
 // The grid's y dimension is the sample.
 template <int TeamSize, class Row, class Means, class Sums>
 OPKILN_DEVICE void stride_over_rows(const Backward& call, float* partials, bool prefetches) {
+  if (is_closed(call.gate)) {
+    return;
+  }
   Means row_means(call.width);
   Sums column_sums(Row::kinds(call));
   const u32 thread = blockIdx.x % TeamSize * blockDim.x + threadIdx.x;

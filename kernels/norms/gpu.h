@@ -38,6 +38,12 @@ class Launcher {
     launch(name, shape, call, lookahead_rows(m_context.gpu, call.width * bytes));
   }
 
+  bool ask(const Question& question) const {
+    KernelName name("norm::answer");
+    name << Type::float64;
+    return launch(name, {{1}, streaming_block(question.width)}, question);
+  }
+
   void backward(const Backward& call) const {
     if (call.rows == 0) {
       add_partials(call, nullptr, 0, 2);
@@ -46,6 +52,19 @@ class Launcher {
     launch_backward(call);
     if (call.from_output) {
       load_kernels_from_input(call);
+    }
+  }
+
+  // The GPU chooses between the saved output and `input`. The host cannot without waiting, and the
+  // result must not depend on how far ahead it is.
+  void backward_from_either(Backward call, const Array& input, Question question) const {
+    question.answer = static_cast<i64*>(m_context.workspace(sizeof(i64)));
+    if (question.answer != nullptr && ask(question)) {
+      call.gate = {question.answer, true};
+      launch_backward(call);
+      call.gate.opens_if_invertible = call.from_output = false;
+      call.saved = input;
+      launch_backward(call);
     }
   }
 
@@ -221,7 +240,7 @@ class Launcher {
     KernelName name("norm::add_partials");
     name << m_real;
     launch(name, {grid, block, bytes_to_add(block, 1)}, partials, static_cast<i32>(parts),
-           call.width, call.dweight, call.dbias);
+           call.width, call.dweight, call.dbias, call.gate);
   }
 
   const Context& m_context;

@@ -96,12 +96,60 @@ inline bool check_invertible(const Context& context, const Array& weight, i64 wi
   return true;
 }
 
-// With `is_checked`, the caller vouches that no weight is zero.
+inline bool answer_on_cpu(const Question& question) {
+  constexpr i64 k_run = 256;
+  double weight[k_run];
+  double bias[k_run];
+  const bool has_weight = question.weight.data != nullptr;
+  const bool has_bias = question.bias.data != nullptr;
+  bool is_invertible = true;
+  for (i64 first = 0; first < question.width; first += k_run) {
+    const i64 count = smaller(question.width - first, k_run);
+    if (has_weight) {
+      rowwise::cpu::read(question.weight, first, count, weight);
+    }
+    if (has_bias) {
+      rowwise::cpu::read(question.bias, first, count, bias);
+    }
+    for (i64 i = 0; i < count; ++i) {
+      const double needed =
+          (has_bias ? __builtin_fabs(bias[i]) / k_max_error_growth : 0) + question.least_weight;
+      is_invertible &= (has_weight ? __builtin_fabs(weight[i]) : 1) >= needed;
+    }
+  }
+  return is_invertible;
+}
+
+// Gives the answer for CPU tensors. A GPU later writes it to answers[ticket % their number], which
+// must be in pinned memory.
+inline bool ask_if_invertible(const Context& context, const Tensor& x, const Tensor* weight,
+                              const Tensor* bias, i32 dims, bool is_output_float16, Tensor* answers,
+                              i64 ticket) {
+  Arguments arguments(context, "x", x, dims);
+  Question question = {arguments.input("weight", weight, Extent::column),
+                       arguments.input("bias", bias, Extent::column),
+                       arguments.width(),
+                       least_weight(is_output_float16),
+                       nullptr,
+                       ticket};
+  if (!arguments.valid() || !x.device.is_cuda()) {
+    return arguments.valid() && answer_on_cpu(question);
+  }
+  if (answers == nullptr || answers->dtype != k_int64 || answers->numel() == 0 || ticket < 0) {
+    arguments.refuse(Failure::value, "a GPU needs a ticket, and int64 answers to write to");
+    return false;
+  }
+  question.answer = static_cast<i64*>(answers->data) + ticket % answers->numel();
+  gpu::Launcher(context, false, false).ask(question);
+  return false;
+}
+
+// With `is_checked`, the caller vouches that no weight is zero, or gives a GPU the `input` too.
 template <bool Centered>
 void backward(const Context& context, const Tensor& dy, const Tensor& saved, const Tensor* mean,
               const Tensor& rstd, Tensor& dx, const Tensor* weight, const Tensor* bias,
               Tensor* dweight, Tensor* dbias, i32 dims, bool from_output, bool is_checked,
-              const Surroundings& more) {
+              const Tensor* input, const Surroundings& more) {
   Arguments arguments(context, "dy", dy, dims);
   const Affinity affinity = more.affinity(arguments, Centered, weight);
   const Backward call = {
@@ -120,7 +168,12 @@ void backward(const Context& context, const Tensor& dy, const Tensor& saved, con
       arguments.input("dsum", more.input, Extent::element),
       arguments.output("dresidual", more.output, Extent::element),
       affinity,
+      {},
   };
+  const Array kept = arguments.input("_input", input, Extent::element);
+  if (input != nullptr && !(from_output && dy.device.is_cuda() && (!Centered || mean != nullptr))) {
+    arguments.refuse(Failure::value, "_input is for from_output on a GPU, and needs any mean");
+  }
   const bool is_fused = more.has_any() || (!Centered && dbias != nullptr);
   if (from_output && is_fused) {
     arguments.refuse(Failure::value, "from_output takes none of the arguments that follow it");
@@ -134,7 +187,11 @@ void backward(const Context& context, const Tensor& dy, const Tensor& saved, con
   if (from_output && !is_checked && !check_invertible(context, call.weight, call.width)) {
     return;
   }
-  if (dy.device.is_cuda()) {
+  if (input != nullptr && call.rows > 0) {
+    const double least = least_weight(saved.dtype == k_float16);
+    gpu::Launcher(context, arguments.any_float64(), is_fused)
+        .backward_from_either(call, kept, {call.weight, call.bias, call.width, least, nullptr, 0});
+  } else if (dy.device.is_cuda()) {
     gpu::Launcher(context, arguments.any_float64(), is_fused).backward(call);
   } else if (arguments.any_float64()) {
     cpu::BackwardPass<Centered, double>(context, call).run();

@@ -2,12 +2,10 @@
 // the same with a mean of zero.
 #pragma once
 
-#include "rowwise/array.h"
+#include "invertible.h"
 
 namespace opkiln {
 namespace norm {
-
-using namespace rowwise;
 
 // How the parameters apply. The rows are `samples` runs of equal length, and the parameters and
 // their gradients have a row for each.
@@ -36,6 +34,7 @@ struct Backward {
   bool from_output;  // `saved` is the forward pass's y, not its x or sum.
   Array dsum, dresidual;
   Affinity affinity;
+  Gate gate;
 };
 
 constexpr int k_column_threads = 256;

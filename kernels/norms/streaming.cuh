@@ -2,8 +2,7 @@
 // once for each pass, mostly from the cache, and look at the types as they run.
 #pragma once
 
-#include "moments.cuh"
-#include "rowwise/chunks.cuh"
+#include "invertible.cuh"
 
 namespace opkiln {
 namespace norm {
@@ -123,6 +122,9 @@ struct Normaliser {
 template <class Real>
 __global__ void __launch_bounds__(k_streaming_threads)
     stream_backward(Backward call, bool aligned, Real* residuals) {
+  if (is_closed(call.gate)) {
+    return;
+  }
   const i64 row = i64(blockIdx.x) * blockDim.y + threadIdx.y;
   const i64 start = row * call.width;
   const int width = row < call.rows ? call.width : 0;
@@ -178,6 +180,9 @@ __global__ void __launch_bounds__(k_streaming_threads)
 template <class Real>
 __global__ void __launch_bounds__(k_column_threads)
     stream_columns(Backward call, bool aligned, const Real* residuals, Real* partials) {
+  if (is_closed(call.gate)) {
+    return;
+  }
   const Columns columns = Columns::from(blockIdx.x * blockDim.x * k_chunk, call.width, aligned);
   const Chunk<Real> weight = load_weight<Real>(call, i64(blockIdx.z) * call.width, columns);
   const i64 begin = blockIdx.z * call.affinity.sample_rows;
@@ -206,8 +211,11 @@ __global__ void __launch_bounds__(k_column_threads)
 // Adds up partials[sample][part][kind][column] in a fixed order. The grid's y dimension is the
 // kind, and its z dimension the sample.
 template <class Real>
-__global__ void add_partials(const Real* partials, int parts, int width, Array dweight,
-                             Array dbias) {
+__global__ void add_partials(const Real* partials, int parts, int width, Array dweight, Array dbias,
+                             Gate gate) {
+  if (is_closed(gate)) {
+    return;
+  }
   const int column = blockIdx.x * blockDim.x + threadIdx.x;
   Real sum[1] = {};
   for (int first = threadIdx.y * k_parts_in_flight; first < parts && column < width;

@@ -60,16 +60,18 @@ extern "C" long launches(unsigned char* text, bool centered, long rows, int widt
     const gpu::Launcher launcher(context, float64, false);
     launcher.forward({x, y, {}, {}, weight, bias, rows, width, 0, {}, {}, plain});
     launcher.backward(
-        {y, x, {}, {}, weight, bias, x, weight, bias, rows, width, false, {}, {}, plain});
-    launcher.backward(
-        {y, y, {}, {}, weight, bias, x, weight, bias, rows, width, true, {}, {}, plain});
+        {y, x, {}, {}, weight, bias, x, weight, bias, rows, width, false, {}, {}, plain, {}});
+    launcher.backward_from_either(
+        {y, y, {}, {}, weight, bias, x, weight, bias, rows, width, true, {}, {}, plain, {}}, x,
+        {weight, bias, width, 0, nullptr, 0});
 
     // The second type stands for the sum's here.
     const gpu::Launcher fused(context, float64, true);
     for (int type = 0; type < 3; ++type) {
       const Array out = array(type);
       fused.forward({x, out, {}, {}, weight, bias, rows, width, 0, y, y, plain});
-      fused.backward({out, y, {}, {}, weight, bias, x, weight, x, rows, width, false, y, y, plain});
+      fused.backward(
+          {out, y, {}, {}, weight, bias, x, weight, x, rows, width, false, y, y, plain, {}});
     }
   }
   return context.text - reinterpret_cast<char*>(text);

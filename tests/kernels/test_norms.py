@@ -87,6 +87,21 @@ def test_backward_from_the_output(device, norm):
         case.verify(from_output=True)
 
 
+@pytest.mark.parametrize("y", ["float32", "float16"])
+def test_a_gpu_chooses_between_output_and_input(cuda_device, norm, y):
+    for from_output in (True, False):
+        cases = [Case(cuda_device, norm, 6, 520, y=y) for _ in range(2)]
+        for case in cases:
+            case.values["weight"][-1] *= from_output
+            case.tensors["weight"] = cuda_device.tensor(case.values["weight"], "float32")
+        told, choosing = cases
+        told.check(from_output)
+        choosing.forward()
+        choosing.backward(True, _is_checked=True, _input=choosing.tensors["x"])
+        for name in ("dx", "dweight"):
+            np.testing.assert_array_equal(choosing.read(name), told.read(name))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("column", [2, 16390])
 def test_a_zero_weight_is_refused_from_the_output(device, norm, dtype, column):

@@ -30,12 +30,12 @@ def test_the_variants_are_exactly_what_calls_can_launch(name):
     assert launched == set(variants(name))
 
 
-# RMSNorm's kernels are LayerNorm's with less in their registers. Only a row's statistics move
-# singly, a mask has one byte for each element of a pack, and four 16-bit elements are two words.
+# RMSNorm's kernels are LayerNorm's with less in their registers. Only a row's statistics and a
+# gate move singly, a mask has a byte for each element of a pack, and four halves are two words.
 @pytest.mark.extended
 @pytest.mark.parametrize(
     "name, most_narrow",
-    [("layer_norm", 2), ("softmax", 4), pytest.param("rms_norm", 2, marks=pytest.mark.slow)],
+    [("layer_norm", 3), ("softmax", 4), pytest.param("rms_norm", 3, marks=pytest.mark.slow)],
 )
 def test_no_spills_and_whole_packs_on_the_aligned_path(name, most_narrow):
     faults = []

@@ -196,7 +196,7 @@ def test_compiles_to_one_graph(make, place, affine, backend):
 @pytest.mark.parametrize("centered", [True, False])
 def test_the_custom_op_keeps_the_rules_of_torch(centered):
     x, weight = (torch.randn(shape, requires_grad=True) for shape in [(2, 3, 8), (8,)])
-    arguments = (centered, x, weight, None, 1, 1e-5, torch.float32)
+    arguments = x, None, weight, None, centered, 1, 1e-5, x.dtype, x.dtype, 0.0, False
     results = torch.library.opcheck(torch.ops.opkiln.norm.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 

@@ -78,7 +78,7 @@ class Arguments {
 
  private:
   static constexpr i64 k_max_width = 1L << 30;
-  static constexpr int k_max_tensors = 11;
+  static constexpr int k_max_tensors = 12;
   static constexpr i32 k_max_samples = 65535;  // A grid's height.
 
   struct Region {

@@ -38,8 +38,15 @@ extern "C" void backward(const Context& context, const Tensor& dy, const Tensor&
                          Tensor* dweight = nullptr, Tensor* dbias = nullptr, int dims = 1,
                          bool from_output = false, const Tensor* dsum = nullptr,
                          Tensor* dresidual = nullptr, double weight_offset = 0, int samples = 0,
-                         bool _is_checked = false) {
+                         bool _is_checked = false, const Tensor* _input = nullptr) {
   opkiln::norm::backward<true>(context, dy, saved, mean, rstd, dx, weight, bias, dweight, dbias,
-                               dims, from_output, _is_checked,
+                               dims, from_output, _is_checked, _input,
                                {dsum, dresidual, weight_offset, samples});
+}
+
+extern "C" bool _ask_if_invertible(const Context& context, const Tensor& x, const Tensor* weight,
+                                   const Tensor* bias, int dims, bool is_output_float16,
+                                   Tensor* answers = nullptr, long ticket = 0) {
+  return opkiln::norm::ask_if_invertible(context, x, weight, bias, dims, is_output_float16, answers,
+                                         ticket);
 }

@@ -13,7 +13,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from opkiln.torch._norms.from_output import HeldInput, is_invertible
+from opkiln.torch._norms.from_output import HeldInput
 from opkiln.torch._norms.op import NORM
 from opkiln.torch._rows.op import check_shape
 from opkiln.torch._rows.routes import may_run_kernel
@@ -34,9 +34,8 @@ def _forward(centered: bool, is_mixed: bool, x: Tensor, shape: Sequence[int], *r
     y, invvar, *mean = NORM.passes_for(tensors).forward(options, tensors)
     is_at_risk = gamma is not None and x.requires_grad and _uses_output is not False
     if is_at_risk and may_run_kernel(tensors):
-        invertible = None if x.is_cuda and is_capturing() else is_invertible(gamma, beta, dtype)
         # The caller saves this tensor whichever way it goes.
-        vars(invvar)["_opkiln_held"] = HeldInput(x, invertible), mean
+        vars(invvar)["_opkiln_held"] = HeldInput(options, x, gamma, beta), mean
     return [y, *mean, invvar]
 
 
@@ -49,18 +48,18 @@ def _backward(centered: bool, parameters: int, dy: Tensor, *arguments: Any) -> A
     eps, from_output = _padded(rest[parameters:], False)
     options = centered, check_shape(dy, shape), float(eps), dy.dtype, saved.dtype, 0.0, False
     _uses_output = bool(_uses_output or from_output)
+    x = None
     if from_output and hasattr(invvar, "_opkiln_held"):
         held, means = invvar._opkiln_held
-        if (x := held.get()) is not None:
-            saved, mean, from_output = x, means[0] if centered else None, False
-    elif from_output and parameters and not _can_invert(gamma, beta, saved):
+        (saved, from_output, x), mean = held.choose(saved, dy), means[0] if centered else None
+    elif from_output and parameters and not _can_invert(options, gamma, beta, saved):
         raise RuntimeError(
             "a norm's weight is nearly zero, so its output does not determine the gradients, and"
             " the input was not kept; pass memory_efficient=False to this norm"
         )
     tensors = None, saved, gamma, beta, invvar, mean
     wanted = True, False, parameters > 0, parameters > 1
-    dx, _, *others = NORM.gradients(options, dy, tensors, wanted, bool(from_output))
+    dx, _, *others = NORM.gradients(options, dy, tensors, wanted, bool(from_output), x)
     return [dx, *others[:parameters]] if parameters else dx
 
 
@@ -68,9 +67,13 @@ def _padded(given: Sequence[Any], filler: Any) -> Sequence[Any]:
     return (*given, filler, filler)[:2]
 
 
-def _can_invert(gamma: Tensor, beta: Tensor | None, y: Tensor) -> bool:
+def _can_invert(options: Any, gamma: Tensor, beta: Tensor | None, y: Tensor) -> bool:
     """A CUDA graph cannot wait for the answer, which its warm-up had."""
-    return (y.is_cuda and is_capturing()) or bool(is_invertible(gamma, beta, y.dtype))
+    if y.is_cuda and is_capturing():
+        return True
+    held = HeldInput(options, y, gamma, beta)
+    held.wait()
+    return bool(held.is_invertible)
 
 
 forward = forward_affine = partial(_forward, True, False)

@@ -72,11 +72,17 @@ def forward(options: Options, tensors: Any) -> List[Tensor]:
 
 
 def backward(
-    options: Options, dy: Tensor, saved: Any, wanted: Sequence[bool], from_output: bool = False
+    options: Options,
+    dy: Tensor,
+    saved: Any,
+    wanted: Sequence[bool],
+    from_output: bool = False,
+    input: Any = None,
 ) -> Tensors:
     """Written out, since a nested call of autograd would run the user's hooks a second time."""
     centered, dims, eps, _, input_dtype, offset, sampled = options
     dtotal, rows, weight, bias, rstd = saved[:5]
+    rows, from_output = (rows, from_output) if input is None else (input, False)
     wide = _arithmetic_dtype([it.dtype for it in (dy, *saved) if it is not None])
     dy, x, factor, term = _by_sample(sampled, dims, [dy.to(wide), rows.to(wide)], weight, bias)
     factor = None if factor is None else factor.to(wide) + offset

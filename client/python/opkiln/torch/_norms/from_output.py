@@ -1,67 +1,119 @@
 """Decides whether a norm's backward pass can do with the output in place of the input.
 
-It recovers the normalised row as (y - bias) / weight, which fails where the weight is zero or small
-beside the bias. No buffer of a fixed size can make up for that, as all weights may be zero, so for
-such parameters the input is kept after all.
+It cannot where a weight is zero, or small beside its bias. No buffer of a fixed size can make up
+for that, as all weights may be zero, so for such parameters the input is kept after all.
+
+A GPU's weights are not known to the host, which is usually well ahead. So a small kernel writes its
+answer to pinned memory, and the input is held until a later call finds it there.
 """
 
-from typing import ClassVar, Optional, cast
+import collections
+import ctypes
+import functools
+import itertools
+import threading
+import weakref
+from typing import Any, Deque, Optional, Tuple
 
 import torch
 from torch import Tensor
 
-# How many times the output's rounding error may grow in the division.
-_MAX_ERROR_GROWTH = 8
+from opkiln.torch._rows.op import Options
+from opkiln.torch._rows.routes import may_run_kernel
+from opkiln.torch._support import built_in, is_capturing
 
-# The reciprocal of a smaller one might overflow.
-_MIN_WEIGHT = 1e-29
+# More than a GPU's queue holds. An answer that is overwritten only counts as not yet given.
+_ANSWERS = 4096
+# Inputs that await their answers may take this share of the memory that is still free.
+_SHARE_OF_FREE_MEMORY = 1 / 4
+# Asking what is free takes long, so below this many bytes they are left alone.
+_NEGLIGIBLE_BYTES = 2**28
+
+_tickets = itertools.count(1)
+_unanswered: Deque["weakref.ref[HeldInput]"] = collections.deque(maxlen=_ANSWERS)
+_collecting = threading.Lock()
 
 
-def is_invertible(weight: Optional[Tensor], bias: Optional[Tensor], dtype: torch.dtype) -> Tensor:
-    """A scalar on the parameters' device, for an output of `dtype`. One parameter must exist."""
-    # Underflow in the output costs as much precision as a bias of the smallest normal number.
-    floor = max(torch.finfo(dtype).tiny / _MAX_ERROR_GROWTH, _MIN_WEIGHT)
-    needed = floor if bias is None else bias.detach().float().abs() / _MAX_ERROR_GROWTH + floor
-    available = 1.0 if weight is None else weight.detach().float().abs()
-    return cast(Tensor, available >= needed).all()
+@functools.lru_cache(maxsize=None)
+def _pinned_answers() -> Tuple[Tensor, Any]:
+    """For the op to write and for us to read. They are never freed, as a kernel may be queued."""
+    answers = torch.zeros(_ANSWERS, dtype=torch.int64, device="cpu", pin_memory=True)
+    return answers, (ctypes.c_int64 * _ANSWERS).from_address(answers.data_ptr())
 
 
 class HeldInput:
-    """Holds an input unless the output can replace it. Without `invertible`, it cannot.
+    """Holds an input until it is known that the output can replace it."""
 
-    Waiting for a GPU's answer at once would leave it idle. So that is collected by the next such
-    norm, when the work between the two is already queued, or else by the backward pass.
-    """
+    def __init__(self, options: Options, x: Tensor, weight: Any, bias: Any) -> None:
+        self.is_invertible: Optional[bool] = None
+        ask = built_in("layer_norm" if options[0] else "rms_norm")._ask_if_invertible
+        weight = None if weight is None else weight.contiguous()
+        bias = None if bias is None else bias.contiguous()
+        question = x, weight, bias, options[1], options[3] is torch.float16
+        if not x.is_cuda:
+            self.is_invertible = ask(*question)
+        elif is_capturing():
+            # Nobody would be there to read a replay's answer.
+            self.is_invertible = False
+        else:
+            self._ticket = next(_tickets)
+            self.device, self.size = x.get_device(), x.numel() * x.element_size()
+            answers, self._answers = _pinned_answers()
+            ask(*question, answers, self._ticket)
+        self._x: Any = None if self.is_invertible else x.detach()
+        self._version = 0 if self.is_invertible else x._version
+        self.is_known_at_once = self.is_invertible is not None
+        if not self.is_known_at_once:
+            _collect_answers(self)
 
-    _newest: ClassVar[Optional["HeldInput"]] = None
+    def _is_answered(self) -> bool:
+        if self.is_invertible is None:
+            answer = self._answers[self._ticket % _ANSWERS]
+            if answer >> 1 != self._ticket:
+                return False
+            self.is_invertible = bool(answer & 1)
+            self._x = None if self.is_invertible else self._x
+        return True
 
-    def __init__(self, x: Tensor, invertible: Optional[Tensor]) -> None:
-        self._x: Optional[Tensor] = x.detach()
-        self._version = x._version
-        self._invertible = invertible is not None and invertible.to("cpu", non_blocking=True)
-        self._answered = None
-        if invertible is None or not x.is_cuda:
-            self._settle()
-            return
-        self._answered = torch.cuda.current_stream(x.device).record_event()
-        previous, HeldInput._newest = HeldInput._newest, self
-        if previous is not None:
-            previous._settle()
+    def wait(self) -> None:
+        if not self._is_answered():
+            torch.cuda.current_stream(self.device).synchronize()
+            self._is_answered()
 
-    def _settle(self) -> None:
-        if self._answered is not None:
-            self._answered.synchronize()
-        if self._invertible:
-            self._x = None
-        if HeldInput._newest is self:
-            HeldInput._newest = None
-
-    def get(self) -> Optional[Tensor]:
-        """The input, or None if the output serves."""
-        self._settle()
-        if self._x is not None and self._x._version != self._version:
+    def choose(self, y: Tensor, dy: Tensor) -> Tuple[Tensor, bool, Optional[Tensor]]:
+        """The backward pass's rows, whether they are the output, and any input beside that."""
+        self._is_answered()
+        if (x := self._x) is None:
+            return y, True, None
+        is_intact = x._version == self._version
+        if self.is_invertible is None and is_intact and may_run_kernel((y, dy)):
+            return y, True, x
+        self.wait()
+        if self.is_invertible:
+            return y, True, None
+        if not is_intact:
             raise RuntimeError(
                 "the input of a memory-efficient norm was changed in place, but its backward pass"
                 " needs it because a weight is nearly zero; use an operation that is not in place"
             )
-        return self._x
+        return x, False, None
+
+
+def _collect_answers(newest: HeldInput) -> None:
+    """Frees the inputs that it can. It waits only where they would otherwise fill the GPU."""
+    with _collecting:
+        _unanswered.append(weakref.ref(newest))
+        while _unanswered and ((oldest := _unanswered[0]()) is None or oldest._is_answered()):
+            _unanswered.popleft()
+        if len(_unanswered) < 2:
+            return
+        waiting = [held for it in _unanswered if (held := it()) and held.device == newest.device]
+    size = sum(held.size for held in waiting)
+    if size > _NEGLIGIBLE_BYTES and size > _SHARE_OF_FREE_MEMORY * _free_bytes(newest.device):
+        for held in waiting:
+            held.wait()
+
+
+def _free_bytes(device: int) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached

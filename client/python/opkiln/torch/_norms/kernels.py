@@ -40,21 +40,28 @@ def describe_forward(options: Options, tensors: Any, with_statistics: bool = Tru
 
 
 def _describe_backward(
-    options: Options, dy: Any, saved: Any, wanted: Sequence[bool], from_output: bool = False
+    options: Options,
+    dy: Any,
+    saved: Any,
+    wanted: Sequence[bool],
+    from_output: bool = False,
+    x: Any = None,
 ) -> Call:
-    """`saved` is the sum's gradient, what was normalised (or y), weight, bias and statistics."""
+    """`saved` is the sum's gradient, what was normalised (or y), weight, bias and statistics.
+
+    With `from_output` the parameters must be invertible, unless a GPU has `x` to fall back on.
+    """
     centered, dims, _, _, input_dtype, offset, sampled = options
     dx = empty(saved[1], input_dtype)
     dresidual, dweight, dbias = (empty(saved[it]) if wanted[it] else None for it in (1, 2, 3))
     results = [dx if wanted[0] else None, dresidual, dweight, dbias]
     samples = count_samples(*saved[2:4]) if sampled else 0
-    dy, dtotal, rows, weight, bias, rstd, *mean = contiguous(dy, *saved)
-    rest = dims, from_output, dtotal, dresidual, offset, samples
-    is_checked = True  # Whoever chose from_output has looked at the weights.
+    dy, x, dtotal, rows, weight, bias, rstd, *mean = contiguous(dy, x, *saved)
+    rest, is_checked = (dims, from_output, dtotal, dresidual, offset, samples), True
     if centered:
-        arguments = dy, rows, *mean, rstd, dx, weight, bias, dweight, dbias, *rest, is_checked
+        arguments = dy, rows, *mean, rstd, dx, weight, bias, dweight, dbias, *rest, is_checked, x
         return Call(built_in("layer_norm").backward, arguments, results)
-    arguments = dy, rows, rstd, dx, weight, dweight, *rest, dbias, is_checked
+    arguments = dy, rows, rstd, dx, weight, dweight, *rest, dbias, is_checked, x
     return Call(built_in("rms_norm").backward, arguments, results)
 
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from opkiln.torch._norms import formulas, kernels
-from opkiln.torch._norms.from_output import HeldInput, is_invertible
+from opkiln.torch._norms.autocast import may_autocast
+from opkiln.torch._norms.from_output import HeldInput
 from opkiln.torch._rows.calls import Call, prepared
 from opkiln.torch._rows.op import Backward, Options, RowOp, Tensors, WrongTypeError, check_shape
 from opkiln.torch._rows.routes import CUSTOM_OP, KERNEL, TORCH, route_for
-from opkiln.torch._support import is_capturing
 
 _TENSORS = "Tensor x", "Tensor? residual", "Tensor? weight", "Tensor? bias"
 _OPTIONS = (
@@ -47,26 +47,28 @@ class _NormFromOutput(_Norm):
 
     def save(self, ctx: Any, options: Options, tensors: Any, results: Sequence[Tensor]) -> None:
         x, _, weight, bias = tensors
-        ctx.from_output, ctx.held = True, None
-        if weight is not None or bias is not None:
-            if not x.is_cuda:
-                ctx.from_output = bool(is_invertible(weight, bias, results[0].dtype))
-            # A graph cannot wait for the answer, so it works from the input. A call from the output
-            # has loaded the kernel for that, but only the one for an aligned input.
-            elif is_capturing() or x.data_ptr() % 16:
-                ctx.from_output = False
-            else:
-                ctx.held = HeldInput(x, is_invertible(weight, bias, results[0].dtype))
-        rows = results[0] if ctx.from_output else x
-        super().save(ctx, options, (rows, None, weight, bias), results)
+        y, held, has_parameters = results[0], None, weight is not None or bias is not None
+        # Under autocast the output is twice as large, and the next layer keeps a narrow copy.
+        from_output = not (may_autocast() and y.element_size() > x.element_size())
+        # A capture works from the input, and its warm-up has loaded that kernel only if aligned.
+        if has_parameters and x.is_cuda and x.data_ptr() % 16:
+            from_output = False
+        if has_parameters and from_output:
+            held = HeldInput(options, x, weight, bias)
+            # An answer that a GPU gives in time must not change what a checkpoint's two runs save.
+            if held.is_known_at_once:
+                from_output, held = bool(held.is_invertible), None
+        ctx.options, ctx.from_output, ctx.held = options, from_output, held
+        ctx.save_for_backward(y if from_output else x, weight, bias, *results[1:])
 
     def backward(self, ctx: Any, dys: Tensors, wanted: Sequence[bool], run: Backward) -> Tensors:
-        if ctx.from_output and torch.is_grad_enabled():
+        from_output, x = ctx.from_output, None
+        if from_output and torch.is_grad_enabled():
             raise RuntimeError("second derivatives need memory_efficient=False")
         rows, *rest = ctx.saved_tensors
-        x = None if ctx.held is None else ctx.held.get()
-        saved = None, rows if x is None else x, *rest
-        return run(ctx.options, dys[0], saved, wanted, ctx.from_output and x is None)
+        if ctx.held is not None:
+            rows, from_output, x = ctx.held.choose(rows, dys[0])
+        return run(ctx.options, dys[0], (None, rows, *rest), wanted, from_output, x)
 
 
 NORM = _Norm(_TENSORS, _OPTIONS, kernels, formulas)

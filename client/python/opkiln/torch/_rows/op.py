@@ -74,7 +74,7 @@ class RowOp:
         passes = {"forward": staticmethod(self.forward), "backward": staticmethod(backward)}
         function: Any = type("RowOpFunction", (torch.autograd.Function,), passes)
         # torch wraps both passes in Python code that we need not, and that costs as much as they.
-        self._apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+        self._apply: Any = super(torch.autograd.Function, function).apply  # type: ignore[misc]
         function._backward_cls.apply = backward
 
     def passes_for(self, tensors: Tuple[Any, ...]) -> Passes:
