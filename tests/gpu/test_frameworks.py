@@ -78,6 +78,15 @@ def test_capturable_adam_replays_in_a_graph():
     assert all(torch.equal(param, other) for param, other in zip(params, expected))
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_graph_whose_replays_would_be_wrong_is_refused():
+    counting_on_the_host, starting = make("FusedAdam")[0], make("FusedAdam", capturable=True)[0]
+    starting.state.clear()
+    for optimizer, cause in [(counting_on_the_host, "bias correction"), (starting, "afresh")]:
+        with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match=cause):
+            optimizer.step()
+
+
 @pytest.mark.parametrize("name", normalization.__all__)
 def test_autocast_gives_its_own_dtype(name):
     module, x = getattr(normalization, name)(64).cuda(), torch.randn(5, 64, device="cuda")

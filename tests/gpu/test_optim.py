@@ -70,6 +70,17 @@ def test_capturing_counters_on_the_host_is_refused():
         optimizer.step()
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_capturing_the_first_step_is_refused():
+    param = torch.ones(8, device="cuda")
+    param.grad = torch.ones_like(param)
+    adam = opkiln.torch.Adam([param], capturable=True)
+    for optimizer in (adam, opkiln.torch.SGD([param], momentum=0.9)):
+        with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="afresh"):
+            optimizer.step()
+        assert not optimizer.state[param]
+
+
 @each_optimizer
 def test_a_scaled_step_queues_behind_its_stream_without_waiting(name, options):
     ours, params, _ = make(name, {**options, "fused": True})

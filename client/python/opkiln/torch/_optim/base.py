@@ -56,6 +56,18 @@ def _check_options(options: Group) -> None:
         raise ValueError(f"max_grad_norm is {limit}, but must be positive or None")
 
 
+def is_captured(param: Tensor) -> bool:
+    return param.is_cuda and not is_compiling() and is_capturing()
+
+
+def refuse_captured_start(param: Tensor) -> None:
+    if is_captured(param):
+        raise RuntimeError(
+            "each replay of this CUDA graph would start the optimizer's state afresh; take one"
+            " step, with gradients for all parameters, before you capture it"
+        )
+
+
 def quiet_state_cast(is_undone: bool) -> Any:
     """This only silences a warning about the cast, which older versions make regardless."""
     preserving = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
@@ -221,6 +233,7 @@ class FusedOptimizer(Partitioned, torch.optim.Optimizer):
         for key in keys:
             for param, state in zip(params, states):
                 if state.get(key) is None:
+                    refuse_captured_start(param)
                     state[key] = self._new_state(options, param, key)
             lists[key] = [state[key] for state in states]
         on_gpu = needs.counts_on_gpu and kind.device.type == "cuda"

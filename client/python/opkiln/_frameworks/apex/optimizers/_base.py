@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opkiln._frameworks import amp_c
-from opkiln.torch._optim.base import quiet_state_cast
+from opkiln.torch._optim.base import is_captured, quiet_state_cast, refuse_captured_start
 from opkiln.torch._optim.partition import Partitioned
 from opkiln.torch._optim.shards import is_distributed, local, local_grad, spread_of, total_norm
 
@@ -32,6 +32,11 @@ def by_device(params: Iterable[Tensor]) -> Iterable[list[Tensor]]:
 
 def next_step(group: Group) -> Any:
     """apex counts steps for a whole group."""
+    if group["bias_correction"] and any(map(is_captured, group["params"][:1])):
+        raise RuntimeError(
+            "each replay of this CUDA graph would repeat one step's bias correction; use"
+            " FusedAdam with capturable=True, or FusedMixedPrecisionLamb"
+        )
     group["step"] = group.get("step", 0) + 1
     return group["step"]
 
@@ -84,6 +89,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         for key in self._state_keys:
             for param, state in zip(params, states):
                 if state.get(key) is None:
+                    refuse_captured_start(param)
                     state[key] = torch.zeros_like(param, dtype=dtype)
         columns = [params, *([state[key] for state in states] for key in self._state_keys)]
         if not any(map(is_distributed, params)):
