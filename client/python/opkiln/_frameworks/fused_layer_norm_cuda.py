@@ -51,7 +51,7 @@ def _backward(centered: bool, parameters: int, dy: Tensor, *arguments: Any) -> A
     x = None
     if from_output and hasattr(invvar, "_opkiln_held"):
         held, means = invvar._opkiln_held
-        (saved, from_output, x), mean = held.choose(saved, dy), means[0] if centered else None
+        (saved, from_output, x), mean = held.choose(saved), means[0] if centered else None
     elif from_output and parameters and not _can_invert(options, gamma, beta, saved):
         raise RuntimeError(
             "a norm's weight is nearly zero, so its output does not determine the gradients, and"

@@ -19,7 +19,6 @@ import torch
 from torch import Tensor
 
 from opkiln.torch._rows.op import Options
-from opkiln.torch._rows.routes import may_run_kernel
 from opkiln.torch._support import built_in, is_capturing
 
 # More than a GPU's queue holds. An answer that is overwritten only counts as not yet given.
@@ -44,72 +43,75 @@ def _pinned_answers() -> Tuple[Tensor, Any]:
 class HeldInput:
     """Holds an input until it is known that the output can replace it."""
 
+    __slots__ = ("__weakref__", "_answers", "_ticket", "_version", "is_invertible", "x")
+
     def __init__(self, options: Options, x: Tensor, weight: Any, bias: Any) -> None:
-        self.is_invertible: Optional[bool] = None
         ask = built_in("layer_norm" if options[0] else "rms_norm")._ask_if_invertible
         weight = None if weight is None else weight.contiguous()
         bias = None if bias is None else bias.contiguous()
-        question = x, weight, bias, options[1], options[3] is torch.float16
+        dims, is_float16 = options[1], options[3] is torch.float16
+        self._ticket = 0
+        self.is_invertible: Optional[bool] = None
         if not x.is_cuda:
-            self.is_invertible = ask(*question)
+            self.is_invertible = ask(x, weight, bias, dims, is_float16)
         elif is_capturing():
             # Nobody would be there to read a replay's answer.
             self.is_invertible = False
         else:
             self._ticket = next(_tickets)
-            self.device, self.size = x.get_device(), x.numel() * x.element_size()
             answers, self._answers = _pinned_answers()
-            ask(*question, answers, self._ticket)
-        self._x: Any = None if self.is_invertible else x.detach()
+            ask(x, weight, bias, dims, is_float16, answers, self._ticket)
+        self.x: Any = None if self.is_invertible else x.detach()
         self._version = 0 if self.is_invertible else x._version
-        self.is_known_at_once = self.is_invertible is not None
-        if not self.is_known_at_once:
+        if self._ticket:
             _collect_answers(self)
 
-    def _is_answered(self) -> bool:
+    @property
+    def has_asked_gpu(self) -> bool:
+        return self._ticket != 0
+
+    def is_answered(self) -> bool:
         if self.is_invertible is None:
             answer = self._answers[self._ticket % _ANSWERS]
             if answer >> 1 != self._ticket:
                 return False
             self.is_invertible = bool(answer & 1)
-            self._x = None if self.is_invertible else self._x
+            self.x = None if self.is_invertible else self.x
         return True
 
     def wait(self) -> None:
-        if not self._is_answered():
-            torch.cuda.current_stream(self.device).synchronize()
-            self._is_answered()
+        if (x := self.x) is not None and not self.is_answered():
+            torch.cuda.current_stream(x.device).synchronize()
+            self.is_answered()
 
-    def choose(self, y: Tensor, dy: Tensor) -> Tuple[Tensor, bool, Optional[Tensor]]:
+    def choose(self, y: Tensor) -> Tuple[Tensor, bool, Optional[Tensor]]:
         """The backward pass's rows, whether they are the output, and any input beside that."""
-        self._is_answered()
-        if (x := self._x) is None:
+        is_answered, x = self.is_answered(), self.x
+        if x is None:
             return y, True, None
-        is_intact = x._version == self._version
-        if self.is_invertible is None and is_intact and may_run_kernel((y, dy)):
-            return y, True, x
+        if x._version == self._version:
+            return (x, False, None) if is_answered else (y, True, x)
         self.wait()
-        if self.is_invertible:
-            return y, True, None
-        if not is_intact:
+        if not self.is_invertible:
             raise RuntimeError(
                 "the input of a memory-efficient norm was changed in place, but its backward pass"
                 " needs it because a weight is nearly zero; use an operation that is not in place"
             )
-        return x, False, None
+        return y, True, None
 
 
 def _collect_answers(newest: HeldInput) -> None:
     """Frees the inputs that it can. It waits only where they would otherwise fill the GPU."""
     with _collecting:
         _unanswered.append(weakref.ref(newest))
-        while _unanswered and ((oldest := _unanswered[0]()) is None or oldest._is_answered()):
+        while _unanswered and ((oldest := _unanswered[0]()) is None or oldest.is_answered()):
             _unanswered.popleft()
-        if len(_unanswered) < 2:
+        if len(_unanswered) < 2 or (own := newest.x) is None:
             return
-        waiting = [held for it in _unanswered if (held := it()) and held.device == newest.device]
-    size = sum(held.size for held in waiting)
-    if size > _NEGLIGIBLE_BYTES and size > _SHARE_OF_FREE_MEMORY * _free_bytes(newest.device):
+        waiting = [held for it in _unanswered if (held := it()) and not held.is_answered()]
+    inputs = [x for held in waiting if (x := held.x) is not None]
+    size = sum(x.numel() * x.element_size() for x in inputs)
+    if size > _NEGLIGIBLE_BYTES and size > _SHARE_OF_FREE_MEMORY * _free_bytes(own.get_device()):
         for held in waiting:
             held.wait()
 

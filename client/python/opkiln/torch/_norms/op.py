@@ -56,7 +56,7 @@ class _NormFromOutput(_Norm):
         if has_parameters and from_output:
             held = HeldInput(options, x, weight, bias)
             # An answer that a GPU gives in time must not change what a checkpoint's two runs save.
-            if held.is_known_at_once:
+            if not held.has_asked_gpu:
                 from_output, held = bool(held.is_invertible), None
         ctx.options, ctx.from_output, ctx.held = options, from_output, held
         ctx.save_for_backward(y if from_output else x, weight, bias, *results[1:])
@@ -67,7 +67,7 @@ class _NormFromOutput(_Norm):
             raise RuntimeError("second derivatives need memory_efficient=False")
         rows, *rest = ctx.saved_tensors
         if ctx.held is not None:
-            rows, from_output, x = ctx.held.choose(rows, dys[0])
+            rows, from_output, x = ctx.held.choose(rows)
         return run(ctx.options, dys[0], (None, rows, *rest), wanted, from_output, x)
 
 
