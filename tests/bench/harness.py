@@ -4,14 +4,14 @@ import statistics
 import time
 
 
-def timed(action, repeat=1):
+def timed(action, repeat=1, clock=time.perf_counter):
     """Turns an action into a contender."""
 
     def measure():
-        start = time.perf_counter()
+        start = clock()
         for _ in range(repeat):
             action()
-        return (time.perf_counter() - start) / repeat
+        return (clock() - start) / repeat
 
     return measure
 
