@@ -1,4 +1,4 @@
-"""The host's CPU time for a norm's forward and backward pass, on a simulated GPU that drops launches.
+"""The host's CPU time for a norm's two passes, on a simulated GPU that drops launches.
 
 No kernel runs, so a memory-efficient norm never gets its answer and takes its longest way.
 """

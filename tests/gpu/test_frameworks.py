@@ -93,6 +93,6 @@ def test_autocast_gives_its_own_dtype(name):
     with torch.autocast("cuda", torch.bfloat16):
         y = module(x)
     judge = torch.nn.functional.layer_norm if "Layer" in name else torch.nn.functional.rms_norm
-    torch.testing.assert_close(y, judge(x.double(), (64,), eps=1e-5).bfloat16())
+    torch.testing.assert_close(y, judge(x.bfloat16().double(), (64,), eps=1e-5).bfloat16())
     y.sum().backward()
     assert module.weight.grad.dtype == torch.float32
