@@ -27,7 +27,7 @@ STEPS = {
     "AdamW bf16": ("adam", dict.fromkeys("pgmv", BF16), dict(step=9, weight_decay=0.1)),
     "AdamW bf16, stochastic": ("adam", dict.fromkeys("pgmv", BF16), dict(step=9, _stochastic=True)),
     "AdamW float32": ("adam", dict.fromkeys("pgmv", F32), dict(step=9)),
-    "AdamW, master weights": ("adam", MASTERS, dict(step=9)),
+    "AdamW, master weights": ("adam", MASTERS, dict(step=9, _follows_copy=True)),
     "LAMB bf16, both passes": ("lamb", dict.fromkeys("pgmv", BF16), dict(step=9)),
     "Lion bf16": ("lion", dict.fromkeys("pgm", BF16), {}),
     "SGD bf16": ("sgd", dict.fromkeys("pgm", BF16), dict(momentum=0.9)),
@@ -68,8 +68,7 @@ def print_steps(gpu):
     }
     for case, counts in results.items():
         print_row(case, "fused_optim", counts)
-    loops = machine_code("fused_optim", results["AdamW bf16"].kernel).straight_loops()
-    size = min(len(loop) for loop in loops if "BF16" in " ".join(loop))
+    size = machine_code("fused_optim", results["AdamW bf16"].kernel).shortest_loop(loads=4)
     print(f"AdamW's loop over 8 bf16 elements: {size} SASS instructions{verdict(size, 300)}")
 
 

@@ -156,16 +156,18 @@ def test_no_spills_and_whole_packs_on_the_aligned_path(variant):
     ptx, _, _, local_bytes = compile_variant("fused_optim", variant)
     assert local_bytes == 0
     if variant.endswith(",float>"):
-        # Only the loop for tails moves single elements: 8 of each format, for each operand.
-        for access in ("ld", "st"):
+        (ptx,) = (entry for entry in ptx.split(".entry ") if entry.startswith("_ZN6opkiln6update"))
+        coefficients = re.search(r"ld\.global.*\[(%rd\d+)", ptx)[1]
+        ptx = re.sub(rf".*\[{coefficients}\b.*", "", ptx)
+        # Only the loop for tails moves single elements, as many in each of the three formats.
+        for access, flags in [("ld", 0), ("st", 2)]:
             halves = len(re.findall(rf"{access}\.global\.\w16", ptx))
             words = len(re.findall(rf"{access}\.global\.(?:v2\.)?\w32", ptx))
-            assert words - halves / 2 < 8, "beyond those, there are only flags and coefficients"
+            assert words - halves / 2 <= flags
         assert "ld.global.v4" in ptx
 
 
 def test_adam_on_bfloat16_is_a_short_loop_with_no_float64_or_barrier_before_it():
     code = compile_variant("fused_optim", "opkiln::update<opkiln::Adam,float>")
-    loops = [loop for loop in code.straight_loops() if "BF16" in " ".join(loop)]
-    assert min(map(len, loops)) <= 260
+    assert code.shortest_loop(loads=4) <= 260
     assert not re.search(r"\b(D(ADD|MUL|FMA|SETP)|BAR)\b|F64", " ".join(code.sass().values()))

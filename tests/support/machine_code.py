@@ -51,14 +51,13 @@ class MachineCode(NamedTuple):
         lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?) ?;", own)
         return {int(address, 16): line for address, line in lines if line != "NOP"}
 
-    def straight_loops(self):
-        """The SASS of each loop that loads 16 bytes at a time and has no other branch."""
+    def shortest_loop(self, loads):
+        """The SASS instructions of the shortest loop that has that many loads of 16 bytes."""
         sass, loops = self.sass(), []
         for end, line in sass.items():
             if target := re.search(r"BRA .*0x(\w+)", line):
                 loops.append([it for at, it in sass.items() if int(target[1], 16) <= at <= end])
-        texts = [(loop, " ".join(loop)) for loop in loops]
-        return [loop for loop, text in texts if "LDG.E.128" in text and text.count("BRA") == 1]
+        return min(len(loop) for loop in loops if " ".join(loop).count("LDG.E.128") == loads)
 
 
 def _output(nvrtc, program, what):

@@ -21,9 +21,13 @@ template <class Rule>
 __global__ void prepare(const Rule rule, const StepNumbers numbers) {
   const Position position{numbers.first + blockIdx.x,
                           numbers.steps[blockIdx.x].get() + numbers.increment};
-  static_cast<Coefficients<Rule>*>(numbers.coefficients)[position.index] = {
-      rule.template prepare<float>(position), numbers.skip.get() != 0,
-      u32(i64(position.step_number)), rule.template prepare<double>(position)};
+  auto* const coefficients =
+      static_cast<Coefficients<Rule>*>(numbers.coefficients) + position.index;
+  // Wide loads take in the padding too, which checkers would report if it were never written.
+  *reinterpret_cast<Pack<u32, sizeof *coefficients / 4>*>(coefficients) = {};
+  __syncthreads();
+  *coefficients = {rule.template prepare<float>(position), numbers.skip.get() != 0,
+                   u32(i64(position.step_number)), rule.template prepare<double>(position)};
 }
 
 OPKILN_DEVICE const PackedItem& item_of_block(const Batch& batch) {
@@ -70,6 +74,10 @@ class BlockUpdate {
     const Arrangement wide = Arrangement().with(needed, Format::float32);
     const Arrangement narrow = Arrangement().with(needed, Format::bfloat16);
     const Arrangement dithering = narrow.with_modes(k_dithers);
+    const Arrangement masters = Arrangement()
+                                    .with(needed & ~k_g, Format::float32)
+                                    .with(k_g | k_copy, Format::bfloat16)
+                                    .with_modes(k_follows);
     const int size = given.is_aligned() ? m_size - m_size % Tile<float>::k_size : 0;
     if (given == narrow) {
       update_packs(narrow, size, totals);
@@ -77,6 +85,8 @@ class BlockUpdate {
       update_packs(wide, size, totals);
     } else if ((Rule::k_modes & k_dithers) != 0 && given == dithering) {
       update_packs(dithering, size, totals);
+    } else if ((Rule::k_modes & k_follows) != 0 && given == masters) {
+      update_packs(masters, size, totals);
     } else {
       update_packs(given, size, totals);
     }
