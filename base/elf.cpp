@@ -199,6 +199,13 @@ Words versions_defined_by(std::string_view file) {
   return defined;
 }
 
+void read_symbols(std::string_view file, const SymbolVisitor& read) {
+  const Section table = find_section(file, SHT_SYMTAB);
+  for (auto& [at, symbol] : entries_of<Elf64_Sym>(file, table)) {
+    read(symbol, table.name(symbol.st_name));
+  }
+}
+
 void read_dynamic_symbols(std::string_view file, const SymbolVisitor& read) {
   const Section table = find_section(file, SHT_DYNSYM);
   for (auto& [at, symbol] : entries_of<Elf64_Sym>(file, table)) {

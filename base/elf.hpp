@@ -37,6 +37,7 @@ Words versions_defined_by(std::string_view file);
 
 using SymbolVisitor = std::function<void(Elf64_Sym&, const std::string& name)>;
 
+void read_symbols(std::string_view file, const SymbolVisitor& read);  // An object's.
 void read_dynamic_symbols(std::string_view file, const SymbolVisitor& read);
 void edit_dynamic_symbols(std::string& file, const SymbolVisitor& edit);
 

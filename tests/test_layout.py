@@ -82,7 +82,7 @@ def test_the_daemon_has_the_folders_of_its_layout():
         return {path.name for path in (ROOT / folder).iterdir()}
 
     assert entries("daemon") == {*DAEMON_LAYERS, *DAEMON_PROGRAMS, "CMakeLists.txt"}
-    assert entries("daemon/recipes") <= {"op", "extension", "command", "jit", "wheel"}
+    assert entries("daemon/recipes") <= {"op", "extension", "command", "merge", "jit", "wheel"}
 
 
 def test_the_daemons_folders_do_not_look_up():

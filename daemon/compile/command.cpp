@@ -3,6 +3,7 @@
 #include "client/protocol/launchers.hpp"
 #include "client/protocol/limits.hpp"
 #include "daemon/compile/tools.hpp"
+#include "daemon/compile/tuned_malloc.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -13,6 +14,9 @@ Command as_given(const ToolRun& run, const Words& more) {
                   .directory = run.unit.directory};
   command.environment[client::k_inside_variable] = "1";
   command.environment["TMPDIR"] = run.scratch.path();  // So that a killed compiler leaves nothing.
+  if (run.unit.toolchain.cuda) {
+    command.environment = with_tuned_malloc(std::move(command.environment));
+  }
   return command;
 }
 

@@ -21,29 +21,14 @@ class LaunchedCommand {
   LaunchedCommand(Builder& builder, Session session, const client::CompileSpec& spec,
                   const Placeholder* placeholder = nullptr)
       : m_builder(builder),
-        m_session(std::move(session)),
-        m_given_caller(m_session.caller),
+        m_given_caller(session.caller),
+        m_session(launcher_session(std::move(session))),
         m_placeholder(placeholder),
         m_spec(spec),
         m_compiler(spec.command.at(0)),
         m_arguments(spec.command.begin() + 1, spec.command.end()),
-        m_unfixed(m_arguments) {
-    Environment& environment = m_session.caller.environment;
-    m_journal = journal_of(m_session.caller);
-    // A job that ran before there was a launcher must still run.
-    m_session.settings.no_compile &=
-        !m_journal.empty() || !environment.contains(client::k_run_variable);
-    m_session.settings.compile_timeout = std::chrono::days(1000);  // The bare compiler has none.
-    if (!m_session.settings.verbose) {
-      // Builds read a compiler's stderr, and some take any word there for a fault.
-      m_session.access.warn = [journal = m_journal](const std::string& text) {
-        write_event(journal, {{"notice", text}});
-      };
-    }
-    // No object depends on these, though fingerprints do.
-    environment.erase("LIBRARY_PATH");
-    environment.erase("LD_RUN_PATH");
-  }
+        m_unfixed(m_arguments),
+        m_journal(journal_of(m_session.caller)) {}
 
   client::CompileReply answer() {
     client::CompileReply reply;
@@ -113,12 +98,7 @@ class LaunchedCommand {
 
   void fix_flags_for_nvcc() {
     client::Caller& caller = m_session.caller;
-    const CudaCandidate find =
-        find_cuda_compilers(caller, {.nvcc = m_compiler}, CudaCompiler::nvcc).at(0);
-    if (!find.problem.empty()) {
-      fail("{}", find.problem);
-    }
-    m_nvcc = find.toolchain;
+    m_nvcc = nvcc_at(m_compiler, caller);
     m_compiler = m_nvcc->path;
     say_once(drop_refused_targets(m_arguments, *m_nvcc));
     if (const auto gpus = variable(caller.environment, client::k_gpus_variable)) {
@@ -178,7 +158,8 @@ class LaunchedCommand {
   std::optional<client::CompileReply> try_to_put_off(const CommandLine& line) try {
     return put_off({.caller = m_given_caller,
                     .command = m_spec.command,
-                    .fixed_command = Words{m_compiler} + m_arguments},
+                    .fixed_command = Words{m_compiler} + m_arguments,
+                    .fixed_environment = m_session.caller.environment},
                    line);
   } catch (const Error&) {
     return std::nullopt;
@@ -227,8 +208,8 @@ class LaunchedCommand {
   }
 
   Builder& m_builder;
-  Session m_session;
   client::Caller m_given_caller;
+  Session m_session;
   const Placeholder* m_placeholder;
   const client::CompileSpec& m_spec;
   std::string m_compiler;
@@ -243,6 +224,32 @@ class LaunchedCommand {
 };
 
 }  // namespace
+
+Session launcher_session(Session session) {
+  Environment& environment = session.caller.environment;
+  const std::string journal = journal_of(session.caller);
+  // A job that ran before there was a launcher must still run.
+  session.settings.no_compile &= !journal.empty() || !environment.contains(client::k_run_variable);
+  session.settings.compile_timeout = std::chrono::days(1000);  // The bare compiler has none.
+  if (!session.settings.verbose) {
+    // Builds read a compiler's stderr, and some take any word there for a fault.
+    session.access.warn = [journal](const std::string& text) {
+      write_event(journal, {{"notice", text}});
+    };
+  }
+  // No object depends on these, though fingerprints do.
+  environment.erase("LIBRARY_PATH");
+  environment.erase("LD_RUN_PATH");
+  return session;
+}
+
+CudaInstall nvcc_at(const std::string& path, const client::Caller& caller) {
+  const CudaCandidate found = find_cuda_compilers(caller, {.nvcc = path}, CudaCompiler::nvcc).at(0);
+  if (!found.problem.empty()) {
+    fail("{}", found.problem);
+  }
+  return found.toolchain;
+}
 
 client::CompileReply answer_command(Builder& builder, Session session,
                                     const client::CompileSpec& spec) {

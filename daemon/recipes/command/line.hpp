@@ -19,9 +19,10 @@ struct CommandLine {
   std::string source;    // These two are as they were spelled.
   std::string output;
   DepfileRequest depfile;
-  Words arguments;  // All but those that name the output or ask for the depfile.
-  Words options;    // Those of `arguments` that say how the object comes out.
-  Words places;     // The folders and files that those and CPATH name, as they were spelled.
+  Words arguments;         // All but those that name the output or ask for the depfile.
+  Words options;           // Those of `arguments` that say how the object comes out.
+  Words places;            // The folders and files that those and CPATH name, as they were spelled.
+  bool is_merged = false;  // The source stands for several, and needs more memory than they.
 };
 
 Dialect dialect_of(const std::string& compiler);

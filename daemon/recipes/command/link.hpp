@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/build/builder.hpp"
-#include "daemon/recipes/command/placeholder.hpp"
+#include "daemon/recipes/command/merging.hpp"
 
 namespace opkiln::daemon {
 
@@ -19,6 +19,7 @@ class PendingLink {
   bool makes_shared_library() const;
 
   // Compiles them on all cores, and puts their objects in their places. False if one failed.
+  // CUDA files are merged if these are the last, and none was left out.
   bool compile(const Choice& is_chosen);
 
   // Takes them out of the command.
@@ -29,12 +30,16 @@ class PendingLink {
 
  private:
   std::vector<Placeholder> take(const Choice& is_chosen);
+  bool has_failed();
+  void compile_at_once(const Placeholders& files, std::vector<std::function<void()>> jobs = {});
+  void put_merged_objects(std::vector<MergedObject> objects);
   void compile_alone(const Placeholder& placeholder);
   void put_object(const Placeholder& placeholder, const client::CompileReply& reply);
 
   Builder& m_builder;
   const Session& m_session;
   std::string m_run;
+  bool m_has_left_out = false;
   std::mutex m_mutex;  // For `command` and `said`, during a compile.
 };
 

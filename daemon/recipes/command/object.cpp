@@ -236,8 +236,8 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
          .variant = unit.name,
          .failure_key = unit.set.folders(),
          .expected_memory = guess_memory(line, unit),
-         .memory_family = fmt::format("{} {} {} {}", name, name == "cc" ? unit.directory : "",
-                                      line.language, nvcc ? nvcc_threads(line) : 1),
+         .memory_family = fmt::format("{} {} {} {} {}", name, name == "cc" ? unit.directory : "",
+                                      line.language, nvcc ? nvcc_threads(line) : 1, line.is_merged),
          .is_copied = true,
          .may_run_remotely = true,
          .cores = nvcc ? nvcc_threads(line) : 1,
@@ -272,6 +272,18 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
     return {{.status = failure->status, .printed = failure->printed, .messages = failure->messages},
             true};
   }
+}
+
+Words prefix_maps_of(const Session& session, const std::string& compiler, const CommandLine& line,
+                     const std::optional<CudaInstall>& nvcc) {
+  const CompileUnit unit = unit_of_command(session, compiler, line, nvcc);
+  return CommandFolders(unit, find_package(unit.source_path(), session.caller))
+      .prefix_maps("/opkiln-scratch");
+}
+
+std::string object_in(const client::CompileReply& reply) {
+  return reply.copies.empty() ? reply.files.begin()->second
+                              : client::read_output(reply.copies.begin()->second);
 }
 
 std::optional<CommandResult> find_command_object(Builder& builder, Session session,

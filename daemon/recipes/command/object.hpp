@@ -19,7 +19,14 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
                                     const std::string& compiler, const CommandLine& line,
                                     const std::optional<CudaInstall>& nvcc);
 
-// As that, but it only looks in the local and team stores.
+// The flags that keep this machine's folders out of that object.
+Words prefix_maps_of(const Session& session, const std::string& compiler, const CommandLine& line,
+                     const std::optional<CudaInstall>& nvcc);
+
+// Of a compile that has succeeded, and that was asked for no depfile.
+std::string object_in(const client::CompileReply& reply);
+
+// As obtain_command_object, but it only looks in the local and team stores.
 std::optional<CommandResult> find_command_object(Builder& builder, Session session,
                                                  const std::string& compiler,
                                                  const CommandLine& line,

@@ -20,13 +20,15 @@ struct Placeholder {
   client::Caller caller;
   Words command;        // As the build gave it.
   Words fixed_command;  // With opkiln's fixes, and all that nvcc's variables and files add.
-  std::string source;   // Absolute.
+  Environment fixed_environment;  // For that command.
+  std::string source;             // Absolute.
   bool is_cuda = false;
   Roots roots;
   std::string inputs;  // The source, and those of the package's headers that it could include.
   std::int64_t made_ns = 0;
 
-  OPKILN_FIELDS(path, caller, command, fixed_command, source, is_cuda, roots, inputs, made_ns)
+  OPKILN_FIELDS(path, caller, command, fixed_command, fixed_environment, source, is_cuda, roots,
+                inputs, made_ns)
 
   Session session_from(const Session& link) const;
 
@@ -43,8 +45,8 @@ std::string placeholder_folder(const client::Caller& caller);
 // Whether this compile takes long enough to be put off, and is likely to end in a link.
 bool may_be_put_off(const CommandLine& line, const client::Caller& caller);
 
-// Writes the placeholder, and returns the rest of the compiler's work. `asked` has the two commands
-// and the caller.
+// Writes the placeholder, and returns the rest of the compiler's work. `asked` has the caller,
+// the commands and the environment.
 client::CompileReply put_off(Placeholder asked, const CommandLine& line);
 
 // If that word of a command names one.

@@ -175,6 +175,8 @@ class Build:
                     if self._target.is_verbose:
                         sys.stderr.write(shown.read())
                     self.progress.update(quietly=self._target.is_verbose)
+                    while self._target.is_verbose and self.progress.remarks:
+                        say(self.progress.remarks.pop(0))
                     if self.placeholders.is_any_opened():
                         break
         self.progress.erase()

@@ -27,6 +27,7 @@ class Progress:
         self.has_uncached_compile = False
         self.is_for_this_cpu = False
         self.placeholders: dict[str, Placeholder] = {}
+        self.remarks: list[str] = []  # For -v, and not yet shown.
         self._package = package
         self._file_names = set(map(os.path.basename, files))
         self._why_uncached = ""
@@ -74,12 +75,17 @@ class Progress:
                 self.placeholders[event["placeholder"]] = Placeholder(
                     event["source"], event["object"]
                 )
+            elif "apart" in event:
+                self.remarks.append(f"{event['apart']} is compiled apart: {event['because']}")
             elif "left out" in event:
                 self._started -= 1
             elif "done" in event:
                 self._done += 1
                 self._last_end = time.monotonic()
                 self._hits += event["hit"]
+                if "merged into" in event:
+                    name = os.path.basename(event["done"])
+                    self.remarks.append(f"{name} is part of {event['merged into']}")
             elif event.get("notice", "").startswith("a compile is not cached"):
                 self._why_uncached = event["notice"]
             # The others are the test programs of CMake and its like.
