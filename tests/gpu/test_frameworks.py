@@ -1,4 +1,4 @@
-"""What only a real GPU can show of the frameworks' interfaces. No framework need be installed.
+"""What only a GPU can show of the frameworks' interfaces. No framework need be installed.
 
 The values of every function are checked by the GPU cases in tests/frameworks.
 """

@@ -1,5 +1,6 @@
 """User kernels with torch's streams, threads, graphs and allocator."""
 
+import ctypes
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -79,6 +80,25 @@ def test_graph_capture_with_a_workspace(op):
     graph.replay()
     graph.replay()
     assert y.tolist() == [120] * 64
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_first_launch_with_no_tensor_follows_the_current_stream_into_a_graph(index):
+    if index >= torch.cuda.device_count():
+        pytest.skip("this needs a second GPU")
+    source = "struct Address { float* x; }; __global__ void add(Address it) { *it.x += 1; }"
+    add = opkiln.load_op("address.cu", source=source).add[1, 1]
+    with torch.cuda.device(index):
+        x, graph, stream = full(0, 1), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        with torch.cuda.graph(graph, stream=stream):
+            add(ctypes.c_void_p(x.data_ptr()))
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(200_000_000)
+            x.fill_(5)
+            add(ctypes.c_void_p(x.data_ptr()))
+            graph.replay()
+            graph.replay()
+            assert x.item() == 8
 
 
 def test_workspace_is_torchs_and_is_returned(op):

@@ -1,9 +1,10 @@
-"""What only a real GPU can show about the norms."""
+"""What only a GPU can show about the norms."""
 
 import opkiln.torch
 import pytest
 import torch
 import torch.nn.functional as F
+from support.devices import require_hardware
 
 PAIRS = [
     pytest.param(opkiln.torch.layer_norm, F.layer_norm, id="layer_norm"),
@@ -24,6 +25,7 @@ def problem(rows, width):
 
 
 def test_more_than_two_billion_elements(ours, theirs):
+    require_hardware("the simulator would take many minutes and 20 GiB")
     if torch.cuda.mem_get_info()[0] < 20 << 30:
         pytest.skip("this needs a GPU with 20 GiB free")
     # The first width fits in registers and the second streams.

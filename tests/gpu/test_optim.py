@@ -1,4 +1,4 @@
-"""What only a real GPU can show: graphs, streams, synchronisation and very large tensors."""
+"""What only a GPU can show: graphs, streams, synchronisation and very large tensors."""
 
 import contextlib
 
@@ -6,6 +6,7 @@ import opkiln
 import opkiln.torch
 import pytest
 import torch
+from support.devices import require_hardware
 
 pytestmark = pytest.mark.unsanitized
 
@@ -121,6 +122,7 @@ def test_one_group_may_hold_cpu_and_gpu_parameters():
 
 @pytest.mark.parametrize("offset", [0, 1])
 def test_more_than_two_billion_elements(offset):
+    require_hardware("the simulator would take many minutes and 20 GiB")
     size = 2**31 + 8
     if torch.cuda.mem_get_info()[0] < 10 * size:
         pytest.skip("the GPU has less than 20 GiB free")

@@ -1,4 +1,4 @@
-"""What the test driver cannot run: CUDA's own types, and blocks that wait for each other."""
+"""CUDA's own types, and blocks that wait for each other."""
 
 import opkiln
 import pytest

@@ -1,4 +1,4 @@
-"""Each kind of image that opkiln builds loads and runs on the real driver."""
+"""Each kind of image that opkiln builds loads and runs."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The test driver reports the chosen machine, and refuses the images that it would."""
+"""The simulator reports the chosen machine, and refuses the images that it would."""
 
 import json
 

@@ -39,3 +39,7 @@ extern "C" float read_on_host(const float* x) { return x[0]; }
 extern "C" void negate_in_clusters(const opkiln::Context& context, float* x) {
   opkiln::launch(context, "inner::negate", {{3}, {2}}, {true, {3}}, x);
 }
+
+extern "C" void add_twelve_times(const Context& context, const float* x, float* y, u32 n) {
+  context.launch("saxpy", {{1}, {n}}, x, y, i64{n}, 12.0F);
+}
