@@ -50,9 +50,10 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function,
   EXPORT CUresult lacking_##name() asm(#name); \
   CUresult lacking_##name() { return refuse_driver_call(#name); }
 
-// torch and Triton do not load without these.
+// torch, Triton and NVRTC trust that these exist.
 LACKING(cuCtxGetLimit)
 LACKING(cuCtxSetLimit)
+LACKING(cuGetExportTable)
 LACKING(cuLinkAddData_v2)
 LACKING(cuLinkComplete)
 LACKING(cuLinkCreate_v2)

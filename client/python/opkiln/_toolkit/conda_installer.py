@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import sys
 
 import rattler
@@ -16,3 +17,5 @@ async def install(specs: list[str], prefix: str) -> None:
 
 if __name__ == "__main__":
     asyncio.run(install(sys.argv[1:-1], sys.argv[-1]))
+    # One of rattler's threads may still call into Python, which crashes if that is shutting down.
+    os._exit(0)
