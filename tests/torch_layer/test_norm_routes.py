@@ -9,6 +9,7 @@ import torch
 from opkiln._frameworks.apex import normalization as apex
 from opkiln.torch._norms import autocast
 from support import norm_situations
+from support.devices import require_hardware
 from support.norm_situations import SITUATIONS, make_pair, trained
 from torch._subclasses import FakeTensor, FakeTensorMode
 
@@ -29,9 +30,10 @@ def over(pairs):
 
 
 def assert_as_torch(use, classes, place, **options):
-    ours, theirs, x = make_pair(*classes, place, **options)
-    expected = use(theirs, x.clone())
-    torch.testing.assert_close(use(ours, x.clone()), expected, rtol=1e-10, atol=1e-10)
+    """torch runs on the CPU, since its CUDA RMSNorm lacks some forward derivatives."""
+    ours, theirs, x = make_pair(*classes, **options)
+    expected, actual = use(theirs, x.clone()), use(ours.to(place), x.to(place, copy=True))
+    torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10, check_device=False)
 
 
 @over(LAYER_NORMS + RMS_NORMS)
@@ -43,6 +45,8 @@ def test_the_result_is_torchs(name, classes, place):
 @over(LAYER_NORMS)
 @pytest.mark.parametrize("name", ["strided_nested", "per_sample_gradients"])
 def test_what_torch_has_only_for_layer_norm(name, classes, place):
+    if name == "strided_nested" and place == "cuda":
+        require_hardware("torch's kernel for nested tensors is machine code")
     assert_as_torch(getattr(norm_situations, name), classes, place)
 
 

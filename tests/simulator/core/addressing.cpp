@@ -138,14 +138,14 @@ void Places::note_access(u32 lane, Access access, bool is_atomic) const {
 }
 
 // Compilers copy the padding of local structs, and a single byte can equal poison by chance.
-void Places::require_initialised() const {
+void Places::require_initialised(u32 words) const {
   if (!m_warp.grid.launch.checks.uninitialised || m_bytes == 1) {
     return;
   }
   for_each_lane(m_global_lanes | m_shared_lanes, [&](u32 lane) {
-    const char* words = m_hosts[lane] - reinterpret_cast<u64>(m_hosts[lane]) % sizeof k_poison;
+    const char* first = m_hosts[lane] - reinterpret_cast<u64>(m_hosts[lane]) % sizeof k_poison;
     for (u32 at = 0; at < m_bytes; at += sizeof k_poison) {
-      if (load<u32>(words + at) == k_poison) [[unlikely]] {
+      if (load<u32>(first + at) == k_poison && (words >> at / 4 & 1) != 0) [[unlikely]] {
         m_warp.current_lane = lane;
         fail(CUDA_ERROR_LAUNCH_FAILED, "a read of uninitialised {} memory",
              has_lane(m_shared_lanes, lane) ? "shared" : "global");

@@ -19,8 +19,9 @@ class Places {
   // Checks a lane's access for races, if it is to shared memory.
   void note_access(u32 lane, Access access, bool is_atomic) const;
 
-  // Throws if an active lane would read memory that nobody has written.
-  void require_initialised() const;
+  // Throws if an active lane would read memory that nobody has written. `words` has a bit for
+  // each 4 bytes that matter.
+  void require_initialised(u32 words = ~0U) const;
 
  private:
   bool locate_together(u64 lowest, u64 highest, const Row<u64>& addresses, Access access);

@@ -48,6 +48,7 @@ struct Instruction {
   ptx::Space space = ptx::Space::generic;
   std::array<Operand, 9> operands;
   std::array<u32, 4> options{};
+  u32 used_words = 0;  // Of a load. The others are a struct's padding, which nothing reads.
   u64 offset = 0;
   void (*function)() = nullptr;
 

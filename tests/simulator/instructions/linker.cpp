@@ -16,6 +16,13 @@ auto* value_in(Map& map, const typename Map::key_type& key) {
   return found == map.end() ? nullptr : &found->second;
 }
 
+void count_mentions(const std::vector<ptx::Term>& terms, std::map<std::string_view, u32>& counts) {
+  for (const ptx::Term& term : terms) {
+    ++counts[term.name];
+    count_mentions(term.items, counts);
+  }
+}
+
 }  // namespace
 
 u8 slot_size_of(ptx::Type type) { return type == ptx::k_pred ? 0 : type.size() == 8 ? 8 : 4; }
@@ -173,6 +180,10 @@ void Linker::link_function(const ptx::Function& function) {
   m_registers.clear();
   m_variables.clear();
   m_jumps.clear();
+  m_mentions.clear();
+  for (const ptx::Statement& statement : m_body.statements) {
+    count_mentions(statement.operands, m_mentions);
+  }
   program.callees[function_address()] = place_parameters(function);
   std::vector<u32> starts;
   for (const ptx::Statement& statement : m_body.statements) {

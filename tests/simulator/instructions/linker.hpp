@@ -25,6 +25,9 @@ class Linker {
   // Makes the last instruction's first option the index at that label.
   void refer_to_label(std::string_view name);
 
+  // Whether more than one operand in the function has that name.
+  bool is_named_again(std::string_view name) { return m_mentions[name] > 1; }
+
   Operand constant(u64 bits, ptx::Type type);
   // It lasts for one statement.
   Operand temporary(ptx::Type type);
@@ -60,6 +63,7 @@ class Linker {
   const ptx::Function* m_function = nullptr;
   ptx::Body m_body;
   u32 m_scope = 0;
+  std::map<std::string_view, u32> m_mentions;
   std::map<ScopedName, Operand> m_registers;
   std::map<ScopedName, Range> m_variables;
   std::vector<std::pair<u32, u32>> m_jumps;  // An instruction, and the statement that it goes to.

@@ -37,7 +37,7 @@ void load_elements(Warp& warp, const Instruction& instruction) {
                       count * sizeof(Element), Access::read);
   for_each_lane(places.in_shared_memory(),
                 [&](u32 lane) { places.note_access(lane, Access::read, is_polled); });
-  places.require_initialised();
+  places.require_initialised(instruction.used_words);
   for (u32 element = 0; element < count; ++element) {
     Row<Element> values;
     for (u32 lane = 0; lane < k_warp_size; ++lane) {
@@ -114,8 +114,11 @@ Instruction& emit_load_or_store(Decoder& decoder, bool loads) {
   Instruction& instruction = decoder.emit_access(handler, space, address);
   instruction.options = {count, type.is_signed(), is_concurrent, count * type.size()};
   for (u32 element = 0; element < count; ++element) {
-    instruction.operands[element + 1] =
-        decoder.wide_operand(data.is_list() ? data.items[element] : data, type);
+    const Term& term = data.is_list() ? data.items[element] : data;
+    instruction.operands[element + 1] = decoder.wide_operand(term, type);
+    if (decoder.linker.is_named_again(term.name)) {
+      instruction.used_words |= (type.size() == 8 ? 3U : 1U) << element * type.size() / 4;
+    }
   }
   note_access_size(decoder, space, count * type.size());
   decoder.linker.program.polls_global_memory |=

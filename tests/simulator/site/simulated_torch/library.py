@@ -35,8 +35,19 @@ def sleep():
     _check(_simulator.simulatorSleep(_current_stream()))
 
 
+def _dense_parts(tensor):
+    return (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
+
+
+def sparse_like(tensor, convert):
+    options = {"is_coalesced": tensor.is_coalesced(), "check_invariants": False}
+    return torch.sparse_coo_tensor(*map(convert, _dense_parts(tensor)), tensor.shape, **options)
+
+
 def host_view(tensor):
-    """It does not keep the memory alive."""
+    """It does not keep the memory alive. A sparse tensor is copied."""
+    if tensor.is_sparse:
+        return sparse_like(tensor, lambda part: host_view(part).clone())
     storage = tensor.untyped_storage()
     address, size = storage.data_ptr() + _HOST_VIEW_OFFSET, storage.nbytes()
     raw = torch._C._construct_storage_from_data_pointer(address, CPU, size)
@@ -74,8 +85,9 @@ def enqueue(name, read, written, replay=None):
         number
         for is_written, tensors in enumerate((read, written))
         for tensor in tensors
-        if tensor.is_cuda and tensor.numel()
-        for number in (*_extent(tensor), is_written)
+        for part in _dense_parts(tensor)
+        if part.is_cuda and part.numel()
+        for number in (*_extent(part), is_written)
     ]
     words = (ctypes.c_uint64 * len(ranges))(*ranges)
     callback = replay and _as_callback(replay)

@@ -20,6 +20,8 @@ _NATIVE = {
 }  # fmt: skip
 # These have one kernel for all devices, which launches CUDA's.
 _UNLISTED = ["convolution", "convolution_backward"]
+# Of the operators on sparse tensors, these launch kernels that the optimizers need.
+_SPARSE = ["_coalesce", "add.Tensor", "add_.Tensor", "mul.Tensor", "mul_.Tensor"]
 # These take tensors of both devices.
 _MIXED = ("copy_", "index", "_index_put_impl_", "_foreach_", "_fused_")
 _WAITING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -51,9 +53,7 @@ def _allocate_like(result, device):
     if not isinstance(result, Tensor):
         return result
     if result.is_sparse:
-        parts = [part.to(device) for part in (result._indices(), result._values())]
-        options = {"is_coalesced": result.is_coalesced(), "check_invariants": False}
-        return torch.sparse_coo_tensor(*parts, result.shape, **options)
+        return library.sparse_like(result, lambda part: part.to(device))
     return torch.empty_like(result, device=device)
 
 
@@ -123,8 +123,11 @@ class _Call:
         if self.operator.is_random:
             default = torch.cuda.default_generators[torch._C._cuda_getDevice()]
             randomness = _seeded_by(self.given.get("generator") or default)
+        on_host = self.on_host()
         with randomness:
-            computed = self.operator.compute(self.on_host())
+            computed = self.operator.compute(on_host)
+        if self.written and self.written[0].is_sparse:
+            self.written[0].copy_(_allocate_like(on_host["self"], self.device))
         results = self.results_for(computed)
         if not self.operator.returned:
             pairs = zip(_tensors(results), _tensors(computed))
@@ -220,4 +223,6 @@ def register():
         for name in {*names, *_UNLISTED}:
             if name.partition(".")[0] not in _NATIVE:
                 _library.m.impl(name, "CUDA", _kernel_for(name), False)
+        for name in _SPARSE:
+            _library.m.impl(name, "SparseCUDA", _kernel_for(name), False)
         _library.m.impl("copy_", "CUDA", _copy, False)
