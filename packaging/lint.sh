@@ -13,7 +13,7 @@ tidy_units() {
   awk '{
     unit = family = $0
     sub(/\/[^\/]*\/[^\/]*$/, "", family)
-    if (unit ~ /^(base|cache|client|daemon|tests\/fuzz)\// || unit ~ /_test\.cpp$/) sub(/\/[^\/]*$/, "", unit)
+    if (unit ~ /^(base|cache|client|daemon|tests\/(fuzz|simulator))\// || unit ~ /_test\.cpp$/) sub(/\/[^\/]*$/, "", unit)
     if (unit in words) words[unit] = words[unit] " --extra-arg=--include=" ENVIRON["PWD"] "/" $0
     else words[unit] = $0 (unit ~ /^kernels\// ? " --extra-arg-before=-I" ENVIRON["PWD"] "/" family : "")
   } END { for (unit in words) print words[unit] }'
@@ -30,5 +30,6 @@ if [[ -n $(tracked 'py|pyi' | grep -E '^(cache|client)/') ]]; then
 fi
 tracked cpp | tidy_units | xargs -r -L 1 -P "${MAX_JOBS:-$(nproc)}" clang-tidy-19 -p build --quiet \
   --extra-arg="-I$PWD/kernels/"{common,optimizers} --extra-arg="-isystem$python_headers" \
+  --extra-arg="-isystem$PWD/build/tests/simulator/cuda" \
   --extra-arg="-isystem$(llvm-config-19 --includedir)" --extra-arg=-Wno-shadow 2>&1 |
   { grep -v ' generated\.$' || true; }

@@ -69,24 +69,60 @@ OPS = {
     ),
 }
 PLAIN_NORMS = list(OPS)[:2]
+
+
+class Case(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    width: int
+    # By default, enough to outgrow the GPU's cache. With few, the host's time shows.
+    rows: int = 0
+    # The parameters are then float32.
+    autocast: bool = False
+
+    def title(self):
+        return f"{self.name} {str(self.dtype)[6:]}{' under autocast' * self.autocast}"
+
+
 CASES = [
-    (name, dtype, width) for name in PLAIN_NORMS for dtype in WIDTHS for width in WIDTHS[dtype]
+    Case(name, torch.bfloat16, width, rows, autocast)
+    for name in PLAIN_NORMS
+    for width, rows, autocast in [
+        (4096, 2048, False),
+        (4096, 2048, True),
+        (4096, 0, True),
+        (128, 0, True),
+    ]
 ]
-CASES += [(name, torch.bfloat16, width) for name in list(OPS)[2:] for width in (1024, 4096, 8192)]
+CASES += [
+    Case(name, dtype, width) for name in PLAIN_NORMS for dtype in WIDTHS for width in WIDTHS[dtype]
+]
+CASES += [
+    Case(name, torch.bfloat16, width) for name in list(OPS)[2:] for width in (1024, 4096, 8192)
+]
 BANDWIDTH_TARGET = 0.9
 BYTES_FOR_A_CASE = 10 << 30
 
 
-def problem(name, dtype, width):
+def problem(case):
     # Narrow rows, as in the norms of attention heads, must be many to outgrow the GPU's cache.
-    rows = 2**26 // width if width <= 128 else min(32768, 2**29 // width)
+    width = case.width
+    rows = case.rows or (2**26 // width if width <= 128 else min(32768, 2**29 // width))
     shapes = {"e": (SAMPLES, rows // SAMPLES, width), "c": (width,), "s": (SAMPLES, 1, width)}
+    dtypes = {"e": case.dtype, "c": torch.float32 if case.autocast else case.dtype, "s": case.dtype}
     inputs = [
-        torch.randn(shapes[kind], device="cuda", dtype=dtype).requires_grad_()
-        for kind in OPS[name].inputs
+        torch.randn(shapes[kind], device="cuda", dtype=dtypes[kind]).requires_grad_()
+        for kind in OPS[case.name].inputs
     ]
-    # Each input with a value for each element has an output.
-    return inputs, [torch.randn_like(inputs[0]) for _ in range(OPS[name].inputs.count("e"))]
+    # Each input with a value for each element has an output, whose dtype autocast may change.
+    with torch.no_grad():
+        outputs = in_setting(case, OPS[case.name].theirs)(*inputs)
+    outputs = outputs if isinstance(outputs, tuple) else [outputs]
+    return inputs, [torch.randn_like(output) for output in outputs]
+
+
+def in_setting(case, call):
+    return torch.autocast("cuda", case.dtype)(call) if case.autocast else call
 
 
 def compiled(name):
@@ -103,9 +139,9 @@ def compiled(name):
 
 
 def fill_caches(case):
-    inputs, dy = problem(*case)
-    for call in (compiled(case[0]), OPS[case[0]].ours):
-        torch.autograd.grad(call(*inputs), inputs, dy)
+    inputs, dy = problem(case)
+    for call in (compiled(case.name), OPS[case.name].ours):
+        torch.autograd.grad(in_setting(case, call)(*inputs), inputs, dy)
     del inputs, dy
     torch.cuda.empty_cache()
 
@@ -145,14 +181,17 @@ def contenders_for(label, call, inputs, dy):
     }
 
 
-def compare(name, dtype, width, peers):
-    inputs, dy = problem(name, dtype, width)
-    contenders = {"copy": on_gpu(dy[0].clone)}
+def compare(case, peers):
+    name, width = case.name, case.width
+    inputs, dy = problem(case)
+    contenders = {"copy": on_gpu(inputs[0].detach().clone)}
     for label, call in {"ours": OPS[name].ours, **peers}.items():
-        contenders.update(contenders_for(label, call, inputs, dy))
+        contenders.update(contenders_for(label, in_setting(case, call), inputs, dy))
     times = interleave(contenders, rounds=3)
 
-    forward, backward = OPS[name].copies
+    # Each pass moves one tensor of the output's dtype.
+    more = (dy[0].element_size() / inputs[0].element_size() - 1) / 2
+    forward, backward = (copies + more for copies in OPS[name].copies)
     for part, copies in (
         ("forward", forward),
         ("backward", backward),
@@ -162,11 +201,11 @@ def compare(name, dtype, width, peers):
         bandwidth = copies * times["copy"] / ours
         ratios = {label: times[part, label] / ours for label in peers}
         missed = min(ratios.values()) < 1
-        if part != "both" and width >= (4096 if name in PLAIN_NORMS else 1024):
+        if part != "both" and not case.rows and width >= (4096 if name in PLAIN_NORMS else 1024):
             missed |= bandwidth < BANDWIDTH_TARGET
         against = ", ".join(f"{label} {ratio:.2f}x" for label, ratio in ratios.items())
         print(
-            f"{name} {str(dtype)[6:]} {dy[0].numel() // width}x{width} {part}: {duration(ours)},"
+            f"{case.title()} {dy[0].numel() // width}x{width} {part}: {duration(ours)},"
             f" {bandwidth:.0%} of copy, {against}{' MISSED' * missed}",
             flush=True,
         )
@@ -181,8 +220,8 @@ def main():
     workers = min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // BYTES_FOR_A_CASE)
     with ProcessPoolExecutor(max(workers, 1), multiprocessing.get_context("spawn")) as pool:
         list(pool.map(fill_caches, CASES))
-    for name, dtype, width in CASES:
-        compare(name, dtype, width, {"eager": OPS[name].theirs, "compile": compiled(name)})
+    for case in CASES:
+        compare(case, {"eager": OPS[case.name].theirs, "compile": compiled(case.name)})
 
 
 if __name__ == "__main__":

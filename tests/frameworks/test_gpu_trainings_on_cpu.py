@@ -1,6 +1,4 @@
-"""Keeps the scripts of tests/gpu/test_training.py, and the file that it carries, working."""
-
-import sys
+"""The trainings of tests/gpu/test_training.py, on a machine with no GPU."""
 
 import pytest
 from support import carried
@@ -10,10 +8,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("carried")
-    archive = carried.pack("{}.{}".format(*sys.version_info), folder / "frameworks.tar.xz")
-    assert archive.stat().st_size < 24 << 20
-    return carried.unpack(archive, folder)
+    return carried.gather_frameworks(tmp_path_factory.mktemp("frameworks"))
 
 
 @pytest.mark.parametrize("arguments", carried.ZERO_CASES)

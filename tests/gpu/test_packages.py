@@ -4,6 +4,7 @@ import os
 import sys
 
 import pytest
+from support.driver import has_real_driver
 
 CHECK = """
 import torch
@@ -27,5 +28,8 @@ for got, want in [(result, wanted), *((a.grad, b.grad) for a, b in zip(ours, exa
 def test_causal_conv1d_gives_the_right_results(node):
     """A machine with no network needs the sdist, and ninja, in a folder of PIP_FIND_LINKS."""
     target = node.folder / "site"
-    node.opkiln("install", "--no-deps", "--target", target, "causal-conv1d==1.7.0")
-    node.run(sys.executable, "-c", CHECK, PYTHONPATH=os.fspath(target))
+    # The simulator runs only PTX.
+    arch = [] if has_real_driver() else ["--arch", "9.0+PTX"]
+    node.opkiln("install", "--no-deps", *arch, "--target", target, "causal-conv1d==1.7.0")
+    search = os.pathsep.join([str(target), *filter(None, [os.environ.get("PYTHONPATH")])])
+    node.run(sys.executable, "-c", CHECK, PYTHONPATH=search)

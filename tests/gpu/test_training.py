@@ -1,14 +1,18 @@
 """Short trainings under the real DeepSpeed and ColossalAI, whose losses must be torch's."""
 
+import os
+
 import pytest
 from support import carried
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="session")
 def site(tmp_path_factory):
-    if not carried.ARCHIVE.exists():
-        pytest.skip("run `tests/gpu/run --pack-frameworks` first, on a machine with a network")
-    return carried.unpack(carried.ARCHIVE, tmp_path_factory.mktemp("frameworks"))
+    """tests/gpu/run brings the frameworks along."""
+    brought = os.environ.get("CARRIED_FRAMEWORKS")
+    return brought or carried.gather_frameworks(tmp_path_factory.mktemp("frameworks"))
 
 
 @pytest.mark.parametrize("arguments", carried.ZERO_CASES)

@@ -93,8 +93,9 @@ def test_the_manuals_way_to_install(node, marked_samples, main_job):
     node.run(programs / "opkiln", "daemon", "stop")
 
 
-def test_the_gpu_tests_do_not_pass_without_a_gpu(wheel, node):
-    command = [sys.executable, ROOT / "tests/gpu/run", "--wheel", wheel]
+def test_the_gpu_tests_fit_their_limit_and_do_not_pass_without_a_gpu(wheel, node):
+    command = [sys.executable, ROOT / "tests/gpu/run", "--kit", node.folder / "kit.tar.xz"]
+    node.run(*command, "--pack", "{}.{}".format(*sys.version_info), "--wheel", wheel)
     assert "need a GPU" in node.run(*command, status=1, CUDA_VISIBLE_DEVICES="").stderr
 
 

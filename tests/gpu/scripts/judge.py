@@ -14,7 +14,9 @@ def join_alone():
     """A process group of one rank, which listens nowhere but on loopback."""
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_SIZE="1")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    backend, store = "nccl" if DEVICE == "cuda" else "gloo", torch.distributed.HashStore()
+    # NCCL's kernels are machine code, which the simulator cannot run.
+    is_real = DEVICE == "cuda" and not torch.cuda.get_device_name().startswith("Simulated")
+    backend, store = "nccl" if is_real else "gloo", torch.distributed.HashStore()
     torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
 
 
