@@ -21,7 +21,7 @@ target_link_libraries(simulator PRIVATE ${OPKILN_ZSTD} ${OPKILN_LZ4})
 
 add_library(keep_ptx SHARED preload/keep_ptx.cpp)
 target_compile_definitions(keep_ptx PRIVATE OWN_PATH="${folder}/libkeep_ptx.so")
-target_compile_options(keep_ptx PRIVATE -O2 -fno-exceptions -fno-threadsafe-statics)
+target_compile_options(keep_ptx PRIVATE -O2 -fno-threadsafe-statics)
 
 # Both are preloaded into programs that may bring a C++ runtime of their own.
 foreach(library simulator keep_ptx)

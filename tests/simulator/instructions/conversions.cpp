@@ -72,12 +72,12 @@ void convert_to_narrow_float(Warp& warp, const Instruction& instruction) {
 Handler nearest_half_handler(Kind kind) {
   if (kind == Kind::real) {
     return lanewise([](float a) -> u32 {
-      return a != a ? 0x7fff : std::bit_cast<u16>(static_cast<_Float16>(a));
+      return std::isnan(a) ? 0x7fff : std::bit_cast<u16>(static_cast<_Float16>(a));
     });
   }
   return lanewise([](float a) -> u32 {
     const u32 bits = std::bit_cast<u32>(a);
-    return a != a ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return std::isnan(a) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   });
 }
 

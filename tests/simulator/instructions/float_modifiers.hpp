@@ -22,12 +22,12 @@ Handler saturate_handler(Type type);
 // A number wins over NaN, and -0 is below +0.
 template <class T>
 T least_of(T a, T b) {
-  return b != b || a < b || (a == b && std::signbit(a)) ? a : b;
+  return std::isnan(b) || a < b || (a == b && std::signbit(a)) ? a : b;
 }
 
 template <class T>
 T greatest_of(T a, T b) {
-  return b != b || a > b || (a == b && !std::signbit(a)) ? a : b;
+  return std::isnan(b) || a > b || (a == b && !std::signbit(a)) ? a : b;
 }
 
 }  // namespace simulator

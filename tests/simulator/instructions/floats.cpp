@@ -28,9 +28,12 @@ Handler transcendental_handler(std::string_view name) {
 template <class T>
 Handler extremum_handler(std::string_view name, bool keeps_nan) {
   if (keeps_nan) {
-    return name == "min"
-               ? lanewise([](T a, T b) { return a != a || b != b ? a + b : least_of(a, b); })
-               : lanewise([](T a, T b) { return a != a || b != b ? a + b : greatest_of(a, b); });
+    return name == "min" ? lanewise([](T a, T b) {
+      return std::isnan(a) || std::isnan(b) ? a + b : least_of(a, b);
+    })
+                         : lanewise([](T a, T b) {
+                             return std::isnan(a) || std::isnan(b) ? a + b : greatest_of(a, b);
+                           });
   }
   return name == "min" ? lanewise([](T a, T b) { return least_of(a, b); })
                        : lanewise([](T a, T b) { return greatest_of(a, b); });

@@ -1,6 +1,7 @@
 // Makes a handler from a function of one lane's values, in a loop that the compiler can vectorise.
 #pragma once
 
+#include <cmath>
 #include <type_traits>
 
 #include "tests/simulator/core/warp.hpp"
@@ -42,7 +43,7 @@ constexpr u32 k_canonical_nan = 0x7fffffff;
 template <class T>
 SlotOf<T> to_slot(T value) {
   if constexpr (std::is_same_v<T, float>) {
-    return value != value ? k_canonical_nan : std::bit_cast<u32>(value);
+    return std::isnan(value) ? k_canonical_nan : std::bit_cast<u32>(value);
   } else if constexpr (std::is_same_v<T, double>) {
     return std::bit_cast<u64>(value);
   } else {
