@@ -22,7 +22,7 @@ def norm(request):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_widths(device, norm, dtype):
-    # The test driver takes a second to build each kernel, so it runs the wide ones for one dtype.
+    # Each kernel takes a second to build, so the simulator runs the wide ones for one dtype.
     sampled = dtype == ("bfloat16" if norm == "layer_norm" else "float32")
     for width in [7, 776] if device.name == "simulator" and not sampled else WIDTHS:
         Case(device, norm, 5 if width > 1000 else 37, width, dtype).check()
