@@ -103,12 +103,6 @@ std::uint64_t Admission::expected_bytes(const Job& job) {
   return std::max(job.peak_bytes, learned ? *learned + *learned / 4 : job.bytes);
 }
 
-bool Admission::is_short_of_memory() {
-  const std::lock_guard lock(m_mutex);
-  const auto next = next_in_line();
-  return next != m_waiting.end() && !has_memory_for(*next);
-}
-
 // One that its own limit holds back is passed over. One that lacks memory is not, or it might
 // never run.
 Admission::Jobs::iterator Admission::next_in_line() {

@@ -33,9 +33,6 @@ class Admission {
   void run(Demand demand, const std::function<void()>& checkpoint,
            const std::function<void(const MustYield&)>& work);
 
-  // Whether a job waits for memory alone.
-  bool is_short_of_memory();
-
  private:
   using Clock = std::chrono::steady_clock;
 

@@ -1,7 +1,5 @@
 #include "daemon/build/builder.hpp"
 
-#include <sys/resource.h>
-
 #include <thread>
 
 #include "daemon/build/miss.hpp"
@@ -94,22 +92,6 @@ std::optional<cache::Entry> Builder::find(const Session& session, const BuildReq
   return hit;
 }
 
-void Builder::build_in_background(Session session, BuildRequest request) {
-  session.purpose = Purpose::background;
-  session.is_abandoned = [this] { return m_admission.is_short_of_memory(); };
-  session.progress = session.access.warn = [](const std::string&) {};
-  std::thread([this, background = std::move(session), wanted = std::move(request),
-               counted = std::shared_ptr<void>((++m_background_builds, this),
-                                               [this](void*) { --m_background_builds; })] {
-    setpriority(PRIO_PROCESS, 0, PRIO_MAX);  // On Linux, of this thread and its children alone.
-    try {
-      obtain(background, wanted);
-    } catch (const std::exception&) {
-      // The log has it, and no load depends on it.
-    }
-  }).detach();
-}
-
 // One key can stand for different builds, with other headers or another compiler. So whoever
 // waited judges the result like any record, and builds for itself if it does not serve.
 Obtained Builder::fetch_or_compile_once(const Session& session, const BuildRequest& request) {
@@ -199,6 +181,7 @@ std::shared_ptr<void> Builder::await_lock(const Session& session, const BuildReq
 }
 
 Obtained Builder::compile(const Session& session, const BuildRequest& request) {
+  request.prepare(session);
   Clock::time_point start;
   Built built;
   const auto build = [&](const Demand& demand, const std::optional<Resources>& remote) {
@@ -226,9 +209,7 @@ Obtained Builder::compile(const Session& session, const BuildRequest& request) {
   try {
     if (!request.may_run_remotely || session.executor == nullptr || !build_remotely()) {
       session.progress("waiting for a free core to compile " + request.description());
-      build({session.job_limit(), request.expected_memory, request.memory_family,
-             session.purpose != Purpose::background},
-            std::nullopt);
+      build({session.job_limit(), request.expected_memory, request.memory_family}, std::nullopt);
     }
   } catch (const Error&) {
     m_cache.count_compile();

@@ -1,7 +1,6 @@
 // Finds an artifact, or builds it once for everyone who asks meanwhile.
 #pragma once
 
-#include <atomic>
 #include <future>
 
 #include "daemon/build/admission.hpp"
@@ -26,15 +25,11 @@ class Builder {
   std::optional<cache::Entry> find(const Session& session, const BuildRequest& request,
                                    cache::Lookup lookup);
 
-  // Obtains it later, with cores and memory that no load wants. `request` must own all
-  // that it refers to.
-  void build_in_background(Session session, BuildRequest request);
-
   // The store's lock of that name, or null if another holds it for longer than `limit`.
   std::shared_ptr<void> await_lock(const Session& session, const BuildRequest& request,
                                    const cache::Digest& name, std::chrono::duration<double> limit);
 
-  bool is_busy() const { return m_background_builds > 0 || m_cache.uploader().is_busy(); }
+  bool is_busy() const { return m_cache.uploader().is_busy(); }
   cache::Cache& cache() { return m_cache; }
 
  private:
@@ -59,8 +54,7 @@ class Builder {
   cache::Cache m_cache;
   Report m_log;
   Admission m_admission;
-  std::atomic<int> m_background_builds = 0;
-  std::mutex m_mutex;
+  std::recursive_mutex m_mutex;  // A waiter may itself lead a build, and so take it again.
   std::map<cache::Digest, std::shared_ptr<PendingBuild>> m_pending;
 };
 

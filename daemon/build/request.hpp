@@ -56,6 +56,8 @@ struct BuildRequest {
   bool is_withheld = false;       // From the team store.
 
   std::function<Verdict(const cache::Record&)> judge;
+  // Runs after a miss and before `build` is given a core, so it may wait for other requests.
+  std::function<void(const Session&)> prepare = [](const Session&) {};
   // It has been given a core, so it must not wait for another BuildRequest. Its session lasts for
   // as long as anyone waits for it.
   std::function<Built(const Session&)> build;

@@ -8,11 +8,10 @@
 namespace opkiln::daemon {
 
 enum class Purpose {
-  serve,       // A load: whatever runs on the caller's machine will do.
-  background,  // For later loads. Nobody waits for it, so it gives way to all who do.
-  prewarm,     // Exactly the named targets, to be kept longest.
-  check,       // As prewarm, but only says whether there is a record.
-  explain,     // As serve, but only says whether there is a record.
+  serve,    // A load: whatever runs on the caller's machine will do.
+  prewarm,  // Exactly the named targets, to be kept longest.
+  check,    // As prewarm, but only says whether there is a record.
+  explain,  // As serve, but only says whether there is a record.
 };
 
 // Not an Error, so that nothing takes it for a fault to work around.

@@ -19,10 +19,9 @@ std::string folder_or(const std::string& folder, const ScratchDir& scratch) {
 }
 
 // The text that was keyed is compiled, whatever its file holds by now. It goes in on stdin, where
-// "includes" start from the working directory. g++ will not precompile a header from there.
+// "includes" start from the working directory.
 Command text_command(const ToolRun& run, const Words& action, const std::string& epilogue) {
   const CompileUnit& unit = run.unit;
-  const bool is_header = unit.kind == UnitKind::header;
   const std::string input = run.scratch / "opkiln_text";
   std::string name;
   for (const unsigned char byte : unit.source_path()) {
@@ -37,12 +36,12 @@ Command text_command(const ToolRun& run, const Words& action, const std::string&
                                       without_byte_order_mark(unit.set.sources[0].text), epilogue));
   Words arguments = cxx_and_flags(unit) + unit.flags + unit.set.options.macro_arguments() +
                     root_arguments(unit.all_roots(), unit.keeps_paths) + action;
-  append(arguments, {"-o", run.output, "-x", is_header ? "c++-header" : "c++"});
+  append(arguments, {"-o", run.output, "-x", "c++"});
   if (is_named) {
     append(arguments, epilogue.empty() ? Words{unit.source_path()}
                                        : Words{"-include", unit.source_path(), "-"});
   } else {
-    arguments.push_back(is_header && !unit.toolchain.is_clang ? input : "-");
+    arguments.emplace_back("-");
   }
   if (!unit.toolchain.is_clang) {
     arguments.emplace_back("-fno-canonical-system-headers");
@@ -62,8 +61,8 @@ Words outside_of(const ScratchDir& scratch, const Words& paths) {
 // Clang's own assembler has no such option, and under -flto the real one runs at the link.
 Words assembler_listing_flags(const ToolRun& run) {
   const CompileUnit& unit = run.unit;
-  const bool can_list = !unit.toolchain.is_clang && !unit.toolchain.cuda &&
-                        unit.kind != UnitKind::header && !contains(join(unit.flags, " "), "-flto");
+  const bool can_list =
+      !unit.toolchain.is_clang && !unit.toolchain.cuda && !contains(join(unit.flags, " "), "-flto");
   return can_list ? Words{"-Xassembler", "--MD", "-Xassembler", run.scratch / k_assemblers_list}
                   : Words{};
 }
@@ -86,10 +85,8 @@ void add_assemblers_readings(const ToolRun& run, const std::string& directory, R
 ToolResult run_cxx(const ToolRun& run) {
   const CompileUnit& unit = run.unit;
   const std::string depfile = run.scratch / "opkiln_compiler.d";
-  Words action = Words{"-MD", "-MT", "op", "-MF", depfile, "-c"} + assembler_listing_flags(run);
-  if (!unit.precompiled.empty()) {
-    append(action, {"-include", unit.precompiled});
-  }
+  const Words action =
+      Words{"-MD", "-MT", "op", "-MF", depfile, "-c"} + assembler_listing_flags(run);
   const Command command = text_command(run, action, unit.epilogue);
   ToolResult result{check_tool(run, run.session.run(command))};
   result.readings.files =

@@ -22,6 +22,12 @@ struct ToolResult {
   std::string target;
 };
 
+using Tool = std::function<ToolResult(const ToolRun&)>;
+
+// As run_unit, on this machine, with `tool` in place of the unit's compiler.
+Built run_unit_with(const Session& session, const CompileUnit& unit, const ScratchDir& scratch,
+                    const Tool& tool);
+
 ToolResult run_cxx(const ToolRun& run);
 ToolResult run_command(const ToolRun& run);
 ToolResult run_linker(const ToolRun& run);

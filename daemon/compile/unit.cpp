@@ -44,7 +44,7 @@ std::vector<Source> implied_includes(const CompileUnit& unit) {
 }
 
 // Runs the tool, and has the record name what it read.
-ToolResult run_compile(const ToolRun& run, Built& built) {
+ToolResult run_compile(const ToolRun& run, const Tool& tool, Built& built) {
   const CompileUnit& unit = run.unit;
   const bool is_cxx = unit.toolchain.compiler == cache::Compiler::system;
   const auto preprocessed = [&] { return preprocessed_digest(run.session, unit); };
@@ -52,8 +52,7 @@ ToolResult run_compile(const ToolRun& run, Built& built) {
   const InputTracker tracker(unit.set.roots, sources, unit.set.options.defines);
   const auto before =
       is_cxx && tracker.foresees_untraced() ? std::optional(preprocessed()) : std::nullopt;
-  ToolResult result = run_tool(run);
-  append(result.readings.files, unit.other_inputs);
+  ToolResult result = tool(run);
   const TrackedInputs tracked = tracker.finish(unit.all_roots(), result.readings);
   built.record.inputs = tracked.inputs;
   built.record.preprocessed = {tracked.is_untraced && is_cxx ? preprocessed() : cache::Digest{}};
@@ -108,12 +107,18 @@ Built run_unit(const Session& session, const CompileUnit& unit, const ScratchDir
   if (session.remote_resources && can_run_remotely(unit)) {
     return run_remotely(session, unit, scratch);
   }
+  return run_unit_with(session, unit, scratch, run_tool);
+}
+
+Built run_unit_with(const Session& session, const CompileUnit& unit, const ScratchDir& scratch,
+                    const Tool& tool) {
   const ToolRun run{session, unit, scratch,
                     unit.output.empty() ? scratch / "opkiln_output" : unit.output};
   Built built{.record = {.fingerprint = unit.toolchain.fingerprint,
                          .toolchain = unit.toolchain.label,
                          .compiler = unit.toolchain.compiler}};
-  ToolResult result = unit.kind == UnitKind::link ? run_link(run, built) : run_compile(run, built);
+  ToolResult result =
+      unit.kind == UnitKind::link ? run_link(run, built) : run_compile(run, tool, built);
   if (const std::string& option = unit.set.options.unaccounted; !option.empty()) {
     built.uncacheable.add({"opkiln cannot tell what the option " + option + " reads or writes"});
   }

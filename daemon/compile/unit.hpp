@@ -11,7 +11,7 @@ namespace opkiln::daemon {
 
 enum class UnitKind {
   object,       // One source, by $CXX or nvcc.
-  header,       // One source, precompiled by $CXX.
+  header,       // torch's headers, precompiled by the embedded Clang.
   command,      // One source, by a build's own command line, which `flags` hold.
   link,         // Objects, by $CXX.
   library,      // An op's host sources, compiled and linked by the embedded Clang.
@@ -29,8 +29,7 @@ struct CompileUnit {
   std::string architecture;  // Of the CPU.
   std::string epilogue;      // Generated code that follows the source.
   Words kernels;             // A list's instantiations, or the addresses that an image must hold.
-  Words other_inputs;        // A link's objects, or what a precompiled header was made from.
-  std::string precompiled;   // A header that has a .gch beside it, to read first.
+  Words other_inputs;        // A link's objects.
   std::string directory;     // Where a link or a command runs.
   std::string output;        // If set, the artifact stays in this file.
   bool hides_warnings = false;
@@ -41,7 +40,7 @@ struct CompileUnit {
   std::string source_path() const { return set.sources.at(0).place.path(set.roots); }
 
   OPKILN_FIELDS(kind, name, toolchain, set, flags, architecture, epilogue, kernels, other_inputs,
-                precompiled, directory, output, hides_warnings, keeps_paths, needs_nvcc)
+                directory, output, hides_warnings, keeps_paths, needs_nvcc)
 };
 
 // The tool failed, and gave this status.

@@ -19,7 +19,7 @@ set(clang_libraries clangTooling clangCodeGen clangFrontend clangDriver clangSer
     clangBasic lldELF lldCommon)
 list(TRANSFORM clang_libraries REPLACE ".+" "${OPKILN_LLVM_ROOT}/lib/lib\\0.a")
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_executable(opkiln-worker ${sources})
 opkiln_unite_folders(opkiln-worker)
 target_include_directories(opkiln-worker SYSTEM PRIVATE ${OPKILN_LLVM_ROOT}/include)

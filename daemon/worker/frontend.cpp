@@ -11,6 +11,7 @@
 
 #include "client/protocol/cpu.hpp"
 #include "client/protocol/unnamed_variables.hpp"
+#include "daemon/worker/action.hpp"
 #include "daemon/worker/reinterpretation.hpp"
 #include "daemon/worker/unnamed_variables.hpp"
 
@@ -153,12 +154,13 @@ class ScanAction : public clang::ASTFrontendAction {
   ReinterpretationFinder m_reinterpretation;
 };
 
+}  // namespace
+
 void run_action(std::unique_ptr<clang::FrontendAction> action, const WorkerSource& source,
-                Words arguments, FrontendResult& result) {
+                Words arguments, FrontendResult& result, FileSystemPointer disk) {
   const auto given = llvm::makeIntrusiveRefCnt<llvm::vfs::InMemoryFileSystem>();
   given->addFile(source.path, 0, llvm::MemoryBuffer::getMemBuffer(source.text));
-  const auto files =
-      llvm::makeIntrusiveRefCnt<llvm::vfs::OverlayFileSystem>(llvm::vfs::getRealFileSystem());
+  const auto files = llvm::makeIntrusiveRefCnt<llvm::vfs::OverlayFileSystem>(std::move(disk));
   files->pushOverlay(given);
   const auto manager =
       llvm::makeIntrusiveRefCnt<clang::FileManager>(clang::FileSystemOptions(), files);
@@ -173,8 +175,6 @@ void run_action(std::unique_ptr<clang::FrontendAction> action, const WorkerSourc
         {.text = "Clang does not accept these flags.\n", .another_compiler_may_accept = true});
   }
 }
-
-}  // namespace
 
 FrontendResult scan_source(const WorkerSource& source, const Words& arguments) {
   FrontendResult result;

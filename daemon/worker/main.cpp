@@ -1,4 +1,4 @@
-// opkiln-worker JOB RESULT: does one WorkerJob, so that a crash or a hang in Clang stays here.
+// opkiln-worker [--bindings] JOB RESULT: does one job, so that a crash or hang in Clang stays here.
 #include <algorithm>
 #include <cstdlib>
 
@@ -6,6 +6,7 @@
 #include "client/protocol/installation.hpp"
 #include "client/protocol/limits.hpp"
 #include "daemon/worker/backend.hpp"
+#include "daemon/worker/bindings/bindings.hpp"
 #include "daemon/worker/epilogue.hpp"
 #include "daemon/worker/frontend.hpp"
 
@@ -209,10 +210,13 @@ WorkerResult work_or_complain(const WorkerJob& job) {
 int main(int argc, char** argv) try {
   using namespace opkiln;
   using namespace opkiln::daemon;
-  if (argc != 3) {
+  const bool is_bindings = argc == 4 && std::string_view(argv[1]) == "--bindings";
+  if (argc != 3 && !is_bindings) {
     fail("only opkiln runs this program.");
   }
-  write_file(argv[2], pack(work_or_complain(unpack<WorkerJob>(client::read_output(argv[1])))));
+  const std::string job = client::read_output(argv[argc - 2]);
+  write_file(argv[argc - 1], is_bindings ? pack(work_on_bindings(unpack<BindingsJob>(job)))
+                                         : pack(work_or_complain(unpack<WorkerJob>(job))));
   // LLVM's destructors only cost time.
   std::_Exit(0);
 } catch (const std::exception& error) {

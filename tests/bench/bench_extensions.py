@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from harness import interleave, report
-from support.node import wait_until
+from support.node import COMMAND
 
 SOURCE = """#include <torch/extension.h>
 #include "factor.h"
@@ -19,15 +19,15 @@ torch::Tensor scale(torch::Tensor x) { return x * FACTOR; }
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("scale", scale); }
 """
 LOAD = """
-import importlib, json, sys, time, torch
+import importlib, json, os, sys, time, torch
 loader, name, factor = sys.argv[1:]
 start = time.perf_counter()
 load = importlib.import_module(loader).load
-imported = time.perf_counter()
+imported, cpu = time.perf_counter(), sum(os.times()[:4])
 module = load(name, ["scale.cpp"])
-end = time.perf_counter()
+end, cpu = time.perf_counter(), sum(os.times()[:4]) - cpu
 assert module.scale(torch.ones(1)).item() == int(factor)
-print(json.dumps({"call": end - imported, "whole": end - start}))
+print(json.dumps({"call": end - imported, "whole": end - start, "cpu": cpu}))
 """
 OURS, TORCHS = "opkiln.torch", "torch.utils.cpp_extension"
 
@@ -64,25 +64,36 @@ class Checkouts:
         return int(dict(line.split() for line in lines.splitlines())["cache_miss"])
 
 
+def daemon_cpu_seconds():
+    """With those of the compilers that it has run."""
+    status = subprocess.run([COMMAND, "daemon", "status", "--json"], capture_output=True).stdout
+    if not (pid := json.loads(status).get("pid")):
+        return 0
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
 def compare_builds(checkouts):
-    """A first build, and then edits, of which the first asks for the precompiled header."""
-    homes = {loader: checkouts.new(3) for loader in (OURS, TORCHS)}
-    edits = itertools.count()
+    """In CPU time. Each new extension has a name and a source of its own."""
+    homes, factors, edits = {}, {}, itertools.count()
 
-    def build(loader):
+    def build(loader, is_new):
+        if is_new:
+            factors[loader] = 4 + next(edits)
+            homes[loader] = checkouts.new(factors[loader])
         (homes[loader] / "scale.cpp").write_text(f"{SOURCE}int edit = {next(edits)};\n")
-        return checkouts.load(loader, homes[loader], 3)["call"]
+        before = daemon_cpu_seconds()
+        own = checkouts.load(loader, homes[loader], factors[loader])["cpu"]
+        return own + (daemon_cpu_seconds() - before if loader == OURS else 0)
 
-    def compare(case, rounds, target):
-        taken = interleave({each: lambda it=each: build(it) for each in homes}, rounds, warmup=0)
+    def compare(case, is_new, rounds, target):
+        builds = {each: lambda it=each: build(it, is_new) for each in (OURS, TORCHS)}
+        taken = interleave(builds, rounds, warmup=0)
         report(case, taken[OURS], "cpp_extension", taken[TORCHS], target)
 
-    compare("the first build", 1, 1 / 1.05)
-    theirs = build(TORCHS)
-    report("the first edit", build(OURS), "cpp_extension", theirs)
-    log = Path(os.environ["OPKILN_CACHE_DIR"], "daemon.log")
-    wait_until(lambda: "built torch torch/extension.h" in log.read_text(), 300)
-    compare("later edits", 3, 2.2)
+    compare("the first build, which makes the header", True, 1, None)
+    compare("a new extension", True, 1, 4)
+    compare("an edit", False, 2, 5)
 
 
 def compare_warm(case, peer, checkouts, checkout, target):

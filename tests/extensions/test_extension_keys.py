@@ -175,7 +175,7 @@ def test_odd_paths_and_defines_stay_text(node):
     assert project.answer("m n.cpp", cflags=["-Iin c", '-DTEXT="$HOME; `a`"']) == 12
 
 
-def test_a_team_shares_all_but_precompiled_headers(make_node, tmp_path):
+def test_a_team_shares_objects_and_libraries(make_node, tmp_path):
     remote = {"OPKILN_REMOTE": (tmp_path / "team").as_uri()}
     builder = Project(make_node(OPKILN_SIGNING_KEY=tmp_path / "team.key", **remote))
     reader = Project(make_node(OPKILN_TRUSTED_KEYS=tmp_path / "team.pub", **remote))
@@ -183,9 +183,8 @@ def test_a_team_shares_all_but_precompiled_headers(make_node, tmp_path):
     for project in (builder, reader):
         project.write("main.cpp", source("base()"))
     assert builder.answer("main.cpp") == 40
-    builder.precompile("main.cpp")
     wait_until(lambda: builder.node.stats()["queued_uploads"] == 0)
-    assert len(list(tmp_path.glob("team/v1/keys/*"))) == 4  # Two objects and two links.
+    assert len(list(tmp_path.glob("team/v1/keys/*"))) == 2
     shutil.rmtree(builder.folder)
     assert reader.answer("main.cpp", env={"PATH": "/nowhere"}) == 40
     assert (reader.built(), reader.node.stats()["remote_hits"]) == ([], 1)

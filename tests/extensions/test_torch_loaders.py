@@ -204,6 +204,19 @@ def test_torchs_headers(tmp_path, shared_node):
     assert "Doubles." in inline.twice.__doc__
     with pytest.raises(RuntimeError, match="flat"):
         inline.twice(torch.ones(2, 2))
+    libraries = [row for row in shared_node.report("ls") if row["kind"] == "extension"]
+    built = {row["op"]: row["toolchain"] for row in libraries}
+    assert "embedded Clang" in built["heavy"] and "embedded Clang" in built["heavy_inline"]
+
+
+def test_a_library_of_clangs_that_does_not_load_is_left_to_gcc(tmp_path):
+    odd = "#ifdef __clang__\nlong absent();\n#define ODD absent()\n#else\n#define ODD 5\n#endif\n"
+    write(tmp_path, "cuda_runtime.h", odd)  # Only a library's header can tell the compilers apart.
+    start = "#if 0\n#include <torch/types.h>\n#endif\n#include <cuda_runtime.h>\n"
+    (tmp_path / "own").mkdir()
+    path = write(tmp_path, "own/module.cpp", start + MODULE % "ODD")
+    assert opkiln.torch.load("odd", path, extra_include_paths=[str(tmp_path)]).answer() == 5
+    assert len(list(tmp_path.glob("extensions/odd/odd.opkiln-*.so"))) == 2
 
 
 def test_ops_under_the_extensions_name_are_renamed_as_in_torch(tmp_path):

@@ -4,8 +4,6 @@ import json
 import sys
 from pathlib import Path
 
-from support.node import wait_until
-
 LOADER = """
 import ctypes, json, os, sys
 from opkiln import _native
@@ -33,6 +31,55 @@ TORCH = {
         """,
 }
 
+# With these as well, it is enough of a torch for the embedded Clang.
+FOR_CLANG = {
+    "include/pybind11/pybind11.h": """
+        #pragma once
+        #if !defined PYBIND11_COMPILER_TYPE && defined __clang__
+        #define PYBIND11_COMPILER_TYPE "_clang"
+        #elif !defined PYBIND11_COMPILER_TYPE
+        #define PYBIND11_COMPILER_TYPE "_gcc"
+        #endif
+        namespace pybind11 {
+        template <class T, class = void> struct type_caster {};
+        inline int abi() { return PYBIND11_COMPILER_TYPE[1] * 10000 + __GXX_ABI_VERSION; }
+        }
+        """,
+    "include/torch/types.h": """
+        #pragma once
+        #include <c10/base.h>
+        #include <cstdlib>
+        #define SELF_DEFINED 1
+        #ifdef __clang__
+        inline int by_clang() { return 1; }
+        #else
+        inline int by_clang() { return 0; }
+        #endif
+        inline int overloaded(long) { return 1; }
+        namespace at {
+        struct Tensor { int add_(int) const { return 1; } int size() const { return 2; } };
+        inline int randn() { return 3; }
+        template <class F> void parallel_for(const F& f) { f(); }
+        template <class T> T sum(const T* x, int n) { T s = 0; while (n--) s += x[n]; return s; }
+        }
+        namespace c10 { template <class T> int get_type_index() { return sizeof(T); } }
+        """,
+    "include/torch/extension.h": """
+        #pragma once
+        #include <torch/types.h>
+        #include <pybind11/pybind11.h>
+        #include <stdlib.h>
+        #define ONLY_IN_EXTENSION 1
+        #if LEVEL > 1
+        inline int level() { return 2; }
+        #else
+        inline int level() { return 1; }
+        #endif
+        inline int overloaded(int) { return 2; }
+        static int started = setenv("STARTED", "1", 1);
+        """,
+}
+
 
 def source(expression, header="<torch/extension.h>"):
     return f'#include {header}\nextern "C" int answer() {{ return {expression}; }}\n'
@@ -48,6 +95,13 @@ class Project:
 
     def write(self, name, text):
         return self.node.write(self.folder / name, text)
+
+    def admit_clang(self):
+        for file, text in FOR_CLANG.items():
+            self.write(f"torch/{file}", text)
+        for file in ("Python.h", "patchlevel.h"):
+            self.write(f"python/{file}", "")
+        return self
 
     def command(self, *sources, name="ext", cflags=(), cuda_cflags=(), ldflags=(), **fields):
         spec = {
@@ -73,17 +127,6 @@ class Project:
 
     def error(self, *sources, env=None, **options):
         return self.node.run(*self.command(*sources, **options), status=1, **env or {}).stderr
-
-    def precompile(self, file, **options):
-        """Edits a source that has been built once, and waits for the header that this begins."""
-        before = self.precompiled()
-        self.write(file, (self.folder / file).read_text() + "\n")
-        self.answer(file, **options)
-        wait_until(lambda: self.precompiled() > before)
-        wait_until(lambda: any(row["kind"] == "pch" for row in self.node.report("ls")))
-
-    def precompiled(self):
-        return (self.node.store / "daemon.log").read_text().count("built torch torch/extension.h")
 
     def built(self):
         """What has been compiled since the last call, sorted."""

@@ -6,9 +6,10 @@
 #include "client/protocol/launchers.hpp"
 #include "client/protocol/limits.hpp"
 #include "daemon/build/miss.hpp"
-#include "daemon/compile/judge.hpp"
+#include "daemon/compile/bindings.hpp"
 #include "daemon/inputs/tracker.hpp"
 #include "daemon/recipes/command/folders.hpp"
+#include "daemon/recipes/command/journal.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -194,6 +195,11 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
     key.add("in a package", !package ? "no" : package->is_editable ? "editable" : "relocated");
     return key;
   };
+  // Only an install can build again if the link or the load fails.
+  const bool is_followed = session.caller.environment.contains(client::k_journal_variable);
+  BindingsCompile compile(builder, unit,
+                          package && is_followed && allows_embedded_clang(session) &&
+                              !variable(session.caller.environment, "CC"));
   std::optional<Transcript> failure;
   const auto build = [&](const Session& shared) {
     const ScratchDir scratch(shared.caller);
@@ -204,7 +210,7 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
       if (package) {
         running.caller.environment.erase("PWD");  // No map covers that spelling.
       }
-      Built built = run_unit(running, mapped, scratch);
+      Built built = compile.run(running, mapped, scratch);
       built.record.target = session.caller.cpu.architecture;
       if (!nvcc && !unit.toolchain.is_clang &&
           scan_directives(unit.set.sources[0].text).starts_with_computed_include) {
@@ -243,17 +249,20 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
          .cores = nvcc ? nvcc_threads(line) : 1,
          .judge =
              [&](auto& record) {
-               const Verdict verdict = judge(session, record, Expectation::of(unit));
+               const Verdict verdict = compile.judge_record(session, record);
                return verdict.rank && may_lack_inputs(record, unit)
                           ? Verdict::other_headers(
                                 "an earlier opkiln may not have listed all that it read")
                           : verdict;
              },
+         .prepare = [&](const Session& shared) { compile.prepare(shared); },
          .build = build,
          .present_inputs =
              [&] { return unit.toolchain.fingerprint.hex() + unit.set.present_inputs(); },
          .remake_key = make_key});
-    const bool is_followed = session.caller.environment.contains(client::k_journal_variable);
+    if (object.entry.record->compiler == cache::Compiler::embedded) {
+      write_event(journal_of(session.caller), {{"by Clang", unit.name}});
+    }
     Words outside = package && is_followed
                         ? folders_outside(*package, unit, object.entry.record->inputs)
                         : Words{};
@@ -266,6 +275,7 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
     if (!failure) {
       throw;
     }
+    write_event(journal_of(session.caller), {{"failed", unit.name}});
     if (unit.toolchain.is_clang && !nvcc) {
       unlink(absolute(line.output, unit.directory).c_str());  // As it would have.
     }

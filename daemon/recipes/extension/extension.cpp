@@ -3,9 +3,9 @@
 #include "base/file.hpp"
 #include "base/parallel_for.hpp"
 #include "daemon/build/miss.hpp"
+#include "daemon/compile/bindings.hpp"
 #include "daemon/compile/judge.hpp"
 #include "daemon/compile/own_paths.hpp"
-#include "daemon/compile/precompiled.hpp"
 #include "daemon/recipes/extension/tools.hpp"
 #include "daemon/toolchain/libraries.hpp"
 
@@ -46,6 +46,11 @@ class Extension {
     return m_builder.find(m_session, m_request, m_session.widest_lookup());
   }
 
+  bool is_by_clang(const cache::Record& record) const {
+    return m_expected.fingerprint &&
+           record.fingerprint == fingerprint_with_clang(*m_expected.fingerprint);
+  }
+
   Obtained build() {
     if (!m_session.may_compile()) {
       throw Miss(m_builder.cache(), m_session, m_request);
@@ -54,11 +59,40 @@ class Extension {
       fail("cannot build {}: {}", m_plan.spec.name, m_why_no_tools);
     }
     std::ranges::for_each(m_tools.notices, m_session.access.warn);
+    return compile_and_link();
+  }
+
+  void finish(const cache::Record& record) const {
+    require_runnable(m_session, record, m_expected.library_hints);
+    if (const SourceSet& first = m_plan.sets[0]; !first.options.depfile.empty()) {
+      first.give_depfile(record.inputs, m_plan.roots);
+    }
+  }
+
+ private:
+  Verdict judge_library(const cache::Record& record) const {
+    if (!m_allows_clang || !is_by_clang(record)) {
+      return judge(m_session, record, m_expected);
+    }
+    Expectation expected = m_expected;
+    expected.fingerprint = record.fingerprint;
+    expected.rank = -1;
+    return judge(m_session, record, expected);
+  }
+
+  Obtained compile_and_link() {
     std::vector<CompileUnit> all = units();
     CompileUnit& link = all.back();
     const ScratchDir scratch(m_session.caller);
     link.other_inputs.resize(m_plan.sets.size());
     const std::vector<Obtained> objects = obtain_objects(all, scratch);
+    const bool has_clangs = std::ranges::any_of(objects, [](const Obtained& object) {
+      return object.entry.record->compiler == cache::Compiler::embedded;
+    });
+    if (has_clangs) {
+      link.toolchain.fingerprint = fingerprint_with_clang(link.toolchain.fingerprint);
+      link.toolchain.label += " with " + embedded_toolchain().label;
+    }
     m_request.present_inputs = [&] {
       std::string digests = m_expected.fingerprint->hex();
       std::ranges::for_each(objects,
@@ -73,17 +107,17 @@ class Extension {
       }
       return built;
     };
-    return m_builder.obtain(m_session, m_request);
-  }
-
-  void finish(const cache::Record& record) const {
-    require_runnable(m_session, record, m_expected.library_hints);
-    if (const SourceSet& first = m_plan.sets[0]; !first.options.depfile.empty()) {
-      first.give_depfile(record.inputs, m_plan.roots);
+    try {
+      return m_builder.obtain(m_session, m_request);
+    } catch (const Error&) {
+      if (!has_clangs) {
+        throw;
+      }
     }
+    m_allows_clang = false;
+    return compile_and_link();
   }
 
- private:
   // An object for each source, and then their link.
   std::vector<CompileUnit> units() const {
     const client::ExtensionSpec& spec = m_plan.spec;
@@ -116,25 +150,25 @@ class Extension {
       }
       return key;
     };
-    const auto build = [this, &unit](const Session& shared) {
-      return is_cuda(unit.set)
-                 ? run_unit(shared, unit, ScratchDir(shared.caller))
-                 : run_after_torch_header(m_builder, shared, unit, m_plan.surroundings());
-    };
-    return {.key = make_key(),
-            .op = m_plan.spec.name,
-            .kind = "object",
-            .variant = unit.set.sources[0].place.name,
-            .failure_key = searched.folders(),
-            .expected_memory = k_torch_compile_bytes,
-            .memory_family = m_plan.spec.name + " " + unit.toolchain.label,
-            .may_run_remotely = !unit.keeps_paths,
-            .is_withheld = m_tools.misfits_torch,
-            .judge = [this, &unit](
-                         auto& record) { return judge(m_session, record, Expectation::of(unit)); },
-            .build = build,
-            .present_inputs = [&unit] { return unit.set.present_inputs(); },
-            .remake_key = make_key};
+    const auto compile = std::make_shared<BindingsCompile>(m_builder, unit, m_allows_clang);
+    return {
+        .key = make_key(),
+        .op = m_plan.spec.name,
+        .kind = "object",
+        .variant = unit.set.sources[0].place.name,
+        .failure_key = searched.folders(),
+        .expected_memory = k_torch_compile_bytes,
+        .memory_family = m_plan.spec.name + " " + unit.toolchain.label,
+        .may_run_remotely = !unit.keeps_paths,
+        .is_withheld = m_tools.misfits_torch,
+        .judge = [this, compile](auto& record) { return compile->judge_record(m_session, record); },
+        .prepare = [compile](const Session& shared) { compile->prepare(shared); },
+        .build =
+            [compile, &unit](const Session& shared) {
+              return compile->run(shared, unit, ScratchDir(shared.caller));
+            },
+        .present_inputs = [&unit] { return unit.set.present_inputs(); },
+        .remake_key = make_key};
   }
 
   // Each goes into a file for the link. All are looked for side by side, but only a few are
@@ -173,14 +207,14 @@ class Extension {
   ExtensionTools m_tools;
   std::string m_why_no_tools;
   Expectation m_expected;
-  BuildRequest m_request{
-      .key = m_plan.library_key(),
-      .op = m_plan.spec.name,
-      .kind = "extension",
-      .failure_key = join(m_plan.library_dirs, ":"),
-      .is_loaded = true,
-      .judge = [this](auto& record) { return judge(m_session, record, m_expected); },
-      .remake_key = [this] { return m_plan.library_key(); }};
+  bool m_allows_clang = allows_embedded_clang(m_session);
+  BuildRequest m_request{.key = m_plan.library_key(),
+                         .op = m_plan.spec.name,
+                         .kind = "extension",
+                         .failure_key = join(m_plan.library_dirs, ":"),
+                         .is_loaded = true,
+                         .judge = [this](auto& record) { return judge_library(record); },
+                         .remake_key = [this] { return m_plan.library_key(); }};
 };
 
 }  // namespace
@@ -195,6 +229,8 @@ Obtained obtain_extension(Builder& builder, const Session& session,
   }
   Obtained library = hit ? Obtained{std::move(*hit)} : extension.build();
   extension.finish(*library.entry.record);
+  // If it does not load, the caller asks again and gets that of its own compiler.
+  library.entry.is_foreign |= extension.is_by_clang(*library.entry.record);
   return library;
 }
 

@@ -70,7 +70,7 @@ class Build:
         self.progress = Progress(self.folder / "journal", source.name, source.files)
         self.placeholders = Placeholders(self.folder / "placeholders")
         self._kind = "editable" if source.is_editable else "wheel"
-        self._is_ready = False
+        self._is_ready = self._has_only_own_compiler = False
 
     def _lent(self) -> list[str]:
         is_needed = self.source.depends_on_torch or self.source.is_native
@@ -161,6 +161,7 @@ class Build:
             "_OPKILN_GPUS": " ".join(self._target.gpus if self.source.may_use_cuda else []),
             "_OPKILN_PACKAGE": self.source.name,
             "_OPKILN_PACKAGE_ROOT": str(self.root),
+            "_OPKILN_OWN_COMPILER": "1" if self._has_only_own_compiler else "",
             "_OPKILN_EDITABLE": "1" if self.source.is_editable else "",
         }
 
@@ -227,6 +228,24 @@ class Build:
         name = self._call(hook, str(folder))["value"]
         return (folder / name / "METADATA").read_text("utf-8", "replace") if name else None
 
+    def _start_over(self) -> None:
+        self.progress.start_over()
+        if self.source.is_sdist:
+            shutil.rmtree(self.project)
+            self.source.copy_to(self.project)
+        else:
+            self.source.remove_earlier_objects()
+
+    def turn_to_own_compiler(self, error: UserError) -> bool:
+        """Whether another build is worth a try, in which the embedded Clang compiles nothing."""
+        text = error.output if isinstance(error, BuildError) else ""
+        errors = "\n".join(re.findall(r".*\b(?:error|FAILED)\b.*", text))
+        if self._has_only_own_compiler or not self.progress.may_blame_clang(errors):
+            return False
+        self._has_only_own_compiler = True
+        self._start_over()
+        return True
+
     def _build_with_placeholders(self, folder: str) -> dict[str, Any]:
         while True:
             with self.placeholders.offered(self.progress.placeholders):
@@ -235,12 +254,7 @@ class Build:
                 break
             if self._target.is_verbose:
                 say(f"building {self.source.name} again, as some of its compiles cannot be put off")
-            self.progress.start_over()
-            if self.source.is_sdist:
-                shutil.rmtree(self.project)
-                self.source.copy_to(self.project)
-            else:
-                self.source.remove_earlier_objects()
+            self._start_over()
         if result is None:
             raise self._failure()
         return result

@@ -26,6 +26,8 @@ class Progress:
         self.outside_folders: set[str] = set()  # Those that its compiles read from.
         self.has_uncached_compile = False
         self.is_for_this_cpu = False
+        self._has_object_of_clang = False
+        self._failed: set[str] = set()
         self.placeholders: dict[str, Placeholder] = {}
         self.remarks: list[str] = []  # For -v, and not yet shown.
         self._package = package
@@ -43,6 +45,11 @@ class Progress:
     @property
     def has_compiled(self) -> bool:
         return self._done > 0
+
+    def may_blame_clang(self, error: str) -> bool:
+        """Not for a compile that failed, since the build's own compiler has seen that file."""
+        self._read_events()
+        return self._has_object_of_clang and not any(name in error for name in self._failed)
 
     def start_over(self) -> None:
         self._read_events()
@@ -67,7 +74,10 @@ class Progress:
         for event in map(json.loads, lines):
             self.outside_folders.update(event.get("outside", ()))
             self.is_for_this_cpu |= "native" in event
-            if "started" in event:
+            self._has_object_of_clang |= "by Clang" in event
+            if "failed" in event:
+                self._failed.add(event["failed"])
+            elif "started" in event:
                 self._started += 1
                 self._first_start = self._first_start or time.monotonic()
                 self._plan(event["in"], event["started"])

@@ -169,8 +169,18 @@ class Wheels:
 
     def _make(self, source: Source) -> Wheel:
         self._explain_miss(source)
-        build, start = self._build_of(source), time.monotonic()
+        build = self._build_of(source)
         say(f"building {source.name}")
+        try:
+            return self._make_with(source, build)
+        except UserError as error:
+            if not build.turn_to_own_compiler(error):
+                raise
+        say(f"that failed, so {source.name} is built again without the embedded Clang")
+        return self._make_with(source, build)
+
+    def _make_with(self, source: Source, build: Build) -> Wheel:
+        start = time.monotonic()
         if source.is_editable:
             return self._make_editable(source, build)
         built, top = build.wheel(), self._target.new_folder("repacked")

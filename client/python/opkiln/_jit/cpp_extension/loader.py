@@ -141,11 +141,19 @@ def _obtain(arguments: dict[str, Any], fields: dict[str, Any], builder: TorchBui
             # The store's file may have been evicted, or be on a noexec disk.
             if not in_memory and not os.access(path, os.X_OK):
                 in_memory = True
-            elif is_foreign and getattr(error, "errno", None) is None:
+            elif is_foreign and _may_load_another(error, fields):
                 refused.append(digest.lstrip("v").encode())
                 fault = fault or str(error)
             else:
                 raise
+
+
+def _may_load_another(error: Exception, fields: dict[str, Any]) -> bool:
+    """A module that failed as it started stays loaded, and torch aborts at its ops' second copy."""
+    has_started = isinstance(error, ImportError) and error.path is None
+    if has_started and _has_source_with(rb"TORCH_LIBRARY", fields):
+        return False
+    return getattr(error, "errno", None) is None
 
 
 def _deliver(
@@ -164,7 +172,7 @@ def _deliver(
         versions = _loaded.setdefault(name, {})
         identity = f"{digest} {bool(arguments['is_python_module'])}"
         is_new = identity not in versions
-        if is_new and versions and _names_its_ops(fields):
+        if is_new and versions and _has_source_with(_OPS_UNDER_ITS_NAME, fields):
             # torch would abort at a second library of one name, and so it renames the extension.
             renamed = {**arguments, "name": f"{name}_v{len(versions)}"}
             versions[identity] = _obtain(renamed, describe(renamed, builder), builder)
@@ -176,10 +184,10 @@ def _deliver(
         return versions[identity]
 
 
-def _names_its_ops(fields: dict[str, Any]) -> bool:
+def _has_source_with(pattern: bytes, fields: dict[str, Any]) -> bool:
     inline = fields["texts"]
     texts = (inline[path] if path in inline else _read(path) for path in fields["sources"])
-    return any(re.search(_OPS_UNDER_ITS_NAME, text) for text in texts)
+    return any(re.search(pattern, text) for text in texts)
 
 
 def _open(arguments: dict[str, Any], path: bytes, digest: str, version: int) -> Any:

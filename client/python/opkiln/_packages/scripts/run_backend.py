@@ -9,10 +9,12 @@ import functools
 import importlib
 import json
 import os
+import re
 import runpy
 import signal
 import site
 import sys
+import sysconfig
 from typing import Any
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -55,6 +57,13 @@ def _note_file(event: str, arguments: tuple[Any, ...]) -> None:
         _files.add(os.path.abspath(arguments[0]))
 
 
+def _drop_pythons_debug_flag() -> None:
+    """It takes a quarter of a binding's compile. A -g of the package's or in CFLAGS stays."""
+    variables = sysconfig.get_config_vars()
+    for name in ("CFLAGS", "OPT"):
+        variables[name] = re.sub(r"(?<!\S)-g(?!\S)", "", variables.get(name) or "")
+
+
 def _main() -> None:
     # The compilers that the build has started must end with it.
     signal.signal(signal.SIGTERM, lambda *_: os.killpg(0, signal.SIGKILL))
@@ -65,6 +74,7 @@ def _main() -> None:
     sys.path[:] = [*call["backend_path"], *(path for path in sys.path if path not in call["hide"])]
     for folder in call["site_folders"]:
         site.addsitedir(folder)
+    _drop_pythons_debug_flag()
     _trace_variables()
     sys.addaudithook(_note_file)
     module, _, attributes = call["backend"].partition(":")
