@@ -23,8 +23,9 @@ _TOOLS = ["execnet", "expecttest", "pytest-timeout", "pytest-xdist"]
 _LEFT_OUT = shutil.ignore_patterns(
     "numpy", "numpy.libs", "numpy-*", "hf_xet*", "libbitsandbytes_*[0-9]*", "__pycache__"
 )
-# Those of transformers' models that the frameworks import.
-_MODELS = {"__init__.py", "auto", "bloom", "encoder_decoder"}
+# Those of transformers' models that the frameworks and tests/frameworks/test_swap_norms.py import.
+_MODELS = {"__init__.py", "auto", "bloom", "encoder_decoder", "gemma", "gemma2", "gemma3", "gpt2"}
+_MODELS |= {"llama", "mistral", "qwen2", "qwen3", "siglip", "t5"}
 
 
 def _left_out(folder, names):
@@ -33,15 +34,16 @@ def _left_out(folder, names):
     return _LEFT_OUT(folder, names)
 
 
-def gather_frameworks(site, python_version=_THIS_PYTHON):
+def gather_frameworks(site, python_version=_THIS_PYTHON, site_of_needs=None):
     """Puts DeepSpeed, ColossalAI and what they import in a folder for PYTHONPATH."""
-    for folder in [
-        unpacked("deepspeed", DEEPSPEED),
-        unpacked("colossalai", COLOSSALAI),
-        packages(f"carried-{python_version}", "--python-version", python_version, *_NEEDS),
-        packages("colossalai-options", "--no-deps", *COLOSSALAI_OPTIONS),
+    needs = packages(f"carried-{python_version}", "--python-version", python_version, *_NEEDS)
+    for folder, target in [
+        (unpacked("deepspeed", DEEPSPEED), site),
+        (unpacked("colossalai", COLOSSALAI), site),
+        (packages("colossalai-options", "--no-deps", *COLOSSALAI_OPTIONS), site),
+        (needs, site_of_needs or site),
     ]:
-        shutil.copytree(folder, site, ignore=_left_out, dirs_exist_ok=True)
+        shutil.copytree(folder, target, ignore=_left_out, dirs_exist_ok=True)
     return site
 
 
@@ -56,7 +58,8 @@ def pack(wheel, python_version, archive):
     archive.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "python-version").write_text(python_version)
-        gather_frameworks(Path(folder, "frameworks"), python_version)
+        # Other tests need transformers too, but must not find the frameworks.
+        gather_frameworks(Path(folder, "frameworks"), python_version, Path(folder, "site"))
         install = [Path(sys.executable).with_name("uv"), "pip", "install", "-q", "--no-deps"]
         target = "--python-version", python_version, "--target", Path(folder, "site")
         subprocess.run([*install, "--link-mode=copy", *target, wheel, *_TOOLS], check=True)
