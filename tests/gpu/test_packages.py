@@ -31,5 +31,4 @@ def test_causal_conv1d_gives_the_right_results(node):
     # The simulator runs only PTX.
     arch = [] if has_real_driver() else ["--arch", "9.0+PTX"]
     node.opkiln("install", "--no-deps", *arch, "--target", target, "causal-conv1d==1.7.0")
-    search = os.pathsep.join([str(target), *filter(None, [os.environ.get("PYTHONPATH")])])
-    node.run(sys.executable, "-c", CHECK, PYTHONPATH=search)
+    node.run(sys.executable, "-c", CHECK, PYTHONPATH=os.fspath(target))

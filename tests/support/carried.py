@@ -72,8 +72,7 @@ def pack(wheel, python_version, archive):
 def train(node, site, folder, script, *arguments):
     command = sys.executable, ROOT / "tests/gpu/scripts" / script, *arguments
     built = folder / "built"
-    search = os.pathsep.join([str(site), *filter(None, [os.environ.get("PYTHONPATH")])])
-    variables = {"PYTHONPATH": search, "TORCH_EXTENSIONS_DIR": built, "TRITON_CACHE_DIR": folder}
+    variables = {"PYTHONPATH": site, "TORCH_EXTENSIONS_DIR": built, "TRITON_CACHE_DIR": folder}
     result = node.run(
         sys.executable, "-m", "opkiln", "run", "--", *command, cwd=folder, **variables
     )
