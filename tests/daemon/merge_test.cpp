@@ -88,6 +88,8 @@ TEST_CASE("files stay apart where one would see what it must not") {
       {"void f(int) {}", "void f(double); void b() { f(1); }"},
       {"struct P { int x; }; void a(P) {}", "struct P { long x; }; void b(P) {}"},
       {"extern \"C\" { inline int f() { return 1; } }", "extern \"C\" inline int f() {}"},
+      {"extern \"C\" int f(int);", "int f(int); int b() { return f(1); }"},
+      {"static int f(); int f() { static int n; }", "static int f(); int f() { static int n; }"},
       {"inline int n = 1;", "inline int n = 2;"},
       {"static void f() { g(__func__); }", "static void f() { h(__func__); }"},
       {"static void swap(int&) {}", "static void swap(long&) {}"},

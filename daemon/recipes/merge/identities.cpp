@@ -60,6 +60,9 @@ class NameAnalysis {
           (each.kind == Declaration::function && !each.has_body && !is_inline(each))) {
         m_prototypes.insert(each.names[0]);
       }
+      if (each.kind == Declaration::function && is_internal(each)) {
+        m_static_functions.insert(each.names[0]);
+      }
       if (each.qualifier.empty() && !each.is_specialization &&
           each.kind != Declaration::instantiation) {
         m_primaries.insert(each.names.begin(), each.names.end());
@@ -101,7 +104,7 @@ class NameAnalysis {
 
   // Whether the linker makes one thing of it, which other files may know by a prototype.
   bool is_linked(const OwnDeclaration& each) const {
-    if (is_internal(each) || is_inline(each) || each.is_specialization) {
+    if (is_internal(each) || inherits_static(each) || is_inline(each) || each.is_specialization) {
       return false;
     }
     if (each.kind == Declaration::variable) {
@@ -113,9 +116,15 @@ class NameAnalysis {
                                                          : true);
   }
 
+  // Only its prototype says `static`.
+  bool inherits_static(const Declaration& each) const {
+    return each.kind == Declaration::function && !is_internal(each) &&
+           m_static_functions.contains(each.names[0]);
+  }
+
   // All that a prototype has in common with the definition.
   static Hash signature_of(const Declaration& each, WordSet& words) {
-    Hash signature = each.is_template ? hash_of(each.head) : 0;
+    Hash signature = each.is_template ? hash_of(each.head) : Hash{each.is("\"C\"")};
     words = words_in(each.head);
     for (const Parameter& parameter : split_parameters(each.parameters)) {
       signature = combined(signature, hash_of(parameter.type));
@@ -151,8 +160,9 @@ class NameAnalysis {
   Hash add(OwnDeclaration& each) {
     const size_t position = &each - m_file.declarations.data();
     const Hash place = combined(each.pass, hash_of(each.scope->opening));
-    const Hash whole = combined(combined(place, hash_of(each.tokens)),
-                                is_one_for_each_file(each) ? hash_of(m_file.path) : 0);
+    const Hash whole =
+        combined(combined(place, hash_of(each.tokens)),
+                 is_one_for_each_file(each) || inherits_static(each) ? hash_of(m_file.path) : 0);
     each.words = words_in(each.tokens);
     const std::vector<std::string_view> names = names_shaped_by(each);
     each.is_context = each.kind == Declaration::using_directive ||
@@ -273,6 +283,7 @@ class NameAnalysis {
   std::map<std::string_view, Node> m_nodes;
   WordSet m_namespaces;
   WordSet m_prototypes;
+  WordSet m_static_functions;
   WordSet m_primaries;
   WordSet m_exposed;  // In a signature that other files may know.
   WordSet m_pinned;
