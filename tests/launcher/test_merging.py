@@ -4,8 +4,10 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 from support import toolchains
+from support.driver import SIMULATE
 from support.kernel_code import kernel_code
 
 pytestmark = pytest.mark.extended
@@ -175,3 +177,36 @@ def test_a_kernel_that_another_file_launches_keeps_its_name(package):
     launch = "__global__ void fill(long*);\nvoid start() { fill<<<1, 1>>>(nullptr); }"
     package.add("third", f"#include <tensor.h>\n{launch}")
     assert set(kernel_code(package.build(jobs=1))) == {"fill(int*)", "fill(long*)"}
+
+
+RUNS = """
+    extern "C" int run_{number}(float* values) {{
+      float* copy;
+      cudaMalloc(&copy, 128);
+      cudaMemcpy(copy, values, 128, cudaMemcpyHostToDevice);
+      apply<Step><<<1, 32>>>(at::Tensor{{copy}});
+      return cudaMemcpy(values, copy, 128, cudaMemcpyDeviceToHost);
+    }}
+"""
+RUN_ALL = """
+import ctypes, sys
+library = ctypes.CDLL(sys.argv[1])
+for number in sys.argv[2:]:
+    values = (ctypes.c_float * 32)(*range(32))
+    assert library[f"run_{number}"](values) == 0
+    print(*values)
+"""
+
+
+def test_a_merged_library_computes_on_the_simulator(package):
+    package.flags[-1] = "-gencode=arch=compute_80,code=compute_80"  # It runs the PTX.
+    for number in (2, 3):
+        package.add_numbered(number, more=RUNS.format(number=number))
+    library = package.build(jobs=1)
+    assert package.groups() == ["k2 k3"]
+    printed = package.builder.run(SIMULATE, sys.executable, "-c", RUN_ALL, library, 2, 3).stdout
+    for number, line in zip((2, 3), printed.splitlines(), strict=True):
+        expected = np.arange(32.0)
+        for _ in range(number):
+            expected = expected * (number + 0.5) + 13  # That is its line.
+        np.testing.assert_allclose(np.array(line.split(), float), expected, rtol=1e-6)

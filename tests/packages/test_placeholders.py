@@ -1,10 +1,13 @@
 """A wheel's compiles are put off until the link, and no build can tell."""
 
 import shutil
+import signal
 import textwrap
+from pathlib import Path
 
 import pytest
 from support.installs import wheels
+from support.node import wait_until
 
 # Only files with torch's headers are worth putting off.
 WITH_HEADERS = "flags += [f'-I{torch.__path__[0]}/include', '-fPIC']\n"
@@ -166,7 +169,21 @@ def test_all_files_of_all_extensions_compile_at_once_without_ninja(make_venv, in
     assert venv.value("scan.values") == "[(1, 1), (2, 2)]"
 
 
-@pytest.mark.extended
+def test_ctrl_c_ends_the_compiles_of_held_links(make_venv, index, tmp_path):
+    offer_two_extensions(index)
+    (met := tmp_path / "met").mkdir()
+    venv = make_venv()
+    venv.script("bin/meeting-gcc", MEETING_COMPILER.format(folder=met, count=5))
+    command = [venv.interpreter, "-m", "opkiln", "install", "scan"]
+    install = venv.start(*command, CC=venv.folder / "bin/meeting-gcc", MAX_JOBS="2")
+    wait_until(lambda: len(list(met.iterdir())) == 2)
+    install.send_signal(signal.SIGINT)
+    install.communicate()
+    wait_until(lambda: not any(Path("/proc", it.name).exists() for it in met.iterdir()))
+    assert install.returncode != 0 and len(list(met.iterdir())) == 2
+    assert not (venv.site / "scan").exists()
+
+
 def test_a_build_that_reads_each_library_gets_it_in_time(make_venv, index):
     read = "assert open(self.get_ext_fullpath(extension.name), 'rb').read(4) == b'\\x7fELF'"
     offer_two_extensions(index, read)

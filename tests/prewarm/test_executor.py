@@ -77,6 +77,20 @@ def test_a_command_gives_what_it_would_give_here(user, in_package):
     assert results[0] == results[1] and "defined but not used" in results[0][0]
 
 
+def test_compiles_that_are_put_off_go_to_nodes_at_the_link(user):
+    folder = user.write("p/a.cpp", "int b(); int main() { return b(); }").parent
+    user.write("p/b.cpp", "int b() { return 7; }")
+    (user.folder / "placeholders/watched").mkdir(parents=True)
+    options = {"_OPKILN_PACKAGE_ROOT": folder, "_OPKILN_PLACEHOLDERS": user.folder / "placeholders"}
+    for name in ("a.cpp", "b.cpp"):
+        command = ["cc", user.env["CXX"], f"-I{folder}/torch/include", "-c", name]
+        user.opkiln(*command, cwd=folder, **options)
+    assert (folder / "a.o").is_symlink()
+    user.opkiln("cc", user.env["CXX"], "a.o", "b.o", "-o", "main", cwd=folder, **options)
+    user.run(folder / "main", status=7)
+    assert sum(place in NODES for place in user.places()) == 2
+
+
 def test_nvcc_and_a_prewarms_kernels_are_compiled_on_nodes(user):
     user.write("include/n.h", "#define N 3")
     user.write("k.cu", '#include "n.h"\n__global__ void k(int* x) { *x = N; }')
