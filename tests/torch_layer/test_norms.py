@@ -145,12 +145,12 @@ def test_memory_efficient_with_weights_too_small_to_invert(make, place, dtype, c
     check(module, x.to(dtype), steps=4)
 
 
-def test_autocast_gives_the_dtype_that_torch_does(make, place):
-    module = make()
+def test_autocast_gives_the_dtype_that_torch_does(make, classes, place):
+    module, theirs = make(), classes[1](64, elementwise_affine=False)
     for dtype in (torch.bfloat16, torch.float32):
         x = torch.randn(7, 64, device=place, dtype=dtype)
         with torch.autocast(place, torch.bfloat16):
-            assert check(module, x).dtype == F.layer_norm(x, [64]).dtype
+            assert check(module, x).dtype == theirs(x).dtype
 
 
 def test_second_derivatives(make, place):
