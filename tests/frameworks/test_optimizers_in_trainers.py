@@ -20,6 +20,7 @@ def test_clipping_takes_the_whole_norm_or_refuses_where_ranks_hold_different_ten
     user, tmp_path
 ):
     cases = ["zero", "fsdp1", "pipeline", "unknown", "compiled", "replicas"]
+    cases += ["partly_sharded", "rounding"]
     assert user.succeeds("divided_optimizers.py", tmp_path, *cases, **LOOPBACK).split() == cases
 
 

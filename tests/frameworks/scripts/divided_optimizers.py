@@ -143,6 +143,26 @@ def replicas():
         assert_close(train(model, kind(model.parameters(), **options).step), expected)
 
 
+def partly_sharded():
+    """Summing over the ranks would count the layer that both hold twice."""
+    for more in ({}, {"shard_group": dist.group.WORLD}):
+        model = network()
+        options = {"device_id": torch.device("cpu"), "ignored_modules": [model[0]]}
+        model = FullyShardedDataParallel(model, use_orig_params=True, **options)
+        optimizer = opkiln.torch.SGD(model.parameters(), max_grad_norm=0.5, **more)
+        with pytest.raises(RuntimeError, match="clip_grad_norm_"):
+            train(model, optimizer.step)
+
+
+def rounding():
+    params = [nn.Parameter(torch.ones(4096, dtype=torch.bfloat16)) for _ in range(2)]
+    optimizer = ZeroRedundancyOptimizer(params, opkiln.torch.SGD, stochastic_rounding=True)
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer.step()
+    assert all((param < 1).any() for param in params) and not torch.equal(*params)
+
+
 def compiled():
     train_stages(*CLIPPING[0], compiles=True, shard_group=dist.group.WORLD)
     param = torch.ones(3)

@@ -270,8 +270,9 @@ class FusedOptimizer(Partitioned, torch.optim.Optimizer):
         salts = {}
         for param in self._all_params():
             salts[id(param)] = counts[param.numel()] = counts.get(param.numel(), -1) + 1
+        piece = self._find_partition().piece
         for bucket, call in zip(buckets, calls):
-            first = shard_number(bucket.kind.spread) * _SALTS_PER_SHARD
+            first = ((piece << 12) + shard_number(bucket.kind.spread)) * _SALTS_PER_SHARD
             own = [first + salts[id(param)] for param in bucket.params()]
             call.read["_salts"] = torch.tensor(own, dtype=torch.int64, device="cpu")
 

@@ -49,9 +49,17 @@ class Partition(NamedTuple):
     fsdp: Ranks | None = None  # Those among which FSDP1 cuts every tensor.
     hides_tensors: bool = False  # FSDP1 has cut them so that no sum gives a tensor's own norm.
     number: int | None = None  # Set if there may be further divisions. It names this partition.
+    is_mixed: bool = False  # FSDP1 has cut some parameters, and ranks may each hold the rest whole.
+    piece: int = 0  # Which of ZeRO's or FSDP1's this rank holds. Replicas have the same number.
 
     def whole_norm(self, norm: Tensor) -> Tensor:
         """Every rank must call this, whether or not it has gradients."""
+        if self.is_mixed:
+            raise RuntimeError(
+                "max_grad_norm cannot count each gradient once, since FSDP shards only some of this"
+                " optimizer's parameters. Pass max_grad_norm=None, and call the FSDP model's"
+                " clip_grad_norm_() before the step."
+            )
         for ranks in self.ranks:
             norm = ranks.sum(norm.square()).sqrt()
         if self.number is not None:
@@ -94,19 +102,22 @@ def _has_peers() -> bool:
 def _partition_of(optimizer: Any, given: Any, searches: bool) -> Partition:
     """`given` is the optimizer's `shard_group`. FSDP1 is looked for even without `searches`."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    fsdp, hides_tensors = _find_fsdp(params)
+    found = _find_fsdp(params)
+    zeros = _live(*_ZERO) if searches else []
+    groups = [it.process_group for it in zeros if vars(it).get("optim") is optimizer]
+    for group in groups:
+        found = found._replace(piece=found.piece * group.size() + group.rank())
+    if given is False:
+        return found._replace(ranks=(), is_mixed=False)
     if given is not None:
-        return Partition((_ranks(given),) if given else (), fsdp, hides_tensors)
-    groups = []
+        return found._replace(ranks=(_ranks(given),))
     if searches:
         own = set(map(id, params))
-        groups += [it.process_group for it in _live(*_ZERO) if vars(it).get("optim") is optimizer]
         stages = [it for it in _live(*_STAGE) if own & set(map(id, it.submod.parameters()))]
         # One optimizer for each of a rank's stages would see only a part of that rank's norm.
         is_whole = stages and len(stages) * stages[0].group_size == stages[0].num_stages
         groups += [stages[0].group] if is_whole else []
-    ranks = (*([fsdp] if fsdp else []), *map(_ranks, groups))
-    return Partition(ranks, fsdp, hides_tensors, next(_numbers))
+    return found._replace(ranks=(*found.ranks, *map(_ranks, groups)), number=next(_numbers))
 
 
 def _ranks(group: Any) -> Ranks:
@@ -125,9 +136,9 @@ def _live(module: str, name: str) -> list[Any]:
     return [it for it in gc.get_referrers(*kinds) if type(it) in kinds]
 
 
-def _find_fsdp(params: list[Tensor]) -> tuple[Ranks | None, bool]:
+def _find_fsdp(params: list[Tensor]) -> Partition:
     if not any(getattr(param, "_fsdp_flattened", False) for param in params):
-        return None, False
+        return Partition()
     group_of = {
         id(param): handle.process_group
         for handle in _live(*_FSDP)
@@ -136,10 +147,13 @@ def _find_fsdp(params: list[Tensor]) -> tuple[Ranks | None, bool]:
     }
     groups = {group_of.get(id(param)) for param in params}
     if len(groups) > 1:
-        return None, True
+        return Partition(hides_tensors=True, is_mixed=None in groups)
     (group,) = groups
     is_joined = any(getattr(param, "_num_params", 1) > 1 for param in params)
-    return None if group is None else _ranks(group), is_joined
+    if group is None:
+        return Partition(hides_tensors=is_joined)
+    ranks = _ranks(group)
+    return Partition((ranks,), ranks, is_joined, piece=group.rank())
 
 
 def _compare_norms(norm: Tensor, number: int) -> None:
@@ -170,9 +184,9 @@ def _compare_norms(norm: Tensor, number: int) -> None:
         raise RuntimeError(
             f"max_grad_norm needs the norm of all gradients, but this rank's is {value:.6g} and"
             " other ranks' differ. If the ranks hold different parts of one model, pass the process"
-            " group that spans those parts as shard_group=, or pass max_grad_norm=None and use"
-            " your framework's clipping. If each rank is to clip by its own norm, pass"
-            " shard_group=False."
+            " group that spans those parts as shard_group=. If they also share some, pass"
+            " max_grad_norm=None and use your framework's clipping. If each rank is to clip by its"
+            " own norm, pass shard_group=False."
         )
     _compared.add(number)
 
