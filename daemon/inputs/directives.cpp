@@ -1,6 +1,7 @@
 #include "daemon/inputs/directives.hpp"
 
 #include <cctype>
+#include <charconv>
 #include <utility>
 
 #include "daemon/inputs/path_use.hpp"
@@ -55,6 +56,27 @@ std::string without_line_splices(std::string_view text) {
   return joined += text;
 }
 
+std::string lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
+  return text;
+}
+
+// Escapes by number become their characters, and all others blanks.
+std::string unescaped(std::string_view literal) {
+  std::string text;
+  for (size_t slash = 0; (slash = literal.find('\\')) < literal.size() - 1 && !literal.empty();) {
+    text += literal.substr(0, slash);
+    literal.remove_prefix(slash + 1);
+    const bool is_hex = literal.starts_with('x');
+    const std::string_view digits = literal.substr(is_hex ? 1 : 0, is_hex ? 2 : 3);
+    unsigned char code = ' ';
+    const char* end = std::from_chars(digits.begin(), digits.end(), code, is_hex ? 16 : 8).ptr;
+    text += static_cast<char>(code);
+    literal.remove_prefix(std::max<size_t>(end - literal.begin(), 1));
+  }
+  return text += literal;
+}
+
 // Knows just enough of C++'s tokens to step over comments and literals.
 class DirectiveScanner {
  public:
@@ -70,7 +92,8 @@ class DirectiveScanner {
         continue;
       }
       if (m_rest[0] == '"' || m_rest[0] == '\'') {
-        on_literal(take_literal());
+        const std::string_view literal = take_literal();
+        on_literal(literal.substr(1, std::max<size_t>(literal.size(), 2) - 2));
       } else if (is_word_character(m_rest[0])) {
         on_word(take_word());
       } else if (const char mark = take_front(1)[0];
@@ -140,7 +163,14 @@ class DirectiveScanner {
     }
   }
 
+  // Assemblers ignore case, and get the statement's literals joined.
   void end_statement() {
+    const std::string text = lower_case(std::exchange(m_literals, {}));
+    for (const char* order : {".incbin", ".include"}) {
+      if (find_word(text, order, 0) != text.npos) {
+        m_found.assembler_input = order;
+      }
+    }
     m_found.uses_own_path |= std::exchange(m_path_use, {}).is_more_than_a_message();
   }
 
@@ -183,6 +213,9 @@ class DirectiveScanner {
 
   void on_word(std::string_view word) {
     m_path_use.on_word(word);
+    if (word == "incbin") {  // A macro can make a string of it.
+      m_found.assembler_input = ".incbin";
+    }
     if (word == "__DATE__" || word == "__TIME__" || word == "__TIMESTAMP__") {
       m_found.untrackable = word;
     } else if ((word == "R" || word == "u8R" || word == "uR" || word == "UR" || word == "LR") &&
@@ -191,18 +224,13 @@ class DirectiveScanner {
     }
   }
 
-  void on_literal(std::string_view literal) {
-    for (const char* order : {".incbin", ".include"}) {
-      if (find_word(literal, order, 0) != std::string_view::npos) {
-        m_found.assembler_input = order;
-      }
-    }
-  }
+  void on_literal(std::string_view literal) { m_literals += unescaped(literal); }
 
   MacroLine* m_line = nullptr;  // The one that is being read.
   int m_open_conditionals = 0;
   bool m_is_past_first_include = false;
   PathUse m_path_use;  // Of this statement.
+  std::string m_literals;
   std::string_view m_rest;
   Directives m_found;
 };

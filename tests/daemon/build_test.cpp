@@ -40,6 +40,12 @@ TEST_CASE("includes are found however they are written") {
 TEST_CASE("what no key can cover is named") {
   CHECK(scan_directives("puts(__TIMESTAMP__);").untrackable == "__TIMESTAMP__");
   CHECK(scan_directives("asm(\".incbin \\\"blob\\\"\");").assembler_input == ".incbin");
+  for (const char* text :
+       {R"(asm(".INCBIN \"a\"");)", R"(asm(".inc" "bin \"a\"");)", R"(asm(".inc\x62in\t\"a\"");)",
+        R"(asm(".\151ncbin \"a\"");)", "#define A(n) asm(\".\" #n)\nA(incbin \"a\");"}) {
+    CHECK(scan_directives(text).assembler_input == ".incbin");
+  }
+  CHECK(scan_directives(R"(f("", "\\", "a.included");)").assembler_input.empty());
   CHECK(scan_directives("#embed \"blob\"").untrackable == "#embed");
   CHECK(scan_directives("// __TIME__\nputs(\"__DATE__\"); int MY__TIME__;").untrackable.empty());
 }
