@@ -123,6 +123,30 @@ def test_a_folder_keeps_no_placeholder_and_an_editable_build_gets_none(make_venv
     assert (project / "extra.o").read_bytes().startswith(b"\x7fELF")
 
 
+MERGED = """
+sources, link = ["a.cu", "b.cu"], [f"-L{os.environ['CUDA_HOME']}/lib64", "-lcudart_static", "-lstdc++"]
+flags = [f"-I{torch.__path__[0]}/include", "-arch=sm_90"]
+def before():
+    open(%r, "a").write("x")
+"""
+KERNEL = """
+struct Value {{ static constexpr int is = {0}; }};
+template <class T> __attribute__((noinline)) int get() {{ return T::is; }}
+__global__ void store(Value, int* x) {{ *x = Value::is; }}
+extern "C" int value_{0}() {{ return get<Value>(); }}
+"""
+
+
+def test_an_install_merges_cuda_files_in_one_run(make_venv, index, tmp_path):
+    files = {"a.cu": KERNEL.format(1), "b.cu": KERNEL.format(2)}
+    index.sdist("scan", setup="import os" + MERGED % str(tmp_path / "runs"), files=files)
+    venv = make_venv()
+    said = venv.own("install", "-v", "scan", "--arch", "9.0", MAX_JOBS="1").stderr
+    assert "b.cu is part of a_and_1_more.cu" in said, said
+    assert venv.value("scan.lib.value_1(), scan.lib.value_2()") == "1 2"
+    assert (tmp_path / "runs").read_text() == "x"
+
+
 SETUPTOOLS = """
 import torch
 from setuptools import Extension, setup

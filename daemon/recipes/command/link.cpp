@@ -109,7 +109,10 @@ void PendingLink::compile_at_once(const Placeholders& files,
 // A group that has renamed what another object needs is compiled apart after all.
 void PendingLink::put_merged_objects(std::vector<MergedObject> objects) {
   const auto is_missed = [&](const MergedObject& object) {
-    return is_missed_by(object, command + transformed(objects, &MergedObject::path),
+    // To open a placeholder would void the build.
+    const auto is_real = [&](auto& word) { return !placeholder_named(word, m_session.caller); };
+    return is_missed_by(object,
+                        filtered(command, is_real) + transformed(objects, &MergedObject::path),
                         m_session.caller.directory);
   };
   for (auto bad = objects.end();
