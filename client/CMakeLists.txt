@@ -11,6 +11,11 @@ target_link_options(opkiln-cc PRIVATE -static-libstdc++ -static-libgcc)
 set_target_properties(opkiln-cc PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${OPKILN_STAGE}/libexec/opkiln)
 install(TARGETS opkiln-cc DESTINATION libexec/opkiln)
 
+# Sources that each lazy package compiles into its libraries. They are built here only to be checked.
+add_library(opkiln_lazy_runtime OBJECT lazy/runtime.cpp)
+opkiln_stage_links(stage_lazy ${CMAKE_CURRENT_SOURCE_DIR}/lazy ${OPKILN_STAGE}/share/opkiln/lazy)
+install(DIRECTORY lazy DESTINATION share/opkiln)
+
 # Mapping, calling and launching ops.
 file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp)
 add_library(opkiln_runtime STATIC ${sources})

@@ -18,6 +18,7 @@ MAY_INCLUDE = {
     "base/": ("base/",),
     "cache/": ("cache/", "base/"),
     "client/": ("client/", "base/", OP_HEADERS),
+    "client/lazy/": ("client/lazy/",),
     "client/include/": ("client/include/", OP_HEADERS),
     "daemon/": ("daemon/", "cache/", "base/", "client/protocol/", OP_HEADERS),
     # The daemon itself must never initialise CUDA, but the command may.

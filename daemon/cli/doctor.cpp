@@ -88,7 +88,7 @@ std::string without_secrets(std::string url) {
 
 // A load ignores a mistyped variable, since a later release may know it.
 void check_variable_names(DoctorSection& section) {
-  const Words known = client::setting_variables();
+  const Words known = client::setting_variables() + Words{"OPKILN_LAZY", "OPKILN_LAZY_JOBS"};
   for (const auto& [name, value] : section.caller.environment) {
     if (name.starts_with("OPKILN_") && std::ranges::find(known, name) == known.end()) {
       section.problems.push_back(

@@ -5,6 +5,7 @@
 
 #include "base/text.hpp"
 #include "daemon/cli/commands.hpp"
+#include "daemon/cli/lazy_steps.hpp"
 #include "daemon/executors/executors.hpp"
 
 namespace opkiln::daemon {
@@ -122,6 +123,12 @@ Invocation cut_rest(const std::vector<Subcommand>& commands, int& argc, char** a
 int dispatch(int argc, char** argv) {
   if (argc > 2 && argv[1] == k_executor_command) {
     return run_executor_helper(argv[2], {argv + 3, argv + argc});
+  }
+  if (argc > 3 && argv[1] == std::string_view("replay-command")) {
+    return replay_command({argv + 2, argv + argc});
+  }
+  if (argc > 3 && argv[1] == std::string_view("record-call")) {
+    return record_call({argv + 2, argv + argc});
   }
   CLI::App root(
       "Builds CUDA packages, extensions and kernels for your torch and GPUs, once for a whole "

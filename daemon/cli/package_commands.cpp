@@ -24,8 +24,13 @@ std::vector<Subcommand> package_commands() {
   return {
       {"install",
        "Install packages as pip does, with wheels that fit this environment's torch and GPUs",
-       "opkiln install causal-conv1d\nopkiln install -r requirements.txt --arch 9.0",
-       {arch, python, arguments},
+       "opkiln install causal-conv1d\nopkiln install -r requirements.txt --arch 9.0\n"
+       "opkiln install --lazy flash-attn",
+       {arch,
+        python,
+        {"--lazy", Option::flag,
+         "Return once it imports, and build CUDA files at their first call or in the background"},
+        arguments},
        leave_to_python},
       {"wheel",
        "Write the wheels that `install` would build or take from a cache",

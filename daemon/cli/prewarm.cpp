@@ -6,6 +6,7 @@
 #include "base/error.hpp"
 #include "base/file_stamps.hpp"
 #include "client/runtime/gpus.hpp"
+#include "daemon/cli/lazy_steps.hpp"
 #include "daemon/cli/prewarm_report.hpp"
 #include "daemon/executors/executors.hpp"
 #include "daemon/prewarm/recording.hpp"
@@ -181,10 +182,11 @@ int obtain_all(const Invocation& invocation, Purpose purpose) {
   schedule.finished = [&](const TaskResult& result, size_t total) { report.add(result, total); };
   schedule.note = session.access.warn = [&](const std::string& text) { report.note(text); };
   check_team_settings(session);
+  prewarm_packages(session, entries, report);
 
   Builder builder(session.settings.cache_dir, [](const std::string&) {});
   std::vector<Batch> batches = plan_batches(builder, session, entries);
-  if (purpose != Purpose::explain && batches.front().follow_ups &&
+  if (purpose != Purpose::explain && !batches.empty() && batches.front().follow_ups &&
       std::ranges::all_of(entries, [](auto& entry) { return entry.targets.archs.empty(); })) {
     report.note("there is no GPU here and no --arch, so GPU kernels are left out");
   }

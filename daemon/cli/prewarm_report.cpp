@@ -96,7 +96,7 @@ int PrewarmReport::finish() {
     }
     print_json(report);
   }
-  return std::ranges::all_of(m_results, [](auto& result) { return bool(result.record); }) ? 0 : 1;
+  return count(TaskResult::missing) + count(TaskResult::failed) == 0 ? 0 : 1;
 }
 
 // Programs that read these words know what was fetched as cached.

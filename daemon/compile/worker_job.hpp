@@ -8,9 +8,10 @@
 namespace opkiln::daemon {
 
 enum class WorkerTask {
-  build_host,   // Scan, compile and link, with no system header.
-  scan_host,    // Scan for another compiler, whose include folders are among the arguments.
-  scan_device,  // Scan CUDA source.
+  build_host,        // Scan, compile and link, with no system header.
+  scan_host,         // Scan for another compiler, whose include folders are among the arguments.
+  scan_device,       // Scan CUDA source.
+  list_definitions,  // Of a package's CUDA files, for `opkiln install --lazy`.
 };
 
 struct WorkerSource {
@@ -33,6 +34,17 @@ struct WorkerJob {
   OPKILN_FIELDS(task, architecture, sources, arguments, library, kernels, toolkit_dirs)
 };
 
+struct Definitions {
+  std::string obstacle;   // Why the file must be loaded with its library; else empty.
+  Words functions;        // The symbols of those that other files may call.
+  Words imports;          // The symbols that it declares and does not define.
+  Words kernels;          // By their qualified names.
+  Words foreign_kernels;  // Those that it only declares.
+  Words files_read;
+
+  OPKILN_FIELDS(obstacle, functions, imports, kernels, foreign_kernels, files_read)
+};
+
 struct WorkerResult {
   std::string error;
   std::string needs_system_compiler;  // Why build_host cannot do it; else empty.
@@ -46,9 +58,10 @@ struct WorkerResult {
   Words addresses;  // For each function, C++ that gives its address, if any can.
   Words missing_headers;
   std::string unread;  // Clang's errors, if they kept it from understanding a declaration.
+  std::vector<Definitions> definitions;
 
   OPKILN_FIELDS(error, needs_system_compiler, warnings, functions, epilogues, files_read,
-                header_tests, macros, addresses, missing_headers, unread)
+                header_tests, macros, addresses, missing_headers, unread, definitions)
 };
 
 }  // namespace opkiln::daemon

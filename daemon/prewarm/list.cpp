@@ -1,6 +1,7 @@
 #include "daemon/prewarm/list.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.hpp"
 #include "base/text.hpp"
@@ -26,6 +27,11 @@ void visit_fields(auto& visit, ListedOp& op) {
 
 void visit_fields(auto& visit, client::ExtensionSpec& extension) {
   for_each_named_field(extension, visit);
+}
+
+void visit_fields(auto& visit, ListedPackage& package) {
+  visit("name", package.name);
+  visit("files", package.files);
 }
 
 class FieldReader {
@@ -112,7 +118,9 @@ ListEntry read_entry(const TomlTable& table, const std::string& folder, const Ta
   if (table.text("name").value_or("").empty()) {
     table.refuse("name", R"(must be given, as in name = "cpu_adam")");
   }
-  what.directory = absolute(what.directory, folder);
+  if constexpr (!std::is_same_v<What, ListedPackage>) {
+    what.directory = absolute(what.directory, folder);
+  }
   return {std::move(what), targets};
 }
 
@@ -122,7 +130,7 @@ Targets read_top(const TomlTable& file) {
                                ? "must be 1. A later version needs a later opkiln"
                                : "is missing. A list of ops starts with `version = 1`");
   }
-  return FieldReader(file).finish({"version", "op", "extension"});
+  return FieldReader(file).finish({"version", "op", "extension", "package"});
 }
 
 }  // namespace
@@ -146,18 +154,23 @@ std::vector<ListEntry> read_list(const std::string& path) {
       source = extension.texts.contains(source) ? source : absolute(source, extension.directory);
     }
   }
+  for (const TomlTable& table : file.tables("package")) {
+    entries.push_back(read_entry<ListedPackage>(table, folder, defaults));
+  }
   return entries;
 }
 
 void require_list(std::string_view text, const std::string& path) {
-  const size_t end = std::min(text.find("\n[[op]]"), text.find("\n[[extension]]"));
+  const size_t end =
+      std::min({text.find("\n[[op]]"), text.find("\n[[extension]]"), text.find("\n[[package]]")});
   read_top(TomlTable::parse(text.substr(0, end), path));
 }
 
 std::string_view list_heading() { return "# For `opkiln prewarm --file`.\nversion = 1\n\n"; }
 
 std::string format_entry(const ListEntry& entry) {
-  FieldWriter writer{std::holds_alternative<ListedOp>(entry.what) ? "[[op]]\n" : "[[extension]]\n"};
+  constexpr std::array k_headings{"[[op]]\n", "[[extension]]\n", "[[package]]\n"};
+  FieldWriter writer{k_headings.at(entry.what.index())};
   std::visit([&](auto what) { visit_fields(writer, what); }, entry.what);
   writer("arch", transformed(entry.targets.archs, target_name));
   writer("cuda", transformed(entry.targets.drivers, cuda_version_name));

@@ -18,8 +18,14 @@ struct ListedOp {
   Words kernels;          // Instantiations beside those that op.toml lists.
 };
 
+// Deferred files of a package that is installed with --lazy.
+struct ListedPackage {
+  std::string name;
+  Words files;  // Within its source tree.
+};
+
 struct ListEntry {
-  std::variant<ListedOp, client::ExtensionSpec> what;
+  std::variant<ListedOp, client::ExtensionSpec, ListedPackage> what;
   Targets targets;
 };
 

@@ -37,6 +37,9 @@ void relocate(ListEntry& entry, const client::Caller& caller) {
     relocate_word(op->directory, caller);
     return;
   }
+  if (std::holds_alternative<ListedPackage>(entry.what)) {
+    return;
+  }
   auto& extension = std::get<client::ExtensionSpec>(entry.what);
   for_each_named_field(extension, relocate_field);
   // The folder's name holds Python's version.

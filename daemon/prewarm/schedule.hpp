@@ -17,7 +17,7 @@ struct TaskResult {
   std::string name;
   State state = cached;
   std::string detail;                           // The toolchain, why it is missing, or the error.
-  std::shared_ptr<const cache::Record> record;  // Null if it is missing or failed.
+  std::shared_ptr<const cache::Record> record;  // Null if it failed, is missing or is a package's.
 };
 
 struct Schedule {

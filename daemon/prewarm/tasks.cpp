@@ -160,6 +160,9 @@ class Planner {
     }
   }
 
+  // Its files stay with the package, and are no work for the shards of a cache.
+  void add(const ListedPackage&, const Targets&) {}
+
   std::vector<Batch> finish() {
     for (const WantedOp& wanted : m_ops) {
       add_batches(wanted);

@@ -7,6 +7,7 @@
 #include "client/protocol/limits.hpp"
 #include "daemon/worker/backend.hpp"
 #include "daemon/worker/bindings/bindings.hpp"
+#include "daemon/worker/definitions.hpp"
 #include "daemon/worker/epilogue.hpp"
 #include "daemon/worker/frontend.hpp"
 
@@ -25,7 +26,7 @@ Words clang_arguments(const WorkerJob& job) {
   // The sysroot keeps Clang from looking at the machine's compilers.
   Words words{"--target=" + job.architecture + "-unknown-linux-gnu", "--no-default-config",
               "--sysroot=" + resources, "-resource-dir=" + resources, "-nostdlibinc"};
-  if (job.task == WorkerTask::scan_device) {
+  if (job.task == WorkerTask::scan_device || job.task == WorkerTask::list_definitions) {
     words.insert(words.end(), {"-xcuda", "--cuda-host-only", "-nocudainc", "-nocudalib",
                                "--cuda-path=" + resources, "-D__CUDACC__"});
   } else if (job.task == WorkerTask::build_host) {
@@ -171,6 +172,9 @@ void compile_and_link(const WorkerJob& job, WorkerResult& result) {
 }
 
 WorkerResult work(const WorkerJob& job) {
+  if (job.task == WorkerTask::list_definitions) {
+    return {.definitions = list_definitions(job, clang_arguments(job))};
+  }
   WorkerResult result;
   const bool is_device = job.task == WorkerTask::scan_device;
   const Words unreported = job.toolkit_dirs + Words{client::installation().clang_resource_dir()};

@@ -8,6 +8,7 @@
 
 #include "base/descriptor.hpp"
 #include "base/elf.hpp"
+#include "base/process_facts.hpp"
 #include "client/protocol/arch.hpp"
 #include "client/protocol/cpu.hpp"
 #include "client/protocol/settings.hpp"
@@ -16,6 +17,9 @@
 
 namespace opkiln::python {
 namespace {
+
+// A lazy library lists there what its deferred files are built for.
+constexpr std::string_view k_deferred_targets = ".opkiln_targets";
 
 // Mapped, so that only the pages that are looked at are read.
 class MappedLibrary {
@@ -116,8 +120,10 @@ Ref describe_library(PyObject* arguments) {
   const Ref needed = make_names(dynamic_strings(file, DT_NEEDED));
   const Ref run_paths =
       make_names(dynamic_strings(file, DT_RUNPATH) + dynamic_strings(file, DT_RPATH));
+  const bool has_device_code = !section_named(file, ".nv_fatbin").empty() ||
+                               !section_named(file, k_deferred_targets).empty();
   return own(Py_BuildValue("OOOi", needed.get(), run_paths.get(),
-                           section_named(file, ".nv_fatbin").empty() ? Py_False : Py_True,
+                           has_device_code ? Py_True : Py_False,
                            glibc_needed(libraries_needed_by(file))));
 }
 
@@ -137,7 +143,24 @@ Ref library_symbols(PyObject* arguments) {
 
 Ref library_targets(PyObject* arguments) {
   const MappedLibrary library(PyTuple_GetItem(arguments, 0));
-  return make_names(fatbin_targets(section_named(library.bytes, ".nv_fatbin")));
+  std::set<std::string> targets = fatbin_targets(section_named(library.bytes, ".nv_fatbin"));
+  for (const std::string& target : split(section_named(library.bytes, k_deferred_targets), " ")) {
+    targets.insert(target);
+  }
+  return make_names(targets);
+}
+
+Ref library_variables(PyObject* arguments) {
+  const MappedLibrary library(PyTuple_GetItem(arguments, 0));
+  Words names;
+  read_dynamic_symbols(library.bytes, [&](const Elf64_Sym& symbol, const std::string& name) {
+    const int type = ELF64_ST_TYPE(symbol.st_info);
+    if (symbol.st_shndx != SHN_UNDEF && ELF64_ST_BIND(symbol.st_info) == STB_GLOBAL &&
+        (type == STT_OBJECT || type == STT_TLS)) {
+      names.push_back(name);
+    }
+  });
+  return make_names(names);
 }
 
 Ref library_run_path_patches(PyObject* arguments) {
@@ -192,6 +215,8 @@ Ref switches(PyObject*) {
       Py_BuildValue("{sisi}", "no_compile", settings.no_compile, "verbose", settings.verbose));
 }
 
+Ref free_memory(PyObject*) { return own(PyLong_FromUnsignedLongLong(available_memory())); }
+
 template <Ref (*Body)(PyObject*), Py_ssize_t Count>
 PyObject* with_arguments(PyObject*, PyObject* arguments) {
   return guarded([&] {
@@ -206,6 +231,8 @@ PyMethodDef g_system_functions[] = {
     {"describe_library", with_arguments<describe_library, 1>, METH_VARARGS},
     {"library_symbols", with_arguments<library_symbols, 2>, METH_VARARGS},
     {"library_targets", with_arguments<library_targets, 1>, METH_VARARGS},
+    {"library_variables", with_arguments<library_variables, 1>, METH_VARARGS},
+    {"available_memory", with_arguments<free_memory, 0>, METH_VARARGS},
     {"run_path_patches", with_arguments<library_run_path_patches, 2>, METH_VARARGS},
     {"is_on_library_path", with_arguments<has_library, 2>, METH_VARARGS},
     {"find_torch", with_arguments<find_torch_build, 1>, METH_VARARGS},

@@ -4,6 +4,7 @@
 #include "client/protocol/arch.hpp"
 #include "client/protocol/launchers.hpp"
 #include "daemon/build/miss.hpp"
+#include "daemon/recipes/command/deferral.hpp"
 #include "daemon/recipes/command/journal.hpp"
 #include "daemon/recipes/command/link.hpp"
 #include "daemon/recipes/command/object.hpp"
@@ -260,6 +261,7 @@ client::CompileReply answer_command(Builder& builder, Session session,
   if (link.placeholders.empty()) {
     return LaunchedCommand(builder, session, spec).answer();
   }
+  defer_files(session, link);
   if (!link.compile([](const Placeholder&) { return true; })) {
     return link.said;
   }

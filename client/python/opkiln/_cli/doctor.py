@@ -28,8 +28,12 @@ from opkiln import Error
 from opkiln._frameworks import deepspeed
 from opkiln._hooks import finder, table
 from opkiln._packages.fit import examine_packages
+from opkiln._packages.installed import distributions
+from opkiln._packages.lazy import folder as lazy_folder
+from opkiln._packages.lazy import report as lazy_report
 from opkiln._packages.scripts.loading import fault_in_child, import_file
 from opkiln._system import gpus
+from opkiln._system.messages import UserError
 
 _APEX_NEEDS = ("amp_C", "fused_layer_norm_cuda")
 _EARLY_COLOSSALAI = ("cpu_adam", "colossal_C", "colossal_layer_norm_cuda")
@@ -158,6 +162,14 @@ class _Section:
             self.problems.append(f"{title} {package['fault']}.\n{package['remedy']}")
             self.broken += [package["name"]] if package["name"] != "torch" else []
 
+    def add_lazy_package(self, lazy: lazy_folder.LazyFolder) -> None:
+        try:
+            self.rows.append(("", f"{lazy.name} {lazy_report.summary(lazy)}"))
+            self.problems += lazy_report.problems(lazy)
+            self.broken += [lazy.name] if lazy.torch_fault() else []
+        except UserError as error:
+            self.problems.append(str(error))
+
 
 def _report() -> dict[str, Any]:
     hook = getattr(sys.modules.get("_opkiln_hooks"), "hook", None)
@@ -181,6 +193,8 @@ def _report() -> dict[str, Any]:
     section.rows.append(("packages", f"{len(packages)} with libraries that use torch or CUDA"))
     for package in packages:
         section.add_package(package)
+    for lazy in lazy_folder.unfinished(distributions(sys.path[1:]).values()):
+        section.add_lazy_package(lazy)
     return {
         "enabled": hook is not None,
         "apex": serves_apex,

@@ -48,7 +48,10 @@ def install(arguments: list[str]) -> None:
 
 
 def wheel(arguments: list[str]) -> None:
-    installing.write_wheels(*start(_request("wheel", arguments)))
+    request = _request("wheel", arguments)
+    if request.has("--lazy"):
+        raise UsageError("a wheel is always whole, so only `opkiln install` takes --lazy")
+    installing.write_wheels(*start(request))
     sys.exit()
 
 

@@ -69,6 +69,8 @@ class Build:
         (self.folder / "tmp").mkdir()
         self.progress = Progress(self.folder / "journal", source.name, source.files)
         self.placeholders = Placeholders(self.folder / "placeholders")
+        self.lazy_name = ""  # If set, its CUDA files may be deferred, to a folder of that name.
+        self.deferrals = self.placeholders.folder / "deferrals"
         self._kind = "editable" if source.is_editable else "wheel"
         self._is_ready = self._has_only_own_compiler = False
 
@@ -162,6 +164,7 @@ class Build:
             "_OPKILN_PACKAGE": self.source.name,
             "_OPKILN_PACKAGE_ROOT": str(self.root),
             "_OPKILN_OWN_COMPILER": "1" if self._has_only_own_compiler else "",
+            "_OPKILN_LAZY": self.lazy_name,
             "_OPKILN_EDITABLE": "1" if self.source.is_editable else "",
         }
 
@@ -235,6 +238,21 @@ class Build:
             self.source.copy_to(self.project)
         else:
             self.source.remove_earlier_objects()
+
+    def allow_deferring(self, is_lazy: bool | None) -> None:
+        """As Target.is_lazy has it."""
+        self.progress.is_lazy = None if self.source.is_editable else is_lazy
+        # No two installs share it, so a builder that lags behind cannot touch a later install.
+        name = f"{self.source.name.replace('-', '_')}.lazy-{os.urandom(6).hex()}"
+        self.lazy_name = name if self.progress.is_lazy else ""
+
+    def stop_deferring(self, error: UserError) -> bool:
+        """Whether the stubs may be at fault, so that a whole build is worth a try."""
+        if isinstance(error, BuildError) or not any(self.deferrals.glob("*.json")):
+            return False
+        self.allow_deferring(None)
+        self._start_over()
+        return True
 
     def turn_to_own_compiler(self, error: UserError) -> bool:
         """Whether another build is worth a try, in which the embedded Clang compiles nothing."""

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 
 from opkiln._packages import install, origin
-from opkiln._packages.installed import LIBRARY_NAME, read_libraries
+from opkiln._packages.installed import LIBRARY_NAME, distributions, read_libraries
+from opkiln._packages.lazy import folder as lazy_folder
+from opkiln._packages.lazy import report
 from opkiln._packages.plan import Planner
 from opkiln._packages.request import Request
 from opkiln._packages.resolve import Incoming, Resolution
@@ -63,8 +65,22 @@ def _explain(
     return bool(other.source and _explain_source(planner, title, other.source))
 
 
+def _explain_lazy_packages(environment: Environment, request: Request) -> bool:
+    """Gives whether all that the request names are installed lazily."""
+    installed = distributions(environment.paths)
+    named = lazy_folder.unfinished(installed[name] for name in request.named if name in installed)
+    for lazy in named:
+        print(f"{lazy.name} {report.summary(lazy)}.")
+        for file in lazy.remaining():
+            print(f"  {file.source}{' (failed)' if lazy.failure(file) else ''}")
+        print(*report.problems(lazy), f"`opkiln install {lazy.name}` finishes it.", sep="\n")
+    return bool(named) and len(named) == len(request.named)
+
+
 def explain(environment: Environment, installer: Installer, request: Request) -> bool:
     """Returns whether nothing would be built."""
+    if _explain_lazy_packages(environment, request):
+        return False
     arguments = [*request.without(*install.OWN_OPTIONS), "--no-deps", "--force-reinstall", "-q"]
     with install.planning(environment, installer, request) as planner:
         target, planner.wheels.never_builds = planner.target, True

@@ -10,6 +10,7 @@ from typing import Callable, Iterator, Sequence
 from opkiln import _native
 from opkiln._packages import origin, recipe, transaction, uv_settings, wheel_file
 from opkiln._packages.installed import distributions, with_dependencies
+from opkiln._packages.lazy import folder as lazy_folder
 from opkiln._packages.plan import InstallerRun, Planner, StartOver
 from opkiln._packages.request import Request
 from opkiln._packages.target import Target, work_folder
@@ -17,7 +18,7 @@ from opkiln._system.environment import Environment
 from opkiln._system.installer import Installer
 from opkiln._system.messages import UserError, say
 
-OWN_OPTIONS = ("--arch", "--python", "--wheel-dir")
+OWN_OPTIONS = ("--arch", "--python", "--wheel-dir", "--lazy")
 # pip would refuse even to resolve for a system's own Python.
 NOTHING_IS_INSTALLED = {"PIP_BREAK_SYSTEM_PACKAGES": "1"}
 _MOST_ATTEMPTS = 10
@@ -62,11 +63,14 @@ def _install_all(target: Target, runs: Sequence[InstallerRun], before: dict[Path
                 for name, build in run.recipes.items():
                     if name in installed:
                         recipe.write(installed[name], build, target.request, target.variables)
+                        lazy_folder.list_as_folder(installed[name])
 
 
-def _report(target: Target, runs: Sequence[InstallerRun]) -> None:
+def _report(target: Target, runs: Sequence[InstallerRun], finished: Sequence[str]) -> None:
     installed = {**target.installed(), **distributions([runs[0].resolution.site])}
-    names = sorted({package.name for run in runs for package in run.resolution.incoming})
+    names = sorted(
+        {package.name for run in runs for package in run.resolution.incoming}.union(finished)
+    )
     titles = [f"{name} {installed[name].version}" for name in names if name in installed]
     print(f"Installed {', '.join(titles)}" if titles else "Everything is installed already.")
 
@@ -102,11 +106,30 @@ def await_uploads_or_warn() -> None:
         say(str(error))
 
 
+def _settle_lazy_packages(target: Target, runs: Sequence[InstallerRun]) -> list[str]:
+    """Of the request and what it depends on. Gives those that it has finished."""
+    site, request = runs[0].resolution.site, target.request
+    is_elsewhere = request.has("--target", "--prefix", "--root")
+    installed = {**({} if is_elsewhere else target.installed()), **distributions([site])}
+    names = [*request.named, *(package.name for run in runs for package in run.resolution.incoming)]
+    names = names if request.has("--no-deps") else with_dependencies(names, installed)
+    packages = [installed[name] for name in dict.fromkeys(names) if name in installed]
+    if not any(map(lazy_folder.of_package, packages)):
+        return []
+    from opkiln._packages.lazy import installing
+
+    if not target.is_lazy:
+        return installing.finish(packages)
+    installing.go_on_in_background(packages)
+    return []
+
+
 def finish(planner: Planner, runs: Sequence[InstallerRun], is_quiet: bool = False) -> None:
-    if any(run.wheels for run in runs):
+    finished = _settle_lazy_packages(planner.target, runs) if runs else []
+    if finished or any(run.wheels for run in runs):
         await_uploads_or_warn()
     if runs and not is_quiet:
-        _report(planner.target, runs)
+        _report(planner.target, runs, finished)
 
 
 def install(
@@ -114,6 +137,7 @@ def install(
 ) -> None:
     arguments = request.without(*OWN_OPTIONS)
     with planning(environment, installer, request, keeps_torch) as planner:
+        planner.target.is_lazy = lazy_folder.is_asked_for(request)
         had_torch = planner.target.installed().get("torch")
         earlier = had_torch.version if had_torch else None
         runs = carry_out(planner, lambda running: planner.plan(arguments, running))

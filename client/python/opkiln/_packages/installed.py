@@ -94,6 +94,8 @@ class Distribution:
     def owned_files(self, scripts: str) -> list[Path]:
         """All that an installer may remove or change as it uninstalls this."""
         files = [*self.recorded_files(), *files_under(self.info), self.info]
+        # A lazy package lists a folder.
+        files += [file for folder in self.recorded_files(".lazy-") for file in files_under(folder)]
         if self.info.suffix != ".dist-info":
             listed = self.read("installed-files.txt").splitlines()
             files += [Path(os.path.normpath(self.info / line)) for line in listed]

@@ -33,6 +33,10 @@ class Library:
         """Those that it defines, or else those that it cannot be loaded without."""
         return set(_native.library_symbols(self._file, defined))
 
+    def variables(self) -> list[str]:
+        """Those that it exports, and that no other file may define too."""
+        return _native.library_variables(self._file)
+
     def targets(self) -> set[str]:
         """As nvcc names them: sm_90a for a cubin, and compute_80 for PTX."""
         return set(_native.library_targets(self._file))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from pathlib import Path
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 
 from opkiln._packages import origin, recipe
 from opkiln._packages.fit import PROVIDER, Fit, gpu_fault, needs_torch
 from opkiln._packages.installed import LIBRARY_NAME, fields, read_libraries, requirement_name
+from opkiln._packages.lazy import folder as lazy_folder
 from opkiln._packages.library import Library
 from opkiln._packages.request import Request
 from opkiln._packages.resolve import Incoming, Resolution
@@ -99,10 +100,27 @@ class Planner(Resolver):
         for name in names:
             if name in installed and name != "torch" and not PROVIDER.match(name):
                 package = installed[name]
-                if fault := self.misfit(package.libraries(self.target.environment.abi)):
+                fault = self.misfit(package.libraries(self.target.environment.abi))
+                for lazy in lazy_folder.unfinished([package]):
+                    fault = fault or lazy.torch_fault()
+                if fault:
                     say(f"{name} {fault}. Building it from its source")
                     found[name] = origin.of_installed(self.target, package, recipe.read(package))
         return found
+
+    def _whole_from_cache(
+        self, names: Iterable[str], running: contextlib.ExitStack
+    ) -> Iterator[InstallerRun]:
+        """For those that are lazy. Any other is finished in place, and needs no source."""
+        installed = self.target.installed()
+        for package in (installed[name] for name in names if name in installed):
+            if any(lazy.has_cached_wheel() for lazy in lazy_folder.unfinished([package])):
+                with contextlib.suppress(UserError):
+                    where = origin.of_installed(self.target, package, recipe.read(package))
+                    resolution = self.resolve_alone(where, running)
+                    source = resolution.incoming[0].source
+                    if source and self.wheels.stored(source).first_fitting():
+                        yield InstallerRun(resolution)
 
     def get_wheels(self, run: InstallerRun, checks_metadata: bool = False) -> InstallerRun:
         for package in _dependencies_first(run.resolution.incoming):
@@ -123,6 +141,7 @@ class Planner(Resolver):
         if resolution is None:
             return []
         main, replacements = InstallerRun(resolution), {}
+        others: list[InstallerRun] = []
         is_for_here = not request.has(
             "--platform", "--python-platform", "--python-version", "--abi"
         )
@@ -133,8 +152,9 @@ class Planner(Resolver):
                 main.wheels[package.name], replacements[package.name] = None, where
         if self.judges_installed and not request.has("--target", "--prefix", "--root"):
             incoming = {package.name for package in resolution.incoming}
-            replacements.update(self._installed_misfits(request.named.keys() - incoming))
-        others = []
+            present = request.named.keys() - incoming
+            replacements.update(self._installed_misfits(present))
+            others += self._whole_from_cache(present - replacements.keys(), running)
         for name, where in replacements.items():
             try:
                 others.append(InstallerRun(self.resolve_alone(where, running)))

@@ -24,7 +24,7 @@ _LOADED_BY_TORCH = re.compile(
 )
 
 
-def _is_under(path: str, folders: Iterable[str]) -> bool:
+def is_under(path: str, folders: Iterable[str]) -> bool:
     return any(f"{path}/".startswith(folder.rstrip("/") + "/") for folder in folders)
 
 
@@ -32,13 +32,23 @@ def _with_real_paths(folders: Iterable[str]) -> list[str]:
     return [each for folder in folders for each in {folder, os.path.realpath(folder)}]
 
 
-def _tool_folders(build: Build, target: Target) -> list[str]:
-    """Those that any builder has in some place, and whose contents the key stands for."""
+def _installed_folders(target: Target) -> list[str]:
     environment = target.environment
     data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
     folders = [environment.prefix, environment.base_prefix, *environment.sites, f"{data}/opkiln"]
-    folders += [path for path in environment.paths if path.endswith("-packages")]
-    folders += [*build.tools, *target.lent(), str(build.folder), PACKAGE]
+    return [*folders, *(path for path in environment.paths if path.endswith("-packages")), PACKAGE]
+
+
+def lasting_folders(target: Target) -> list[str]:
+    """Those whose headers and libraries are still there after the install."""
+    torch = target.torch()
+    folders = [*_installed_folders(target), *_SYSTEM, *([str(torch.folder)] if torch else [])]
+    return [it for it in _with_real_paths(folders) if not is_under(it, [str(target.work)])]
+
+
+def _tool_folders(build: Build, target: Target) -> list[str]:
+    """Those that any builder has in some place, and whose contents the key stands for."""
+    folders = [*_installed_folders(target), *build.tools, *target.lent(), str(build.folder)]
     torch = target.torch() if build.source.depends_on_torch else None
     folders += [str(torch.folder)] if torch else []
     return _with_real_paths([*folders, *filter(None, [build.toolkit.get("CUDA_HOME")])])
@@ -55,11 +65,11 @@ def _free_run_path(library: Library, top: Path, private: Sequence[str], sites: l
             and not _RUNTIME.fullmatch(name)
             and not (uses_torch and _LOADED_BY_TORCH.fullmatch(name))
         ]
-        site = next((site for site in sites if _is_under(entry, [site])), None)
+        site = next((site for site in sites if is_under(entry, [site])), None)
         if provided and site:
             installed = top / os.path.relpath(entry, site)
             kept.append(f"$ORIGIN/{os.path.relpath(installed, os.path.dirname(library.path))}")
-        elif provided or not (_is_under(entry, private) or "/opkiln/launchers/" in entry):
+        elif provided or not (is_under(entry, private) or "/opkiln/launchers/" in entry):
             kept.append(entry)
     if kept != library.raw_run_path:
         with contextlib.suppress(ValueError):  # There is no room.
@@ -73,18 +83,31 @@ def _folder_named_in(file: Path, folders: Sequence[str]) -> str | None:
         return next((it for it in folders if data.find(os.fsencode(f"{it}/")) >= 0), None)
 
 
+def private_folders(build: Build, target: Target) -> list[str]:
+    """Those that a wheel must not name."""
+    own = [*_tool_folders(build, target), *_with_real_paths([str(build.root), str(target.work)])]
+    private = sorted({it for it in own if it.count("/") > 1 and not is_under(it, _SYSTEM)})
+    return [it for it in private if not is_under(it, set(private) - {it})]
+
+
+def strip_folders(library: str, folders: Sequence[str]) -> str | None:
+    """Gives one that it still names."""
+    if not _folder_named_in(Path(library), folders):
+        return None
+    # Debug information names the headers of a compile that the launcher did not see.
+    if strip := shutil.which("strip"):
+        subprocess.run([strip, "--strip-debug", library], capture_output=True)
+    return _folder_named_in(Path(library), folders)
+
+
 def remove_builders_paths(
     top: Path, libraries: Sequence[Library], build: Build, target: Target
 ) -> str | None:
     """Changes the wheel that is unpacked in `top`. Returns what still ties it to this machine."""
-    own = [*_tool_folders(build, target), *_with_real_paths([str(build.root), str(target.work)])]
-    private = sorted({it for it in own if it.count("/") > 1 and not _is_under(it, _SYSTEM)})
-    private = [it for it in private if not _is_under(it, set(private) - {it})]
+    private = private_folders(build, target)
     for library in libraries:
         _free_run_path(library, top, private, [*build.tools, *target.paths()])
-        # Debug information names the headers of a compile that the launcher did not see.
-        if _folder_named_in(Path(library.path), private) and (strip := shutil.which("strip")):
-            subprocess.run([strip, "--strip-debug", library.path], capture_output=True)
+        strip_folders(library.path, private)
     for file in files_under(top):
         # A project's own text may name a folder such as /opt/conda without depending on it.
         is_from_source = str(file.relative_to(top)) in (build.source.file_digests or ())
@@ -102,7 +125,7 @@ def unknown_input(build: Build, target: Target) -> str | None:
     # Hidden files and folders hold the settings and caches of tools.
     opened = (file for file in build.files_read if os.path.isfile(file) and "/." not in file)
     for path in (*build.progress.outside_folders, *opened):
-        if not _is_under(path, known) and not _is_under(os.path.realpath(path), known):
+        if not is_under(path, known) and not is_under(os.path.realpath(path), known):
             return f"its build read {path}, which is outside its source"
     if build.imported_torch and not source.depends_on_torch:
         return "its build imported torch unexpectedly"

@@ -14,6 +14,7 @@ from opkiln._packages.placeholders import Placeholder
 from opkiln._system.messages import say
 
 _SECONDS_BETWEEN_LOGGED_LINES = 20
+_CUDA_FILES_OF_A_LONG_BUILD = 8
 _OBJECT_RULE = re.compile(r"^build \S+\.o: .*?(\S+)(?: \|.*)?$", re.MULTILINE)
 
 
@@ -30,6 +31,7 @@ class Progress:
         self._failed: set[str] = set()
         self.placeholders: dict[str, Placeholder] = {}
         self.remarks: list[str] = []  # For -v, and not yet shown.
+        self.is_lazy: bool | None = None  # False where it could have been.
         self._package = package
         self._file_names = set(map(os.path.basename, files))
         self._why_uncached = ""
@@ -114,7 +116,7 @@ class Progress:
     def _line(self) -> str:
         total = self._started + len(self._unstarted)
         line = f"{self._package}: {self._done} of {total} files done, {self._hits} from the cache"
-        if self._hits < self._done < total:
+        if self._hits < self._done < total and not self.is_lazy:
             each = (self._last_end - self._first_start) / (self._done - self._hits)
             left = each * (total - self._done) - (time.monotonic() - self._last_end)
             line += f", about {_duration(left)} left" if left >= 1 else ""
@@ -124,8 +126,21 @@ class Progress:
         if os.isatty(2):
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
+    def _suggest_lazy(self) -> None:
+        """Files from the cache get no placeholder."""
+        count = sum(each.source.endswith(".cu") for each in self.placeholders.values())
+        if self.is_lazy is False and count >= _CUDA_FILES_OF_A_LONG_BUILD and not self._unstarted:
+            self.is_lazy = None
+            self._show_once(
+                f"{self._package} has {count} CUDA files to compile. --lazy would not wait for"
+                " those that importing does not need, and builds them when they are first called"
+            )
+
     def update(self, quietly: bool) -> None:
+        known = len(self.placeholders)
         self._read_events()
+        if len(self.placeholders) == known:
+            self._suggest_lazy()
         line = self._line() if self._started else f"{self._package}: running its build scripts"
         if os.isatty(2) and not quietly:
             print(f"\r\x1b[Kopkiln: {line}", end="", file=sys.stderr, flush=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import os
 import re
@@ -28,18 +29,25 @@ def _lasting(value: str) -> str:
     return os.path.abspath(value) if value and os.path.exists(value) else without_credentials(value)
 
 
+def edit_record(distribution: Distribution, rows: Mapping[str, str]) -> None:
+    """Gives some paths other rows, or with an empty one none."""
+    record, draft = distribution.info / "RECORD", distribution.info / "RECORD.draft"
+    listed = filter(None, distribution.read("RECORD").splitlines())
+    kept = [f"{row}\n" for row in listed if next(csv.reader([row]))[0] not in rows]
+    draft.write_text("".join([*kept, *rows.values()]), "utf-8")
+    draft.replace(record)  # It may be a link into an installer's cache.
+
+
 def edit_metadata(distribution: Distribution, texts: Mapping[str, str | None]) -> None:
     """Writes files of its .dist-info folder, or with None removes them, and lists them."""
-    info = distribution.info
-    names = tuple(f"{info.name}/{name}," for name in texts)
-    rows = [f"{row}\n" for row in distribution.read("RECORD").splitlines() if row]
-    rows = [row for row in rows if not row.startswith(names)]
-    for name, text in {**texts, "RECORD": None}.items():
-        (info / name).unlink(missing_ok=True)  # It may be a link into an installer's cache.
+    info, rows = distribution.info, {}
+    for name, text in texts.items():
+        listed = f"{info.name}/{name}"
+        (info / name).unlink(missing_ok=True)
         if text is not None:
             (info / name).write_text(text, "utf-8")
-            rows.append(wheel_file.record_row(f"{info.name}/{name}", info / name))
-    (info / "RECORD").write_text("".join(rows), "utf-8")
+        rows[listed] = "" if text is None else wheel_file.record_row(listed, info / name)
+    edit_record(distribution, rows)
 
 
 def write(

@@ -12,6 +12,7 @@ from typing import Any, Iterable, Mapping, Sequence
 from opkiln import _native
 from opkiln._packages import variables
 from opkiln._packages.fit import runs_on
+from opkiln._packages.library import Library
 from opkiln._packages.source import Source
 from opkiln._packages.target import Target
 
@@ -24,6 +25,14 @@ def torch_identity(target: Target) -> str:
     # conda's builds of one commit have another C++ ABI, and keep their libraries elsewhere.
     parts += ["conda"] if (torch.folder / "lib/libc10.so").is_symlink() else []
     return f"{torch.version} ({', '.join(filter(None, parts))})".replace(" ()", "")
+
+
+def requirements_of(libraries: Sequence[Library]) -> dict[str, Any]:
+    """Their part of a wheel's details."""
+    return {
+        "targets": sorted({target for each in libraries for target in each.targets()}),
+        "glibc": max((each.glibc for each in libraries), default=0),
+    }
 
 
 def _number(version: str) -> int:

@@ -60,6 +60,7 @@ class Target:
         self.work = work
         # Of the user, and then of a recipe that is replayed.
         self.variables = {**os.environ, INSIDE_INSTALL: "1"}
+        self.is_lazy: bool | None = None  # None where only a whole wheel will do.
         self.installer_options: list[str] = []
         self._lent: list[str] = []
         self._unpack_incoming: Callable[[], Path] | None = None

@@ -15,10 +15,11 @@ from opkiln._packages.build import Build
 from opkiln._packages.check import Checker
 from opkiln._packages.fit import needs_torch
 from opkiln._packages.installed import LIBRARY_NAME, fields, files_under, read_libraries
+from opkiln._packages.lazy.packing import LazyWheel
 from opkiln._packages.library import Library
 from opkiln._packages.recipe import without_credentials
 from opkiln._packages.source import Source
-from opkiln._packages.stored_wheels import StoredWheels, torch_identity
+from opkiln._packages.stored_wheels import StoredWheels, requirements_of, torch_identity
 from opkiln._packages.target import Target
 from opkiln._system.messages import UserError, say
 
@@ -171,13 +172,17 @@ class Wheels:
         self._explain_miss(source)
         build = self._build_of(source)
         say(f"building {source.name}")
-        try:
-            return self._make_with(source, build)
-        except UserError as error:
-            if not build.turn_to_own_compiler(error):
-                raise
-        say(f"that failed, so {source.name} is built again without the embedded Clang")
-        return self._make_with(source, build)
+        build.allow_deferring(self._target.is_lazy)
+        while True:
+            try:
+                return self._make_with(source, build)
+            except UserError as error:
+                if build.turn_to_own_compiler(error):
+                    say(f"that failed, so {source.name} is built again without the embedded Clang")
+                elif build.stop_deferring(error):
+                    say(f"building all of {source.name}, since with its files deferred {error}")
+                else:
+                    raise
 
     def _make_with(self, source: Source, build: Build) -> Wheel:
         start = time.monotonic()
@@ -185,22 +190,28 @@ class Wheels:
             return self._make_editable(source, build)
         built, top = build.wheel(), self._target.new_folder("repacked")
         libraries = self._libraries(wheel_file.unpack(built, top, as_installed=False))
+        lazy = LazyWheel(build, self._target, top, libraries)
         obstacle = portability.remove_builders_paths(top, libraries, build, self._target)
         obstacle = obstacle or portability.unknown_input(build, self._target)
         if any(map(needs_torch, libraries)) and not source.depends_on_torch:
             obstacle = "it links to torch unexpectedly"
         libraries = self._libraries(top)
-        path = wheel_file.pack(top, built)
-        self._check(source, path)
         uses_torch = bool(libraries) and (build.imported_torch or any(map(needs_torch, libraries)))
-        wheel = self._wheel(source, path, list(build.variables_read), uses_torch)
+        wheel = self._wheel(source, built, list(build.variables_read), uses_torch)
+        record = self._record(build, wheel, libraries) if source.digest and not obstacle else None
+        if lazy.has_stubs:
+            lazy.add_folder(self.journal_site, record)
+        self._check(source, wheel_file.pack(top, built))
         if source.digest and obstacle and libraries:
             say(f"the wheel of {source.name} is not cached, since {obstacle}")
-        elif source.digest and not obstacle:
-            self._keep(build, wheel, libraries, round(1000 * (time.monotonic() - start)))
+        elif record and not lazy.has_stubs:
+            took_ms = round(1000 * (time.monotonic() - start))
+            key, details = record["key"], record["details"]
+            _native.keep_wheel(key, details, str(built), record["is_published"], took_ms)
         return wheel
 
-    def _keep(self, build: Build, wheel: Wheel, libraries: list[Library], took_ms: int) -> None:
+    def _record(self, build: Build, wheel: Wheel, libraries: list[Library]) -> dict[str, Any]:
+        """How it is stored."""
         stored = self.stored(build.source)
         details = {
             "name": normal_name(fields(wheel.metadata, "Name")[0]),
@@ -209,10 +220,9 @@ class Wheels:
             "metadata": wheel.metadata,
             "variables": stored.variable_digests(build.variables_read),
             "gpus": wheel.recipe["gpus"],
-            "targets": sorted({target for each in libraries for target in each.targets()}),
-            "glibc": max((each.glibc for each in libraries), default=0),
+            **requirements_of(libraries),
             "cpu_features": _native.cpu_features() if build.progress.is_for_this_cpu else [],
             "uses_torch": wheel.recipe["torch"] is not None,
         }
         is_published = self.makes_wheels_to_keep or build.source.is_sdist
-        _native.keep_wheel(stored.key, details, str(wheel.path), is_published, took_ms)
+        return {"key": stored.key, "details": details, "is_published": is_published}
