@@ -66,7 +66,7 @@ const char* remedy_for(Result result) {
     case 700:
     case 716:
     case 719:
-      return "; an earlier kernel is at fault, which CUDA_LAUNCH_BLOCKING=1 will show";
+      return "; an earlier kernel may be at fault, unless CUDA_LAUNCH_BLOCKING=1 is set";
     case 701:
       return "; use a smaller block, or give the kernel __launch_bounds__";
     default:

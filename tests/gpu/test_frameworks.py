@@ -6,6 +6,7 @@ The values of every function are checked by the GPU cases in tests/frameworks.
 import sys
 import textwrap
 
+import opkiln.torch
 import pytest
 import torch
 from opkiln._frameworks import amp_c
@@ -96,3 +97,23 @@ def test_autocast_gives_its_own_dtype(name):
     torch.testing.assert_close(y, judge(x.bfloat16().double(), (64,), eps=1e-5).bfloat16())
     y.sum().backward()
     assert module.weight.grad.dtype == torch.float32
+
+
+def test_a_graph_takes_computed_indices_and_keeps_a_cpu_scalars_value():
+    table, scale = torch.arange(4.0, device="cuda")[:, None], torch.tensor(2.0)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        rows = torch.nn.functional.embedding(3 - torch.arange(4, device="cuda"), table) * scale
+    scale.fill_(7)
+    graph.replay()
+    assert rows.flatten().tolist() == [6, 4, 2, 0]
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_learning_rate_that_replays_would_not_follow_is_refused():
+    param = torch.ones(8, device="cuda")
+    param.grad = torch.ones_like(param)
+    optimizer = opkiln.torch.AdamW([param], lr=torch.tensor(0.1), capturable=True)
+    optimizer.step()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="GPU tensor"):
+        optimizer.step()

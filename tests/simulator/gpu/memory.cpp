@@ -23,7 +23,7 @@ std::optional<Range> nearest(const Map& map, u64 address, const RangeOf& range_o
 }
 
 std::string describe_stray(Range access, Range around) {
-  return fmt::format("{} bytes at offset {} from {} bytes", access.size(),
+  return fmt::format("out of bounds: {} bytes at offset {} from {} bytes", access.size(),
                      static_cast<i64>(access.begin - around.begin), around.size());
 }
 

@@ -49,6 +49,16 @@ def _for_host(value):
     return CPU if isinstance(value, torch.device) else value
 
 
+def _zeroed(value):
+    return torch.zeros_like(value) if isinstance(value, Tensor) else value
+
+
+def _frozen(value):
+    """A CPU scalar reaches a kernel by value, so a graph keeps what it held at the capture."""
+    is_scalar = isinstance(value, Tensor) and not value.is_cuda and not value.dim()
+    return value.clone() if is_scalar else value
+
+
 def _allocate_like(result, device):
     if not isinstance(result, Tensor):
         return result
@@ -137,10 +147,19 @@ class _Call:
                 library.host_view(result).copy_(value)
         return results
 
+    def sample_results(self, on_host):
+        """For their shapes. Captured work has not run, so an index may not yet be in range."""
+        try:
+            return self.compute_aside(on_host)[0]
+        except (IndexError, RuntimeError):
+            zeroed = {name: _convert(value, _zeroed) for name, value in on_host.items()}
+            return self.compute_aside(zeroed)[0]
+
     def capture(self):
+        self.given = {name: _convert(value, _frozen) for name, value in self.given.items()}
         operator, on_host = self.operator, self.on_host()
         makes_results = operator.has_results and not operator.returned
-        results = self.results_for(self.compute_aside(on_host)[0] if makes_results else None)
+        results = self.results_for(self.sample_results(on_host) if makes_results else None)
         made = _tensors(results) if makes_results else []
         targets = list(map(library.host_view, made))
 

@@ -316,6 +316,12 @@ class FusedOptimizer(Partitioned, torch.optim.Optimizer):
             written["unscaled_to"] = read["g"]
         lr = options["lr"]
         if isinstance(lr, Tensor):
+            is_on_host = not lr.is_cuda and kind.device.type == "cuda"
+            if is_on_host and not is_compiling() and is_capturing():
+                raise RuntimeError(
+                    "replays of this CUDA graph would not see changes to lr, which is a CPU tensor;"
+                    " make it a GPU tensor, or a number if it never changes"
+                )
             lr = lr.float() if lr.dtype in NARROW else lr
             read["lr_tensor"] = lr.to(kind.device) if lr.is_cuda else lr
         else:
