@@ -1,6 +1,6 @@
 """First builds of whole packages for one GPU target, in CPU time, against plain pip's commands.
 
-It takes an hour of CPU. pip's side is estimated from a sample of each package's files, unless
+It takes over an hour of CPU. pip's side is estimated from a sample of each package's files, unless
 BENCH_ALL_FILES=1, which takes two hours more. BENCH_PACKAGES names some of the packages.
 """
 
