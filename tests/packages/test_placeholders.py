@@ -124,7 +124,8 @@ def test_a_folder_keeps_no_placeholder_and_an_editable_build_gets_none(make_venv
 
 
 MERGED = """
-sources, link = ["a.cu", "b.cu"], [f"-L{os.environ['CUDA_HOME']}/lib64", "-lcudart_static", "-lstdc++"]
+sources = ["a.cu", "b.cu"]
+link = [f"-L{os.environ['CUDA_HOME']}/lib64", "-lcudart_static", "-lstdc++"]
 flags = [f"-I{torch.__path__[0]}/include", "-arch=sm_90"]
 def before():
     open(%r, "a").write("x")
