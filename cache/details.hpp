@@ -3,7 +3,7 @@
 //   command                          a Transcript
 //   wheel                            a client::StoredWheel
 //   host, scan, device, device set   client::Functions
-//   pch                              its file's name and size, a line each
+//   header                           why it has no artifact, if it has none
 //
 // A record keeps them packed, since its signature covers those very bytes.
 #pragma once

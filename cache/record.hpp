@@ -69,7 +69,7 @@ struct Record {
   // interchangeable, though their bytes may differ.
   Digest id() const;
 
-  // A precompiled header names this machine's files, so it is never uploaded or exported.
+  // An earlier release's precompiled header names this machine's files.
   bool is_shareable() const { return kind != "pch" && !is_withheld; }
 
   bool operator==(const Record&) const = default;

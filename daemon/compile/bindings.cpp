@@ -153,8 +153,10 @@ void add_search_path(BindingsJob& job, const CompileUnit& unit, const CompileUni
   Roots searched;
   for (const Root& root : unit.all_roots()) {
     const std::string mount = root.role == Root::source ? "" : mounted_as(root, header);
+    // A source's own folder is the user's, whatever it holds.
     const bool is_library =
-        root.role == Root::toolchain || is_present(root.path + "/cuda_runtime.h");
+        root.role == Root::toolchain ||
+        (root.role != Root::source && is_present(root.path + "/cuda_runtime.h"));
     const std::string path = spelled(root.path, unit);
     (is_library ? job.library_dirs : job.own_dirs).push_back(trimmed_end(path, "/"));
     if (root.role == Root::toolchain && !mount.empty()) {

@@ -15,7 +15,7 @@ BARS = [
     ("Triton on a second node, against compiling", "Triton on a second", 3),
     ("Warm load, against cpp_extension", "Warm `cpu_adam`", 4),
     ("torch.compile on a second node, against cold", "`torch.compile` on a second", 3),
-    ("Later edits of an extension, against torch", "Later edits", 3),
+    ("An edit of an extension, against torch", "An edit |", 3),
     ("CPU offload step, against DeepSpeed", "Offload", 4),
     ("fp32 Adam step, against DeepSpeed", "fp32 | 1", 4),
     ("Warm Triton hit, against its file cache", "A warm Triton hit", 3),

@@ -56,6 +56,12 @@ TAKEN = [
     case("unused OpenMP", "", "_OPENMP", "-fopenmp"),
     case("a few floats", "float f(float p) { return 1 / (1 - p); }", "int(1000 * f(0.3f))"),
     case("unused numerical code", "inline void f(float* x) { for (;;) *x++ *= 2; }"),
+    case(
+        "operands that are wrapped",
+        "#include <optional>\nusing O = std::optional<int>;\n"
+        "int g(O a, O b) { return *a + *b; } int f(int& i) { return g(i, i); } int n = 2;",
+        "f(n)",
+    ),
     case("operands that only read", f"{PAIR}at::Tensor t;", "pair(t.size(), pair(1, t.size()))"),
     case(
         "operands in braces", "struct P { P(int, int b) : v(b) {} int v; }; int i;", "P{i++, i++}.v"
@@ -109,6 +115,7 @@ LEFT = [
     case(
         "OpenMP", "void f() {\n#pragma omp simd\nfor (int i = 0; i < 2; ++i) {}\n}", "1", "-fopenmp"
     ),
+    case("OpenMP in a macro", 'void f() { _Pragma("omp barrier") }', "1", "-fopenmp"),
     case("an optimising pragma", '#pragma GCC optimize("O3")'),
     case("an attribute of g++'s", '__attribute__((optimize("O3"))) void f() {}'),
     case("no return", "int f() {}"),
@@ -231,6 +238,15 @@ def test_it_comes_from_the_team_into_another_folder_and_has_nothing_of_its_maker
     assert reader.built() == ["other", "other main.cpp"]
     (file,) = reader.node.store.glob("files/torch.*")
     assert b"SECRET" not in file.read_bytes() and b"opkiln/clang" not in file.read_bytes()
+
+
+def test_prewarm_makes_it(project, make_node):
+    outcome(project, EXTENSION, "1", env={"OPKILN_RECORD": "list.toml"})
+    project.node, recorded = make_node(CXX=None), project.node.folder / "list.toml"
+    project.node.opkiln("prewarm", "--file", recorded)
+    assert outcome(project, EXTENSION, "2") == (2, 1)
+    assert project.built().count(HEADER) == 1
+    assert [row["kind"] for row in project.node.report("ls")].count("object") == 2
 
 
 def test_a_plain_command_gets_the_compilers_own_object(project):

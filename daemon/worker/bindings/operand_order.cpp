@@ -22,8 +22,9 @@ constexpr std::array k_stateful_words{
 
 bool is_accessor(const clang::FunctionDecl& function) {
   const auto kind = function.getOverloadedOperator();
-  return kind == clang::OO_Subscript || kind == clang::OO_Arrow || kind == clang::OO_Star ||
-         isa<clang::CXXConversionDecl>(function) ||
+  const bool wraps = isa<clang::CXXConstructorDecl>(function) && function.getPrimaryTemplate();
+  return wraps || kind == clang::OO_Subscript || kind == clang::OO_Arrow ||
+         kind == clang::OO_Star || isa<clang::CXXConversionDecl>(function) ||
          llvm::is_contained(k_accessors, plain_name(function));
 }
 
