@@ -115,7 +115,12 @@ LEFT = [
     case(
         "OpenMP", "void f() {\n#pragma omp simd\nfor (int i = 0; i < 2; ++i) {}\n}", "1", "-fopenmp"
     ),
-    case("OpenMP in a macro", 'void f() { _Pragma("omp barrier") }', "1", "-fopenmp"),
+    case(
+        "OpenMP in a macro",
+        'void f() { _Pragma("omp simd") for (int i = 0; i < 2; ++i) {} }',
+        "1",
+        "-fopenmp",
+    ),
     case("an optimising pragma", '#pragma GCC optimize("O3")'),
     case("an attribute of g++'s", '__attribute__((optimize("O3"))) void f() {}'),
     case("no return", "int f() {}"),
@@ -245,8 +250,7 @@ def test_prewarm_makes_it(project, make_node):
     project.node, recorded = make_node(CXX=None), project.node.folder / "list.toml"
     project.node.opkiln("prewarm", "--file", recorded)
     assert outcome(project, EXTENSION, "2") == (2, 1)
-    assert project.built().count(HEADER) == 1
-    assert [row["kind"] for row in project.node.report("ls")].count("object") == 2
+    assert project.built() == ["ext", "ext main.cpp"]
 
 
 def test_a_plain_command_gets_the_compilers_own_object(project):

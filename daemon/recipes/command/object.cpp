@@ -173,6 +173,22 @@ client::CompileReply reply_from(cache::Entry entry, const CommandLine& line,
   return reply;
 }
 
+RequestKey key_of_command(const CompileUnit& unit, const CommandLine& line,
+                          const std::optional<Package>& package, const CommandFolders& folders,
+                          const client::Caller& caller) {
+  RequestKey key = SourceSet{unit.set.sources, unit.all_roots(), unit.set.options}.key("command");
+  key.add("language", line.language);
+  key.add("paths",
+          spelling_of(line, package ? unit.directory : spelled_directory(caller), folders));
+  // Clang warns that it has no use for these.
+  if (const Words unused = unit.set.options.library_dirs + unit.set.options.libraries;
+      unit.toolchain.is_clang && !unused.empty()) {
+    key.add("link flags", unused);
+  }
+  key.add("in a package", !package ? "no" : package->is_editable ? "editable" : "relocated");
+  return key;
+}
+
 }  // namespace
 
 CommandResult obtain_command_object(Builder& builder, const Session& session,
@@ -183,17 +199,7 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
   const std::optional<Package> package = find_package(unit.source_path(), session.caller);
   const CommandFolders folders(unit, package);
   const auto make_key = [&] {
-    RequestKey key = SourceSet{unit.set.sources, unit.all_roots(), unit.set.options}.key("command");
-    key.add("language", line.language);
-    key.add("paths", spelling_of(line, package ? unit.directory : spelled_directory(session.caller),
-                                 folders));
-    // Clang warns that it has no use for these.
-    if (const Words unused = unit.set.options.library_dirs + unit.set.options.libraries;
-        unit.toolchain.is_clang && !unused.empty()) {
-      key.add("link flags", unused);
-    }
-    key.add("in a package", !package ? "no" : package->is_editable ? "editable" : "relocated");
-    return key;
+    return key_of_command(unit, line, package, folders, session.caller);
   };
   // Only an install can build again if the link or the load fails.
   const bool is_followed = session.caller.environment.contains(client::k_journal_variable);
