@@ -72,7 +72,8 @@ def test_each_wheel_layout_is_found_with_its_own_headers(cuda_report, version):
 def test_a_lone_versioned_library_in_the_clients_packages_compiles(
     python_with, node, bare_nvrtc, version, folder
 ):
-    python_with([], "-c", "import opkiln; opkiln.load_op('cpu_adam')")  # Starts the daemon.
+    starts_daemon = "import opkiln; opkiln.load_op('cpu_adam')"
+    python_with([], "-c", starts_daemon, **environment("8.6", version))
     packages = node.folder / "packages"
     library = bare_nvrtc(version, packages / "nvidia" / folder / "lib")
     assert library.name == f"libnvrtc.so.{version[:2]}"
