@@ -13,7 +13,7 @@ import pytest
 from opkiln._packages.library import Library
 from opkiln._packages.progress import Progress
 from support.driver import SIMULATE
-from support.lazy_packages import LazyInstall, offer, system_cuda
+from support.lazy_packages import BINDING, LazyInstall, offer, system_cuda
 from support.node import wait_until
 from support.numerics import assert_close, rounded
 from support.pages import follow
@@ -263,6 +263,18 @@ def test_only_files_that_are_safe_are_deferred(make_lazy):
     lazy.venv.own("install", "attn")
     assert lazy.run("print(lib.shift(2))")[0] == "2"
     lazy.assert_whole()
+
+
+def test_a_weak_default_loses_as_in_a_plain_link_and_no_stub_stays_in_the_source(make_lazy, index):
+    weak = "__attribute__((weak)) long shifted(long) { return 0; }"
+    setup = 'os.makedirs("build/lib.linux-x86_64", exist_ok=True)'  # As setuptools does.
+    lazy = make_lazy(files={"binding.cpp": BINDING + weak}, setup=setup)
+    folder = index.folder.with_name(f"{index.folder.name}-sources") / "attn-1.0"
+    (folder / "PKG-INFO").unlink()
+    said = lazy.venv.own("install", "--lazy", folder).stderr
+    assert "another file also defines" in said and set(lazy.deferred()) == {SCALE}
+    assert lazy.run("print(lib.shift(2))")[0] == "102"
+    assert (folder / "build").exists() and not list(folder.glob("build/lib.*"))
 
 
 UNDEFERRABLE = {

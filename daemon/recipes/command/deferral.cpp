@@ -86,7 +86,7 @@ class Deferral {
       if (!m_link.compile([this](const Placeholder& each) { return !is_deferred(each.path); })) {
         return;
       }
-      if (!refuse_users_of_hidden_symbols()) {
+      if (!refuse_users_of_hidden_symbols() && !refuse_second_definitions()) {
         link_with_stubs();
         return;
       }
@@ -180,6 +180,33 @@ class Deferral {
       for (const std::string& name : source.found.imports + source.found.functions) {
         if (hidden.contains(name)) {
           source.found.obstacle = "another file hides " + name;
+          has_refused = true;
+        }
+      }
+    }
+    return has_refused;
+  }
+
+  // The linker chooses between a weak definition and another, and a stub would change its choice.
+  bool refuse_second_definitions() {
+    std::multiset<std::string> defined;
+    for (const std::string& object : compiled_objects()) {
+      read_symbols(
+          client::read_output(object), [&](const Elf64_Sym& symbol, const std::string& name) {
+            if (symbol.st_shndx != SHN_UNDEF && ELF64_ST_BIND(symbol.st_info) != STB_LOCAL) {
+              defined.insert(name);
+            }
+          });
+    }
+    for (const ScannedSource& source : m_sources) {
+      const std::set<std::string> own(source.found.functions.begin(), source.found.functions.end());
+      defined.insert(own.begin(), own.end());
+    }
+    bool has_refused = false;
+    for (ScannedSource& source : m_sources) {
+      for (const std::string& name : source.found.functions) {
+        if (defined.count(name) > 1) {
+          source.found.obstacle = "another file also defines " + name;
           has_refused = true;
         }
       }

@@ -285,7 +285,12 @@ class Build:
         if self.source.is_editable:
             result = self._call("build_editable", str(folder))
         else:
-            result = self._build_with_placeholders(str(folder))
+            try:
+                result = self._build_with_placeholders(str(folder))
+            finally:
+                # A plain pip would take the library with stubs for up to date, and install it.
+                if not self.source.is_sdist and self.deferrals.exists():
+                    self.source.remove_earlier_objects()
         self.progress.finish()
         if not result["has_hook"]:
             raise UserError(
