@@ -1,6 +1,7 @@
 #include "tests/simulator/gpu/stream_order.hpp"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 namespace simulator {
@@ -36,7 +37,8 @@ bool Clock::covers(const Clock& other) const {
 }
 
 void UseHistory::add(const Use& use, const Moment& now, const Clock& host) {
-  for (const Entry& earlier : m_entries) {
+  // The latest conflict is the one to name. Older ones may be of a tensor that has been freed.
+  for (const Entry& earlier : m_entries | std::views::reverse) {
     const bool conflicts = use.access != earlier.use.access || use.access == Access::write;
     if (conflicts && earlier.use.range.overlaps(use.range) &&
         now.clock[earlier.stream] < earlier.tick) {
