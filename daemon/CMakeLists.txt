@@ -13,3 +13,7 @@ install(TARGETS opkiln_command DESTINATION bin)
 
 add_subdirectory(nvrtc)
 add_subdirectory(worker)
+
+set(compat ${CMAKE_CURRENT_SOURCE_DIR}/recipes/command/compat)
+opkiln_stage_links(stage_compat ${compat} ${OPKILN_STAGE}/share/opkiln/compat)
+install(DIRECTORY ${compat} DESTINATION share/opkiln)

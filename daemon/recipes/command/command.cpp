@@ -8,6 +8,7 @@
 #include "daemon/recipes/command/journal.hpp"
 #include "daemon/recipes/command/link.hpp"
 #include "daemon/recipes/command/object.hpp"
+#include "daemon/recipes/command/old_sources.hpp"
 #include "daemon/recipes/command/package.hpp"
 #include "daemon/toolchain/cuda/discovery.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"
@@ -166,15 +167,45 @@ class LaunchedCommand {
     return std::nullopt;
   }
 
+  CommandLine read(const Words& arguments) const {
+    CommandLine line = read_command_line(Words{m_compiler} + arguments, m_session.caller);
+    line.depfile = m_placeholder ? DepfileRequest{} : line.depfile;
+    return line;
+  }
+
+  CommandResult obtain(const CommandLine& line) const {
+    return obtain_command_object(m_builder, m_session, m_compiler, line, m_nvcc);
+  }
+
+  // One fix may uncover the need for the next.
+  CommandResult obtain_with_fixes(CommandLine line) {
+    CommandResult result = obtain(line);
+    while (result.reply.status != 0 && compiles_packages_source(line, m_session.caller)) {
+      const std::vector<CompatFix> fixes =
+          fixes_for_errors(result.reply.messages, line, m_nvcc ? m_nvcc->include_dirs : Words{},
+                           m_session.caller.directory);
+      if (fixes.empty()) {
+        break;
+      }
+      for (const CompatFix& fix : fixes) {
+        append(m_arguments, fix.flags);
+        append(m_with_own_standard, fix.flags);
+        say_once(fix.notice);
+      }
+      line = read(m_arguments);
+      result = obtain(line);
+    }
+    // A file that reads none of the headers that insist may need the standard that it was given.
+    if (result.reply.status != 0 && !m_raised_standard.empty()) {
+      if (CommandResult unfixed = obtain(read(m_with_own_standard)); unfixed.reply.status == 0) {
+        m_raised_standard.clear();
+        return unfixed;
+      }
+    }
+    return result;
+  }
+
   client::CompileReply compile() {
-    const auto read = [&](const Words& arguments) {
-      CommandLine line = read_command_line(Words{m_compiler} + arguments, m_session.caller);
-      line.depfile = m_placeholder ? DepfileRequest{} : line.depfile;
-      return line;
-    };
-    const auto obtain = [&](const CommandLine& line) {
-      return obtain_command_object(m_builder, m_session, m_compiler, line, m_nvcc);
-    };
     const CommandLine line = read(m_arguments);
     if (!m_placeholder) {
       write_event(m_journal, {{"started", line.source}, {"in", m_session.caller.directory}});
@@ -192,14 +223,7 @@ class LaunchedCommand {
     const std::shared_ptr<void> however_it_ends(nullptr, [&](void*) {
       write_event(m_journal, {{"done", line.source}, {"hit", is_hit}, {"outside", outside}});
     });
-    CommandResult result = cached ? std::move(*cached) : obtain(line);
-    // A file that reads none of the headers that insist may need the standard that it was given.
-    if (result.reply.status != 0 && !m_raised_standard.empty()) {
-      if (CommandResult unfixed = obtain(read(m_with_own_standard)); unfixed.reply.status == 0) {
-        result = std::move(unfixed);
-        m_raised_standard.clear();
-      }
-    }
+    CommandResult result = cached ? std::move(*cached) : obtain_with_fixes(line);
     if (m_placeholder && !m_placeholder->is_unchanged(split(result.headers, "\n"))) {
       fail("{} or a header of it has changed since the build asked for its object", line.source);
     }

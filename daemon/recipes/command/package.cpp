@@ -45,6 +45,13 @@ std::string unpacked_root(const std::string& folder) {
   return "";
 }
 
+// The answer to such a compile is its exit status, and the build system remembers it.
+bool is_probe(const std::string& path) {
+  return std::ranges::any_of(Words{"/CMakeTmp/", "/CMakeScratch/", "/CompilerId", "/_CMakeLTOTest",
+                                   "/meson-private/", "/conftest."},
+                             [&](const std::string& part) { return contains(path, part); });
+}
+
 }  // namespace
 
 std::optional<Package> find_package(const std::string& source, const client::Caller& caller) {
@@ -60,6 +67,13 @@ std::optional<Package> find_package(const std::string& source, const client::Cal
     }
   }
   return std::nullopt;
+}
+
+bool compiles_packages_source(const CommandLine& line, const client::Caller& caller) {
+  const std::string source = absolute(line.source, caller.directory);
+  const std::optional<Package> package = find_package(source, caller);
+  return package && real_path(source).starts_with(real_path(package->root) + "/") &&
+         !is_probe(absolute(line.output, caller.directory));
 }
 
 std::string name_for_listings(const std::string& source) {

@@ -1,7 +1,7 @@
 // The Python package whose build a compile is part of.
 #pragma once
 
-#include "client/protocol/caller.hpp"
+#include "daemon/recipes/command/line.hpp"
 
 namespace opkiln::daemon {
 
@@ -14,6 +14,9 @@ struct Package {
 // The one that `opkiln install` names, else the one that an installer has unpacked or cloned around
 // `source` or the working directory. Sources that stay in the user's own folders are in none.
 std::optional<Package> find_package(const std::string& source, const client::Caller& caller);
+
+// Not a test by which a build system learns what the compiler accepts.
+bool compiles_packages_source(const CommandLine& line, const client::Caller& caller);
 
 // That of the source distribution that holds it, or else "cc".
 std::string name_for_listings(const std::string& source);

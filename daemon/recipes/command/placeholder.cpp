@@ -23,13 +23,6 @@ std::string counterpart(const std::string& placeholder, std::string_view folder)
 
 bool names_torchs_headers(const std::string& folder) { return contains(folder, "/torch/include"); }
 
-// The answer to such a compile is its exit status, and the build system remembers it.
-bool is_probe(const std::string& path) {
-  return std::ranges::any_of(Words{"/CMakeTmp/", "/CMakeScratch/", "/CompilerId", "/_CMakeLTOTest",
-                                   "/meson-private/", "/conftest."},
-                             [&](const std::string& part) { return contains(path, part); });
-}
-
 // nvlink needs such objects, and often gets them from an archive.
 bool has_relocatable_device_code(const CommandLine& line) {
   const std::vector<Flag> flags = parse_flags(line.arguments, line.dialect);
@@ -90,9 +83,7 @@ bool may_be_put_off(const CommandLine& line, const client::Caller& caller) {
     return false;
   }
   const std::string source = absolute(line.source, caller.directory);
-  const std::optional<Package> package = find_package(source, caller);
-  return package && real_path(source).starts_with(real_path(package->root) + "/") &&
-         !is_probe(absolute(line.output, caller.directory)) && is_present(folder + "/watched") &&
+  return compiles_packages_source(line, caller) && is_present(folder + "/watched") &&
          !contains(head_of_file(folder + "/at-once", 16 << 20), "\n" + source + "\n");
 }
 

@@ -21,9 +21,9 @@ from opkiln._packages.diagnosis import diagnose
 from opkiln._packages.installed import distributions
 from opkiln._packages.placeholders import Placeholders
 from opkiln._packages.progress import Progress
-from opkiln._packages.quirks import QUIRKS
 from opkiln._packages.source import Source
 from opkiln._packages.target import SCRIPTS, Target
+from opkiln._packages.workarounds import Workaround, workaround_for
 from opkiln._system import BINARY, processes
 from opkiln._system.installer import SOURCE_OPTIONS
 from opkiln._system.messages import UserError, say, say_once
@@ -71,6 +71,7 @@ class Build:
         self.placeholders = Placeholders(self.folder / "placeholders")
         self.lazy_name = ""  # If set, its CUDA files may be deferred, to a folder of that name.
         self.deferrals = self.placeholders.folder / "deferrals"
+        self._workarounds: list[Workaround] = []
         self._kind = "editable" if source.is_editable else "wheel"
         self._is_ready = self._has_only_own_compiler = False
 
@@ -96,8 +97,7 @@ class Build:
             self.tools.insert(0, str(folder))
 
     def _declared_tools(self) -> list[str]:
-        quirk = QUIRKS.get(self.source.name)
-        tools = [*self.source.build_system["requires"], *(quirk.build_tools if quirk else ())]
+        tools = [*self.source.build_system["requires"]]
         if self._target.installer.uv:
             tools += uv_settings.extra_build_dependencies(self.source.name)
         return tools
@@ -192,13 +192,25 @@ class Build:
         descriptor, kept = tempfile.mkstemp(".log", f"opkiln-{self.source.name}-")
         os.close(descriptor)
         shutil.copyfile(self.folder / "log", kept)
-        cause = diagnose(re.sub(rf"{re.escape(str(self.folder))}/source/", "", output))
+        cause = diagnose(re.sub(rf"{re.escape(str(self.folder))}/source/", "", output), self.root)
         message = f"{self.source.name} does not build:\n{cause}\nIts whole output is in {kept}"
         return BuildError(message, output)
 
+    def _work_around_failure(self) -> bool:
+        """Of the latest call. Gives whether another is worth a try."""
+        output = (self.folder / "log").read_text("utf-8", "replace")
+        if (workaround := workaround_for(output, self._workarounds)) is None:
+            return False
+        self._workarounds.append(workaround)
+        say(f"trying {self.source.name} again {workaround.notice}")
+        self._provide(filter(None, [workaround.tool]), anew=True)
+        self._variables = workaround.applied_to(self._variables)
+        return True
+
     def _call(self, hook: str, *arguments: Any) -> dict[str, Any]:
-        if (result := self._try_call(hook, *arguments)) is None:
-            raise self._failure()
+        while (result := self._try_call(hook, *arguments)) is None:
+            if not self._work_around_failure():
+                raise self._failure()
         return result
 
     def _try_call(self, hook: str, *arguments: Any) -> dict[str, Any] | None:
@@ -268,6 +280,10 @@ class Build:
         while True:
             with self.placeholders.offered(self.progress.placeholders):
                 result = self._try_call("build_wheel", folder)
+            if result is None and self._work_around_failure():
+                self.placeholders = Placeholders(self.placeholders.folder)
+                self._start_over()
+                continue
             if not self.placeholders.needs_another_run(self.progress.placeholders, result is None):
                 break
             if self._target.is_verbose:

@@ -91,12 +91,8 @@ class Checker(contextlib.ExitStack):
         for library in libraries:
             fault = self.load_fault(library, folders)
             if fault and not any(text in fault for text in _DRIVER_IS_MISSING):
-                advice = "This release may not support your torch. Try a newer one."
                 reason = fault.replace(f"{os.path.dirname(library.path)}/", "")
-                message = (
-                    f"{library.name} does not load:\n{reason}\n{advice * needs_torch(library)}"
-                )
-                raise UserError(message.strip())
+                raise UserError(f"{library.name} does not load:\n{reason}")
             outcome = "needs NVIDIA's driver, so it was not tried here" if fault else "loads"
             say(f"{library.name} {outcome}")
 

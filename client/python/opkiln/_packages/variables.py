@@ -6,7 +6,7 @@ import hashlib
 import re
 from typing import Iterable, Mapping
 
-from opkiln._packages.quirks import QUIRKS
+from opkiln._packages.quirks import SWITCHES
 from opkiln._packages.source import Source
 
 # These say where tools are and how fast they run. The GPUs are a requirement of their own.
@@ -35,8 +35,7 @@ _READ_BY_TOOLS = re.compile(
 
 def defaults_for(source: Source, has_cuda: bool) -> dict[str, str]:
     """What a build gets unless the user says otherwise."""
-    quirk = QUIRKS.get(source.name)
-    defaults = dict.fromkeys(quirk.variables if quirk else (), "1")
+    defaults = dict.fromkeys(SWITCHES.get(source.name, ()), "1")
     # Without this, such a setup.py downloads a wheel that was built for some other torch.
     switches = re.findall(r"\b[A-Z][A-Z0-9_]*_FORCE_BUILD\b", source.setup_py)
     defaults.update(dict.fromkeys(switches, "TRUE"))
