@@ -47,6 +47,7 @@ def time_pip(user, project, **variables):
     """Without its links. Also returns the CUDA objects that it made."""
     toolkit = user.own("toolkit", "path").stdout.strip()
     seconds, compiles = cpu_seconds(user, record_build, user, project, toolkit, TARGET, **variables)
+    compiles = [each.as_cpp20() for each in compiles]
     is_whole = os.environ.get("BENCH_ALL_FILES") == "1"
     sample = [(it, 1) for it in compiles] if is_whole else list(stratified_sample(compiles))
     objects = []

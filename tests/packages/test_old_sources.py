@@ -171,7 +171,8 @@ def test_what_torch_removed_keeps_its_meaning(user, name):
         from setuptools import setup
         from torch.utils.cpp_extension import BuildExtension, CUDAExtension
         builder = BuildExtension.with_options(no_python_abi_suffix=True)
-        setup(name="old", ext_modules=[CUDAExtension("old", ["{name}"])], cmdclass={{"build_ext": builder}})
+        modules = [CUDAExtension("old", ["{name}"])]
+        setup(name="old", ext_modules=modules, cmdclass={{"build_ext": builder}})
     """
     folder = user.write(f"old-{name}/setup.py", setup).parent
     user.write(folder / name, REMOVED_FROM_TORCH)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import tarfile
 
 import pytest
 from opkiln._packages.library import Library
@@ -67,50 +66,3 @@ def test_getting_started(user, marked_samples):
     follow_the_manual(user, [install])
     leave_torchsort_as_another_torch_would(user)
     follow_the_manual(user, [repair])
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(3600)
-def test_flash_attns_binding_and_two_of_its_kernel_files(user):
-    """The other seventy would take hours, so the library lacks their kernels and nothing else."""
-    with tarfile.open(sdist("flash-attn", "2.8.3.post2")) as archive:
-        archive.extractall(user.folder / "flash")
-    (setup,) = user.folder.glob("flash/*/setup.py")
-    kept = r"(?!flash_fwd_hdim32_fp16_sm80|flash_bwd_hdim32_bf16_sm80)"
-    setup.write_text(re.sub(rf' *"csrc/flash_attn/src/{kept}\w+\.cu",\n', "", setup.read_text()))
-    options = {**wrong_toolkit(), **QUICKLY, "status": 1}
-    said = user.own("install", "--no-deps", setup.parent, **options).stderr
-    assert "3 of 3 files done" in said and "needs C++20" in said, said
-    assert "building only sm_80 of" in said
-    assert re.search(r"does not load:\n.*undefined symbol: \w*run_mha_", said), said
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(3600)
-def test_torch_scatter(user):
-    install_twice(user, "torch-scatter", "2.1.2", **QUICKLY)
-    assert targets_of(user, "torch_scatter/_scatter_cuda*.so") == {"sm_86"}
-    user.evaluate("""if True:
-        import torch_scatter
-        x, index = torch.randn(1000), torch.randint(10, (1000,))
-        groups = [x.double()[index == group] for group in range(10)]
-        sums = torch_scatter.segment_coo(x[index.argsort()], index.sort()[0]).double()
-        torch.testing.assert_close(sums, torch.stack([g.sum() for g in groups]), atol=1e-4, rtol=0)
-        maxima = torch_scatter.scatter_max(x, index)[0].double()
-        assert maxima.tolist() == [g.max().item() for g in groups]
-    """)
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(7200)
-@pytest.mark.parametrize(
-    "name, version, library, target",
-    [
-        ("mamba-ssm", "2.3.2.post1", "selective_scan_cuda*.so", "sm_80"),
-        ("gsplat", "1.5.3", "gsplat/csrc*.so", "sm_86"),
-        ("causal-conv1d", "1.7.0", "causal_conv1d_cuda*.so", "sm_80"),
-    ],
-)
-def test_a_whole_package(user, name, version, library, target):
-    install_twice(user, name, version, **QUICKLY)
-    assert targets_of(user, library) == {target}

@@ -50,14 +50,14 @@ def shared_data():
 class Installer(User):
     """Has a venv of its own, with pip or else with uv."""
 
-    def __init__(self, folder, with_pip=True):
+    def __init__(self, folder, with_pip=True, torch=None):
         super().__init__(folder, shared_data())
         venv = self.folder / "venv"
         subprocess.run(
             [sys.executable, "-m", "venv", *["--without-pip"] * (not with_pip), venv], check=True
         )
         self.interpreter = venv / "bin/python"
-        wanted = [f"torch=={metadata.version('torch')}", "packaging"]  # opkiln needs the second.
+        wanted = [f"torch=={torch or metadata.version('torch')}", "packaging"]  # opkiln needs it.
         command = [UV, "pip", "install", "-q", "--python", self.interpreter]
         subprocess.run([*command, *wanted], check=True)
         (self.site,) = venv.glob("lib/*/site-packages")

@@ -9,19 +9,22 @@ from typing import NamedTuple
 
 from support import toolchains
 
-# Notes each compile and link, and makes an empty file in place of its output.
+# Notes each compile and link, and makes an empty file in place of its output. CMake's tests of the
+# compiler are real.
 RECORDER = """#!{python} -SE
 import json, os, sys
 words = [{compiler!r}, *sys.argv[1:]]
-if "-o" not in words:
+if "-o" not in words or "/CMakeFiles/" in os.getcwd():
     os.execv(words[0], words)
 open(words[words.index("-o") + 1], "w").close()
 with open({log!r}, "a") as log:
     log.write(json.dumps([os.getcwd(), words]) + "\\n")
 """
 # What `opkiln install` would set, for the native parts to be built.
-VARIABLES = {"FORCE_CUDA": "1", "MMCV_WITH_OPS": "1", "MAMBA_FORCE_BUILD": "TRUE"}
-TOOLS = ("setuptools<81", "ninja", "wheel", "packaging")
+VARIABLES = {"FORCE_CUDA": "1", "MMCV_WITH_OPS": "1"}
+for prefix in ("MAMBA", "CAUSAL_CONV1D", "FLASH_ATTENTION", "NVTE_PYTORCH"):
+    VARIABLES[f"{prefix}_FORCE_BUILD"] = "TRUE"
+TOOLS = ("setuptools<81", "ninja", "wheel", "packaging", "psutil", "scikit-build-core")
 
 
 class Compile(NamedTuple):
@@ -36,21 +39,27 @@ class Compile(NamedTuple):
     def is_cuda(self):
         return self.source.suffix == ".cu"
 
-    def run(self, user, output):
+    def as_cpp20(self):
+        """Today's torch refuses C++17."""
+        return self._replace(words=[it.replace("-std=c++17", "-std=c++20") for it in self.words])
+
+    def run(self, user, output, **options):
         words = list(self.words)
         words[words.index("-o") + 1] = output
-        user.run(*words, cwd=self.directory)
+        return user.run(*words, cwd=self.directory, **options)
 
 
 def _for_one_target(words, target):
-    """Today's torch refuses C++17, and some packages name nine targets."""
-    text = "\0".join(words).replace("-std=c++17", "-std=c++20")
-    text, count = re.subn(r"\0-gencode[=\0][^\0]*", "", text)
+    """Some packages name nine."""
+    text, count = re.subn(r"\0-gencode[=\0][^\0]*", "", "\0".join(words))
     return [*text.split("\0"), *[f"-gencode=arch=compute_{target},code=sm_{target}"] * (count > 0)]
 
 
 def record_build(user, project, toolkit, target, **variables):
-    """Runs pip on the folder with compilers that do nothing. Returns what they were asked."""
+    """Runs pip on the folder with compilers that do nothing. Returns what they were asked.
+
+    With `status=None` the build may fail, as it does if it looks at what it has made.
+    """
     home = user.folder / f"recording-{project.name}"
     log = user.write(home / "log", "")
     (home / "bin").mkdir(parents=True, exist_ok=True)
@@ -68,6 +77,7 @@ def record_build(user, project, toolkit, target, **variables):
     variables.update(TORCH_NO_COMPILER_WRAPPER="1", CCACHE_DISABLE="1")
     variables["TORCH_CUDA_ARCH_LIST"] = f"{target[:-1]}.{target[-1]}"
     pip = [user.interpreter, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation"]
+    variables["CUDACXX"] = f"{home}/bin/nvcc"
     user.run(*pip, project, "-w", "empty-wheels", offline=True, **variables)
     asked = map(json.loads, log.read_text().splitlines())
     return [Compile(at, _for_one_target(words, target)) for at, words in asked if "-c" in words]

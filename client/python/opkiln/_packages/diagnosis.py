@@ -70,7 +70,7 @@ _REMEDIES = {
     },
     r"THCState.*lazyInitCUDA": "torch has no THCState now, and nothing needs it. Delete that line.",
     r"error.*\b(THC?/\w+\.(?:h|cuh)|TH(?:Cuda|Float|Double|Long|Int|Byte)\w*(?:Tensor|Blas)\w*)": (
-        "{0} was part of TH or THC, which torch 1.11 and later lack. That code needs a port to ATen."
+        "{0} was part of TH or THC, which torch 1.11 and later lack. Port that code to ATen."
     ),
     r"texture is not a template|\bcudaBindTexture": (
         "CUDA 12 has removed texture references. The newest torch for CUDA 11 is 2.7."
