@@ -3,7 +3,6 @@
 import json
 import re
 
-import pytest
 from opkiln._packages.library import Library
 from support import toolchains
 from support.installs import sdist
