@@ -60,6 +60,49 @@ Function* in_process(const char* name) {
   return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
 }
 
+// What a signal handler has raised cannot pass through the caller's C++, whose binding will raise a
+// RuntimeError. So a trace function puts it in that error's place, before any `except` is tried.
+class Interruption {
+ public:
+  // Takes the present exception. Only the main thread runs handlers, and it holds the GIL.
+  static void raise_in_caller() {
+    if (m_raised[0] != nullptr) {
+      in_process<void()>("PyErr_Clear")();
+      return;
+    }
+    in_process<void(void**, void**, void**)>("PyErr_Fetch")(m_raised, m_raised + 1, m_raised + 2);
+    m_earlier_tracer = call_sys("gettrace", nullptr);
+    in_process<void(decltype(&trace), void*)>("PyEval_SetTrace")(trace, nullptr);
+  }
+
+ private:
+  static constexpr int k_exception_event = 1;
+
+  static void* call_sys(const char* name, void* argument) {
+    void* function = in_process<void*(const char*)>("PySys_GetObject")(name);
+    return in_process<void*(void*, ...)>("PyObject_CallFunctionObjArgs")(function, argument,
+                                                                         nullptr);
+  }
+
+  static int trace(void*, void* frame, int event, void*) {
+    const auto release = in_process<void(void*)>("Py_DecRef");
+    release(call_sys("settrace", m_earlier_tracer));
+    release(m_earlier_tracer);
+    in_process<void(void*, void*, void*)>("PyErr_Restore")(m_raised[0], m_raised[1], m_raised[2]);
+    m_raised[0] = nullptr;
+    if (event == k_exception_event) {  // Python has added the frame only to the other error.
+      in_process<int(void*)>("PyTraceBack_Here")(frame);
+    }
+    return -1;
+  }
+
+  static void* m_raised[3];
+  static void* m_earlier_tracer;
+};
+
+void* Interruption::m_raised[3];
+void* Interruption::m_earlier_tracer;
+
 // Python's other threads run on during a wait, and its signal handlers do.
 class Interpreter {
  public:
@@ -76,7 +119,6 @@ class Interpreter {
   // No destructor may do this, since Python ends a thread that asks for the GIL during its exit.
   void resume() const { take_gil(m_had_gil); }
 
-  // What a handler raises cannot pass through the caller's C++, so Python raises it afterwards.
   bool is_interrupted() const {
     if (m_thread == nullptr || in_process<int()>("Py_IsInitialized")() == 0) {
       return false;
@@ -84,13 +126,7 @@ class Interpreter {
     take_gil(true);
     const bool has_raised = in_process<int()>("PyErr_CheckSignals")() != 0;
     if (has_raised) {
-      static void* raised[3];  // Only the main thread runs handlers.
-      in_process<void(void**, void**, void**)>("PyErr_Fetch")(raised, raised + 1, raised + 2);
-      const auto raise_again = [](void*) {
-        in_process<void(void*, void*, void*)>("PyErr_Restore")(raised[0], raised[1], raised[2]);
-        return -1;
-      };
-      in_process<int(int (*)(void*), void*)>("Py_AddPendingCall")(raise_again, nullptr);
+      Interruption::raise_in_caller();
     }
     give_gil(true);
     return has_raised;
