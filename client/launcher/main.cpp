@@ -11,6 +11,7 @@
 #include "client/protocol/control.hpp"
 #include "client/protocol/launchers.hpp"
 #include "client/protocol/requests.hpp"
+#include "client/protocol/settings.hpp"
 
 namespace opkiln::client {
 namespace {
@@ -80,6 +81,20 @@ void replay(const CompileReply& reply) {
   std::fwrite(reply.messages.data(), 1, reply.messages.size(), stderr);
 }
 
+// Another setting may be what has failed, so the variable is then read alone.
+bool is_verbose(const Caller& caller) {
+  Caller bare = caller;
+  std::erase_if(bare.environment, [](auto& each) { return each.first != "OPKILN_VERBOSE"; });
+  for (const Caller& each : {caller, bare}) {
+    try {
+      return read_settings(each).verbose;
+    } catch (const Error&) {
+      continue;
+    }
+  }
+  return false;
+}
+
 int launch(Words command) {
   if (command.empty()) {
     fail("name a compiler, as in: opkiln cc g++ -c main.cpp");
@@ -113,7 +128,7 @@ int launch(Words command) {
         caller.environment.erase("NVCC_APPEND_FLAGS");
       }
     } catch (const std::exception& error) {
-      if (variable(caller.environment, "OPKILN_VERBOSE") == "1") {
+      if (is_verbose(caller)) {
         fmt::print(stderr, "opkiln: {} runs uncached: {}\n", compiler, error.what());
       }
     }

@@ -138,6 +138,9 @@ def test_without_a_daemon_the_compiler_runs(builder):
     said = builder.cc("gcc", "-Imy include", "-c", "main.c", OPKILN_MAX_SIZE="nonsense")
     assert said.stderr == ""
     assert result_of(builder) == "main.c 1"
+    settings = {"OPKILN_MAX_SIZE": "nonsense", "OPKILN_VERBOSE": "true"}
+    said = builder.cc("gcc", "-Imy include", "-c", "main.c", **settings)
+    assert "runs uncached: OPKILN_MAX_SIZE" in said.stderr
 
 
 def test_no_compile_holds_except_under_run(builder):
