@@ -27,6 +27,16 @@ def attempt(function, value):
     except RuntimeError as error:
         return error
 """
+INTERRUPTED_TWICE = """
+import sys
+sys.settrace(debugger := lambda *event: None)
+try:
+    lib.shift(1)
+except KeyboardInterrupt:
+    print(sys.gettrace() is debugger)
+sys.settrace(None)
+lib.shift(1)
+"""
 # The background build's compiles stop at the gate.
 GATED_COMPILER = """
 case "$OPKILN_LAZY_JOBS $*" in 1*cudafe1.cpp*)
@@ -73,7 +83,9 @@ def test_files_are_built_at_their_first_call_and_an_install_finishes_the_rest(ma
     assert "".join(said).count(f"opkiln: building {SCALE} of attn for its first call") == 1
     assert lazy.run("print(lib.scale(3))") == ("9", "")
 
-    assert "1 of its 2 deferred files remain" in venv.own("doctor", status=None).stdout
+    doctor = " ".join(venv.own("doctor", status=None).stdout.split())
+    assert "1 of its 2 deferred files remain" in doctor
+    assert "background build is turned off by OPKILN_LAZY_JOBS" in doctor
     explained = venv.own("explain", "attn", status=1).stdout
     assert SHIFT in explained and SCALE not in explained
 
@@ -116,10 +128,13 @@ def test_an_import_resumes_the_background_build_with_called_files_first(make_laz
     gate, reached = gate_idle_compiles(lazy)
     lazy.install()
     with lazy.claimed(SHIFT):
-        interrupted = lazy.start("lib.shift(1)")
-        assert "waiting for another process's build" in interrupted.stderr.readline()
-        interrupted.send_signal(signal.SIGINT)
-        assert "KeyboardInterrupt" in interrupted.communicate()[1]
+        interrupted = lazy.start(INTERRUPTED_TWICE)
+        for _ in range(2):
+            assert "waiting for another process's build" in interrupted.stderr.readline()
+            interrupted.send_signal(signal.SIGINT)
+        printed, said = interrupted.communicate()
+        assert (printed, interrupted.returncode) == ("True\n", -signal.SIGINT), said
+        assert said.endswith("in <module>\nKeyboardInterrupt\n") and "Error" not in said
     lazy.run("", OPKILN_LAZY_JOBS="1")
     lazy.hurry_until(reached.exists)
     assert not lazy.file(SCALE, "lock").exists()
@@ -229,6 +244,32 @@ def test_another_torch_is_refused_and_a_wheel_is_whole(make_lazy, index):
     assert b"opkiln" not in zipfile.ZipFile(wheel).read("attn/lib.so")
     assert "from the local cache" in venv.own("install", "attn", OPKILN_NO_COMPILE="1").stderr
     lazy.assert_whole()
+
+
+def test_a_later_build_reads_the_headers_of_the_install_or_none(make_lazy, index):
+    files = {f"{it}/{it}.h": f"#define {it.upper()} 1\n" for it in ("one", "two")}
+    files[SHIFT] = "#include <one.h>\n#include <two.h>\n#include <other.h>\n"
+    files[SHIFT] += "long shifted(long) { return 100 * ONE + 10 * TWO + OTHER; }"
+    setup = """
+        site = os.path.dirname(torch.__path__[0])
+        os.environ["NVCC_APPEND_FLAGS"] += f" -I{os.getcwd()}/one -I{site}/other"
+        os.environ["NVCC_PREPEND_FLAGS"] = f"-DUNUSED -Xcompiler=-I{os.getcwd()}/two"
+    """
+    lazy = make_lazy(files=files, setup=setup)
+    other = lazy.venv.write(f"{lazy.venv.site}/other/other.h", "#define OTHER 1\n")
+    upgrade = other.with_name("upgrade")  # Of another package, once the compile has begun.
+    compiler = f'case "$*" in *shift.cu*) mv {upgrade} {other} 2>/dev/null;; esac; exec g++ "$@"'
+    lazy.venv.env["NVCC_CCBIN"] = str(lazy.venv.script("upgrading/g++", compiler))
+    folder = index.folder.with_name(f"{index.folder.name}-sources") / "attn-1.0"
+    (folder / "PKG-INFO").unlink()
+    lazy.venv.own("install", "--lazy", folder)
+    for name in ("one", "two"):
+        (folder / name / f"{name}.h").write_text(f"#define {name.upper()} 2\n")
+    upgrade.write_text("#define OTHER 2\n")
+    printed, _ = lazy.run(f"{CAUGHT}print(attempt(lib.shift, 0))")
+    assert "other.h has changed since. Run `opkiln repair attn`" in printed
+    other.write_text("#define OTHER 1\n")
+    assert lazy.run("print(lib.shift(0))")[0] == "111"
 
 
 UNSAFE = {

@@ -166,7 +166,7 @@ class _Section:
         try:
             self.rows.append(("", f"{lazy.name} {lazy_report.summary(lazy)}"))
             self.problems += lazy_report.problems(lazy)
-            self.broken += [lazy.name] if lazy.torch_fault() else []
+            self.broken += [lazy.name] if lazy.environment_fault() else []
         except UserError as error:
             self.problems.append(str(error))
 

@@ -102,7 +102,7 @@ class Planner(Resolver):
                 package = installed[name]
                 fault = self.misfit(package.libraries(self.target.environment.abi))
                 for lazy in lazy_folder.unfinished([package]):
-                    fault = fault or lazy.torch_fault()
+                    fault = fault or lazy.environment_fault()
                 if fault:
                     say(f"{name} {fault}. Building it from its source")
                     found[name] = origin.of_installed(self.target, package, recipe.read(package))

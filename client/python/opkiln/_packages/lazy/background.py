@@ -120,12 +120,12 @@ class _Queue(contextlib.ExitStack):
 
 
 def _build_and_finish(lazy: LazyFolder) -> None:
-    with work_folder() as work:
-        workspace = Workspace(lazy, work)
-        with _Queue(workspace) as queue:
-            queue.run()
-        if lazy.is_unfinished and not lazy.remaining():
-            finishing.make_whole(workspace)
+    with work_folder() as work, _Queue(Workspace(lazy, work)) as queue:
+        queue.run()
+    if lazy.is_unfinished and not lazy.remaining():
+        # A cleaner of /tmp may by now have taken files of the wheel from the first one.
+        with work_folder() as work:
+            finishing.make_whole(Workspace(lazy, work))
 
 
 def run(lazy: LazyFolder) -> None:

@@ -77,6 +77,7 @@ class FileBuild(contextlib.ExitStack):
             cause = self._workspace.explain(self._log.read_text("utf-8", "replace"))
             cause = cause or f"Its compiler ended with status {self._process.returncode}."
             raise UserError(f"{self.file.source} of {self._lazy.name} does not compile:\n{cause}")
+        self._workspace.require_same_environment()
         return self._object
 
     def keep(self) -> None:

@@ -91,6 +91,7 @@ def make_whole(workspace: Workspace) -> None:
     """Another process may be doing the same, and whichever is first replaces the libraries."""
     lazy = workspace.lazy
     try:
+        workspace.require_same_environment()
         top = workspace.inputs / "wheel"
         for name in lazy.plan["programs"]:
             (top / name).chmod(0o755)
@@ -98,6 +99,7 @@ def make_whole(workspace: Workspace) -> None:
         private = [*lazy.plan["private"], str(workspace.work)]
         held = [portability.strip_folders(each.path, private) for each in libraries]
         _check(workspace, top, libraries)
+        workspace.require_same_environment()
         if folder := next(filter(None, held), None):
             say(f"the wheel of {lazy.name} is not cached, since it holds the path {folder}")
         else:

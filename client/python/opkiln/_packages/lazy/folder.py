@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import functools
+import hashlib
 import json
 import os
 import re
@@ -31,6 +32,12 @@ def background_jobs() -> int:
         return 0
     limit = text or os.environ.get("MAX_JOBS", "")
     return int(limit) if limit.isdigit() else len(os.sched_getaffinity(0))
+
+
+def digest_of(file: Path) -> str | None:
+    with contextlib.suppress(OSError):
+        return hashlib.sha256(file.read_bytes()).hexdigest()
+    return None
 
 
 def is_asked_for(request: Request) -> bool:
@@ -115,13 +122,16 @@ class LazyFolder:
     def torch(self) -> TorchBuild | None:
         return find_torch(self.plan["paths"])
 
-    def torch_fault(self) -> str | None:
-        """Files that are built for another torch than the rest would not fit it."""
+    def environment_fault(self) -> str | None:
+        """Files that are built with other headers than the rest would not fit it."""
         then, torch = self.plan["torch"], self.torch()
-        if then is None or (torch and [torch.version, torch.cuda, torch.commit] == then):
-            return None
-        now = f"has torch {torch.version}" if torch else "has no torch"
-        return f"was installed with --lazy for torch {then[0]}, and this environment {now}"
+        if then and not (torch and [torch.version, torch.cuda, torch.commit] == then):
+            now = f"has torch {torch.version}" if torch else "has no torch"
+            return f"was installed with --lazy for torch {then[0]}, and this environment {now}"
+        for name, digest in self.plan.get("outside_files", {}).items():
+            if digest_of(self.site / name) != digest:
+                return f"was installed with --lazy, and {self.site / name} has changed since"
+        return None
 
     def has_cached_wheel(self) -> bool:
         """Whether somebody has built it whole meanwhile, and no process needs this folder."""

@@ -7,12 +7,12 @@ import os
 import re
 import zipfile
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 from opkiln._packages import portability, wheel_file
 from opkiln._packages.build import Build
 from opkiln._packages.installed import files_under
-from opkiln._packages.lazy.folder import COMMAND, INPUTS, PLAN, VERSION, LazyFolder
+from opkiln._packages.lazy.folder import COMMAND, INPUTS, PLAN, VERSION, LazyFolder, digest_of
 from opkiln._packages.lazy.workspace import Workspace
 from opkiln._packages.library import Library
 from opkiln._packages.target import Target
@@ -91,15 +91,32 @@ class LazyWheel:
             **{key: link[key] for key in ("soname", "link", "objects")},
         }
 
-    def _write_inputs(self, archive: Path, folders: Mapping[str, str]) -> None:
+    def _copies(self, folders: Mapping[str, str]) -> Iterator[tuple[Path, str, str]]:
+        """Of what the commands read: each copy, its original, and the folder that decides on it."""
         copies = self._build.deferrals / "files"
+        for copy in sorted(copies.rglob("*")):
+            path = f"/{copy.relative_to(copies)}"
+            around = (it for it in folders if portability.is_under(path, [it]))
+            yield copy, path, max(around, key=len, default="")
+
+    def _outside_files(self, folders: Mapping[str, str]) -> dict[str, str | None]:
+        """Those of other packages, which may be upgraded. Any toolkit's will do."""
+        named = [folder for link in self._links.values() for folder in link["folders"]]
+        toolkits = [os.path.realpath(it) for it, kind in folders.items() if kind == "toolkit"]
+        return {
+            path if folders[folder] == "kept" else os.path.relpath(path, folder): digest_of(copy)
+            for copy, path, folder in self._copies(folders)
+            if folders.get(folder) in ("kept", "site") and copy.is_file()
+            if portability.is_under(path, named)
+            if not portability.is_under(os.path.realpath(path), toolkits)
+        }
+
+    def _write_inputs(self, archive: Path, folders: Mapping[str, str]) -> None:
         with zipfile.ZipFile(
             archive, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
         ) as inputs:
-            for copy in sorted(copies.rglob("*")):
-                path = f"/{copy.relative_to(copies)}"
-                around = [it for it in folders if portability.is_under(path, [it])]
-                if not around or folders[max(around, key=len)] == "inputs":
+            for copy, path, folder in self._copies(folders):
+                if folders.get(folder, "inputs") == "inputs":
                     inputs.write(copy, f"files{path}")
             for file in sorted(files_under(self._top)):
                 name = str(file.relative_to(self._top))
@@ -130,6 +147,7 @@ class LazyWheel:
             "gpus": target.gpus,
             "root": str(build.root),
             "folders": folders,
+            "outside_files": self._outside_files(folders),
             "private": portability.private_folders(build, target),
             "programs": [
                 str(it.relative_to(top)) for it in files_under(top) if os.access(it, os.X_OK)

@@ -19,6 +19,10 @@ from opkiln._system.messages import UserError
 from opkiln._toolkit import commands
 
 _LAUNCHED_COMPILER = re.compile(r"/.*/opkiln/launchers/\w+/(?:named|compilers)/([^/]+)$")
+# A word may hold several options, as -Xcompiler=-O2,-I/include and NVCC_APPEND_FLAGS do.
+_MACRO = r"(?<!\S)-D\S*"
+_BEFORE_PATH = r'(?:^|[=,:"\s])(?:-[A-Za-z]+)?'
+_AFTER_FOLDER = r'[/,:"\s]|$'
 
 
 class Workspace:
@@ -26,13 +30,16 @@ class Workspace:
 
     def __init__(self, lazy: LazyFolder, work: Path, is_rehearsal: bool = False) -> None:
         self.lazy, self.work, self._is_rehearsal = lazy, work, is_rehearsal
-        folders = sorted(map(re.escape, lazy.plan["folders"]), key=len, reverse=True)
-        self._folder = re.compile(rf"(^-[A-Za-z]+|^|[=,:])({'|'.join(folders)})(?=[/,:]|$)")
+        folders = "|".join(sorted(map(re.escape, lazy.plan["folders"]), key=len, reverse=True))
+        self._folder = re.compile(f"{_MACRO}|({_BEFORE_PATH})({folders})(?={_AFTER_FOLDER})")
+
+    def require_same_environment(self) -> None:
+        """Before and after each step, since an upgrade may come at any time in those hours."""
+        if fault := self.lazy.environment_fault():
+            raise UserError(f"{self.lazy.name} {fault}. Run `opkiln repair {self.lazy.name}`.")
 
     @functools.cached_property
     def inputs(self) -> Path:
-        if not self._is_rehearsal and (fault := self.lazy.torch_fault()):
-            raise UserError(f"{self.lazy.name} {fault}. Run `opkiln repair {self.lazy.name}`.")
         try:
             with zipfile.ZipFile(self.lazy.path / INPUTS) as archive:
                 archive.extractall(self.work / "inputs")
@@ -67,11 +74,10 @@ class Workspace:
         )
 
     def _moved(self, word: str) -> str:
-        if word.startswith("-D"):
-            return word
-        if (found := _LAUNCHED_COMPILER.search(word)) and not os.path.exists(found[0]):
+        found = None if word.startswith("-D") else _LAUNCHED_COMPILER.search(word)
+        if found and not os.path.exists(found[0]):
             return word[: found.start()] + (shutil.which(found[1]) or found[1])
-        return self._folder.sub(lambda found: found[1] + self._place_of(found[2]), word)
+        return self._folder.sub(lambda it: it[1] + self._place_of(it[2]) if it[2] else it[0], word)
 
     def _program(self, path: str) -> str:
         if os.path.exists(path):
@@ -92,6 +98,7 @@ class Workspace:
 
     def compile_call(self, file: DeferredFile, is_idle: bool) -> Any:
         """It writes the object into `work`."""
+        self.require_same_environment()
         words = [*map(self._moved, file.compile["words"][1:]), "-o", f"{self.work}/{file.name}.o"]
         return self._replay("idle" if is_idle else "daemon", file.compile, words)
 
