@@ -31,14 +31,17 @@ Words command_given(int argc, char** argv) {
 }
 
 // Links and questions such as --version need no daemon. An install's journal also lists the
-// commands that compile and link at once, and its objects may be placeholders.
+// commands that compile and link at once, and its objects may be placeholders. nvcc must link for
+// the GPUs that it compiled for.
 bool may_interest_daemon(const Words& command, const Environment& environment) {
   const bool is_followed = environment.contains(k_journal_variable);
-  const bool has_placeholders = environment.contains(k_placeholders_variable);
+  const bool has_link_to_fix =
+      environment.contains(k_placeholders_variable) ||
+      (command[0].ends_with("/nvcc") && variable(environment, k_gpus_variable));
   return std::ranges::any_of(command, [&](const std::string& word) {
     return word == "-c" || word == "--compile" || word == "-dc" || word == "--device-c" ||
            word.starts_with('@') || contains(word, "arch=compute_") ||
-           (has_placeholders && word.ends_with(".o")) ||
+           (has_link_to_fix && word.ends_with(".o")) ||
            (is_followed && (is_source_name(word) || asks_for_native_code(word)));
   });
 }

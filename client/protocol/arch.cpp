@@ -1,6 +1,7 @@
 #include "client/protocol/arch.hpp"
 
 #include <algorithm>
+#include <cctype>
 #include <charconv>
 #include <set>
 
@@ -40,6 +41,18 @@ bool take_prefix(std::string_view& text, std::string_view prefix) {
   return present;
 }
 
+bool take_suffix(std::string_view& text, std::string_view suffix) {
+  const bool present = text.ends_with(suffix);
+  text.remove_suffix(present ? suffix.size() : 0);
+  return present;
+}
+
+std::string in_lower_case(std::string_view text) {
+  std::string lower(text);
+  std::ranges::transform(lower, lower.begin(), [](unsigned char c) { return std::tolower(c); });
+  return lower;
+}
+
 // At most three digits, so that arithmetic on the result cannot overflow.
 std::optional<int> take_number(std::string_view& text) {
   const std::size_t digits = std::min(text.find_first_not_of("0123456789"), text.size());
@@ -77,14 +90,26 @@ std::optional<Arch> parse_capability(std::string_view text) {
   return with_suffix(*first * 10 + *minor, text, false);
 }
 
+// Also nvcc's "sm_86" and "compute_86", "sm86", and CMake's "86-real" and "86-virtual".
+std::optional<Arch> parse_entry(std::string_view text) {
+  const bool is_ptx = take_prefix(text, "compute_") || take_suffix(text, "-virtual");
+  if (!is_ptx && !take_prefix(text, "sm_") && !take_prefix(text, "sm")) {
+    take_suffix(text, "-real");
+  }
+  const std::optional<Arch> arch = parse_capability(text);
+  return arch ? std::optional(Arch{arch->capability, arch->suffix, is_ptx}) : arch;
+}
+
 std::set<Arch> archs_in(std::string_view list) {
-  constexpr std::string_view k_ptx = "+PTX";
   std::set<Arch> archs;
-  for (const std::string& entry : split(list, " ,;\t\n")) {
-    const bool with_ptx = entry.ends_with(k_ptx);
-    const std::string name = entry.substr(0, entry.size() - (with_ptx ? k_ptx.size() : 0));
-    const auto* generation = std::ranges::find(k_generations, name, &Generation::name);
-    const auto arch = parse_target(name) ? parse_target(name) : parse_capability(name);
+  // Dockerfiles, env files and YAML leave their quotes and brackets in a value.
+  for (const std::string& entry : split(list, " ,;\t\r\n\"'\\[]")) {
+    const std::string lower = in_lower_case(entry);
+    std::string_view name = lower;
+    const bool with_ptx = take_suffix(name, "+ptx");
+    const auto* generation = std::ranges::find_if(
+        k_generations, [&](const Generation& each) { return in_lower_case(each.name) == name; });
+    const std::optional<Arch> arch = parse_entry(name);
     if (!arch && generation == std::end(k_generations)) {
       fail(
           "\"{}\" is not a GPU architecture. Write a compute capability (8.6, 8.6+PTX, 9.0a, "

@@ -64,9 +64,16 @@ TEST_CASE("architecture lists take torch's spellings and the compilers'") {
   CHECK(targets_of("Ampere+Tegra+PTX") == "sm_87 compute_87");
 }
 
+TEST_CASE("a list may be spelled as for CMake, or as a Dockerfile leaves it") {
+  for (const std::string list : {"\"8.0;8.6+PTX;\"", "'8.0 8.6+ptx'\r", "ampere", "[8.0, 8.6+PTX]",
+                                 "80-real;86-real;86-virtual", "SM80,sm_86,compute_86"}) {
+    CHECK(targets_of(list) == "sm_80 sm_86 compute_86");
+  }
+}
+
 TEST_CASE("an entry that is no architecture is refused by name") {
   for (const std::string junk : {"banana", "9", "9.", ".9", "9.10", "8.6a", "9.0f", "9.0b", "sm_",
-                                 "sm_9", "8.6+ptx", "+PTX", "-8.0", "8.0.1", "99999999999.0"}) {
+                                 "sm_9", "8.6+TPX", "+PTX", "-8.0", "8.0.1", "99999999999.0"}) {
     CHECK_THROWS_WITH(parse_arch_list("8.0 " + junk + " 9.0"), mentions('"' + junk + '"'));
   }
   CHECK_THROWS_WITH(parse_arch_list(""), mentions("empty"));

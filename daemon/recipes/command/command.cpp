@@ -13,6 +13,7 @@
 #include "daemon/toolchain/cuda/discovery.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"
 #include "daemon/toolchain/flag_fixes.hpp"
+#include "daemon/toolchain/target_fixes.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -39,6 +40,7 @@ class LaunchedCommand {
       if (dialect_of(m_compiler) == Dialect::nvcc) {
         fix_flags_for_nvcc();
       }
+      answer_gpu_detection(m_arguments, m_session.caller.environment);
       fix_standard();
       reply = compile();
     } catch (const Miss& miss) {
@@ -102,10 +104,10 @@ class LaunchedCommand {
     client::Caller& caller = m_session.caller;
     m_nvcc = nvcc_at(m_compiler, caller);
     m_compiler = m_nvcc->path;
-    say_once(drop_refused_targets(m_arguments, *m_nvcc));
     if (const auto gpus = variable(caller.environment, client::k_gpus_variable)) {
-      say_once(keep_targets_for(m_arguments, parse_arch_list(*gpus), *m_nvcc));
+      say_once(fit_targets_to(m_arguments, parse_arch_list(*gpus), *m_nvcc));
     }
+    say_once(drop_refused_targets(m_arguments, *m_nvcc));
     fix_host_compiler();
     drop_line_tables();
   }

@@ -6,6 +6,7 @@
 #include "daemon/toolchain/cuda/toolkits.hpp"
 #include "daemon/toolchain/flag_fixes.hpp"
 #include "daemon/toolchain/libraries.hpp"
+#include "daemon/toolchain/target_fixes.hpp"
 
 namespace opkiln::daemon {
 namespace {
