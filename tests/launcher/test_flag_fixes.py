@@ -43,7 +43,7 @@ def test_a_refused_target_is_dropped_and_that_is_said_once(builder):
     [
         ("sm_86", {"sm_80", "compute_90"}),  # sm_87 is a Tegra's.
         ("sm_89 sm_75", {"sm_75", "sm_80", "compute_90"}),
-        ("sm_120", {"compute_90"}),
+        ("sm_120", {"sm_120", "compute_90"}),
         ("sm_90 compute_90", {"sm_90", "sm_90a", "compute_90"}),
     ],
 )
@@ -65,15 +65,51 @@ def test_a_list_that_loses_nothing_keeps_its_key(builder):
 @pytest.mark.parametrize(
     "listed, built, notice",
     [
-        (["sm_70", "sm_75"], "sm_86", "also building for sm_86"),
-        (["compute_70"], "sm_86", "also building for sm_86"),  # Which this nvcc refuses.
-        (["sm_90a"], "sm_90a", "none of that runs on sm_86"),
+        (gencode("sm_70", "sm_75"), "sm_86", "also building for sm_86"),
+        (gencode("sm_70", "sm_90"), "sm_86", "also building for sm_86"),
+        (["-arch=sm_35"], "sm_86 compute_86", "also building for sm_86"),
+        (["-arch", "compute_60", "-code=sm_60,sm_61"], "sm_86", "also building for sm_86"),
+        (["--gpu-architecture=sm_75"], "sm_86 compute_75", "also building for sm_86"),
+        (["-arch=compute_80", "-code=sm_80,sm_90"], "sm_80", "building only sm_80"),
+        (gencode("sm_89"), "sm_89", "none of that runs on sm_86"),
+        (gencode("sm_90a"), "sm_90a", "none of that runs on sm_86"),
     ],
 )
 def test_the_gpu_is_added_only_to_older_generic_targets(builder, listed, built, notice):
-    targets, said = targets_built(builder, *gencode(*listed), _OPKILN_GPUS="sm_86")
-    assert targets == {built}
-    assert notice in said
+    targets, said = targets_built(builder, *listed, _OPKILN_GPUS="sm_86")
+    assert targets == set(built.split())
+    assert notice in said and said.count("\n") == 1
+
+
+def test_code_for_8_6_is_built_for_8_0(builder):
+    assert targets_built(builder, *gencode("sm_86"), _OPKILN_GPUS="sm_80")[0] == {"sm_80"}
+
+
+def test_a_cubin_that_is_added_to_ptx_has_the_ptxs_meaning(builder):
+    builder.write("old.cu", f"#if __CUDA_ARCH__ > 750\n#error too new\n#endif\n{KERNEL}")
+    builder.cc(toolchains.nvcc(), "-c", "old.cu", "-arch=sm_75", _OPKILN_GPUS="sm_90")
+    assert Library(str(builder.folder / "old.o")).targets() == {"sm_90", "compute_75"}
+
+
+@pytest.mark.parametrize("flags", [[], ["-arch=native"], ["-arch", "all-major"]])
+def test_a_command_that_leaves_its_targets_open_gets_the_gpus(builder, flags):
+    built = targets_built(builder, *flags, _OPKILN_GPUS="sm_80 sm_90")
+    assert built == ({"sm_80", "sm_90", "compute_90"}, "")
+
+
+def test_a_device_link_is_for_the_gpus_that_its_objects_got(builder):
+    targets_built(builder, "-rdc=true", "-arch=sm_35", _OPKILN_GPUS="sm_90")
+    link = [toolchains.nvcc(), "-dlink", "-arch=sm_35", "kernel.o", "-o", "linked.o"]
+    builder.cc(*link, _OPKILN_GPUS="sm_90")
+    assert "sm_90" in Library(str(builder.folder / "linked.o")).targets()
+
+
+@pytest.mark.parametrize("flag, target", [("-arch=sm_35", "sm_80"), ("-arch=sm_75", "sm_75")])
+def test_a_command_that_makes_one_image_keeps_one_target(builder, flag, target):
+    builder.write("kernel.cu", KERNEL)
+    variables = {"_OPKILN_GPUS": "sm_80 sm_90", "_OPKILN_JOURNAL": builder.write("journal", "")}
+    builder.cc(toolchains.nvcc(), "-ptx", "kernel.cu", flag, **variables)
+    assert f".target {target}".encode() in builder.read("kernel.ptx")
 
 
 def test_the_code_that_is_kept_is_the_same(builder):

@@ -16,6 +16,7 @@ from typing import Any, Iterable, Sequence
 
 from opkiln import _native
 from opkiln._packages import normal_name, uv_settings
+from opkiln._packages.build_gpus import BuildGpus
 from opkiln._packages.build_tools import borrow_torch, install_tools
 from opkiln._packages.diagnosis import diagnose
 from opkiln._packages.installed import distributions
@@ -23,6 +24,7 @@ from opkiln._packages.placeholders import Placeholders
 from opkiln._packages.progress import Progress
 from opkiln._packages.source import Source
 from opkiln._packages.target import SCRIPTS, Target
+from opkiln._packages.variables import FIRST_GPU
 from opkiln._packages.workarounds import Workaround, workaround_for
 from opkiln._system import BINARY, processes
 from opkiln._system.installer import SOURCE_OPTIONS
@@ -69,6 +71,7 @@ class Build:
         (self.folder / "tmp").mkdir()
         self.progress = Progress(self.folder / "journal", source.name, source.files)
         self.placeholders = Placeholders(self.folder / "placeholders")
+        self._gpus = BuildGpus(self.folder / "gpus", source, target, variables)
         self.lazy_name = ""  # If set, its CUDA files may be deferred, to a folder of that name.
         self.deferrals = self.placeholders.folder / "deferrals"
         self._workarounds: list[Workaround] = []
@@ -153,14 +156,13 @@ class Build:
         environment, folders = self._target.environment, [*self.tools, *self._lent()]
         programs = [*(f"{folder}/bin" for folder in folders), environment.scheme["scripts"]]
         return {
-            **self._variables,
+            **self._gpus.apply_to(self._variables),
             **self.toolkit,
             **self.placeholders.variables,
             "PYTHONPATH": self._target.python_variables(folders)["PYTHONPATH"],
             "PATH": os.pathsep.join([*programs, *os.get_exec_path()]),
             "TMPDIR": str(self.folder / "tmp"),
             "_OPKILN_JOURNAL": str(self.folder / "journal"),
-            "_OPKILN_GPUS": " ".join(self._target.gpus if self.source.may_use_cuda else []),
             "_OPKILN_PACKAGE": self.source.name,
             "_OPKILN_PACKAGE_ROOT": str(self.root),
             "_OPKILN_OWN_COMPILER": "1" if self._has_only_own_compiler else "",
@@ -199,6 +201,8 @@ class Build:
     def _work_around_failure(self) -> bool:
         """Of the latest call. Gives whether another is worth a try."""
         output = (self.folder / "log").read_text("utf-8", "replace")
+        if self._gpus.stop_simulating(output):
+            return True
         if (workaround := workaround_for(output, self._workarounds)) is None:
             return False
         self._workarounds.append(workaround)
@@ -231,6 +235,7 @@ class Build:
         if status != 0 or "value" not in result:
             return None
         self.variables_read.update(result["variables"])
+        self.variables_read.update([FIRST_GPU] if self._gpus.chose_by_first() else [])
         self.files_read.update(result["files"])
         self.imported_torch |= result["imported_torch"]
         return result

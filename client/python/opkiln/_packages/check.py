@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from opkiln._packages.diagnosis import diagnose
-from opkiln._packages.fit import gpu_fault, needs_torch
+from opkiln._packages.fit import gpu_fault, needs_torch, runs_on
 from opkiln._packages.library import Library
 from opkiln._packages.source import Source
 from opkiln._packages.target import SCRIPTS, Target
-from opkiln._system import processes
+from opkiln._system import gpus, processes
 from opkiln._system.messages import UserError, say
 
 _DRIVER_IS_MISSING = ("libcuda.so.1: cannot open", "libnvidia-ml.so.1: cannot open")
@@ -107,7 +107,28 @@ class Checker(contextlib.ExitStack):
                 " variable: see its instructions. To accept it as it is, set FORCE_CUDA=0."
             )
 
-    def require_gpu_code(self, name: str, libraries: Sequence[Library]) -> None:
+    def require_gpu_code(
+        self, name: str, libraries: Sequence[Library], wanted: Sequence[str]
+    ) -> None:
         has_code = any(each.has_device_code for each in libraries)
-        if has_code and (fault := gpu_fault(libraries, self._target.gpus)):
+        if has_code and (fault := gpu_fault(libraries, wanted)):
             raise UserError(f"{name} {fault}. Its setup.py decides that: see its instructions.")
+
+    def require_other_gpus(self, name: str, libraries: Sequence[Library], is_kept: bool) -> None:
+        """For a package that has fitted itself to the first GPU, whose code may run on no other."""
+        target = self._target
+        code, shown = {it for each in libraries for it in each.targets()}, target.shown_gpus
+        others = [gpu for gpu in target.gpus if gpus.capability(gpu) != shown[0]]
+        lacking = [gpu for gpu in others if not runs_on(code, gpu)] if code else []
+        self.require_gpu_code(name, libraries, [gpu for gpu in target.gpus if gpu not in others])
+        fitted = f"{name} fits itself to one GPU, here {gpus.torch_spelling([f'sm_{shown[0]}'])}"
+        if any(is_kept or gpus.capability(gpu) in shown for gpu in lacking):
+            raise UserError(
+                f"{fitted}, and that code does not run on {gpus.torch_spelling(lacking)}. Build it"
+                " for one at a time with --arch, or list them as its instructions say."
+            )
+        if code and others:
+            rest = (
+                f"does not run on {gpus.torch_spelling(lacking)}" if lacking else "runs on the rest"
+            )
+            say(f"{fitted}. That code {rest}")

@@ -73,8 +73,10 @@ class StoredWheels:
 
     def variable_digests(self, read: Iterable[str]) -> dict[str, str]:
         names = variables.relevant_names(self._source, self._values, read)
-        prefix = self._target.environment.prefix
-        return variables.digests(names, self._values, prefix, self.key["source"])
+        prefix, values = self._target.environment.prefix, dict(self._values)
+        if variables.FIRST_GPU in names:
+            values[variables.FIRST_GPU] = str(self._target.shown_gpus[:1])
+        return variables.digests(names, values, prefix, self.key["source"])
 
     def differences(self, record: Mapping[str, Any]) -> list[str]:
         """Empty if it fits."""
@@ -87,7 +89,8 @@ class StoredWheels:
                     state = (
                         "had another value" if now and then else "was set" if then else "was unset"
                     )
-                    found.append(f"{name} {state}")
+                    is_gpu = name == variables.FIRST_GPU
+                    found.append("it was fitted to another GPU" if is_gpu else f"{name} {state}")
         if key["settings"] != self.key["settings"]:
             found.append("its config settings differ")
         for part in ("torch", "python"):

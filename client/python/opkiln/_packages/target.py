@@ -40,16 +40,6 @@ def work_folder() -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _torch_spelling(targets: Sequence[str]) -> str:
-    def spell(target: str) -> str:
-        kind, _, name = target.partition("_")
-        digits = name.rstrip("af")
-        return f"{digits[:-1]}.{digits[-1]}{name[len(digits) :]}{'+PTX' * (kind == 'compute')}"
-
-    spelled = list(map(spell, targets))
-    return ";".join(each for each in spelled if f"{each}+PTX" not in spelled)
-
-
 class Target:
     def __init__(
         self, environment: Environment, installer: Installer, request: Request, work: Path
@@ -66,9 +56,10 @@ class Target:
         self._unpack_incoming: Callable[[], Path] | None = None
         self._hides_installed_torch = False
         listed = request.last("--arch") or os.environ.get("TORCH_CUDA_ARCH_LIST")
-        self._listed_gpus = None if listed in (None, "", "native") else str(listed)
-        if request.last("--arch") and self._listed_gpus:
-            self.build_for(_native.parse_targets(self._listed_gpus))
+        self._gpu_list = str(listed) if gpus.is_list(listed) else ""
+        self._chosen_gpus: list[str] | None = None
+        if request.last("--arch") and self._gpu_list:
+            self.build_for(_native.parse_targets(self._gpu_list))
 
     @functools.cached_property
     def is_verbose(self) -> bool:
@@ -88,17 +79,62 @@ class Target:
         return [*self.request.source_options(), *(["-r", self.write_list(lines)] if lines else [])]
 
     @functools.cached_property
-    def visible_gpus(self) -> list[str]:
-        return sorted(set(gpus.visible_gpus()))
+    def _cards(self) -> list[str]:
+        try:
+            return gpus.visible_gpus()
+        except _native.Error:
+            if not self.has_listed_gpus:  # A build for listed GPUs needs no driver.
+                raise
+            return []
 
-    @functools.cached_property
+    @property
+    def cards(self) -> list[int]:
+        """The capability of each GPU of this machine, in CUDA's order."""
+        return list(map(gpus.capability, self._cards))
+
+    @property
+    def visible_gpus(self) -> list[str]:
+        return sorted(set(self._cards))
+
+    @property
+    def has_listed_gpus(self) -> bool:
+        return bool(self._chosen_gpus or self._gpu_list)
+
+    def _named_gpus(self) -> list[str]:
+        if self._chosen_gpus is not None:
+            return self._chosen_gpus
+        return _native.parse_targets(self._gpu_list) if self._gpu_list else self.visible_gpus
+
+    def gpus_too_old_for_torch(self) -> list[str]:
+        """Images list every GPU that there once was. If that is all of them, nvcc will say so."""
+        named = self._named_gpus()
+        torch = self.torch() if any(gpus.capability(it) < 75 for it in named) else None
+        major = int(torch.cuda.partition(".")[0]) if torch and torch.cuda else 0
+        oldest = 75 if major >= 13 else {12: 50, 11: 35}.get(major, 0)
+        too_old = [gpu for gpu in named if gpus.capability(gpu) < oldest]
+        return [] if too_old == named else too_old
+
+    @property
     def gpus(self) -> list[str]:
         """Empty if nothing says which they are. Every target that a package names is then built."""
-        return _native.parse_targets(self._listed_gpus) if self._listed_gpus else self.visible_gpus
+        too_old = self.gpus_too_old_for_torch()
+        return [gpu for gpu in self._named_gpus() if gpu not in too_old]
+
+    @property
+    def shown_gpus(self) -> list[int]:
+        """The capabilities that a build finds when it asks for GPUs.
+
+        The oldest is first, since code for that can be made to run on the others. But an image's
+        TORCH_CUDA_ARCH_LIST says less about the user's GPU than a card that is on that list.
+        """
+        wanted, cards = set(map(gpus.capability, self.gpus)), set(self.cards)
+        is_chosen = self._chosen_gpus is not None
+        are_real = cards == wanted or (cards and cards < wanted and not is_chosen)
+        return self.cards if are_real else sorted(wanted)
 
     def build_for(self, targets: Sequence[str]) -> None:
-        self.gpus = sorted(set(targets))
-        self.variables["TORCH_CUDA_ARCH_LIST"] = _torch_spelling(self.gpus)
+        self._chosen_gpus = sorted(set(targets), key=lambda gpu: (gpus.capability(gpu), gpu))
+        self.variables["TORCH_CUDA_ARCH_LIST"] = gpus.torch_spelling(self._chosen_gpus)
 
     def installed(self) -> dict[str, Distribution]:
         return distributions(self.environment.paths)

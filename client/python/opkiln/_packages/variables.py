@@ -9,6 +9,8 @@ from typing import Iterable, Mapping
 from opkiln._packages.quirks import SWITCHES
 from opkiln._packages.source import Source
 
+# Counts as a variable that a build has read, if it asked torch about one GPU only.
+FIRST_GPU = "first GPU"
 # These say where tools are and how fast they run. The GPUs are a requirement of their own.
 _OF_THE_MACHINE = re.compile(
     r"""_.*|(OPKILN|PIP|UV|XDG|CONDA|MAMBA|PYENV|CCACHE|SCCACHE|SLURM|SSL|SSH|LC|AWS)(_.*)?

@@ -7,7 +7,7 @@ import json
 import os
 import time
 from pathlib import Path
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Collection, NamedTuple, Sequence
 
 from opkiln import _native
 from opkiln._packages import normal_name, portability, transaction, variables, wheel_file
@@ -119,7 +119,9 @@ class Wheels:
     def _libraries(self, folder: Path) -> list[Library]:
         return read_libraries(files_under(folder), self._target.environment.abi)
 
-    def _check(self, source: Source, path: Path, others: Sequence[Library] = ()) -> None:
+    def _check(
+        self, source: Source, path: Path, read: Collection[str], others: Sequence[Library] = ()
+    ) -> None:
         """Later builds and checks then see it, as they may depend on it."""
         names, folder = wheel_file.members(path), self._target.new_folder("unpacked")
         if source.is_native or any(map(LIBRARY_NAME.search, names)):
@@ -127,7 +129,10 @@ class Wheels:
             # A package that brings its CUDA sources may build them when it is used.
             if not any(name.endswith(".cu") for name in names):
                 self.checker.require_cuda_part(source, self._values(source), libraries)
-            self.checker.require_gpu_code(source.name, libraries)
+            if variables.FIRST_GPU in read:
+                self.checker.require_other_gpus(source.name, libraries, self.makes_wheels_to_keep)
+            else:
+                self.checker.require_gpu_code(source.name, libraries, self._target.gpus)
             self.checker.require_loading(libraries, [str(folder)])
             self._target.lend(folder)
 
@@ -143,7 +148,7 @@ class Wheels:
                 if path is None:
                     continue
                 try:
-                    self._check(source, path)
+                    self._check(source, path, details["variables"])
                 except UserError as error:
                     say(f"a cached wheel of {title} will not do: {error}")
                     continue
@@ -164,7 +169,7 @@ class Wheels:
         written = [file for file in after if after[file] != before.get(file)]
         in_place = (file for file in written if not file.startswith(f"{source.project}/build/"))
         libraries = read_libraries(in_place, self._target.environment.abi)
-        self._check(source, path, libraries)
+        self._check(source, path, build.variables_read, libraries)
         uses_torch = source.is_native and (build.imported_torch or any(map(needs_torch, libraries)))
         return self._wheel(source, path, list(build.variables_read), uses_torch)
 
@@ -201,7 +206,7 @@ class Wheels:
         record = self._record(build, wheel, libraries) if source.digest and not obstacle else None
         if lazy.has_stubs:
             lazy.add_folder(self.journal_site, record)
-        self._check(source, wheel_file.pack(top, built))
+        self._check(source, wheel_file.pack(top, built), build.variables_read)
         if source.digest and obstacle and libraries:
             say(f"the wheel of {source.name} is not cached, since {obstacle}")
         elif record and not lazy.has_stubs:

@@ -1,4 +1,4 @@
-"""This machine's GPUs. Targets are named as by nvcc."""
+"""This machine's GPUs, and lists of GPUs. Targets are named as by nvcc."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Sequence
 
 from opkiln import _native
 
@@ -25,3 +26,23 @@ def visible_gpus() -> list[str]:
         cause = listing.stderr.decode(errors="replace").strip() or f"status {listing.returncode}"
         raise _native.Error(f"cannot list the GPUs ({cause}). Check the driver with nvidia-smi.")
     return listing.stdout.splitlines()[-1].decode().split()
+
+
+def is_list(text: str | None) -> bool:
+    """As opposed to a way of saying "this machine's"."""
+    return (text or "").strip(" \t\r\n,;'\"\\").lower() not in ("", "native", "auto")
+
+
+def capability(target: str) -> int:
+    """90 for sm_90a."""
+    return int(target.partition("_")[2].rstrip("af"))
+
+
+def torch_spelling(targets: Sequence[str]) -> str:
+    def spell(target: str) -> str:
+        major, minor = divmod(capability(target), 10)
+        suffix = target[-1].strip("0123456789")
+        return f"{major}.{minor}{suffix}{'+PTX' * target.startswith('compute')}"
+
+    spelled = list(map(spell, sorted(targets, key=capability)))
+    return ";".join(each for each in spelled if f"{each}+PTX" not in spelled)

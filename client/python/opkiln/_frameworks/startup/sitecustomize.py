@@ -8,6 +8,9 @@ _apex_option = os.path.join(_folder, "with-apex")
 
 if sys.version_info >= (3, 8):  # noqa: UP036
     __import__("_opkiln_hooks").install(apex=_apex_option in sys.path)
+    if "_OPKILN_GPU_FOLDER" in os.environ:  # This Python is a part of a package's build.
+        _script = os.path.join(_folder, "../../_packages/scripts/simulated_gpus.py")
+        __import__("runpy").run_path(_script)
 # A job may hand its variables to a node that lacks the folder of launchers which they name.
 for _name in ("CC", "CXX", "CUDA_HOME"):
     _path = os.environ.get(_name, "").partition(" ")[0]

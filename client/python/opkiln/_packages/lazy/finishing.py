@@ -39,10 +39,10 @@ def _check(workspace: Workspace, top: Path, libraries: Sequence[Library]) -> Non
     environment = Environment(plan["python"])
     environment.paths = plan["paths"]
     target = Target(environment, Installer(plan["python"], None), Request([]), workspace.work)
-    target.gpus = plan["gpus"]
+    target.build_for(plan["gpus"])
     target.variables["PYTHONPATH"] = os.pathsep.join(plan["paths"])
     with Checker(target) as checker:
-        checker.require_gpu_code(plan["name"], libraries)
+        checker.require_gpu_code(plan["name"], libraries, target.gpus)
         checker.require_loading(libraries, [str(top)])
 
 

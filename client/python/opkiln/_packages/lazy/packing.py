@@ -11,6 +11,7 @@ from typing import Any, Iterator, Mapping, Sequence
 
 from opkiln._packages import portability, wheel_file
 from opkiln._packages.build import Build
+from opkiln._packages.fit import runs_on
 from opkiln._packages.installed import files_under
 from opkiln._packages.lazy.folder import COMMAND, INPUTS, PLAN, VERSION, LazyFolder, digest_of
 from opkiln._packages.lazy.workspace import Workspace
@@ -29,6 +30,7 @@ class LazyWheel:
         self, build: Build, target: Target, top: Path, libraries: Sequence[Library]
     ) -> None:
         self._build, self._target, self._top = build, target, top
+        self._code = {it for library in libraries for it in library.targets()}
         self._links: dict[str, dict[str, Any]] = {}
         described = {it: json.loads(it.read_bytes()) for it in build.deferrals.glob("*.json")}
         for library in libraries if described else ():
@@ -144,7 +146,7 @@ class LazyWheel:
             "abi": environment.abi,
             "paths": list(dict.fromkeys([*environment.paths, site])),
             "torch": torch and [torch.version, torch.cuda, torch.commit],
-            "gpus": target.gpus,
+            "gpus": [gpu for gpu in target.gpus if runs_on(self._code, gpu)],
             "root": str(build.root),
             "folders": folders,
             "outside_files": self._outside_files(folders),
