@@ -71,6 +71,7 @@ def test_a_list_that_loses_nothing_keeps_its_key(builder):
         (["-arch", "compute_60", "-code=sm_60,sm_61"], "sm_86", "also building for sm_86"),
         (["--gpu-architecture=sm_75"], "sm_86 compute_75", "also building for sm_86"),
         (["-arch=compute_80", "-code=sm_80,sm_90"], "sm_80", "building only sm_80"),
+        (gencode("sm_70", "sm_80", "sm_90"), "sm_80", "building only sm_80 of 3 targets"),
         (gencode("sm_89"), "sm_89", "none of that runs on sm_86"),
         (gencode("sm_90a"), "sm_90a", "none of that runs on sm_86"),
     ],

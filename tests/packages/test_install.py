@@ -77,7 +77,7 @@ def test_a_package_is_built_for_this_torch_and_gpu_once(make_installer, tool, ni
     wrong = toolchains.nvcc().parents[1]
     variables = {"CUDA_HOME": wrong, "PATH": f"{wrong}/bin:/usr/bin:/bin", "DB_PASS": "hunter2"}
     first = user.own("install", "plain", **variables)
-    for words in ("2 of 2 files done, 0 from", "leaving out sm_70", "needs C++20", ".so loads"):
+    for words in ("2 of 2 files done, 0 from", "only sm_80 of 3", "needs C++20", ".so loads"):
         assert first.stderr.count(words) == 1, first.stderr
     assert first.stdout.endswith("Installed plain 1\n")
     check = "import plain; print(f'{plain.cuda // 1000}.{plain.cuda % 1000 // 10}', plain.standard)"
