@@ -10,6 +10,8 @@ from support import driver, toolchains
 from support.node import COMMAND
 from support.user import User
 
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
 # As much of torch.cuda as a machine without a driver shows.
 NO_DRIVER = """
 import torch._C
@@ -95,7 +97,7 @@ def test_real_torch_answers_for_the_targets(tmp_path):
     assert (tmp_path / "gpus/asked").read_text().split() == ["1", "0", "current"]
 
 
-@pytest.mark.parametrize("command", ["install", "run -- uv pip install"])
+@pytest.mark.parametrize("command", [slow("install"), "run -- uv pip install"])
 def test_scripts_and_their_pythons_see_the_list_and_its_gpus(builder, index, command):
     asks = """
 cuda = torch.cuda
@@ -125,6 +127,7 @@ def test_a_wheel_that_chose_by_the_first_gpu_serves_only_where_that_is_first(bui
         assert "it was fitted to another GPU" in done.stdout
 
 
+@pytest.mark.slow
 def test_code_for_the_first_gpu_alone_is_refused_for_several(builder, index):
     specific = 'flags = ["-gencode=arch=compute_{0}a,code=sm_{0}a".format(flags[0][9:])]'
     index.sdist("first", setup=BY_FIRST + specific, files=KERNEL)
@@ -137,9 +140,9 @@ def test_code_for_the_first_gpu_alone_is_refused_for_several(builder, index):
 @pytest.mark.parametrize(
     "options, listed, simulated",
     [
-        ([], None, False),
+        slow([], None, False),
         ([], "8.0;8.6", False),
-        ([], "9.0", True),
+        slow([], "9.0", True),
         (["--arch=8.0;8.6"], None, True),
     ],
 )
@@ -166,7 +169,6 @@ BOTH = "sm_80 compute_80 sm_90 compute_90"
 NATIVE = "set(CMAKE_CUDA_ARCHITECTURES native)"
 SPECIFIC = 'string(REPLACE "0-" "0a-" CMAKE_CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES_NATIVE})'
 NOT_TAKEN = "if(NO)\nset(CMAKE_CUDA_ARCHITECTURES 75)\nendif()"
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
