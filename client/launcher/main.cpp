@@ -98,6 +98,20 @@ bool is_verbose(const Caller& caller) {
   return false;
 }
 
+// nvcc looks for its parts beside the path that it was started by. A link that has them beside it
+// is part of a toolkit's view.
+std::string startable_path(const std::string& compiler) {
+  const bool has_parts = fs::is_symlink(compiler) && is_present(compiler + ".profile");
+  return compiler.ends_with("/nvcc") && !has_parts && real_path(compiler).ends_with("/nvcc")
+             ? real_path(compiler)
+             : compiler;
+}
+
+void append_folder(Environment& environment, const char* name, const std::string& folder) {
+  const auto earlier = variable(environment, name);
+  environment[name] = earlier ? *earlier + ":" + folder : folder;
+}
+
 int launch(Words command) {
   if (command.empty()) {
     fail("name a compiler, as in: opkiln cc g++ -c main.cpp");
@@ -108,10 +122,14 @@ int launch(Words command) {
     command[0] = contains(command[0], k_launcher_folders) ? name_of(command[0]) : command[0];
     return become(command, caller.environment);
   }
-  // nvcc looks for its parts beside the path that it was started by.
-  command[0] = compiler.ends_with("/nvcc") && real_path(compiler).ends_with("/nvcc")
-                   ? real_path(compiler)
-                   : compiler;
+  // A machine with no driver links with the toolkit's stubs. nvcc finds them by itself.
+  const std::string folder = parent_of(parent_of(command[0]));
+  const bool has_stubs = contains(command[0], k_launcher_folders) && !compiler.ends_with("/nvcc") &&
+                         std::ranges::count(command, "-c") == 0 && is_present(folder + "/linker");
+  if (has_stubs) {
+    append_folder(caller.environment, "LIBRARY_PATH", folder + "/lib64/stubs");
+  }
+  command[0] = startable_path(compiler);
   const bool is_outermost = !variable(caller.environment, k_inside_variable);
   if (is_outermost && may_interest_daemon(command, caller.environment)) {
     try {
@@ -139,6 +157,10 @@ int launch(Words command) {
   }
   if (is_outermost && links_objects(command)) {
     await_uploads(caller);
+  }
+  if (has_stubs) {
+    // There ld looks for what a library needs, when it links a program with that library.
+    append_folder(caller.environment, "LD_LIBRARY_PATH", folder + "/linker");
   }
   caller.environment[k_inside_variable] = "1";
   return become(command, caller.environment);

@@ -1,22 +1,15 @@
 #include "daemon/cli/launcher_folder.hpp"
 
-#include <filesystem>
-
 #include "base/file.hpp"
 #include "base/file_stamps.hpp"
-#include "cache/digest.hpp"
-#include "client/protocol/folders.hpp"
 #include "client/protocol/installation.hpp"
 #include "client/protocol/launchers.hpp"
-#include "daemon/toolchain/cuda/locations.hpp"
+#include "daemon/toolchain/cuda/link_folder.hpp"
 #include "daemon/toolchain/cuda/toolkits.hpp"
+#include "daemon/toolchain/cuda/view.hpp"
 
 namespace opkiln::daemon {
 namespace {
-
-namespace fs = std::filesystem;
-
-using Links = std::map<std::string, std::string>;  // Each one's path in the folder, and its target.
 
 Words names_in(const std::string& folder) { return transformed(paths_in(folder), name_of); }
 
@@ -30,8 +23,7 @@ bool is_compiler_name(std::string name) {
          !name.starts_with("opkiln");
 }
 
-void add_toolkit_links(Links& links, const std::string& nvcc, const std::string& launcher) {
-  const std::string home = parent_of(parent_of(nvcc));
+void add_toolkit_links(Links& links, const std::string& home, const std::string& launcher) {
   for (const std::string folder : {"", "bin/"}) {
     for (const std::string& name : names_in(home + "/" + folder)) {
       links[folder + name] = fmt::format("{}/{}{}", home, folder, name);
@@ -39,48 +31,13 @@ void add_toolkit_links(Links& links, const std::string& nvcc, const std::string&
   }
   links.erase("bin");
   links["bin/nvcc"] = links["compilers/nvcc"] = launcher;
-  links["real/nvcc"] = nvcc;
-}
-
-// It appears whole, and is never changed.
-bool make_links(const std::string& folder, const Links& links) try {
-  if (!fs::exists(folder)) {
-    const fs::path draft = folder + "." + unique_token();
-    for (const auto& [path, target] : links) {
-      fs::create_directories((draft / path).parent_path());
-      fs::create_symlink(target, draft / path);
-    }
-    std::error_code lost_the_race;
-    fs::rename(draft, folder, lost_the_race);
-    fs::remove_all(draft);
-  }
-  return fs::exists(folder);
-} catch (const fs::filesystem_error&) {
-  return false;
-}
-
-// Builds put these paths as they are into shell commands, Makefiles and nvcc's lists.
-bool needs_no_quotes(const std::string& path) {
-  return std::ranges::all_of(path, [](unsigned char c) {
-    return c >= 0x80 || std::isalnum(c) ||
-           std::string_view("+-./@_").find(static_cast<char>(c)) != std::string::npos;
-  });
-}
-
-// The home folder is best, since a job's other nodes may see it too. The GPUs are part of the name
-// because ninja compiles again only when a command changes.
-std::string folder_of_links(const client::Caller& caller, const Links& links) {
-  const std::string gpus = variable(caller.environment, client::k_gpus_variable).value_or("");
-  const std::string name = cache::Digest::of(pack(links) + gpus).hex().substr(0, 16);
-  const std::string toolkits = toolkits_dir(caller);
-  const std::string data = toolkits.substr(0, toolkits.rfind("/opkiln/"));
-  for (const std::string& parent : {data, client::runtime_dir(caller)}) {
-    const std::string folder = fmt::format("{}{}{}", parent, client::k_launcher_folders, name);
-    if (!parent.empty() && needs_no_quotes(folder) && make_links(folder, links)) {
-      return folder;
+  links["real/nvcc"] = home + "/bin/nvcc";
+  // Under these names a stub could be loaded, so only the linker is told of this folder.
+  for (const std::string name : {"libcuda.so", "libnvidia-ml.so"}) {
+    if (const std::string stub = fmt::format("{}/lib64/stubs/{}", home, name); file_stamp(stub)) {
+      links["linker/" + name + ".1"] = stub;
     }
   }
-  return "";
 }
 
 }  // namespace
@@ -109,12 +66,15 @@ Environment with_launchers(const client::Caller& caller) {
   }
   if (const auto toolkit = toolkit_for_builds(caller);
       toolkit && toolkit->nvcc.path.ends_with("/bin/nvcc")) {
-    add_toolkit_links(links, toolkit->nvcc.path, launcher);
+    add_toolkit_links(links, toolkit_view(toolkit->nvcc, caller), launcher);
     redirected["CUDA_HOME"] = "";
   }
   Environment environment = caller.environment;
   environment[client::k_run_variable] = unique_token();
-  const std::string folder = links.empty() ? "" : folder_of_links(caller, links);
+  // The GPUs are part of the name because ninja compiles again only when a command changes.
+  const std::string gpus = variable(caller.environment, client::k_gpus_variable).value_or("");
+  const std::string folder =
+      links.empty() ? "" : folder_of_links(caller, client::k_launcher_folders, links, gpus);
   if (folder.empty()) {
     return environment;
   }

@@ -11,7 +11,9 @@
 #include "daemon/cli/report.hpp"
 #include "daemon/toolchain/cuda/locations.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"
+#include "daemon/toolchain/cuda/proof.hpp"
 #include "daemon/toolchain/cuda/toolkits.hpp"
+#include "daemon/toolchain/cuda/view.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -32,21 +34,58 @@ nlohmann::json toolkit_json(const Toolkit& toolkit, const client::Caller& caller
                       {"problem", problem},
                       {"has_libraries", toolkit.has_libraries},
                       {"host_compiler", ""},
-                      {"host_compiler_problem", ""}};
+                      {"host_compiler_problem", ""},
+                      {"proved", false}};
+  if (!toolkit.problem.empty()) {
+    return json;
+  }
   try {
-    json["host_compiler"] = toolkit.problem.empty() ? choose_host_compiler(nvcc, caller, {}) : "";
+    const std::string compiler = choose_host_compiler(nvcc, caller, {});
+    const std::optional<std::string> failure = proof_failure(nvcc.path, compiler, caller);
+    if (failure && !failure->empty()) {
+      fail("it fails with {}, which you have named as its host compiler ({})", compiler, *failure);
+    }
+    json["host_compiler"] = compiler;
+    json["proved"] = failure.has_value();
   } catch (const Error& error) {
     json["host_compiler_problem"] = error.what();
   }
   return json;
 }
 
+std::optional<Toolkit> chosen_toolkit(const Invocation& invocation) {
+  if (!invocation.has("--cuda")) {
+    return toolkit_for_builds(invocation.caller);
+  }
+  const int cuda = parse_cuda_version(invocation.last("--cuda"));
+  return choose_toolkit(invocation.caller, {.cuda = cuda, .is_exact = true});
+}
+
+// One that fails is no longer chosen, and then the next has its turn.
+void prove_chosen_toolkit(const Invocation& invocation) {
+  for (const Toolkit& toolkit : find_toolkits(invocation.caller)) {
+    retry_failed_proofs(toolkit.nvcc, invocation.caller);
+  }
+  std::string last;
+  for (std::optional<Toolkit> chosen; (chosen = chosen_toolkit(invocation)) &&
+                                      chosen->nvcc.version != 0 && chosen->nvcc.path != last;) {
+    if (chosen->nvcc.origin == "OPKILN_NVCC") {
+      retry_failed_proofs(chosen->nvcc, invocation.caller);  // No search may find it.
+    }
+    prove(chosen->nvcc, invocation.caller);
+    last = chosen->nvcc.path;
+  }
+}
+
 int list_toolkits(const Invocation& invocation) {
   const client::Caller& caller = invocation.caller;
+  if (invocation.has("--prove")) {
+    prove_chosen_toolkit(invocation);
+  }
   std::vector<Toolkit> found = find_toolkits(caller);
-  const std::optional<Toolkit> chosen = toolkit_for_builds(caller);
+  const std::optional<Toolkit> chosen = chosen_toolkit(invocation);
   const auto is_chosen = [&](auto& each) { return chosen && each.nvcc.path == chosen->nvcc.path; };
-  if (chosen && !client::read_settings(caller).nvcc.empty()) {
+  if (chosen && !invocation.has("--cuda") && !client::read_settings(caller).nvcc.empty()) {
     std::erase_if(found, is_chosen);
     found.insert(found.begin(), *chosen);
   }
@@ -56,7 +95,11 @@ int list_toolkits(const Invocation& invocation) {
     toolkits.back()["chosen"] = is_chosen(toolkit);
   }
   if (invocation.has("--json")) {
-    print_json({{"folder", toolkits_dir(caller)}, {"toolkits", toolkits}});
+    const std::string home =
+        chosen && chosen->problem.empty() ? toolkit_view(chosen->nvcc, caller) : "";
+    print_json({{"folder", toolkits_dir(caller)},
+                {"cuda_home", home.empty() ? "" : stable_name(home, caller)},
+                {"toolkits", toolkits}});
     return 0;
   }
   if (toolkits.empty()) {
@@ -86,8 +129,11 @@ std::vector<Subcommand> toolkit_commands() {
        leave_to_python},
       {"toolkit ls",
        "List the CUDA toolkits that are found here",
-       "opkiln toolkit ls",
-       {k_json_option},
+       "opkiln toolkit ls\nopkiln toolkit ls --prove",
+       {cuda,
+        {"--prove", Option::flag,
+         "Compile and link a kernel with the chosen one if it never has, and with any that failed"},
+        k_json_option},
        list_toolkits},
       {"toolkit path",
        "Print the folder of the toolkit that matches, for CUDA_HOME",

@@ -15,10 +15,14 @@ COMMAND = str(Path(sys.executable).with_name("opkiln"))
 
 def clean_environment():
     ours = ("OPKILN_", "AWS_")
+    # Images with CUDA set these, and a build then finds what a user's machine lacks.
+    hiding_faults = ("LIBRARY_PATH", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
     return {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(ours) and KEEPING_PTX.get(name) != value
+        if not name.startswith(ours)
+        and name not in hiding_faults
+        and KEEPING_PTX.get(name) != value
     }
 
 

@@ -198,6 +198,10 @@ class Venv(User):
         for name in ("ninja", "packaging", "wheel"):  # These builds need none of the usual tools.
             self.write(f"{self.site}/{name}-99.dist-info/METADATA", f"Name: {name}\nVersion: 99\n")
         (self.folder / "tmp").mkdir()
+        # The machine's toolkit is then proved once, and not in every test.
+        (proofs := toolchains.HOME / "proofs").mkdir(parents=True, exist_ok=True)
+        (self.folder / "data/opkiln").mkdir(parents=True)
+        (self.folder / "data/opkiln/proofs").symlink_to(proofs)
         self.env = {k: v for k, v in self.env.items() if not k.startswith(("PIP_", "UV_"))}
         self.env.update(
             PIP_CONFIG_FILE=os.devnull,

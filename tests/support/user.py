@@ -5,7 +5,7 @@ from pathlib import Path
 
 from support.node import Node
 
-STEERING = ["CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH", "LIBRARY_PATH", "LD_LIBRARY_PATH", "UV"]
+STEERING = ["CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH", "LD_LIBRARY_PATH", "UV"]
 STEERING += ["CC", "CXX", "NVCC_CCBIN", "CUDAHOSTCXX", "MAMBA_EXE", "CONDA_EXE"]
 
 

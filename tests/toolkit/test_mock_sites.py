@@ -1,106 +1,12 @@
-"""CUDA 11 and every kind of failure, against servers on loopback. The archives are made up here,
-in the layout of NVIDIA's."""
+"""CUDA 11 and every kind of failure, against servers on loopback."""
 
-import hashlib
-import http.server
-import io
 import json
 import platform
 import shutil
-import sys
-import tarfile
-import threading
-from pathlib import Path
 
 import pytest
+from support.archive_site import PARTS, Site, archive_of, install
 from support.node import wait_until
-
-SYSTEM = "linux-sbsa" if platform.machine() == "aarch64" else "linux-x86_64"
-NVCC = """#!/bin/sh
-case $1 in
-  --version) echo 'Cuda compilation tools, release 11.8, V11.8.89' ;;
-  --list-gpu-arch) echo compute_80 ;;
-  -ccbin) "$2" --version ;;
-esac
-"""
-PARTS = {
-    "cuda_nvcc": {"bin/nvcc": NVCC, "include/crt/host_config.h": "#if __GNUC__ > 11\n"},
-    "cuda_cudart": {
-        "include/cuda_runtime_api.h": "#define CUDART_VERSION 11080\n",
-        "lib/libcudart.so.11.0": "runtime",
-        "lib/libcudart.so": Path("libcudart.so.11.0"),
-    },
-    "cuda_cccl": {"include/cub/version.cuh": ""},
-    "cuda_profiler_api": {"include/cuda_profiler_api.h": ""},
-    "cuda_nvrtc": {"include/nvrtc.h": ""},
-    "cuda_nvtx": {"include/nvtx3/nvToolsExt.h": ""},
-    "libcublas": {"include/cublas_v2.h": "downloaded", "lib/libcublas.so.11": "downloaded"},
-    "libcusparse": {"include/cusparse.h": ""},
-    "libcusolver": {"include/cusolverDn.h": ""},
-    "libcurand": {"include/curand_kernel.h": ""},
-}
-
-
-def archive_of(part, files):
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w:xz", preset=0) as archive:
-        for name, content in files.items():
-            member = tarfile.TarInfo(f"{part}-archive/{name}")
-            if isinstance(content, Path):
-                member.type, member.linkname, content = tarfile.SYMTYPE, str(content), ""
-            member.size, member.mode = len(content), 0o755
-            archive.addfile(member, io.BytesIO(content.encode()))
-    return packed.getvalue()
-
-
-class Site(http.server.ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.asked, self.stalls_at, self.released = [], None, threading.Event()
-        self.publish(PARTS)
-
-    def publish(self, parts):
-        self.files = {f"{part}.tar.xz": archive_of(part, files) for part, files in parts.items()}
-        listing = {}
-        for part in parts:
-            digest = hashlib.sha256(self.files[f"{part}.tar.xz"]).hexdigest()
-            listing[part] = {SYSTEM: {"relative_path": f"{part}/{part}.tar.xz", "sha256": digest}}
-        self.files["redistrib_11.8.0.json"] = json.dumps(listing).encode()
-
-
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        name = self.path.rstrip("/").rpartition("/")[2]
-        self.server.asked.append(name)
-        if name == self.server.stalls_at:
-            self.server.released.wait(60)
-        elif name in self.server.files:
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(self.server.files[name])
-        else:
-            self.send_error(404)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def site(user):
-    user.env.update(http_proxy=None, HTTP_PROXY=None, no_proxy=None, NO_PROXY=None)
-    with Site() as site:
-        threading.Thread(target=site.serve_forever, args=[0.01]).start()
-        yield site
-        site.released.set()
-        site.shutdown()
-
-
-def install(url, *words):
-    """`opkiln toolkit install`, with the mock in place of NVIDIA's site."""
-    code = f"import runpy, opkiln._toolkit.archives as a; a.SITE = {url!r}; "
-    code += "runpy.run_module('opkiln', run_name='__main__')"
-    return [sys.executable, "-c", code, "toolkit", "install", *(f"--cuda={it}" for it in words)]
 
 
 def test_torchs_version_is_installed_with_the_libraries_that_it_lacks(user, site):
@@ -186,11 +92,14 @@ def test_an_installer_that_outlives_the_command_is_waited_for(user):
     assert "this failed" in second.communicate()[1]
 
 
-def test_a_damaged_toolkit_is_installed_again(user, site):
+def test_a_damaged_toolkit_gets_what_it_lacks_and_keeps_the_rest(user, site):
     user.run(*install(site.url, "11.8"))
-    (user.toolkits / "cuda-11.8/lib/libcudart.so.11.0").unlink()
+    home = user.toolkits / "cuda-11.8"
+    in_use = (home / "bin/nvcc").stat()
+    (home / "lib/libcudart.so.11.0").unlink()
     user.run(*install(site.url, "11.8"))
-    assert (user.toolkits / "cuda-11.8/lib64/libcudart.so").read_text() == "runtime"
+    assert (home / "lib64/libcudart.so").read_text() == "runtime"
+    assert (home / "bin/nvcc").stat().st_ctime_ns == in_use.st_ctime_ns
 
 
 @pytest.mark.parametrize(
@@ -234,6 +143,8 @@ def test_a_compiler_is_fetched_only_where_none_is_accepted_or_named(user, site):
         f"""echo "$@" >asked; /bin/mkdir -p "$7/bin"
         /bin/ln -s {shutil.which("g++")} "$7/bin/{platform.machine()}-conda-linux-gnu-g++" """,
     )
+    for name in ("as", "ld"):
+        conda.with_name(name).symlink_to(shutil.which(name))
     command, options = install(site.url, "11.8"), {"PATH": conda.parent}
     assert "no-such" in user.run(*command, status=1, NVCC_CCBIN="no-such", **options).stderr
     assert "opkiln toolkit install --cuda 11.8" in user.opkiln("toolkit", "ls", **options).stdout
@@ -266,6 +177,15 @@ def test_a_folder_that_cannot_be_made_is_named(user):
     file = user.write("file", "")
     error = user.opkiln("toolkit", "install", "--cuda", "13.9", status=1, XDG_DATA_HOME=file).stderr
     assert str(file) in error and "Set XDG_DATA_HOME" in error
+
+
+def test_an_installers_output_is_shown_only_on_failure_or_if_asked_for(user):
+    uv = user.script("uv", "seq -f 'line %g' 100; exit $STATUS")
+    command = [user.python_without_pip(), "-m", "opkiln", "toolkit", "install", "--cuda", "13.9"]
+    failed = user.run(*command, status=1, UV=uv, STATUS=1).stderr
+    assert "  line 100\n" in failed and "line 1\n" not in failed
+    assert "line 1\n" in user.run(*command, status=1, UV=uv, STATUS=1, OPKILN_VERBOSE=1).stderr
+    assert "line 100" not in user.run(*command, status=1, UV=uv, STATUS=0).stderr
 
 
 def test_a_missing_nvcc_names_the_command(user):

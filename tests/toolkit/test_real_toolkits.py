@@ -1,6 +1,7 @@
 """NVIDIA's wheels and conda-forge's packages, installed as a user would."""
 
 import os
+import re
 import shutil
 import sys
 from importlib import metadata
@@ -26,6 +27,10 @@ def number(cuda):
     return 1000 * major + 10 * minor
 
 
+def cuda_home(user, **options):
+    return Path(user.opkiln("toolkit", "path", **{"hidden": True, **options}).stdout.strip())
+
+
 def check_builds(user, home, cuda, *flags, **options):
     """It builds a library from its own files alone, as torch's builder would call it."""
     user.write("kernel.cu", KERNEL)
@@ -34,9 +39,10 @@ def check_builds(user, home, cuda, *flags, **options):
     link = ["g++", "-shared", "kernel.o", f"-L{home}/lib64", "-lcudart", "-o", "kernel.so"]
     linked = user.run(*link, f"-Wl,--trace,-rpath,{home}/lib64", **options).stdout.split()
     read = (user.folder / "kernel.d").read_text().split()
+    toolkit = (home / "bin/nvcc").resolve().parents[1]
     for name in ("cuda_runtime.h", "host_config.h", "cub/version.cuh", "libcudart.so"):
         files = [Path(file).resolve() for file in read + linked if file.endswith(f"/{name}")]
-        assert files and all(home.resolve() in file.parents for file in files), name
+        assert files and all(toolkit in file.parents for file in files), name
     assert not [file for file in read + linked if file.startswith("/usr/local")]
     code = "import ctypes; k = ctypes.CDLL('./kernel.so'); print(k.built_with())"
     assert int(user.python(code, **options).stdout) == number(cuda)
@@ -56,9 +62,10 @@ def crowd(tmp_path_factory):
 
 def test_eight_ranks_download_once_and_all_get_it(crowd):
     user, outputs = crowd
-    assert {out for out, _ in outputs} == {f"export CUDA_HOME={user.toolkits}/cuda-{CUDA}\n"}
+    assert {out for out, _ in outputs} == {f"export CUDA_HOME={cuda_home(user)}\n"}
     assert sum(f"installing CUDA {CUDA}" in err for _, err in outputs) == 1
-    assert sum("nvidia-cuda-nvcc" in err for _, err in outputs) == 1
+    assert sum("installing cuobjdump" in err for _, err in outputs) == 1
+    assert all(line.startswith("opkiln: ") for _, err in outputs for line in err.splitlines())
 
 
 @pytest.mark.parametrize("others", ["hidden", "first on PATH"])
@@ -67,8 +74,8 @@ def test_the_toolkit_builds_from_its_own_files(crowd, others):
     wrong = toolchains.nvcc().parent
     options = {"PATH": f"{wrong}:{os.environ['PATH']}", "CUDA_HOME": wrong.parent}
     options = {"hidden": True} if others == "hidden" else options
-    home = Path(user.opkiln("toolkit", "path", **options).stdout.strip())
-    assert home == user.toolkits / f"cuda-{CUDA}"
+    home = cuda_home(user, **{"hidden": False, **options})
+    assert (home / "bin/nvcc").samefile(user.toolkits / f"cuda-{CUDA}/bin/nvcc")
     check_builds(user, home, CUDA, **options)
 
 
@@ -84,6 +91,65 @@ def test_it_has_the_libraries_that_torchs_headers_include(crowd):
     assert {f"{home}/include/{name}" for name in headers} <= set(read)
 
 
+def check_driver_is_not_stubbed(user, library):
+    dynamic = user.run("readelf", "-d", library).stdout
+    assert "[libcuda.so.1]" in dynamic and "[libnvidia-ml.so.1]" in dynamic
+    assert "stubs" not in dynamic and "linker" not in dynamic
+    found = user.opkiln("run", "--", "ldd", library, hidden=True).stdout
+    assert not re.search(r"lib(cuda|nvidia-ml)\.so\.1 => .*opkiln", found)
+
+
+def write_sources_that_need_everything(user):
+    nvidia = Path(metadata.distribution("torch").locate_file("nvidia"))
+    nccl = re.search(r"NCCL_VERSION_CODE (\d+)", (nvidia / "nccl/include/nccl.h").read_text())[1]
+    headers = "cuda nvml nvrtc cublasLt curand cufft cuda_profiler_api nvtx3/nvToolsExt cudnn nccl"
+    calls = "cuInit cuMemAlloc cuLaunchKernel nvmlInit nvrtcVersion cublasLtCreate curandGetVersion"
+    calls += " cufftCreate cudnnCreate ncclGetVersion"
+    user.write(
+        "all.c",
+        "#define CUDA_API_PER_THREAD_DEFAULT_STREAM\n"
+        + "".join(f"#include <{name}.h>\n" for name in headers.split())
+        + f'_Static_assert(NCCL_VERSION_CODE == {nccl}, "another NCCL");\n'
+        + f"void* functions[] = {{{', '.join(calls.split())}}};\n",
+    )
+
+
+def test_a_link_as_setuptools_makes_it_needs_no_driver(crowd):
+    user, _ = crowd
+    write_sources_that_need_everything(user)
+    names = "cuda nvidia-ml nvrtc cublasLt curand cufft cudnn nccl nvshmem_host"
+    script = "gcc -fPIC -I$CUDA_HOME/include -include nvshmem_host.h -E all.c >/dev/null"
+    script += " && gcc -fPIC -I$CUDA_HOME/include -c all.c && $CUDA_HOME/bin/cuobjdump --version"
+    script += " && gcc -shared all.o -o all.so -Wl,-z,defs,-rpath,$CUDA_HOME/lib64"
+    script += " -L$CUDA_HOME/lib64 " + " ".join(f"-l{name}" for name in names.split())
+    user.opkiln("run", "--", "sh", "-c", script, hidden=True)
+    check_driver_is_not_stubbed(user, "all.so")
+
+
+@pytest.mark.extended
+def test_cmake_finds_it_all_and_links_a_program_with_no_driver(crowd):
+    user, _ = crowd
+    write_sources_that_need_everything(user)
+    user.write("main.c", "extern void* functions[];\nint main(void) { return !functions[0]; }\n")
+    user.write(
+        "CMakeLists.txt",
+        """
+        cmake_minimum_required(VERSION 3.18)
+        project(all C)
+        find_package(CUDAToolkit REQUIRED)
+        find_library(CUDNN cudnn HINTS ${CUDAToolkit_LIBRARY_DIR} REQUIRED)
+        find_library(NCCL nccl HINTS $ENV{CUDA_HOME}/lib REQUIRED)
+        add_library(everything SHARED all.c)
+        target_link_libraries(everything PRIVATE CUDA::cuda_driver CUDA::nvml CUDA::nvrtc
+                              CUDA::cublas CUDA::cublasLt CUDA::curand CUDA::cufft ${CUDNN} ${NCCL})
+        add_executable(main main.c)
+        target_link_libraries(main everything)
+        """,
+    )
+    user.opkiln("run", "--", "sh", "-c", "cmake -B built && cmake --build built", hidden=True)
+    check_driver_is_not_stubbed(user, "built/libeverything.so")
+
+
 def test_the_daemon_compiles_with_it(crowd):
     user, _ = crowd
     user.write("op/op.toml", 'sources = ["k.cu"]\ncompiler = "nvcc"\n')
@@ -96,8 +162,8 @@ def test_the_daemon_compiles_with_it(crowd):
 
 def test_a_matching_toolkit_that_is_there_is_used(crowd, user):
     home = (crowd[0].toolkits / f"cuda-{CUDA}").resolve()
-    printed = user.opkiln("toolkit", "install", hidden=True, PATH=f"{home}/bin:/usr/bin").stdout
-    assert printed == f"export CUDA_HOME={home}\n"
+    said = user.opkiln("toolkit", "install", hidden=True, PATH=f"{home}/bin:/usr/bin").stderr
+    assert f" is in {home}," in said
     assert not user.toolkits.exists()
 
 
@@ -150,10 +216,31 @@ def test_conda_forge_gives_cuda_12_and_a_compiler_that_it_accepts(user, client, 
         shutil.copy(shutil.which(client), tools)
     command = ["toolkit", "install", "--cuda", cuda]
     result = user.opkiln(*command, hidden=True, PATH=tools, MAMBA_ROOT_PREFIX=user.folder / "mamba")
-    assert ("py-rattler" in result.stderr) == (client is None)
+    assert (user.folder / "mamba").exists() == (client is not None)
     home, gxx = user.toolkits / f"cuda-{cuda}", user.toolkits / "gxx-11/bin"
     assert result.stdout == f"export CUDA_HOME={home} CC={gxx}/gcc CXX={gxx}/g++\n"
     check_builds(user, home, cuda, "-ccbin", gxx / "gcc", hidden=True, PATH=f"{gxx}:{tools}")
+    user.run(home / "bin/cuobjdump", "--list-elf", "kernel.so")
+    assert (home / "include/nvml.h").exists() and (home / "lib64/stubs/libcuda.so").exists()
     wrong = f"{toolchains.nvcc().parent}:{os.environ['PATH']}"
     check_builds(user, home, cuda, "-ccbin", gxx / "gcc", PATH=wrong)
+    shutil.rmtree(user.toolkits)
+
+
+@pytest.mark.slow
+def test_cuda_12_8_gets_a_compiler_and_sysroot_where_glibc_declares_sinpi(user):
+    """As glibc does from 2.41 on, and CUDA's headers do otherwise."""
+    user.write(
+        "glibc/math.h", '#include_next <math.h>\nextern "C" double sinpi(double) noexcept;\n'
+    )
+    user.write("glibc/cmath", "#include_next <cmath>\n#include <math.h>\n")
+    tools = user.script("tools/g++", f'exec /usr/bin/g++ -isystem {user.folder}/glibc "$@"').parent
+    for name in ("bwrap", "as", "ld"):
+        (tools / name).symlink_to(shutil.which(name))
+    printed = user.opkiln("toolkit", "install", "--cuda", "12.8", hidden=True, PATH=tools).stdout
+    assert printed.endswith(f" CXX={user.toolkits}/gxx-11/bin/g++\n")
+    user.write("kernel.cu", KERNEL)
+    nvcc = [user.toolkits / "cuda-12.8/bin/nvcc", "-c", "kernel.cu"]
+    assert "sinpi" in user.run(*nvcc, "-ccbin", tools / "g++", status=2, PATH=tools).stderr
+    user.opkiln("cc", *nvcc, hidden=True, PATH=tools)
     shutil.rmtree(user.toolkits)

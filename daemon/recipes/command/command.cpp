@@ -11,7 +11,9 @@
 #include "daemon/recipes/command/old_sources.hpp"
 #include "daemon/recipes/command/package.hpp"
 #include "daemon/toolchain/cuda/discovery.hpp"
+#include "daemon/toolchain/cuda/locations.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"
+#include "daemon/toolchain/cuda/view.hpp"
 #include "daemon/toolchain/flag_fixes.hpp"
 #include "daemon/toolchain/target_fixes.hpp"
 
@@ -275,7 +277,12 @@ CudaInstall nvcc_at(const std::string& path, const client::Caller& caller) {
   if (!found.problem.empty()) {
     fail("{}", found.problem);
   }
-  return found.toolchain;
+  CudaInstall nvcc = found.toolchain;
+  if (is_in_view(path)) {
+    nvcc.include_dirs = cuda_headers(path, nvcc.version, {parent_of(parent_of(nvcc.path))});
+    nvcc.path = path;
+  }
+  return nvcc;
 }
 
 client::CompileReply answer_command(Builder& builder, Session session,

@@ -4,6 +4,7 @@
 #include "base/file_stamps.hpp"
 #include "client/protocol/arch.hpp"
 #include "daemon/toolchain/cuda/toolkits.hpp"
+#include "daemon/toolchain/cuda/view.hpp"
 #include "daemon/toolchain/flag_fixes.hpp"
 #include "daemon/toolchain/libraries.hpp"
 #include "daemon/toolchain/target_fixes.hpp"
@@ -86,7 +87,7 @@ Words cuda_include_dirs(const ExtensionPlan& plan, const ChosenToolkit& toolkit)
   Words real;
   for (const std::string& folder : folders) {
     // As a flag, /usr/include would break the C++ library's #include_next.
-    const std::string path = real_path(folder);
+    const std::string path = without_view(real_path(folder));
     if (!path.empty() && path != "/usr/include" && std::ranges::count(real, path) == 0) {
       real.push_back(path);
     }
@@ -178,6 +179,9 @@ ExtensionTools find_extension_tools(const Session& session, ExtensionPlan& plan)
   tools.linker.fingerprint = link_fingerprint(plan, tools, cuda_library_dirs);
   tools.linker.library_dirs = cuda_library_dirs + tools.cxx.library_dirs;
   tools.link_flags = link_flags(plan, nvcc, cuda_library_dirs);
+  if (nvcc && std::ranges::count(plan.link.libraries, "cuda") > 0) {
+    tools.link_flags.push_back("-L" + toolkit_home(*nvcc) + "/lib64/stubs");
+  }
   std::erase(tools.notices, "");
   return tools;
 }

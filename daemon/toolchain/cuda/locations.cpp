@@ -1,6 +1,9 @@
 #include "daemon/toolchain/cuda/locations.hpp"
 
+#include <elf.h>
+
 #include <algorithm>
+#include <cstring>
 #include <fstream>
 
 #include "base/file.hpp"
@@ -17,6 +20,25 @@ std::string target_dir(const std::string& root) {
 #else
   return root + "/targets/x86_64-linux";
 #endif
+}
+
+// Whether a toolkit or g++ in `folder` is for another kind of CPU than this program.
+bool holds_foreign_tools(const std::string& folder) {
+#if defined(__aarch64__)
+  constexpr Elf64_Half k_machine = EM_AARCH64;
+#else
+  constexpr Elf64_Half k_machine = EM_X86_64;
+#endif
+  static FileMemo<bool> memo;
+  return memo.of_files({folder}, [&] {
+    return std::ranges::any_of(cuda_entries(folder), [](const std::string& tool) {
+      Elf64_Ehdr header{};
+      const char* program = name_of(tool).starts_with("gxx-") ? "/bin/g++" : "/bin/nvcc";
+      const std::string start = head_of_file(tool + program, sizeof header);
+      std::memcpy(&header, start.data(), start.size());
+      return start.starts_with(ELFMAG) && header.e_machine != k_machine;
+    });
+  });
 }
 
 void add_toolkit(CudaLocations& places, const std::string& root, const std::string& origin) {
@@ -135,7 +157,13 @@ CudaLocations cuda_locations(const client::Caller& caller) {
 
 std::string toolkits_dir(const client::Caller& caller) {
   const std::string data = client::xdg_dir(caller, "XDG_DATA_HOME", ".local/share");
-  return data.empty() ? "" : data + "/toolkits/v1";
+  if (data.empty()) {
+    return "";
+  }
+  // Nodes with two kinds of CPU may share a home folder. The second to come gets a subfolder.
+  const std::string first = data + "/toolkits/v1";
+  const std::string second = first + "/" + caller.cpu.architecture;
+  return is_present(second) || holds_foreign_tools(first) ? second : first;
 }
 
 Words installed_tools(const client::Caller& caller, const std::string& kind) {

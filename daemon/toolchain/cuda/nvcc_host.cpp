@@ -10,6 +10,7 @@
 #include "base/text.hpp"
 #include "client/protocol/arch.hpp"
 #include "daemon/toolchain/cuda/locations.hpp"
+#include "daemon/toolchain/cuda/proof.hpp"
 #include "daemon/toolchain/flags.hpp"
 
 namespace opkiln::daemon {
@@ -100,6 +101,7 @@ std::string choose_host_compiler(const CudaInstall& nvcc, const client::Caller& 
     } catch (const Error& error) {
       refusal = error.what();
     }
+    refusal = refusal.empty() ? proof_failure(nvcc.path, path, caller).value_or("") : refusal;
     if (refusal.empty()) {
       return path;
     }

@@ -2,6 +2,7 @@
 
 #include "base/file.hpp"
 #include "base/file_stamps.hpp"
+#include "daemon/toolchain/cuda/proof.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -16,6 +17,10 @@ Toolkit describe_toolkit(const CudaCandidate& candidate, const client::Caller& c
   } else if (!has("/lib64/libcudart.so") && !has("/lib/libcudart.so") &&
              !has("/lib/" + caller.cpu.architecture + "-linux-gnu/libcudart.so")) {
     toolkit.missing = "it has no libcudart.so";
+  }
+  if (const std::string failure = toolkit_proof_failure(toolkit.nvcc.path, caller);
+      toolkit.problem.empty() && !failure.empty()) {
+    toolkit.problem = "it cannot compile and link a kernel: " + failure;
   }
   // `opkiln toolkit install` keeps the file "unfinished" while it adds them.
   toolkit.has_libraries = has("/include/cublas_v2.h") && has("/include/cusparse.h") &&
@@ -60,7 +65,10 @@ std::optional<Toolkit> choose_toolkit(const client::Caller& caller, const Toolki
                       toolkit.nvcc.version == request.cuda);
   };
   std::vector<Toolkit> found = request.cuda == 0 ? std::vector<Toolkit>() : find_toolkits(caller);
-  std::erase_if(found, [&](const Toolkit& toolkit) { return !toolkit.suits(request.cuda); });
+  std::erase_if(found, [&](const Toolkit& toolkit) {
+    return !toolkit.suits(request.cuda) ||
+           (request.is_exact && toolkit.nvcc.version != request.cuda);
+  });
   return found.empty() ? toolkit_of(request.fallback) : std::ranges::max(found, {}, merit);
 }
 

@@ -10,7 +10,7 @@ inline std::string toolkit_home(const CudaInstall& nvcc) { return parent_of(pare
 
 struct Toolkit {
   CudaInstall nvcc;
-  std::string problem;  // Why nvcc cannot be run; else empty.
+  std::string problem;  // Why nvcc cannot be run, or has failed its proof; else empty.
   std::string missing;  // What a builder that knows only its CUDA_HOME would lack; else empty.
   bool has_libraries = false;  // cuBLAS and the others whose headers torch's own include.
 
@@ -25,6 +25,7 @@ struct ToolkitRequest {
   std::string named;      // An nvcc that the user has named. It is taken whatever it is.
   std::string preferred;  // An nvcc that is taken if it suits torch.
   std::string fallback;   // An nvcc that is taken if none suits torch.
+  bool is_exact = false;  // No other minor version will do.
 };
 
 // 12080 for a torch that was built with CUDA 12.8; 0 for none, or for one without CUDA.

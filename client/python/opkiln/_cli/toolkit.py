@@ -6,6 +6,7 @@ import argparse
 import re
 import sys
 
+from opkiln import _native
 from opkiln._cli.context import UsageError, use_environment
 from opkiln._system.messages import UserError
 from opkiln._system.torch_build import find_torch
@@ -30,7 +31,10 @@ def toolkit(arguments: list[str]) -> None:
     cuda = _version(parser.parse_args(arguments[1:]).cuda)
     torch = find_torch(use_environment().paths)
     try:
-        (commands.install if arguments[0] == "install" else commands.path)(torch, cuda)
+        if arguments[0] == "install":
+            commands.install(torch, cuda, bool(_native.switches()["verbose"]))
+        else:
+            commands.path(torch, cuda)
     except OSError as error:
         remedy = "Set XDG_DATA_HOME to a folder of yours with 2 GB of room."
         raise UserError(f"{error}. {remedy}") from None

@@ -115,7 +115,7 @@ class Build:
                 " Run `opkiln wheel` for it on a machine that publishes."
             )
         os.environ[SOURCE_OPTIONS] = json.dumps(self._target.source_options())
-        self.toolkit = commands.ensure_for(torch)
+        self.toolkit = commands.ensure_for(torch, self._target.is_verbose)
         if not self._target.gpus:
             say_once("no GPU is visible and --arch is not given, so each package chooses its own")
 

@@ -12,7 +12,6 @@ import urllib.request
 from pathlib import Path, PurePosixPath
 from typing import Iterable
 
-from opkiln._system.messages import say
 from opkiln._toolkit import ToolkitError
 from opkiln._toolkit.folder import Folder
 
@@ -27,18 +26,17 @@ RELEASES = {
 }
 
 
-def _download(name: str, file: Path) -> str:
+def _download(folder: Folder, name: str, file: Path) -> str:
     """Returns its SHA-256."""
     url, digest = f"{SITE}/{name}", hashlib.sha256()
     try:
         with urllib.request.urlopen(url, timeout=60) as reply, file.open("wb") as output:
-            size, shown = int(reply.headers.get("Content-Length", 0)), 0
+            size = int(reply.headers.get("Content-Length", 0))
             while chunk := reply.read(1 << 20):
                 output.write(chunk)
                 digest.update(chunk)
-                if size > 1 << 20 and (tenths := 10 * output.tell() // size) > shown:
-                    shown = tenths
-                    say(f"{PurePosixPath(name).name}: {10 * tenths}% of {size >> 20} MiB")
+                fraction = output.tell() / size if size else None
+                folder.show_progress(f"downloading {PurePosixPath(name).name}", fraction)
     except (OSError, http.client.HTTPException) as error:
         raise ToolkitError(
             f"cannot download {url}: {error}. Check the network, and https_proxy if you need one."
@@ -69,7 +67,7 @@ def _unpack(file: Path, place: Path) -> None:
 def install_parts(folder: Folder, place: Path, cuda: str, parts: Iterable[str]) -> Path:
     file, listing = folder.scratch / "download", f"redistrib_{RELEASES[cuda]}.json"
     system = "linux-sbsa" if platform.machine() == "aarch64" else "linux-x86_64"
-    _download(listing, file)
+    _download(folder, listing, file)
     try:
         release = json.loads(file.read_bytes())
         archives = {
@@ -82,8 +80,7 @@ def install_parts(folder: Folder, place: Path, cuda: str, parts: Iterable[str]) 
         ) from error
     place.mkdir()
     for name, expected in archives.items():
-        say(f"downloading {PurePosixPath(name).name}")
-        if (actual := _download(name, file)) != expected:
+        if (actual := _download(folder, name, file)) != expected:
             raise ToolkitError(
                 f"{SITE}/{name} has the SHA-256 {actual}, and NVIDIA lists {expected}. It was cut"
                 " short or changed on the way; try again."

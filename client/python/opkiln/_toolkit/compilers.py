@@ -6,8 +6,8 @@ import functools
 import platform
 import re
 from pathlib import Path
+from typing import Callable
 
-from opkiln._system.messages import say
 from opkiln._toolkit import ToolkitError, archives, conda, wheels
 from opkiln._toolkit.folder import Folder, set_link
 
@@ -64,14 +64,25 @@ def _from_archives(folder: Folder, place: Path, cuda: str) -> Path:
     return place
 
 
-def install_nvcc(folder: Folder, cuda: str, site: Path | None) -> None:
-    """`site` is the folder that holds torch, if that torch is of this CUDA version."""
-    source, fill = {
+def install_nvcc(
+    folder: Folder, cuda: str, site: Path | None, complete: Callable[[Path], None]
+) -> None:
+    """`site` is the folder that holds torch, if that torch is of this CUDA version.
+
+    `complete` gets the new toolkit before anything else can see it.
+    """
+    source, unpack = {
         11: ("NVIDIA's archives", _from_archives),
         12: ("conda-forge", _from_conda),
     }.get(major_of(cuda), ("NVIDIA's wheels", functools.partial(_from_wheels, site=site)))
-    say(f"installing CUDA {cuda} from {source} into {folder.path}")
-    folder.install(f"cuda-{cuda}", lambda place: fill(folder, place, cuda))
+
+    def fill(place: Path) -> Path:
+        home = unpack(folder, place, cuda)
+        complete(home)
+        return home
+
+    with folder.step(f"installing CUDA {cuda} from {source} into {folder.path}"):
+        folder.install(f"cuda-{cuda}", fill)
 
 
 def install_gxx(folder: Folder, home: Path) -> None:
@@ -82,11 +93,17 @@ def install_gxx(folder: Folder, home: Path) -> None:
     system = "linux-64" if machine == "x86_64" else f"linux-{machine}"
 
     def fill(place: Path) -> Path:
-        # With a newer C library than the system's, what it builds would not load.
+        # A newer C library than the system's would build what does not load, and the newest ones
+        # declare functions that clash with CUDA's.
         conda.install(folder, place, [f"gxx_impl_{system} {version}.*", f"sysroot_{system} 2.17.*"])
         for name in ("g++", "gcc", "c++", "cc"):
             set_link(place / "bin" / name, f"{machine}-conda-linux-gnu-{name}")
+        # Debian's pyconfig.h only includes the one in this folder.
+        multiarch = f"usr/include/{machine}-linux-gnu"
+        for sysroot in place.glob("*/sysroot"):
+            set_link(sysroot / multiarch, f"/{multiarch}")
         return place
 
-    say(f"no C++ compiler here suits this nvcc, so installing g++ {version} from conda-forge")
-    folder.install(f"gxx-{version}", fill)
+    cause = "no C++ compiler here suits this nvcc"
+    with folder.step(f"{cause}, so installing g++ {version} from conda-forge"):
+        folder.install(f"gxx-{version}", fill)

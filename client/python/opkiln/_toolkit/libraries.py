@@ -10,7 +10,6 @@ import shutil
 from pathlib import Path
 from typing import Iterator
 
-from opkiln._system.messages import say
 from opkiln._toolkit import archives, wheels
 from opkiln._toolkit.compilers import major_of
 from opkiln._toolkit.folder import Folder, set_link
@@ -51,7 +50,6 @@ def _additions(home: Path, roots: list[Path]) -> Iterator[tuple[Path, Path]]:
 
 def _download(folder: Folder, cuda: str, names: list[str], site: Path | None) -> list[Path]:
     def fill(place: Path) -> Path:
-        say(f"installing {', '.join(names)}, which torch's packages do not bring")
         if major_of(cuda) > 11:
             return wheels.install_parts(folder, place, cuda, names, site)
         parts = [f"lib{name}" if name.startswith("cu") else f"cuda_{name}" for name in names]
@@ -59,7 +57,8 @@ def _download(folder: Folder, cuda: str, names: list[str], site: Path | None) ->
 
     root = folder.path / f"libraries-{cuda}-{'-'.join(names)}"
     if not root.exists():
-        folder.install(root.name, fill)
+        with folder.step(f"installing {', '.join(names)}, which torch's packages do not bring"):
+            folder.install(root.name, fill)
     return _wheel_roots(root, cuda) if major_of(cuda) > 11 else [root]
 
 
@@ -94,5 +93,10 @@ def complete(folder: Folder, home: Path, cuda: str, site: Path | None) -> None:
             shutil.copytree(theirs, draft)
         elif not (is_library and _try_hard_link(theirs, draft)):
             shutil.copy(theirs, draft)
-        draft.rename(ours)
+        if is_library:
+            # A program that is linked with it looks for its versioned name.
+            draft.rename(ours.with_name(theirs.name))
+            set_link(ours, theirs.name)
+        else:
+            draft.rename(ours)
     (home / "unfinished").unlink()

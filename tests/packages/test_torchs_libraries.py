@@ -1,0 +1,31 @@
+"""Builds in a view of the toolkit, which has torch's NCCL, are cached like any others."""
+
+import pytest
+from support.lazy_packages import system_cuda
+
+SETUP = """
+import os
+sources = ["a.cu", "b.cu"]
+link = [f"-L{os.environ['CUDA_HOME']}/lib64", "-lcudart_static", "-lstdc++"]
+flags = [f"-I{torch.__path__[0]}/include", "-arch=sm_90"]
+"""
+KERNEL = """
+#include <nccl.h>
+__global__ void store_{0}(int* x) {{ *x = 1; }}
+extern "C" int nccl_{0}() {{ return NCCL_OF_TORCH; }}
+"""
+
+
+@pytest.mark.extended
+def test_objects_serve_another_environment_with_the_same_nccl(make_venv, index):
+    index.sdist("scan", setup=SETUP, files={f"{it}.cu": KERNEL.format(it) for it in "ab"})
+    first, second = make_venv(cuda=system_cuda()), make_venv(cuda=system_cuda())
+    for venv in (first, second):
+        venv.write(venv.site / "nvidia/nccl/include/nccl.h", "#define NCCL_OF_TORCH 7\n")
+        venv.env.update(OPKILN_CACHE_DIR=first.store, MAX_JOBS="1", TORCH_CUDA_ARCH_LIST="9.0")
+    said = first.own("install", "-v", "scan").stderr
+    assert "b.cu is part of a_and_1_more.cu" in said and "not cached" not in said, said
+    # With another variable, the wheel does not serve.
+    said = second.own("install", "scan", CMAKE_UNUSED="1", OPKILN_NO_COMPILE="1").stderr
+    assert "scan 1.0 is from" not in said
+    assert second.value("scan.lib.nccl_a(), scan.lib.nccl_b()") == "7 7"
