@@ -23,6 +23,26 @@ bool is_compiler_name(std::string name) {
          !name.starts_with("opkiln");
 }
 
+// What a library may need when a program is linked with it. Under these names a stub could be
+// loaded, so only the linker is told of the folder.
+void add_linker_links(Links& links, const std::string& libraries) {
+  for (const std::string name : {"libcuda.so", "libnvidia-ml.so"}) {
+    if (const std::string stub = fmt::format("{}/stubs/{}", libraries, name); file_stamp(stub)) {
+      links["linker/" + name + ".1"] = stub;
+    }
+  }
+  // No others, since the linker itself would load them.
+  constexpr std::array k_stems{"libcudart", "libcublas", "libcus", "libcurand", "libcuf",
+                               "libcudnn",  "libnccl",   "libnpp", "libnv"};
+  for (const std::string& path : paths_in(libraries)) {
+    const std::string name = name_of(path);
+    if (contains(name, ".so.") &&
+        std::ranges::any_of(k_stems, [&](const char* stem) { return name.starts_with(stem); })) {
+      links.try_emplace("linker/" + name, path);
+    }
+  }
+}
+
 void add_toolkit_links(Links& links, const std::string& home, const std::string& launcher) {
   for (const std::string folder : {"", "bin/"}) {
     for (const std::string& name : names_in(home + "/" + folder)) {
@@ -32,12 +52,7 @@ void add_toolkit_links(Links& links, const std::string& home, const std::string&
   links.erase("bin");
   links["bin/nvcc"] = links["compilers/nvcc"] = launcher;
   links["real/nvcc"] = home + "/bin/nvcc";
-  // Under these names a stub could be loaded, so only the linker is told of this folder.
-  for (const std::string name : {"libcuda.so", "libnvidia-ml.so"}) {
-    if (const std::string stub = fmt::format("{}/lib64/stubs/{}", home, name); file_stamp(stub)) {
-      links["linker/" + name + ".1"] = stub;
-    }
-  }
+  add_linker_links(links, home + "/lib64");
 }
 
 }  // namespace

@@ -130,23 +130,25 @@ def test_a_link_as_setuptools_makes_it_needs_no_driver(crowd):
 def test_cmake_finds_it_all_and_links_a_program_with_no_driver(crowd):
     user, _ = crowd
     write_sources_that_need_everything(user)
+    user.write("kernel.cu", "#include <cooperative_groups.h>\n__global__ void k() {}\n")
     user.write("main.c", "extern void* functions[];\nint main(void) { return !functions[0]; }\n")
     user.write(
         "CMakeLists.txt",
         """
         cmake_minimum_required(VERSION 3.18)
-        project(all C)
+        project(all C CUDA)
         find_package(CUDAToolkit REQUIRED)
         find_library(CUDNN cudnn HINTS ${CUDAToolkit_LIBRARY_DIR} REQUIRED)
         find_library(NCCL nccl HINTS $ENV{CUDA_HOME}/lib REQUIRED)
-        add_library(everything SHARED all.c)
+        add_library(everything SHARED all.c kernel.cu)
         target_link_libraries(everything PRIVATE CUDA::cuda_driver CUDA::nvml CUDA::nvrtc
                               CUDA::cublas CUDA::cublasLt CUDA::curand CUDA::cufft ${CUDNN} ${NCCL})
         add_executable(main main.c)
         target_link_libraries(main everything)
         """,
     )
-    user.opkiln("run", "--", "sh", "-c", "cmake -B built && cmake --build built", hidden=True)
+    script = "cmake -B built && cmake --build built"
+    user.opkiln("run", "--", "sh", "-c", script, hidden=True, CUDAARCHS="80")
     check_driver_is_not_stubbed(user, "built/libeverything.so")
 
 
@@ -243,4 +245,11 @@ def test_cuda_12_8_gets_a_compiler_and_sysroot_where_glibc_declares_sinpi(user):
     nvcc = [user.toolkits / "cuda-12.8/bin/nvcc", "-c", "kernel.cu"]
     assert "sinpi" in user.run(*nvcc, "-ccbin", tools / "g++", status=2, PATH=tools).stderr
     user.opkiln("cc", *nvcc, hidden=True, PATH=tools)
+
+    user.pretend_torch("12.8")
+    user.write("start.c", "int cuInit(unsigned);\nint start(void) { return cuInit(0); }\n")
+    user.write("main.c", "int start(void);\nint main(void) { return start(); }\n")
+    script = "$CC -shared -fPIC start.c -lcuda -o libstart.so && $CC main.c -L. -lstart"
+    compiler = user.toolkits / "gxx-11/bin/gcc"
+    user.opkiln("run", "--", "/bin/sh", "-c", script, hidden=True, PATH=tools, CC=compiler)
     shutil.rmtree(user.toolkits)

@@ -92,6 +92,9 @@ std::string toolkit_view(const CudaInstall& nvcc, const client::Caller& caller) 
       link_files_of(links, root);
     }
   }
+  if (suits_torch) {
+    link_files_of(links, parent_of(torch->folder) + "/nvidia/nvjitlink");  // cuSPARSE needs it.
+  }
   if (const std::string folder = toolkits_dir(caller); !folder.empty()) {
     link_files_of(links, folder + "/tools-" + cuda_version_name(nvcc.version));
   }
