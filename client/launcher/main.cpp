@@ -162,6 +162,13 @@ int launch(Words command) {
     // There ld looks for what a library needs, when it links a program with that library.
     append_folder(caller.environment, "LD_LIBRARY_PATH", folder + "/linker");
   }
+  // CMake links CUDA targets with the g++ on the PATH that nvcc prints here, and that link must
+  // come to us, since its objects are placeholders.
+  if (const char* path = std::getenv("PATH");
+      path != nullptr && caller.environment.contains(k_placeholders_variable) &&
+      std::ranges::count(command, "CMakeCUDACompilerId.cu") > 0) {
+    caller.environment["PATH"] = path;
+  }
   caller.environment[k_inside_variable] = "1";
   return become(command, caller.environment);
 }

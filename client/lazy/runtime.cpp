@@ -264,20 +264,29 @@ class Builder {
 
 // STEM.so has no code. It names this library and then STEM.code.so, so the file binds to this
 // library's copy of an inline function's static variables, as it would after an ordinary link.
-void* open_code(const std::string& stem) {
+void* open_code(const std::string& stem, const Slot& slot) {
   void* scope = dlopen((stem + ".so").c_str(), RTLD_NOW);
   void* code = scope != nullptr ? dlopen((stem + ".code.so").c_str(), RTLD_NOW) : nullptr;
   if (code == nullptr) {
     fail(std::string("cannot load a deferred file: ") + dlerror() +
          ". Run `opkiln install` for its package without --lazy.");
   }
+  Dl_info ours{};
+  Dl_info named{};
+  dladdr(&slot, &ours);
+  dladdr(dlsym(scope, slot.symbol), &named);
+  if (named.dli_fbase != ours.dli_fbase) {
+    fail(std::string("another library of this process has the soname of ") + ours.dli_fname +
+         ". Run `opkiln install` for its package without --lazy.");
+  }
   return code;
 }
 
-void* load_file(const char* name) {
+void* load_file(const Slot& slot) {
+  const char* name = slot.file->name;
   const std::string stem = *folder + "/built/" + name;
   if (std::getenv("OPKILN_RECORD") == nullptr && access((stem + ".so").c_str(), R_OK) == 0) {
-    return open_code(stem);
+    return open_code(stem, slot);
   }
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
@@ -289,7 +298,7 @@ void* load_file(const char* name) {
   if (answer[0] != '+') {
     fail(answer.substr(1));
   }
-  return open_code(answer.substr(1));
+  return open_code(answer.substr(1), slot);
 }
 
 // After a reboot, or once the job that ran it has ended.
@@ -323,7 +332,7 @@ __attribute__((constructor(101))) void start_using_folder() {
 void* opkiln_lazy_resolve(Slot* slot) {
   void* code = __atomic_load_n(&slot->file->code, __ATOMIC_ACQUIRE);
   if (code == nullptr) {
-    void* loaded = load_file(slot->file->name);
+    void* loaded = load_file(*slot);
     if (__atomic_compare_exchange_n(&slot->file->code, &code, loaded, false, __ATOMIC_ACQ_REL,
                                     __ATOMIC_ACQUIRE)) {
       code = loaded;

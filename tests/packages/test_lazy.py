@@ -400,6 +400,58 @@ def test_a_kernel_is_first_called_during_a_capture_on_the_simulator(make_lazy):
     assert_close(np.array(json.loads(done.stdout)), expected, "float32")
 
 
+CMAKE_LISTS = """
+cmake_minimum_required(VERSION 3.18)
+project(attn CXX CUDA)
+add_library(kernels SHARED version.cu)
+set_target_properties(kernels PROPERTIES SOVERSION 1 CUDA_ARCHITECTURES 86)
+add_library(base SHARED base.cpp)
+target_link_libraries(kernels PRIVATE base)
+add_library(front SHARED front.cpp)
+target_link_libraries(front PRIVATE kernels)
+set_target_properties(kernels front PROPERTIES INSTALL_RPATH $ORIGIN)
+install(TARGETS base kernels front DESTINATION attn)
+"""
+WITH_CMAKE = """
+import subprocess
+sources = []
+del os.environ["NVCC_APPEND_FLAGS"]
+def before():
+    for words in ("-G Ninja -B made", "--build made", "--install made --strip --prefix ."):
+        subprocess.run(["cmake", *words.split()], check=True)
+"""
+CMAKE_FILES = {
+    "CMakeLists.txt": CMAKE_LISTS,
+    "version.cu": """
+        __global__ void fill(float* values) { values[0] = 1; }
+        int major_of(int version);
+        int runtime_version() { int it; cudaRuntimeGetVersion(&it); return major_of(it); }
+    """,
+    "base.cpp": "int major_of(int version) { return version / 1000; }",
+    "front.cpp": 'int runtime_version();\nextern "C" int major() { return runtime_version(); }',
+    "attn/__init__.py": "import ctypes\nlib = ctypes.PyDLL(__path__[0] + '/libfront.so')",
+}
+
+
+def test_a_library_of_cmake_keeps_its_soname_and_its_one_static_runtime(make_lazy):
+    lazy = make_lazy(files=CMAKE_FILES, setup=WITH_CMAKE)
+    said, major = lazy.install(), system_cuda().partition(".")[0]
+    assert "attn has 1 files left" in said, said
+    assert lazy.run("print(lib.major())")[0] == major
+    twin = shutil.copy(lazy.venv.site / "attn/libkernels.so", lazy.venv.site / "attn/twin")
+    second = f"import ctypes; ctypes.CDLL('{twin}')._Z15runtime_versionv()"
+    assert "has the soname of" in lazy.run(second, status=-signal.SIGABRT)[1]
+    library, driver = lazy.venv.site / "attn/libkernels.so.1", b"libcuda.so.1"
+    assert driver in library.read_bytes()
+    assert driver not in lazy.file("version.cu", "code.so").read_bytes()
+    lazy.venv.own("install", "attn")
+    assert lazy.folder is None and lazy.run("print(lib.major())") == (major, "")
+    for copy in (library, library.with_suffix("")):
+        assert Library(copy).raw_run_path == ["$ORIGIN"] and "sm_86" in Library(copy).targets()
+        assert b"opkiln" not in copy.read_bytes()
+        assert "no symbols" in lazy.venv.run("nm", copy).stderr
+
+
 def test_an_install_of_version_1_is_finished_with_another_toolkit(make_venv):
     """Its environment was /venv, and neither its toolkit nor its opkiln is here."""
     lazy = LazyInstall(venv := make_venv(cuda=system_cuda()))

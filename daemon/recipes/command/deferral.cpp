@@ -9,6 +9,7 @@
 #include "client/protocol/launchers.hpp"
 #include "client/protocol/limits.hpp"
 #include "daemon/recipes/command/journal.hpp"
+#include "daemon/recipes/command/link_options.hpp"
 #include "daemon/recipes/command/source_scan.hpp"
 #include "daemon/toolchain/toolchain.hpp"
 
@@ -21,40 +22,6 @@ constexpr size_t k_most_named_obstacles = 3;
 
 bool contains_any(std::string_view text, const Words& parts) {
   return std::ranges::any_of(parts, [&](const std::string& part) { return contains(text, part); });
-}
-
-// A deferred file is linked with the same options, and must then see all of its library's symbols.
-void require_plain_link(const Words& command, const std::string& directory) {
-  if (dialect_of(command[0]) != Dialect::gnu) {
-    fail("nvcc links it");
-  }
-  Words folders;
-  Words libraries;
-  for (const Flag& flag : parse_flags({command.begin() + 1, command.end()}, Dialect::gnu)) {
-    const std::string text = join(flag.words, ",") + ",";
-    const bool is_for_linker = flag.effect == Effect::for_linker;
-    if ((flag.effect == Effect::operand && !contains_any(text, {".o,", ".so,", ".so."})) ||
-        flag.name.starts_with("-static") || flag.name == "-T" ||
-        (is_for_linker &&
-         contains_any(text, {"soname", ",-h,", "script", "-list", "-Bsymbolic,", "-Bstatic", "defs",
-                             "--no-undefined", "--wrap", ".a,"}))) {
-      fail("its link has {}", join(flag.words, " "));
-    }
-    if (flag.effect == Effect::library_dir) {
-      folders.push_back(absolute(*flag.value, directory));
-    } else if (flag.effect == Effect::library) {
-      libraries.push_back(*flag.value);
-    }
-  }
-  for (const std::string& name : libraries) {
-    const auto has = [&](const std::string& ending) {
-      return std::ranges::any_of(folders,
-                                 [&](auto& it) { return is_present(it + "/lib" + name + ending); });
-    };
-    if (name.ends_with("_static") || name.ends_with(".a") || (has(".a") && !has(".so"))) {
-      fail("its link has the static library {}", name);
-    }
-  }
 }
 
 // Its builder replays it on any node, with these variables in place of the job's.
@@ -78,7 +45,7 @@ class Deferral {
         m_id(unique_token().substr(0, 12)) {}
 
   void carry_out() {
-    require_plain_link(m_link.command, m_session.caller.directory);
+    m_runtime = require_plain_link(m_link.command, m_session.caller.directory);
     m_sources = scan_sources(m_session, m_link.placeholders);
     refuse_shared_kernels();
     // What a file compiled now hides may rule out another.
@@ -154,6 +121,19 @@ class Deferral {
     return objects;
   }
 
+  // The build's own that the link names by their paths, as CMake does. They end with the build.
+  Words built_libraries() const {
+    const Environment& environment = m_session.caller.environment;
+    return filtered(link_words(), [&](const std::string& word) {
+      const auto is_under = [&](const char* name) {
+        const std::optional<std::string> folder = variable(environment, name);
+        return folder && word.starts_with(*folder + "/");
+      };
+      return contains(name_of(word) + ".", ".so.") && !contains(word, "/site-packages/") &&
+             (is_under(client::k_package_root_variable) || is_under("TMPDIR"));
+    });
+  }
+
   // An ordinary link would share them among its files. Gives whether it has refused any file.
   bool refuse_users_of_hidden_symbols() {
     std::set<std::string> hidden;
@@ -215,7 +195,17 @@ class Deferral {
   }
 
   std::string name_of_file(size_t index) const { return fmt::format("{}-{}", m_id, index); }
-  std::string soname() const { return "opkiln-lazy-" + m_id; }
+  std::string trial_library() const { return fmt::format("{}/{}.so", m_folder, m_id); }
+
+  std::string forwarders_text(bool is_for_library) const {
+    std::string text = "#include \"forwarder.inc\"\n";
+    for (const std::string& function : m_runtime.functions) {
+      const std::string exported = fmt::format("opkiln_{}_{}", m_id, function);
+      text += is_for_library ? fmt::format("lazy_forwarder {}, {}\n", exported, function)
+                             : fmt::format("lazy_forwarder {}, {}, hidden\n", function, exported);
+    }
+    return text;
+  }
 
   std::string stubs_text() const {
     std::set<std::string> targets;
@@ -241,16 +231,26 @@ class Deferral {
                   action);
   }
 
-  Words compile_stubs() const {
-    const std::string shipped = client::installation().prefix + "/share/opkiln/lazy";
-    const std::string text = m_link.new_file("stubs.S");
-    const Words objects{m_link.new_file("stubs.o"), m_link.new_file("runtime.o")};
-    write_file(text, stubs_text());
-    run_tool({m_link.command[0], "-I" + shipped, "-c", text, "-o", objects[0]}, "make its stubs");
-    run_tool({m_link.command[0], "-std=c++14", "-O1", "-fPIC", "-fvisibility=hidden", "-c",
-              shipped + "/runtime.cpp", "-o", objects[1]},
+  static std::string shipped_folder() {
+    return client::installation().prefix + "/share/opkiln/lazy";
+  }
+
+  std::string assemble(const std::string& name, const std::string& text) const {
+    const std::string source = m_link.new_file(name + ".S");
+    const std::string object = m_link.new_file(name + ".o");
+    write_file(source, text);
+    run_tool({m_link.command[0], "-I" + shipped_folder(), "-c", source, "-o", object},
              "make its stubs");
-    return objects;
+    return object;
+  }
+
+  Words compile_stubs() const {
+    const Words objects{assemble("stubs", forwarders_text(true) + stubs_text()),
+                        m_link.new_file("runtime.o")};
+    run_tool({m_link.command[0], "-std=c++14", "-O1", "-fPIC", "-fvisibility=hidden", "-c",
+              shipped_folder() + "/runtime.cpp", "-o", objects[1]},
+             "make its stubs");
+    return objects + (m_runtime.archive.empty() ? Words{} : Words{m_runtime.archive});
   }
 
   // The deferred files will need libraries that the others do not.
@@ -258,8 +258,9 @@ class Deferral {
     std::erase_if(words, [this](const std::string& word) { return is_deferred(word); });
     std::ranges::for_each(words,
                           [](auto& word) { replace_all(word, "--as-needed", "--no-as-needed"); });
-    words.insert(words.begin() + 1, "-Wl,--no-as-needed");
-    return words + stubs + Words{"-lstdc++", "-ldl", "-Wl,-soname," + soname()};
+    // They find it by its soname. The project's own comes later, and so wins.
+    words.insert(words.begin() + 1, {"-Wl,--no-as-needed", "-Wl,-soname,opkiln-lazy-" + m_id});
+    return words + stubs + Words{"-lstdc++", "-ldl"};
   }
 
   void keep_copy(const std::string& path) const {
@@ -279,6 +280,8 @@ class Deferral {
 
   void write_description() const {
     const Words objects = compiled_objects();
+    const Words forwarders =
+        m_runtime.archive.empty() ? Words{} : Words{assemble("imports", forwarders_text(false))};
     std::set<std::string> inputs(objects.begin(), objects.end());
     std::set<std::string> folders{m_session.caller.directory};
     std::set<std::string> outside;
@@ -304,13 +307,19 @@ class Deferral {
         outside.insert(real_path(parent_of(path)));
       }
     }
+    std::ranges::for_each(forwarders + built_libraries(),
+                          [this](const std::string& path) { keep_copy(path); });
     for (const std::string& folder : folders) {
       std::filesystem::create_directories(m_folder + "/files" + folder);
     }
     const nlohmann::json link{
-        {"soname", soname()}, {"link", describe_command(link_words(), m_session.caller)},
-        {"objects", objects}, {"files", files},
-        {"folders", folders}, {"read from", outside}};
+        {"soname", dynamic_strings(client::read_output(trial_library()), DT_SONAME).at(0)},
+        {"forwarders", forwarders},
+        {"link", describe_command(link_words(), m_session.caller)},
+        {"objects", objects},
+        {"files", files},
+        {"folders", folders},
+        {"read from", outside}};
     write_file(fmt::format("{}/{}.json", m_folder, m_id), link.dump());
   }
 
@@ -318,8 +327,7 @@ class Deferral {
   void link_with_stubs() {
     std::filesystem::create_directories(m_folder);
     const Words stubs = compile_stubs();
-    run_tool(with_stubs(link_words(), stubs) + Words{"-o", fmt::format("{}/{}.so", m_folder, m_id)},
-             "link it with stubs");
+    run_tool(with_stubs(link_words(), stubs) + Words{"-o", trial_library()}, "link it with stubs");
     write_description();
     m_link.leave_out([this](const Placeholder& each) { return is_deferred(each.path); });
     m_link.command = with_stubs(m_link.command, stubs);
@@ -330,6 +338,7 @@ class Deferral {
   std::string m_package_folder;
   std::string m_folder;
   std::string m_id;
+  StaticRuntime m_runtime;
   std::vector<ScannedSource> m_sources;  // Those that are to be deferred, as far as is known.
   size_t m_refused = 0;
 };

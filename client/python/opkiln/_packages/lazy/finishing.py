@@ -29,7 +29,8 @@ def _link_whole(workspace: Workspace, library: Mapping[str, Any], top: Path) -> 
     objects = {file.object: lazy.of(file, "o") for file in lazy.files}
     room = ["-Xlinker", "-rpath", "-Xlinker", ":".join([*run_path, "$ORIGIN/room"])]
     (top / library["path"]).unlink()
-    linked = workspace.link(library, objects, top / library["path"], room)
+    strip = ["-s"] if library.get("is_stripped") else []
+    linked = workspace.link(library, objects, top / library["path"], [*room, *strip])
     linked.set_run_path(run_path)
     return linked
 
@@ -74,10 +75,10 @@ def _replace_libraries(lazy: LazyFolder, top: Path) -> None:
         spent = [lazy.path / PLAN, lazy.path / INPUTS]
         change = transaction.Change(package.name, [*libraries, *spent, *files_under(package.info)])
         with transaction.transaction(str(lazy.site), [change]) as current:
-            for path, library in libraries.items():
+            for path in libraries:
                 # Another node's process could not read on in a file that has lost its last name.
                 with contextlib.suppress(OSError):
-                    os.link(path, lazy.built / library["soname"])
+                    os.link(path, drafts[path].with_suffix(".earlier"))
                 drafts[path].replace(path)
             current.heartbeat()
             recipe.edit_record(package, rows)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import os
 import re
+import shutil
+import subprocess
 import zipfile
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
@@ -23,6 +25,22 @@ from opkiln._system.messages import UserError
 _LAUNCHER_FOLDER = re.compile(r"/[^=,:]*?/opkiln/launchers/\w+")
 
 
+def _essence(library: Path, copy: Path) -> bytes:
+    """What `cmake --install --strip` leaves as it is."""
+    shutil.copyfile(library, copy)
+    Library(copy).set_run_path([])
+    if strip := shutil.which("strip"):
+        subprocess.run([strip, copy], capture_output=True)
+    return copy.read_bytes()
+
+
+def _is_as_linked(library: Path, linked: Path) -> bool:
+    if library.read_bytes() == linked.read_bytes():
+        return True
+    copy = linked.with_suffix(".copy")
+    return _essence(library, copy) == _essence(linked, copy)
+
+
 class LazyWheel:
     """Make it of the libraries as they were built. Raises UserError if they cannot be finished."""
 
@@ -32,21 +50,24 @@ class LazyWheel:
         self._build, self._target, self._top = build, target, top
         self._code = {it for library in libraries for it in library.targets()}
         self._links: dict[str, dict[str, Any]] = {}
+        self._stripped: set[str] = set()
         described = {it: json.loads(it.read_bytes()) for it in build.deferrals.glob("*.json")}
         for library in libraries if described else ():
             contents, path = Path(library.path).read_bytes(), os.path.relpath(library.path, top)
             for file, link in described.items():
-                if link["soname"].encode() not in contents:
+                if file.stem.encode() not in contents:
                     continue
-                if contents != file.with_suffix(".so").read_bytes() or link in self._links.values():
+                if not _is_as_linked(Path(library.path), file.with_suffix(".so")):
                     raise UserError(
-                        f"its build changes, copies or links to a library, {library.name}"
+                        f"its build changes {library.name}, or links it to a library with no soname"
                     )
                 if ".data/" in path:
                     raise UserError(f"{library.name} is not installed among its modules")
+                if len(contents) < file.with_suffix(".so").stat().st_size:
+                    self._stripped.add(path)
                 self._links[path] = link
                 build.progress.outside_folders.update(link["read from"])
-        if len(self._links) < len(described):
+        if any(link not in self._links.values() for link in described.values()):
             raise UserError("its wheel does not have each library as it was linked")
 
     @property
@@ -83,14 +104,18 @@ class LazyWheel:
             programs = command["variables"].get("PATH", os.defpath).split(os.pathsep)
             lasting = (it for it in programs if not portability.is_under(it, [work]))
             command["variables"]["PATH"] = os.pathsep.join(lasting)
+        is_copy = path != next(it for it, other in self._links.items() if other is link)
         return {
             "path": path,
+            "is_stripped": path in self._stripped,
             "row": wheel_file.record_row(path, self._top / path),
             "run_path": Library(self._top / path).raw_run_path,
             "files": [
-                {**it, "source": os.path.relpath(it["source"], root)} for it in link["files"]
+                {**it, "source": os.path.relpath(it["source"], root)}
+                for it in link["files"]
+                if not is_copy
             ],
-            **{key: link[key] for key in ("soname", "link", "objects")},
+            **{key: link[key] for key in ("soname", "link", "objects", "forwarders")},
         }
 
     def _copies(self, folders: Mapping[str, str]) -> Iterator[tuple[Path, str, str]]:
@@ -130,8 +155,8 @@ class LazyWheel:
     def _rehearse(self, lazy: LazyFolder) -> None:
         """A link that needs more of the build's folders must fail now, and not after hours."""
         workspace = Workspace(lazy, self._target.new_folder("rehearsal"), is_rehearsal=True)
+        deferred = dict.fromkeys(file.object for file in lazy.files)
         for library in lazy.plan["libraries"]:
-            deferred = dict.fromkeys(file["object"] for file in library["files"])
             workspace.link(library, deferred, workspace.work / "rehearsal.so")
 
     def add_folder(self, site: str, stored: Mapping[str, Any] | None) -> None:

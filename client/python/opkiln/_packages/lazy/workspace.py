@@ -117,9 +117,10 @@ class Workspace:
         objects: Mapping[str, Path | None],
         output: Path,
         more: Sequence[str] = (),
+        first: Sequence[str] = (),
     ) -> Library:
         """`objects` has what takes the place of some of the link's words."""
-        words = [objects.get(it, it) for it in library["link"]["words"][1:]]
+        words = [objects.get(it, it) for it in (*first, *library["link"]["words"][1:])]
         moved = [str(it) if isinstance(it, Path) else self._moved(it) for it in words if it]
         self._run_linker(library, [*moved, *more], output)
         return Library(output)
@@ -142,7 +143,8 @@ class Workspace:
         library, code = file.library, self.work / f"{file.name}.code.so"
         others = dict.fromkeys([*library["objects"], *(it["object"] for it in library["files"])])
         soname = f"-Wl,-soname,$ORIGIN/{code.name}"
-        linked = self.link(library, {**others, file.object: made}, code, [soname])
+        forwarders = library.get("forwarders", [])  # Before CUDA's static runtime, in its place.
+        linked = self.link(library, {**others, file.object: made}, code, [soname], forwarders)
         linked.set_run_path([])  # Its library has loaded all that it needs.
         self._verify(file, linked)
         # Without any object, a linker leaves out the names.
