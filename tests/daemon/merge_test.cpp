@@ -69,10 +69,12 @@ TEST_CASE("a name with two meanings gets a suffix, and so does what depends on i
 }
 
 TEST_CASE("each file keeps its own state") {
-  const std::string state =
-      GENERATE("static int n;", "namespace { int n; }", "__attribute__((device)) int n;",
-               "static int n() { static int calls; return ++calls; }", "static const char* n;",
-               "namespace { struct n {}; }", "static __attribute__((global)) void n() {}");
+  const std::string state = GENERATE(
+      "static int n;", "namespace { int n; }", "__attribute__((device)) int n;",
+      "static int n() { static int calls; return ++calls; }", "static const char* n;",
+      "namespace { struct n {}; }", "static __attribute__((global)) void n() {}",
+      "struct n { __attribute__((device)) int next() { static int calls; return ++calls; } };",
+      "inline __attribute__((host)) __attribute__((device)) void n() { static int calls; }");
   CAPTURE(state);
   CHECK(contains(merged(state, state), "n_opkiln1"));
 }
@@ -90,6 +92,8 @@ TEST_CASE("files stay apart where one would see what it must not") {
       {"extern \"C\" { inline int f() { return 1; } }", "extern \"C\" inline int f() {}"},
       {"extern \"C\" int f(int);", "int f(int); int b() { return f(1); }"},
       {"static int f(); int f() { static int n; }", "static int f(); int f() { static int n; }"},
+      {"template <class T> T f(); template <class T> T f() { return 1; }",
+       "template <class T> T f(); template <class T> T f() { return 2; }"},
       {"inline int n = 1;", "inline int n = 2;"},
       {"static void f() { g(__func__); }", "static void f() { h(__func__); }"},
       {"static void swap(int&) {}", "static void swap(long&) {}"},

@@ -107,8 +107,8 @@ class Package:
         return library
 
     def groups(self):
-        groups = {}
-        for event in self.events:
+        groups, latest = {}, {it["done"].split("/")[-1]: it for it in self.events if "done" in it}
+        for event in latest.values():
             if "merged into" in event:
                 groups.setdefault(event["merged into"], []).append(event["done"].split("/")[-1])
         return sorted(" ".join(group).replace(".cu", "") for group in groups.values())
@@ -155,7 +155,7 @@ def test_files_that_would_change_are_compiled_apart(package):
     library = package.build(jobs=1)
     assert package.groups() == ["k1 k2 more"]
     assert "static initialiser" in package.apart()["./k3.cu"]
-    assert "outside headers" in package.apart()["./k4.cu"]
+    assert "make a macro of ONLY_WITH_MORE" in package.apart()["./k4.cu"]
     assert package.results(library, 1, 3).split() == ["81201", "k1.cu", "101801", "k3.cu"]
 
 
@@ -177,6 +177,34 @@ def test_a_kernel_that_another_file_launches_keeps_its_name(package):
     launch = "__global__ void fill(long*);\nvoid start() { fill<<<1, 1>>>(nullptr); }"
     package.add("third", f"#include <tensor.h>\n{launch}")
     assert set(kernel_code(package.build(jobs=1))) == {"fill(int*)", "fill(long*)"}
+
+
+# Without -O the linker has one of them to choose, while each kernel keeps its own.
+TWO_MEANINGS = """
+    #include <tensor.h>
+    struct Value {{ static constexpr int is = {0}; }};
+    template <class T> __host__ __device__ int get() {{ return T::is; }}
+    __global__ void store_{1}(int* x) {{ *x = get<Value>(); }}
+    extern "C" int value_{1}() {{ return {2}; }}
+    extern "C" const char* file_{1}() {{ return ""; }}
+"""
+
+
+def test_only_a_file_whose_function_the_linker_would_replace_is_compiled_apart(package):
+    for number, (value, result) in enumerate([(1, "get<Value>()"), (2, "get<Value>()"), (3, "0")]):
+        package.add(f"k{number}", TWO_MEANINGS.format(value, number, result))
+    plain, merged = package.build(), package.build(jobs=1)
+    assert package.results(merged, 0, 1, 2) == package.results(plain, 0, 1, 2)
+    assert kernel_code(merged) == kernel_code(plain) and package.groups() == ["k0 k2"]
+    assert list(package.apart()) == ["./k1.cu"] and "get<Value>()" in package.apart()["./k1.cu"]
+
+
+def test_a_merged_file_does_not_overtake_an_earlier_definition(package):
+    package.add("k0", "#include <tensor.h>\nvoid first() {}")
+    package.add("k1", TWO_MEANINGS.format(1, 1, "get<Value>()") + "static int start = value_1();")
+    package.add("k2", TWO_MEANINGS.format(2, 2, "get<Value>()"))
+    assert package.results(package.build(jobs=1), 1).split() == ["1"]
+    assert "may define int get<Value>() otherwise" in package.apart()["./k2.cu"]
 
 
 RUNS = """

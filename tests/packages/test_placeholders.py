@@ -1,5 +1,6 @@
 """A wheel's compiles are put off until the link, and no build can tell."""
 
+import re
 import shutil
 import signal
 import textwrap
@@ -40,7 +41,7 @@ def build(make_venv, index, tmp_path):
         steps = f"open('{runs}', 'a').write('x')\n{textwrap.dedent(steps)}"
         setup = f"{WITH_HEADERS}{HELPERS}def before():\n{textwrap.indent(steps, '    ')}\n"
         index.sdist("scan", setup=setup, files={**FILES, **dict(files)})
-        install.said = venv.own("install", "scan", **options).stderr
+        install.said = venv.own("install", "-v", "scan", **options).stderr
         return len(runs.read_text())
 
     install.venv = venv
@@ -87,6 +88,9 @@ def test_the_library_gets_the_object_that_was_asked_for(build, way):
     runs = build(f"cc('extra.c', 'extra.o')\n{steps}")
     assert build.venv.value("scan.lib.extra(), scan.lib.option()") == "7 0"
     assert runs == (1 if way in HARMLESS_WAYS else 2)
+    is_edit = way.endswith(("header", "source"))
+    reason = "failed at its link" if is_edit else "has an object that the build read"
+    assert (f"building scan again, since extra.c {reason}" in build.said) == (runs == 2)
 
 
 def test_a_changed_header_that_a_macro_names(build):
@@ -94,6 +98,15 @@ def test_a_changed_header_that_a_macro_names(build):
     steps = "cc('extra.c', 'extra.o'); sh('sleep', '0.05'); " + WAYS_TO_THE_LINK["a changed header"]
     build(steps, {"extra.c": source})
     assert build.venv.value("scan.lib.extra()") == "7"
+    assert "since extra.c failed at its link: header value.h changed after" in build.said
+
+
+def test_a_header_that_was_just_written_causes_no_second_run(build):
+    source = '#define NAME "made.h"\n#include NAME\nint extra(void) { return VALUE; }\n'
+    steps = "sh('cp', 'value.h', 'made.h'); os.stat('made.h'); os.utime('made.h')\n"
+    assert (
+        build(f"{steps}cc('extra.c', 'extra.o'); link.append('extra.o')", {"extra.c": source}) == 1
+    )
 
 
 @pytest.mark.parametrize("effect", ["-DOPTION=5", "-Dint=wrong"])
@@ -101,6 +114,7 @@ def test_a_probe_gets_the_compilers_answer(build, effect):
     steps = f"flags.extend(['{effect}'] * (cc('probe.c', 'probe.o') == 0))"
     build(steps, {"probe.c": "#include <no_such_feature.h>\n"})
     assert build.venv.value("scan.lib.option()") == "0"
+    assert "building scan again, since probe.c " in build.said
 
 
 def test_an_error_is_the_compilers_own_and_comes_at_its_step(build):
@@ -132,9 +146,8 @@ def before():
 """
 KERNEL = """
 struct Value {{ static constexpr int is = {0}; }};
-template <class T> __attribute__((noinline)) int get() {{ return T::is; }}
-__global__ void store(Value, int* x) {{ *x = Value::is; }}
-extern "C" int value_{0}() {{ return get<Value>(); }}
+static __global__ void store(Value, int* x) {{ *x = Value::is; }}
+extern "C" int value_{0}() {{ return Value::is; }}
 """
 
 
@@ -213,5 +226,6 @@ def test_a_build_that_reads_each_library_gets_it_in_time(make_venv, index):
     read = "assert open(self.get_ext_fullpath(extension.name), 'rb').read(4) == b'\\x7fELF'"
     offer_two_extensions(index, read)
     venv = make_venv()
-    venv.own("install", "scan")
+    said = venv.own("install", "-v", "scan").stderr
+    assert re.search(r"again, since one\S*\.so was needed before the other extensions", said)
     assert venv.value("scan.values") == "[(1, 1), (2, 2)]"

@@ -48,6 +48,9 @@ class LaunchedCommand {
     } catch (const Miss& miss) {
       reply = {.status = 1, .messages = fmt::format("opkiln: error: {}\n", miss.what())};
     } catch (const Error& error) {
+      if (m_placeholder) {  // It is too late to have the launcher run it.
+        return {.status = 1, .messages = fmt::format("opkiln: error: {}\n", error.what())};
+      }
       if (std::ranges::count(m_arguments, "-c") > 0) {
         m_session.access.warn(fmt::format("a compile is not cached: {}", error.what()));
       }
@@ -228,8 +231,8 @@ class LaunchedCommand {
       write_event(m_journal, {{"done", line.source}, {"hit", is_hit}, {"outside", outside}});
     });
     CommandResult result = cached ? std::move(*cached) : obtain_with_fixes(line);
-    if (m_placeholder && !m_placeholder->is_unchanged(split(result.headers, "\n"))) {
-      fail("{} or a header of it has changed since the build asked for its object", line.source);
+    if (m_placeholder) {
+      m_placeholder->require_unchanged(split(result.headers, "\n"));
     }
     is_hit = !result.compiled;
     outside = std::move(result.outside);
@@ -306,15 +309,8 @@ client::CompileReply answer_command(Builder& builder, Session session,
 
 client::CompileReply compile_placeholder(Builder& builder, Session session,
                                          const Placeholder& placeholder, const std::string& run) {
-  client::CompileReply reply =
-      LaunchedCommand(builder, std::move(session), {placeholder.command, run}, &placeholder)
-          .answer();
-  if (!reply.run_instead.empty()) {
-    return {.status = 1,
-            .messages = fmt::format("opkiln: error: {} cannot be compiled as late as its link\n",
-                                    placeholder.source)};
-  }
-  return reply;
+  return LaunchedCommand(builder, std::move(session), {placeholder.command, run}, &placeholder)
+      .answer();
 }
 
 }  // namespace opkiln::daemon

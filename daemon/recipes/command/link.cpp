@@ -5,6 +5,7 @@
 #include "daemon/recipes/command/command.hpp"
 #include "daemon/recipes/command/journal.hpp"
 #include "daemon/recipes/command/object.hpp"
+#include "daemon/recipes/merge/linking.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -63,34 +64,108 @@ bool PendingLink::compile(const Choice& is_chosen) {
   Placeholders alone = transformed(chosen, [](const Placeholder& each) { return &each; });
   std::ranges::partition(alone, &Placeholder::is_cuda);  // These take longest.
 
+  refuse_changed(alone);
+
   // What a merged object must define is known only if all other objects are.
-  const bool may_merge = placeholders.empty() && !m_has_left_out;
+  const bool may_merge = placeholders.empty() && !m_has_left_out && !has_failed();
   std::list<MergeableFiles> sets;
-  std::vector<std::function<void()>> jobs;
-  std::vector<MergedObject> merged;
-  Placeholders grouped;
+  std::vector<Group> groups;
+  std::vector<const SourceFile*> sources(command.size());
   for (const Placeholders& set :
        may_merge ? sets_of_equal_flags(chosen) : std::vector<Placeholders>()) {
     MergeableFiles& files = sets.emplace_back(m_builder, m_session, set);
     for (const SourceFiles& group : files.choose_groups()) {
-      append(grouped, files.placeholders_of(group));
-      jobs.emplace_back([&, group] {
-        if (auto object = has_failed() ? std::nullopt : files.compile(group)) {
-          const std::lock_guard lock(m_mutex);
-          merged.push_back(std::move(*object));
-        }
+      remove_all(alone, files.placeholders_of(group));
+      groups.push_back({&files, group});
+    }
+    for (size_t index = 0; index < command.size(); ++index) {
+      sources[index] = sources[index] != nullptr ? sources[index] : files.file_of(command[index]);
+    }
+  }
+  compile_groups(groups, alone);
+  for (Faults faults; !has_failed() && !(faults = faults_of(groups, sources)).empty();) {
+    compile_groups(groups, split_groups(groups, faults));
+  }
+  put_merged_objects(groups);
+  return !has_failed();
+}
+
+// The build will be run again for them, so nothing is compiled before that.
+void PendingLink::refuse_changed(const Placeholders& files) {
+  for (const Placeholder* file : files) {
+    try {
+      file->require_unchanged({});
+    } catch (const Error& error) {
+      put_object(*file,
+                 {.status = 1, .messages = fmt::format("opkiln: error: {}\n", error.what())});
+    }
+  }
+}
+
+// Leaves only groups that have an object.
+void PendingLink::compile_groups(std::vector<Group>& groups, const Placeholders& alone) {
+  std::vector<std::function<void()>> jobs;
+  Placeholders grouped;
+  for (Group& group : groups) {
+    if (!group.object) {
+      append(grouped, group.set->placeholders_of(group.files));
+      jobs.emplace_back([this, &group] {
+        group.object = has_failed() ? std::nullopt : group.set->compile(group.files);
       });
     }
   }
-  remove_all(alone, grouped);
   compile_at_once(alone, jobs);
-
-  for (const MergedObject& object : merged) {
-    remove_all(grouped, object.members);
+  std::erase_if(groups, [](const Group& group) { return !group.object; });
+  for (Group& group : groups) {
+    group.files = group.object->source->files;
+    remove_all(grouped, group.object->members);
   }
   compile_at_once(grouped);
-  put_merged_objects(std::move(merged));
-  return !has_failed();
+}
+
+// `sources` has one for each word of the command, or null.
+Faults PendingLink::faults_of(const std::vector<Group>& groups,
+                              const std::vector<const SourceFile*>& sources) const {
+  std::vector<LinkInput> inputs;
+  for (size_t index = 1; index < command.size() && !groups.empty(); ++index) {
+    const auto group = std::ranges::find_if(
+        groups, [&](const Group& it) { return std::ranges::count(it.files, sources[index]) > 0; });
+    const std::string path = absolute(command[index], m_session.caller.directory);
+    if (group != groups.end()) {
+      inputs.push_back({group->object->path, sources[index], group->object->source.get()});
+    } else if ((path.ends_with(".o") || path.ends_with(".a")) && is_present(path) &&
+               command[index - 1] != "-o") {
+      inputs.push_back({path, sources[index]});
+    }
+  }
+  return faults_of_link(inputs);
+}
+
+// The files at fault may still go together, and so may the others. Gives those that are left alone.
+Placeholders PendingLink::split_groups(std::vector<Group>& groups, const Faults& faults) {
+  Placeholders alone;
+  for (Group& group : std::exchange(groups, {})) {
+    const auto is_at_fault = [&](const SourceFile* file) { return faults.contains(file); };
+    const SourceFiles at_fault = filtered(group.files, is_at_fault);
+    if (at_fault.empty()) {
+      groups.push_back(std::move(group));
+      continue;
+    }
+    for (const Placeholder* member : group.object->members) {
+      write_event(journal_of(member->caller), {{"started", member->source}, {"in", ""}});
+    }
+    for (const SourceFile* file : at_fault) {
+      group.set->note_apart(file->path, faults.at(file));
+    }
+    for (const SourceFiles& part : {at_fault, filtered(group.files, std::not_fn(is_at_fault))}) {
+      if (part.size() > 1 && part != group.files) {
+        groups.push_back({group.set, part});
+      } else {
+        append(alone, group.set->placeholders_of(part));
+      }
+    }
+  }
+  return alone;
 }
 
 bool PendingLink::has_failed() {
@@ -106,24 +181,10 @@ void PendingLink::compile_at_once(const Placeholders& files,
   parallel_for(jobs.size(), m_session.useful_width(), [&](size_t index) { jobs[index](); });
 }
 
-// A group that has renamed what another object needs is compiled apart after all.
-void PendingLink::put_merged_objects(std::vector<MergedObject> objects) {
-  const auto is_missed = [&](const MergedObject& object) {
-    // To open a placeholder would void the build.
-    const auto is_real = [&](auto& word) { return !placeholder_named(word, m_session.caller); };
-    return is_missed_by(object,
-                        filtered(command, is_real) + transformed(objects, &MergedObject::path),
-                        m_session.caller.directory);
-  };
-  for (auto bad = objects.end();
-       (bad = std::ranges::find_if(objects, is_missed)) != objects.end();) {
-    for (const Placeholder* member : bad->members) {
-      write_event(journal_of(member->caller), {{"started", member->source}, {"in", ""}});
-    }
-    compile_at_once(bad->members);
-    objects.erase(bad);
-  }
-  for (const MergedObject& object : objects) {
+void PendingLink::put_merged_objects(const std::vector<Group>& groups) {
+  for (const Group& group : groups) {
+    const MergedObject& object = *group.object;
+    group.set->remember(group.files);
     std::ranges::replace(command, object.members[0]->path, object.path);
     for (const Placeholder* member : object.members) {
       std::erase(command, member->path);
@@ -143,7 +204,7 @@ void PendingLink::compile_alone(const Placeholder& placeholder) {
 void PendingLink::put_object(const Placeholder& placeholder, const client::CompileReply& reply) {
   const std::string object = new_file(name_of(placeholder.source) + ".o");
   if (reply.status != 0) {
-    placeholder.mark("failed");
+    placeholder.mark("failed", reply.messages);
   } else {
     write_file(object, object_in(reply));
   }

@@ -29,10 +29,21 @@ class PendingLink {
   std::string new_file(const std::string& name) const;
 
  private:
+  struct Group {
+    MergeableFiles* set;
+    SourceFiles files;
+    std::optional<MergedObject> object;
+  };
+
   std::vector<Placeholder> take(const Choice& is_chosen);
   bool has_failed();
   void compile_at_once(const Placeholders& files, std::vector<std::function<void()>> jobs = {});
-  void put_merged_objects(std::vector<MergedObject> objects);
+  void refuse_changed(const Placeholders& files);
+  void compile_groups(std::vector<Group>& groups, const Placeholders& alone);
+  Faults faults_of(const std::vector<Group>& groups,
+                   const std::vector<const SourceFile*>& sources) const;
+  static Placeholders split_groups(std::vector<Group>& groups, const Faults& faults);
+  void put_merged_objects(const std::vector<Group>& groups);
   void compile_alone(const Placeholder& placeholder);
   void put_object(const Placeholder& placeholder, const client::CompileReply& reply);
 

@@ -2,7 +2,6 @@
 
 #include <filesystem>
 
-#include "base/elf.hpp"
 #include "base/file.hpp"
 #include "base/parallel_for.hpp"
 #include "client/protocol/limits.hpp"
@@ -15,7 +14,7 @@ namespace opkiln::daemon {
 namespace {
 
 constexpr size_t k_largest_group = 32;  // For the sake of memory.
-constexpr int k_most_attempts = 3;
+constexpr int k_most_failed_compiles = 3;
 
 // With these, a kernel's code depends on its place or on what else is in its file.
 bool has_flag_against_merging(const CommandLine& line) {
@@ -38,19 +37,37 @@ std::string first_conflict(const SourceFiles& group, const SourceFile& added) {
   return "";
 }
 
-// A suffix must neither split what is one thing in a library, nor ask for what nobody defines.
-std::optional<Words> symbols_lost_in(std::string_view object, const MergedSource& source) {
-  Words lost;
-  bool is_sound = true;
-  bool has_symbols = false;
-  read_symbols(object, [&](const Elf64_Sym& symbol, const std::string& name) {
-    has_symbols = true;
-    if (ELF64_ST_BIND(symbol.st_info) != STB_LOCAL && contains(name, "_opkiln")) {
-      is_sound &= symbol.st_shndx != SHN_UNDEF && ELF64_ST_TYPE(symbol.st_info) == STT_FUNC;
-      lost.push_back(source.original_symbol(name));
+Faults each_for(const SourceFiles& files, const std::string& why) {
+  Faults faults;
+  for (const SourceFile* file : files) {
+    faults[file] = why;
+  }
+  return faults;
+}
+
+void require_unchanged(const Placeholder& placeholder, const std::vector<Pass>& passes) {
+  std::set<std::string> headers;
+  for (const Pass& pass : passes) {
+    headers.insert(pass.headers.begin(), pass.headers.end());
+  }
+  placeholder.require_unchanged({headers.begin(), headers.end()});
+}
+
+// For an error in what they all read, or in outside headers: those that have a name which it
+// quotes.
+SourceFiles users_of_quoted_name(const std::string& error, const SourceFiles& group) {
+  const Words parts = split(error, "\"'");
+  for (size_t quoted = 1; quoted < parts.size(); quoted += 2) {
+    std::string name = parts[quoted].substr(0, parts[quoted].find_first_of("(<"));
+    name = name.substr(name.find_last_of(": ") + 1);
+    name = name.substr(0, name.find(k_name_suffix));
+    const SourceFiles users = filtered(
+        group, [&](auto* file) { return file->uses.has(name) || file->headers.mention(name); });
+    if (!users.empty() && users.size() < group.size()) {
+      return users;
     }
-  });
-  return is_sound && has_symbols ? std::optional(lost) : std::nullopt;
+  }
+  return group;
 }
 
 }  // namespace
@@ -58,9 +75,7 @@ std::optional<Words> symbols_lost_in(std::string_view object, const MergedSource
 std::vector<Placeholders> sets_of_equal_flags(const std::vector<Placeholder>& placeholders) {
   std::map<std::string, Placeholders> by_flags;
   for (const Placeholder& each : placeholders) {
-    // One that has changed fails when it is compiled alone.
-    if (each.is_cuda && std::ranges::any_of(each.roots, &Root::skips_prescan) &&
-        each.is_unchanged({})) {
+    if (each.is_cuda && std::ranges::any_of(each.roots, &Root::skips_prescan)) {
       const CommandLine line = read_command_line(each.fixed_command, each.caller);
       Words flags = line.arguments + Words{each.fixed_command[0], pack(each.caller)};
       std::erase(flags, line.source);
@@ -70,22 +85,6 @@ std::vector<Placeholders> sets_of_equal_flags(const std::vector<Placeholder>& pl
   }
   return filtered(transformed(by_flags, [](auto& item) { return item.second; }),
                   [](const Placeholders& set) { return set.size() > 1; });
-}
-
-bool is_missed_by(const MergedObject& object, const Words& command, const std::string& directory) {
-  const std::set<std::string> lost(object.lost_symbols.begin(), object.lost_symbols.end());
-  bool is_missed = false;
-  for (const std::string& word : lost.empty() ? Words{} : command) {
-    const std::string path = absolute(word, directory);
-    const bool is_input = (word.ends_with(".o") || word.ends_with(".a")) && is_present(path);
-    const std::string bytes = is_input ? client::read_output(path) : "";
-    read_symbols(bytes, [&](const Elf64_Sym& symbol, const std::string& name) {
-      is_missed |= symbol.st_shndx == SHN_UNDEF && lost.contains(name);
-    });
-    is_missed |= word.ends_with(".a") &&
-                 std::ranges::any_of(lost, [&](auto& name) { return contains(bytes, name); });
-  }
-  return is_missed;
 }
 
 MergeableFiles::MergeableFiles(Builder& builder, const Session& link, Placeholders files)
@@ -115,13 +114,9 @@ MergeableFiles::MergeableFiles(Builder& builder, const Session& link, Placeholde
     const Placeholder& placeholder = *m_placeholders[index];
     try {
       auto passes = preprocess(read_command_line(placeholder.fixed_command, m_session.caller));
-      const auto is_unchanged = [&](const Pass& it) {
-        return placeholder.is_unchanged(it.own_files);
-      };
-      if (std::ranges::all_of(passes, is_unchanged)) {
-        m_files[index] =
-            std::make_unique<SourceFile>(real_path(placeholder.source), std::move(passes));
-      }
+      require_unchanged(placeholder, passes);
+      m_files[index] =
+          std::make_unique<SourceFile>(real_path(placeholder.source), std::move(passes));
     } catch (const Error& error) {
       note_apart(placeholder.source, error.what());
     }
@@ -136,6 +131,11 @@ Placeholders MergeableFiles::placeholders_of(const SourceFiles& group) const {
     }
   }
   return found;
+}
+
+const SourceFile* MergeableFiles::file_of(const std::string& placeholder_path) const {
+  const auto found = std::ranges::find(m_placeholders, placeholder_path, &Placeholder::path);
+  return found == m_placeholders.end() ? nullptr : m_files[found - m_placeholders.begin()].get();
 }
 
 CommandLine MergeableFiles::line_for(const std::string& source) const {
@@ -204,7 +204,7 @@ std::vector<SourceFiles> MergeableFiles::cached_groups(SourceFiles& remaining) {
     if (auto object = group.size() == names.size() && group.size() > 1
                           ? attempt(group, false).object
                           : std::nullopt) {
-      m_cached[group[0]] = std::move(*object);
+      m_cached[group] = std::move(*object);
       std::erase_if(remaining, [&](auto* file) { return holds(group, file); });
       groups.push_back(group);
     }
@@ -256,61 +256,65 @@ std::vector<SourceFiles> MergeableFiles::choose_groups() {
 }
 
 std::optional<MergedObject> MergeableFiles::compile(SourceFiles group) {
-  if (const auto cached = m_cached.find(group.at(0)); cached != m_cached.end()) {
+  if (const auto cached = m_cached.find(group); cached != m_cached.end()) {
     return cached->second;
   }
-  for (int tried = 0; tried < k_most_attempts && group.size() > 1; ++tried) {
-    const Attempt outcome = attempt(group, true);
+  for (int failures = 0; group.size() > 1;) {
+    Attempt outcome = attempt(group, true);
     if (outcome.object) {
-      remember(group);
       return outcome.object;
     }
-    std::erase_if(group, [&](auto* file) { return holds(outcome.at_fault, file); });
+    if (outcome.has_compiled && ++failures == k_most_failed_compiles) {
+      outcome.faults.merge(each_for(group, "other files have made its group fail too often"));
+    }
+    for (const auto& [file, why] : outcome.faults) {
+      note_apart(file->path, why);
+      std::erase(group, file);
+    }
   }
   return std::nullopt;
 }
 
-MergeableFiles::Attempt MergeableFiles::attempt(const SourceFiles& group, bool may_compile) {
-  const auto give_up_on = [&](const SourceFiles& files, std::string_view why) {
-    for (const SourceFile* file : may_compile ? files : SourceFiles{}) {
-      note_apart(file->path, why);
+Faults MergeableFiles::changed_members(const SourceFiles& group) const {
+  Faults faults;
+  for (const SourceFile* file : group) {
+    try {
+      require_unchanged(*placeholders_of({file}).at(0), file->passes);
+    } catch (const Error& error) {
+      faults[file] = error.what();
     }
-    return Attempt{.at_fault = files};
-  };
+  }
+  return faults;
+}
+
+MergeableFiles::Attempt MergeableFiles::attempt(const SourceFiles& group, bool may_compile) {
   try {
-    const MergedSource source(group, [&](const std::string& file) { return spelled(file); });
+    const auto source = std::make_shared<const MergedSource>(
+        group, [&](const std::string& file) { return spelled(file); });
     const std::string path =
         fmt::format("{}/{}/{}_and_{}_more.cu", m_folder, unique_token(),
                     std::filesystem::path(group[0]->path).stem().string(), group.size() - 1);
-    write_file(path, source.text);
+    write_file(path, source->text);
     CommandLine line = line_for(path);
     line.is_merged = true;
-    if (const SourceFiles changed =
-            may_compile ? source.changed_files(preprocess(line)) : SourceFiles{};
+    if (Faults changed = may_compile ? source->changed_files(preprocess(line)) : Faults{};
         !changed.empty()) {
-      return give_up_on(changed, "the outside headers treat it otherwise among the other files");
+      return {.faults = std::move(changed)};
     }
     const std::optional<CommandResult> result =
         may_compile ? obtain_command_object(m_builder, m_session, m_nvcc.path, line, m_nvcc)
                     : find_command_object(m_builder, m_session, m_nvcc.path, line, m_nvcc);
     if (!result || result->reply.status != 0) {
       const std::string messages = result ? result->reply.messages : "";
-      return give_up_on(blamed_by(messages, group), "among the other files it gives an error" +
-                                                        rest_of_line(messages, "error"));
+      const std::string why =
+          "among the other files it gives an error" + rest_of_line(messages, "error");
+      return {.faults = each_for(blamed_by(messages, group), why), .has_compiled = true};
     }
-    const std::string object = object_in(result->reply);
-    std::optional<Words> lost = symbols_lost_in(object, source);
-    if (!lost) {
-      return give_up_on(group, "a name that other files may know would change");
+    if (Faults changed = changed_members(group); !changed.empty()) {
+      return {.faults = std::move(changed), .has_compiled = true};
     }
-    write_file(line.output, object);
-    MergedObject merged{placeholders_of(group), line.output, result->reply.messages, *lost};
-    const Words headers = split(result->headers, "\n");
-    const Words outside(headers.begin() + std::min<std::ptrdiff_t>(1, std::ssize(headers)),
-                        headers.end());
-    if (!std::ranges::all_of(merged.members, [&](auto* it) { return it->is_unchanged(outside); })) {
-      return give_up_on(group, "a header has changed");
-    }
+    write_file(line.output, object_in(result->reply));
+    MergedObject merged{placeholders_of(group), line.output, result->reply.messages, source};
     for (const Placeholder* member : merged.members) {
       write_event(journal_of(m_session.caller), {{"done", member->source},
                                                  {"hit", !result->compiled},
@@ -319,7 +323,7 @@ MergeableFiles::Attempt MergeableFiles::attempt(const SourceFiles& group, bool m
     }
     return {std::move(merged)};
   } catch (const Error& error) {
-    return give_up_on(group, error.what());
+    return {.faults = each_for(group, error.what())};
   }
 }
 
@@ -345,7 +349,7 @@ SourceFiles MergeableFiles::blamed_by(const std::string& messages, const SourceF
       return {blamed.begin(), blamed.end()};
     }
   }
-  return group;
+  return users_of_quoted_name(rest_of_line(errors, "error"), group);
 }
 
 }  // namespace opkiln::daemon

@@ -14,7 +14,7 @@ struct MergedObject {
   Placeholders members;  // In the order of the link.
   std::string path;
   std::string messages;
-  Words lost_symbols;  // It would have defined these, but for the suffixes.
+  std::shared_ptr<const MergedSource> source;
 };
 
 // Files with the same flags.
@@ -30,12 +30,18 @@ class MergeableFiles {
   // Leaves out the files that stand in the way, and may thus give nothing. For many threads.
   std::optional<MergedObject> compile(SourceFiles group);
 
+  // For later builds, once the link has found no fault with it.
+  void remember(const SourceFiles& group);
+
   Placeholders placeholders_of(const SourceFiles& group) const;
+  const SourceFile* file_of(const std::string& placeholder_path) const;  // May be null.
+  void note_apart(const std::string& source, std::string_view why) const;
 
  private:
   struct Attempt {
     std::optional<MergedObject> object;
-    SourceFiles at_fault;
+    Faults faults;
+    bool has_compiled = false;
   };
 
   CommandLine line_for(const std::string& source) const;
@@ -46,8 +52,7 @@ class MergeableFiles {
   std::vector<SourceFiles> new_groups(const SourceFiles& files) const;
   Attempt attempt(const SourceFiles& group, bool may_compile);
   SourceFiles blamed_by(const std::string& messages, const SourceFiles& group) const;
-  void remember(const SourceFiles& group);
-  void note_apart(const std::string& source, std::string_view why) const;
+  Faults changed_members(const SourceFiles& group) const;
 
   Builder& m_builder;
   Placeholders m_placeholders;
@@ -59,13 +64,10 @@ class MergeableFiles {
   HeaderTexts m_header_texts;
   std::vector<std::unique_ptr<SourceFile>> m_files;  // Null for one that cannot be merged.
   std::vector<Words> m_earlier_groups;
-  std::map<const SourceFile*, MergedObject> m_cached;  // By first file.
+  std::map<SourceFiles, MergedObject> m_cached;
 };
 
 // The sets among these that have torch's headers and equal flags, of two files or more.
 std::vector<Placeholders> sets_of_equal_flags(const std::vector<Placeholder>& placeholders);
-
-// Whether any input of the link needs a symbol that the object has under another name.
-bool is_missed_by(const MergedObject& object, const Words& command, const std::string& directory);
 
 }  // namespace opkiln::daemon

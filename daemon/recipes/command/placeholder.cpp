@@ -33,12 +33,15 @@ void survey(Placeholder& placeholder, const CommandLine& line) {
   const client::Caller& caller = placeholder.caller;
   CompileOptions options(line.dialect);
   options.add(line.options, caller.directory);
+  if (!options.unaccounted.empty()) {
+    fail("it has the option {}", options.unaccounted);  // The link could not compile it.
+  }
   options.add_variable_roots(caller, line.language == "c");
   placeholder.roots = Roots{{parent_of(placeholder.source), Root::source}} + options.roots();
   for (Root& root : placeholder.roots) {
     root.skips_prescan = names_torchs_headers(root.path);
   }
-  placeholder.made_ns = file_clock_ns();
+  placeholder.made_ns = next_file_tick();  // A header that was just written is not a later one.
   const Source source{{0, name_of(placeholder.source)}, client::read_source(placeholder.source)};
   std::vector<Input> inputs =
       survey_includes(placeholder.roots, {source}, options.defines).inputs();
@@ -55,7 +58,7 @@ Session Placeholder::session_from(const Session& link) const {
 }
 
 // Contents are compared where a file could be foreseen, and for the rest the clock is all there is.
-bool Placeholder::is_unchanged(const Words& files_read) const {
+void Placeholder::require_unchanged(const Words& files_read) const {
   std::set<std::optional<FileStamp>> foreseen;
   for (const Input& input : decode_inputs(inputs)) {
     foreseen.insert(input.state == Input::file ? file_stamp(input.place.path(roots))
@@ -64,13 +67,20 @@ bool Placeholder::is_unchanged(const Words& files_read) const {
   const auto is_newer = [&](const std::string& file) {
     const std::string whole = absolute(file, caller.directory);
     const auto stamp = file_stamp(whole);
-    return stamp && stamp->changed_ns > made_ns && !foreseen.contains(stamp) &&
+    return stamp && stamp->changed_ns >= made_ns && !foreseen.contains(stamp) &&
            !was_only_linked(whole, made_ns);
   };
-  return !first_change(inputs, roots) && std::ranges::none_of(files_read, is_newer);
+  if (const std::optional<std::string> change = first_change(inputs, roots)) {
+    fail("{} after the build asked for the object of {}", *change, name_of(source));
+  }
+  if (const auto newer = std::ranges::find_if(files_read, is_newer); newer != files_read.end()) {
+    fail("header {} changed after the build asked for the object of {}", *newer, name_of(source));
+  }
 }
 
-void Placeholder::mark(const char* state) const { write_file(counterpart(path, state), ""); }
+void Placeholder::mark(const char* state, std::string_view why) const {
+  write_file(counterpart(path, state), why);
+}
 
 std::string placeholder_folder(const client::Caller& caller) {
   return variable(caller.environment, client::k_placeholders_variable).value_or("");

@@ -5,7 +5,7 @@
 //   watched/ID.o  What the link leads to. If any program opens it, the build is run again.
 //   records/ID.o  The Placeholder.
 //   claimed/ID.o  Is there once a link has taken it over,
-//   failed/ID.o   and if its compile then failed, or its sources had changed.
+//   failed/ID.o   and if its compile then failed, or its sources had changed. It holds the error.
 //   at-once       Sources for which an earlier run has shown that they cannot wait, a line each.
 #pragma once
 
@@ -32,11 +32,11 @@ struct Placeholder {
 
   Session session_from(const Session& link) const;
 
-  // Whether a compile that read these files now saw what it would have seen then.
-  bool is_unchanged(const Words& files_read) const;
+  // Throws Error unless a compile that read these files now saw what it would have seen then.
+  void require_unchanged(const Words& files_read) const;
 
   // `state` is "claimed" or "failed".
-  void mark(const char* state) const;
+  void mark(const char* state, std::string_view why = "") const;
 };
 
 // Empty if this build has no placeholders.

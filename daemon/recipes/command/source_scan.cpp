@@ -82,8 +82,10 @@ bool is_of_platform(const Root& root) {
 WorkerJob job_for(const Session& session, ScannedSource& source) {
   const Placeholder& placeholder = source.placeholder;
   const CommandLine line = read_command_line(placeholder.fixed_command, session.caller);
-  for (const char* flag : {"-fvisibility=hidden", "-fvisibility=protected", "-fvisibility=internal",
-                           "-flto", "-dlto", "lto_", "-fno-gnu-unique"}) {
+  // "native" would mean whichever node builds it.
+  for (const char* flag :
+       {"-march=native", "-mcpu=native", "-fvisibility=hidden", "-fvisibility=protected",
+        "-fvisibility=internal", "-flto", "-dlto", "lto_", "-fno-gnu-unique"}) {
     if (std::ranges::any_of(line.options, [&](auto& word) {
           return !word.starts_with("-I") && contains(word, flag);
         })) {
@@ -143,9 +145,7 @@ void settle_inputs(ScannedSource& source) {
              return is_of_platform(root) && path.starts_with(root.prefix());
            });
   });
-  if (!placeholder.is_unchanged(files)) {
-    fail("its sources have changed since its command");
-  }
+  placeholder.require_unchanged(files);
   // The survey also has what only the GPU's pass includes.
   for (const Input& input : decode_inputs(placeholder.inputs)) {
     if (input.state != Input::file) {

@@ -37,18 +37,43 @@ bool has_static_local(const Declaration& function) {
          }) != body.end();
 }
 
+// In a class's functions too. Only -rdc would make one variable of it for all files.
+bool may_have_device_state(const Declaration& declaration) {
+  const Tokens tokens = declaration.tokens;
+  int depth = 0;  // Within a function's body.
+  for (size_t at = 1; at < tokens.size(); ++at) {
+    if (tokens[at].text == "{") {
+      depth += depth > 0 || is_one_of(tokens[at - 1].text, " ) const noexcept override ") ? 1 : 0;
+    } else if (tokens[at].text == "}") {
+      depth = std::max(depth - 1, 0);
+    } else if (tokens[at].text == "static" && depth > 0) {
+      const Tokens rest = tokens.subspan(at);
+      const Tokens head(rest.begin(), std::ranges::find_if(rest, [](const Token& token) {
+                          return is_one_of(token.text, " ; = { [ ");
+                        }));
+      if (!has_token(head, "constexpr") && !has_token(head, "shared") &&
+          (!has_token(head, "const") || has_token(head, "*"))) {
+        return has_token(tokens, "device");
+      }
+    }
+  }
+  return false;
+}
+
 // Each file that has this declaration has a thing of its own, and could tell.
 bool is_one_for_each_file(const Declaration& declaration) {
   if (declaration.kind == Declaration::function) {
     return has_static_local(declaration)
-               ? is_internal(declaration) || is_only_for_device(declaration)
+               ? is_internal(declaration) || is_only_for_device(declaration) ||
+                     may_have_device_state(declaration)
                : is_internal(declaration) && declaration.is("global");
   }
   if (declaration.kind == Declaration::variable) {
     return !is_immutable(declaration) &&
            (is_internal(declaration) || is_device_variable(declaration));
   }
-  return declaration.kind == Declaration::type && declaration.scope->is_unnamed;
+  return declaration.kind == Declaration::type &&
+         (declaration.scope->is_unnamed || may_have_device_state(declaration));
 }
 
 class NameAnalysis {
@@ -172,6 +197,11 @@ class NameAnalysis {
     if (is_linked(each) || each.kind == Declaration::instantiation) {
       m_exposed.insert(known_by.begin(), known_by.end());
       m_pinned.insert(each.qualifier);
+    }
+    if (is_linked(each) && each.has_body && (each.is_template || is_only_for_device(each))) {
+      each.defined_signature =
+          combined(combined(entry, hash_of(each.qualifier)), hash_of(each.names[0]));
+      m_file.defined_signatures.insert(each.defined_signature);
     }
     for (const std::string_view name : names) {
       Node& node = m_nodes[name];

@@ -35,6 +35,17 @@ std::string name_seen_too_early(const SourceFile& earlier, const SourceFile& lat
   return "";
 }
 
+// Prototypes keep such a name from being renamed, and separate objects may each have their own.
+std::string name_defined_twice(const SourceFile& earlier, const SourceFile& later) {
+  for (const OwnDeclaration& each : later.declarations) {
+    if (earlier.defined_signatures.contains(each.defined_signature) &&
+        !earlier.identities.contains(each.identity)) {
+      return std::string(each.names[0]);
+    }
+  }
+  return "";
+}
+
 // Keeps each token on its line, for messages and debug information.
 class TokenWriter {
  public:
@@ -101,6 +112,7 @@ std::string conflict_between(const SourceFile& earlier, const SourceFile& later)
   std::string name = name_leaking(earlier, later);
   name = name.empty() ? name_leaking(later, earlier) : name;
   name = name.empty() ? name_seen_too_early(earlier, later) : name;
+  name = name.empty() ? name_defined_twice(earlier, later) : name;
   for (const auto& [variable, type] : earlier.local_externs) {
     const auto other = later.local_externs.find(variable);
     name = other != later.local_externs.end() && other->second != type ? variable : name;
@@ -111,7 +123,7 @@ std::string conflict_between(const SourceFile& earlier, const SourceFile& later)
 MergedSource::MergedSource(SourceFiles merged,
                            const std::function<std::string(const std::string&)>& spell)
     : files(std::move(merged)), m_own_texts(files.at(0)->passes.size()) {
-  const std::vector<Renames> renames = choose_names();
+  choose_names();
   // A macro of the package's may change these, and `changed_files` is not asked on a hit.
   for (const SourceFile* file : files) {
     text += fmt::format("// {} had the headers {:x}\n", spell(file->path), file->headers.digest());
@@ -121,7 +133,7 @@ MergedSource::MergedSource(SourceFiles merged,
     for (size_t index = 0; index < files.size(); ++index) {
       Words spelled;
       std::ranges::transform(files[index]->files, std::back_inserter(spelled), spell);
-      TokenWriter writer(spelled, renames[index]);
+      TokenWriter writer(spelled, m_renames[index]);
       for (const OwnDeclaration& each : files[index]->declarations) {
         if (each.pass == pass && written.insert(each.identity).second) {
           writer.write(each);
@@ -140,14 +152,14 @@ MergedSource::MergedSource(SourceFiles merged,
 }
 
 // Of a name's meanings, a pinned one keeps it, or else the first unless a further file uses it.
-std::vector<MergedSource::Renames> MergedSource::choose_names() {
+void MergedSource::choose_names() {
   std::map<std::string_view, std::vector<size_t>> declarers;
   for (size_t index = 0; index < files.size(); ++index) {
     for (const auto& [name, declared] : files[index]->names) {
       declarers[name].push_back(index);
     }
   }
-  std::vector<Renames> renames(files.size());
+  m_renames.resize(files.size());
   for (const auto& [name, indices] : declarers) {
     const auto meaning = [&](size_t index) -> const OwnName& {
       return files[index]->names.at(name);
@@ -171,19 +183,19 @@ std::vector<MergedSource::Renames> MergedSource::choose_names() {
         meanings.push_back(meaning(index).identity);
       }
       if (number > 0) {
-        m_original_names[renames[index][name] = fmt::format("{}_opkiln{}", name, number)] = name;
+        m_renames[index][name] = fmt::format("{}{}{}", name, k_name_suffix, number);
+        m_original_names[m_renames[index][name]] = name;
       }
     }
   }
-  return renames;
 }
 
-SourceFiles MergedSource::changed_files(const std::vector<Pass>& passes) const {
+Faults MergedSource::changed_files(const std::vector<Pass>& passes) const {
   if (passes.size() != m_own_texts.size()) {
-    return files;
+    fail<Unmergeable>("nvcc has other passes for it among the other files");
   }
   OutsideHeaders headers;
-  std::set<const SourceFile*> changed;
+  Faults changed;
   for (size_t pass = 0; pass < passes.size(); ++pass) {
     for (const Pass::Part& part : passes[pass].parts) {
       append(headers.texts, part.included ? std::vector{part.included} : decltype(headers.texts)());
@@ -195,19 +207,31 @@ SourceFiles MergedSource::changed_files(const std::vector<Pass>& passes) const {
       const std::vector<Token> expected = tokenize(m_own_texts[pass][index]);
       const size_t size = index + 1 == files.size() ? rest.size() : expected.size();
       if (size > rest.size() || hash_of(expected) != hash_of(rest.first(size))) {
-        changed.insert(files[index]);
+        const auto word = std::ranges::mismatch(expected, rest, {}, &Token::text, &Token::text).in1;
+        changed.try_emplace(files[index],
+                            fmt::format("the outside headers of another file make a macro of {}",
+                                        word == expected.end() ? "a word" : word->text));
         break;
       }
       rest = rest.subspan(size);
     }
   }
   std::ranges::sort(headers.texts, std::greater(), [](auto& it) { return it->texts.size(); });
-  SourceFiles found;
-  std::ranges::copy_if(files, std::back_inserter(found), [&](const SourceFile* file) {
-    return changed.contains(file) || !headers.have_all_of(file->headers) ||
-           file->name_changed_by(headers);
-  });
-  return found;
+  for (const SourceFile* file : files) {
+    if (const std::optional<std::string> name = file->name_changed_by(headers)) {
+      changed.try_emplace(
+          file, fmt::format("the outside headers of the other files could change {}", *name));
+    } else if (const std::optional<std::string> lost = headers.name_lacking_from(file->headers)) {
+      changed.try_emplace(
+          file, fmt::format("its outside headers declare {} otherwise among the others", *lost));
+    }
+  }
+  return changed;
+}
+
+std::string MergedSource::spelling(const SourceFile& file, const std::string& name) const {
+  const Renames& renames = m_renames.at(std::ranges::find(files, &file) - files.begin());
+  return renames.contains(name) ? renames.at(name) : name;
 }
 
 std::string MergedSource::original_symbol(std::string symbol) const {

@@ -11,6 +11,9 @@
 namespace opkiln::daemon {
 
 using SourceFiles = std::vector<const SourceFile*>;
+using Faults = std::map<const SourceFile*, std::string>;  // Why each cannot stay in its group.
+
+constexpr std::string_view k_name_suffix = "_opkiln";  // A number follows it.
 
 // Why `later` cannot follow `earlier` in one source. Empty if it can. Any files of which every two
 // can may be merged.
@@ -22,7 +25,10 @@ struct MergedSource {
 
   // Given the passes of `text`: the files that the outside headers, now that they are together and
   // come first, do not treat as before.
-  SourceFiles changed_files(const std::vector<Pass>& passes) const;
+  Faults changed_files(const std::vector<Pass>& passes) const;
+
+  // How `text` has that name of one of its files.
+  std::string spelling(const SourceFile& file, const std::string& name) const;
 
   // The symbol as it would be without the suffixes.
   std::string original_symbol(std::string symbol) const;
@@ -33,8 +39,9 @@ struct MergedSource {
  private:
   using Renames = std::map<std::string_view, std::string>;
 
-  std::vector<Renames> choose_names();
+  void choose_names();
 
+  std::vector<Renames> m_renames;  // By file.
   std::map<std::string, std::string> m_original_names;
   // By pass and file: what the preprocessor must leave as it is.
   std::vector<Words> m_own_texts;

@@ -127,11 +127,16 @@ bool OutsideHeaders::have_namespace(const std::string& outermost) const {
   return have(&HeaderText::spaces, hash_of(outermost));
 }
 
-bool OutsideHeaders::have_all_of(const OutsideHeaders& others) const {
-  return std::ranges::all_of(others.texts, [&](auto& text) {
-    return std::ranges::count(texts, text) > 0 ||
-           std::ranges::all_of(text->texts, [&](Hash it) { return have(&HeaderText::texts, it); });
-  });
+std::optional<std::string> OutsideHeaders::name_lacking_from(const OutsideHeaders& others) const {
+  const auto is_lacking = [&](Hash text) { return !have(&HeaderText::texts, text); };
+  for (const auto& text : others.texts) {
+    if (std::ranges::count(texts, text) == 0 && std::ranges::any_of(text->texts, is_lacking)) {
+      const auto named = std::ranges::find_if(
+          text->declarations, [&](auto& it) { return !it.names.empty() && is_lacking(it.text); });
+      return named == text->declarations.end() ? "something" : named->names[0];
+    }
+  }
+  return std::nullopt;
 }
 
 // The headers' own templates must mean the same whichever others are included, or files that were

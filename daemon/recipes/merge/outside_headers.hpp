@@ -54,7 +54,9 @@ class OutsideHeaders {
   bool declare(const Words& namespaces, std::string_view name) const;
   bool define_class(std::string_view global_name) const;
   bool have_namespace(const std::string& outermost) const;
-  bool have_all_of(const OutsideHeaders& others) const;
+
+  // What the others declare, and these do not or not alike.
+  std::optional<std::string> name_lacking_from(const OutsideHeaders& others) const;
 
   // A name whose meaning could change for code with these uses, if it saw `more` as well.
   std::optional<std::string> name_changed_by(const HeaderText& more, const NameUses& uses) const;

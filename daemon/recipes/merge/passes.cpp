@@ -42,6 +42,9 @@ class PassSplitter {
 
  private:
   void follow(const LineMarker& marker, std::string_view text, size_t at, size_t end) {
+    if (marker.enters) {
+      m_pass.headers.emplace_back(marker.file);
+    }
     if (m_outside_depth > 0) {
       m_outside_depth += marker.enters ? 1 : marker.returns ? -1 : 0;
       if (m_outside_depth == 0) {
@@ -61,15 +64,13 @@ class PassSplitter {
   }
 
   // What no line of the source includes comes from the command, which the merged file has too.
-  bool enters_own_file(std::string_view spelled) {
+  bool enters_own_file(std::string_view spelled) const {
     if (contains(spelled, "\\")) {
       fail<Unmergeable>("it reads {}, whose name is escaped", spelled);
     }
     const std::string path = real_path(absolute(spelled, m_directory));
-    const bool is_own = !m_include.empty() && path.starts_with(m_root + "/") &&
-                        !contains(path.substr(m_root.size()), "/site-packages/");
-    append(m_pass.own_files, is_own ? Words{path} : Words{});
-    return is_own;
+    return !m_include.empty() && path.starts_with(m_root + "/") &&
+           !contains(path.substr(m_root.size()), "/site-packages/");
   }
 
   const std::string& m_directory;

@@ -17,7 +17,7 @@ struct Pass {
 
   std::string arch;  // The value of __CUDA_ARCH__. Empty for the host.
   std::vector<Part> parts;
-  Words own_files;  // Real paths.
+  Words headers;  // Own ones and others, as the preprocessor spells them.
 };
 
 // `command` compiles one source, and has no -o. Own files are that one and those in `root`, which

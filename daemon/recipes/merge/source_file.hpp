@@ -11,7 +11,8 @@ using WordSet = std::set<std::string_view>;
 struct OwnDeclaration : Declaration {
   size_t pass = 0;
   WordSet words;
-  Hash identity = 0;  // Covers its text and all that it refers to.
+  Hash identity = 0;           // Covers its text and all that it refers to.
+  Hash defined_signature = 0;  // If it defines a template or device function with a prototype.
   // It acts on code that does not name it, as an operator or a using-directive does.
   bool is_context = false;
   bool precedes_context = false;
@@ -47,6 +48,7 @@ struct SourceFile {
   NameUses uses;
   Hash context = 0;
   std::set<Hash> identities;                       // Of its declarations.
+  std::set<Hash> defined_signatures;               // Likewise.
   std::map<std::string_view, Hash> local_externs;  // Such as dynamic shared memory, with its type.
 
  private:

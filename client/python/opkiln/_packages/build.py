@@ -289,10 +289,11 @@ class Build:
                 self.placeholders = Placeholders(self.placeholders.folder)
                 self._start_over()
                 continue
-            if not self.placeholders.needs_another_run(self.progress.placeholders, result is None):
+            made = self.progress.placeholders
+            if not (reasons := self.placeholders.reasons_to_run_again(made, result is None)):
                 break
-            if self._target.is_verbose:
-                say(f"building {self.source.name} again, as some of its compiles cannot be put off")
+            for reason in reasons if self._target.is_verbose else ():
+                say(f"building {self.source.name} again, since {reason}")
             self._start_over()
         if result is None:
             raise self._failure()

@@ -74,16 +74,26 @@ class Placeholders:
                 self._opened.discard("")  # The folder itself.
         return bool(self._opened)
 
-    def needs_another_run(self, made: Mapping[str, Placeholder], has_failed: bool) -> bool:
-        """Whether the run may have gone otherwise with real objects. The next one gets those."""
+    def _error_of(self, name: str) -> str:
+        lines = (self.folder / "failed" / name).read_text("utf-8", "replace").splitlines()
+        error = next((line for line in lines if "error" in line), "its compiler failed")
+        return error.replace("opkiln: error: ", "")
+
+    def reasons_to_run_again(self, made: Mapping[str, Placeholder], has_failed: bool) -> list[str]:
+        """Why the run may have gone otherwise with real objects. The next one gets those."""
         claimed, failed = (set(os.listdir(self.folder / it)) for it in ("claimed", "failed"))
-        if self._opened - made.keys():  # A library whose link was held back.
+        if held := sorted(name.rpartition("-")[0] for name in self._opened - made.keys()):
             self._holds_links = False
-            return True
-        spoiled = failed | self._opened
+            return [f"{name} was needed before the other extensions were linked" for name in held]
         # A build may compile a file only to see whether it can, or may not have come to its link.
         unlinked = {made[name].source for name in made.keys() - claimed}
         unlinked -= self._linked_earlier if has_failed else set()
         self._linked_earlier = {made[name].source for name in made.keys() & claimed}
-        self._at_once |= unlinked | {made[name].source for name in made.keys() & spoiled}
-        return bool(spoiled or unlinked)
+        never = "had come to no link when the build failed" if has_failed else "is never linked"
+        causes = dict.fromkeys(() if self._opened else unlinked, never)  # That cuts a run short.
+        for name in failed:
+            causes[made[name].source] = f"failed at its link: {self._error_of(name)}"
+        for name in self._opened:
+            causes[made[name].source] = "has an object that the build read, other than in a link"
+        self._at_once |= unlinked | causes.keys()
+        return [f"{os.path.basename(source)} {why}" for source, why in sorted(causes.items())]

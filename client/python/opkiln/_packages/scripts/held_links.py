@@ -21,7 +21,8 @@ class _HeldLink:
         folder = os.environ["_OPKILN_PLACEHOLDERS"]
         self._surroundings = os.getcwd(), dict(os.environ)
         self._library = os.path.abspath(library)
-        self._draft = os.path.join(tempfile.mkdtemp(dir=folder), os.path.basename(library))
+        name = os.path.basename(library)
+        self._draft = os.path.join(tempfile.mkdtemp(prefix=f"{name}-", dir=folder), name)
         # The next extension may reuse the objects' names, and change the compiler or the flags.
         own = [os.path.realpath(each) if _is_placeholder(each) else each for each in objects]
         self._compiler = copy.copy(compiler)
