@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "daemon/build/session.hpp"
+#include "daemon/build/waits.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -13,7 +14,11 @@ using namespace std::chrono_literals;
 constexpr auto k_sample_interval = 100ms;
 constexpr auto k_max_idle_time = 2s;
 
+thread_local bool g_is_short_of_memory = false;
+
 }  // namespace
+
+bool is_short_of_memory() { return g_is_short_of_memory; }
 
 void Admission::run(Demand demand, const std::function<void()>& checkpoint,
                     const std::function<void(const MustYield&)>& work) {
@@ -49,6 +54,7 @@ void Admission::run(Demand demand, const std::function<void()>& checkpoint,
 void Admission::await_slot(Jobs::iterator job, const std::function<void()>& checkpoint) {
   std::unique_lock lock(m_mutex);
   while (!has_core_for(*job) || next_in_line() != job || !has_memory_for(*job)) {
+    g_is_short_of_memory = has_core_for(*job) && !has_memory_for(*next_in_line());
     // Those behind the first look less often the more they are, or a long queue would take the
     // cores.
     job->wake->wait_for(lock,

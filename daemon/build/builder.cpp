@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "daemon/build/miss.hpp"
+#include "daemon/build/waits.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -51,6 +52,10 @@ const cache::Access& access_for(const Session& session, const BuildRequest& requ
   copy = session.access;
   copy.withholds = true;
   return copy;
+}
+
+void report_wait(const Session& session, std::string_view wait, const BuildRequest& request) {
+  session.progress(std::string(wait) + request.description());
 }
 
 }  // namespace
@@ -108,7 +113,7 @@ Obtained Builder::fetch_or_compile_once(const Session& session, const BuildReque
     if (leads) {
       lead(session, request, identity, *pending);
     } else {
-      session.progress("waiting for another process's build of " + request.description());
+      report_wait(session, k_waits_for_other_build, request);
     }
     while (pending->outcome.wait_for(100ms) != std::future_status::ready &&
            !session.is_abandoned()) {
@@ -170,7 +175,7 @@ std::shared_ptr<void> Builder::await_lock(const Session& session, const BuildReq
   const auto timeout = Clock::now() + limit;
   auto exclusive = m_cache.try_lock_build(name);
   if (!exclusive) {
-    session.progress("waiting for another process's build of " + request.description());
+    report_wait(session, k_waits_for_other_build, request);
   }
   while (!exclusive && Clock::now() < timeout) {
     std::this_thread::sleep_for(10ms);
@@ -185,7 +190,16 @@ Obtained Builder::compile(const Session& session, const BuildRequest& request) {
   Clock::time_point start;
   Built built;
   const auto build = [&](const Demand& demand, const std::optional<Resources>& remote) {
+    std::string_view reported = k_waits_for_core;
+    const auto while_waiting = [&] {
+      session.checkpoint();
+      const std::string_view wait = is_short_of_memory() ? k_waits_for_memory : k_waits_for_core;
+      if (std::exchange(reported, wait) != wait) {
+        report_wait(session, wait, request);
+      }
+    };
     const auto when_admitted = [&](const Admission::MustYield& must_yield) {
+      reported = {};
       Session admitted = session;
       admitted.is_abandoned = [&] { return session.is_abandoned() || must_yield(); };
       admitted.remote_resources = remote;
@@ -194,7 +208,7 @@ Obtained Builder::compile(const Session& session, const BuildRequest& request) {
       start = Clock::now();
       built = request.build(admitted);
     };
-    m_admission.run(demand, [&] { session.checkpoint(); }, when_admitted);
+    m_admission.run(demand, while_waiting, when_admitted);
   };
   const auto build_remotely = [&] {
     try {
@@ -208,7 +222,7 @@ Obtained Builder::compile(const Session& session, const BuildRequest& request) {
   };
   try {
     if (!request.may_run_remotely || session.executor == nullptr || !build_remotely()) {
-      session.progress("waiting for a free core to compile " + request.description());
+      report_wait(session, k_waits_for_core, request);
       build({session.job_limit(), request.expected_memory, request.memory_family}, std::nullopt);
     }
   } catch (const Error&) {

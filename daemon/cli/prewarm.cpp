@@ -264,13 +264,19 @@ std::vector<Subcommand> prewarm_commands() {
            }},
           {"explain",
            "Say what a load or an install would compile, and what differs from the nearest build",
-           "opkiln explain causal-conv1d\nopkiln explain cpu_adam\n"
+           "opkiln explain causal-conv1d\nopkiln explain causal-conv1d --timeline build.html\n"
+           "opkiln explain cpu_adam\n"
            "opkiln explain scale.cpp --define N=4\nopkiln explain my_torch_extension",
            with_shared_options(
                {{"OP", Option::value,
                  "A package, a built-in, a path, or a torch extension that was loaded"},
-                {"--file", Option::values, "A list of ops and extensions, as for prewarm"}}),
+                {"--file", Option::values, "A list of ops and extensions, as for prewarm"},
+                {"--timeline", Option::value,
+                 "Only draw a package's last build, as a page in that HTML file"}}),
            [](const Invocation& invocation) {
+             if (invocation.has("--timeline")) {
+               throw UsageError("--timeline needs opkiln's Python package");
+             }
              if (!invocation.has("OP") && !invocation.has("--file")) {
                throw UsageError("OP is required, or --file");
              }

@@ -89,13 +89,13 @@ def test_the_journal_says_what_a_build_read_outside_its_package(builder):
     for is_hit in (False, True):
         compile_in(builder, "build", "gcc", *flags, **installing(builder, "project"))
         outside = [str(builder.folder / "venv/include")]
-        assert events(builder)[1:] == [{"done": str(flags[-1]), "hit": is_hit, "outside": outside}]
+        assert events(builder)[-1] == {"done": str(flags[-1]), "hit": is_hit, "outside": outside}
 
 
 def test_the_journal_names_uncached_and_native_compiles(builder):
     builder.write("a.c", "int main() {}\n")
     builder.cc("gcc", "a.c", "-o", "program", **installing(builder, "."))
-    assert events(builder) == [{"uncached": "a.c"}]
+    assert events(builder) == [{"uncached": "a.c", "in": str(builder.folder)}]
     builder.write("flags", "-march=native")
     for command in (["gcc", "@flags"], [toolchains.nvcc(), "-Xcompiler", "-O1,-march=native"]):
         builder.cc(*command, "-c", "a.c", **installing(builder, "."))

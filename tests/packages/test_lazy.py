@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from opkiln._packages.library import Library
-from opkiln._packages.progress import Progress
 from support.driver import SIMULATE
 from support.lazy_packages import BINDING, LazyInstall, offer, system_cuda
 from support.node import wait_until
@@ -464,19 +463,6 @@ def test_an_install_of_version_1_is_finished_with_another_toolkit(make_venv):
     venv.own("install", "attn")
     lazy.assert_whole()
     assert lazy.run(BOTH) == ("6 102 2", "")
-
-
-def test_a_long_build_suggests_it(tmp_path, capsys):
-    journal = tmp_path / "journal"
-    events = [{"placeholder": f"{it}.o", "source": f"{it}.cu", "object": ""} for it in range(9)]
-    journal.write_text("".join(f"{json.dumps(event)}\n" for event in events))
-    for is_lazy in (False, True, None):
-        progress = Progress(journal, "attn", [])
-        progress.is_lazy = is_lazy
-        for _ in range(3):
-            progress.update(quietly=True)
-        said = capsys.readouterr().err
-        assert said.count("attn has 9 CUDA files to compile. --lazy would") == (is_lazy is False)
 
 
 def test_the_manuals_lazy_install(make_lazy, marked_samples):

@@ -120,7 +120,8 @@ def test_a_probe_gets_the_compilers_answer(build, effect):
 def test_an_error_is_the_compilers_own_and_comes_at_its_step(build):
     build("sources.append('bad.c')", {"bad.c": "int bad = undeclared;\n"}, status=1)
     assert "bad.c:1:11: error:" in build.said and "undeclared" in build.said
-    (log,) = (build.venv.folder / "tmp").glob("opkiln-scan-*.log")
+    (log,) = build.venv.folder.glob("state/opkiln/logs/v1/scan.*.log")
+    assert f"Its whole output is in {log}" in build.said
     assert "'-c', 'bad.c'" in log.read_text()
 
 

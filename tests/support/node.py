@@ -48,6 +48,7 @@ class Node:
             "OPKILN_IDLE_TIMEOUT": "60",
             "XDG_CONFIG_HOME": str(self.folder / "config"),
             "XDG_DATA_HOME": str(self.folder / "data"),
+            "XDG_STATE_HOME": str(self.folder / "state"),
             **variables,
         }
 

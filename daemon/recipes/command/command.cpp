@@ -74,7 +74,7 @@ class LaunchedCommand {
     }
     if (const auto source = std::ranges::find_if(m_arguments, client::is_source_name);
         is_uncached && source != m_arguments.end()) {
-      write_event(m_journal, {{"uncached", *source}});
+      write_event(m_journal, {{"uncached", *source}, {"in", m_session.caller.directory}});
     }
   }
 
@@ -214,8 +214,10 @@ class LaunchedCommand {
 
   client::CompileReply compile() {
     const CommandLine line = read(m_arguments);
-    if (!m_placeholder) {
-      write_event(m_journal, {{"started", line.source}, {"in", m_session.caller.directory}});
+    const std::string& directory = m_session.caller.directory;
+    const std::string source = absolute(line.source, directory);
+    if (!m_placeholder && !is_probe(absolute(line.output, directory))) {
+      write_event(m_journal, {{"started", source}, {"in", directory}});
     }
     const bool may_wait = may_be_put_off(line, m_session.caller);
     // The link treats a CUDA file as one that has yet to be compiled.
@@ -228,7 +230,7 @@ class LaunchedCommand {
     bool is_hit = false;
     Words outside;
     const std::shared_ptr<void> however_it_ends(nullptr, [&](void*) {
-      write_event(m_journal, {{"done", line.source}, {"hit", is_hit}, {"outside", outside}});
+      write_event(m_journal, {{"done", source}, {"hit", is_hit}, {"outside", outside}});
     });
     CommandResult result = cached ? std::move(*cached) : obtain_with_fixes(line);
     if (m_placeholder) {

@@ -14,6 +14,12 @@ void remove_all(Placeholders& files, const Placeholders& unwanted) {
   std::erase_if(files, [&](auto* file) { return std::ranges::count(unwanted, file) > 0; });
 }
 
+// They are to be one compile, which lacks nothing but its turn.
+void report_queued(const Placeholders& files) {
+  const Words sources = transformed(files, [](auto* file) { return file->source; });
+  write_event(journal_of(files.at(0)->caller), {{"queued", sources}});
+}
+
 }  // namespace
 
 PendingLink::PendingLink(Builder& builder, const Session& session, const client::CompileSpec& spec)
@@ -27,6 +33,7 @@ PendingLink::PendingLink(Builder& builder, const Session& session, const client:
       command[index] = found->path;
       found->mark("claimed");
       if (std::ranges::count(placeholders, found->path, &Placeholder::path) == 0) {
+        write_event(journal_of(session.caller), {{"claimed", found->source}});
         placeholders.push_back(std::move(*found));
       }
     }
@@ -109,6 +116,7 @@ void PendingLink::compile_groups(std::vector<Group>& groups, const Placeholders&
   for (Group& group : groups) {
     if (!group.object) {
       append(grouped, group.set->placeholders_of(group.files));
+      report_queued(group.set->placeholders_of(group.files));
       jobs.emplace_back([this, &group] {
         group.object = has_failed() ? std::nullopt : group.set->compile(group.files);
       });
@@ -152,7 +160,7 @@ Placeholders PendingLink::split_groups(std::vector<Group>& groups, const Faults&
       continue;
     }
     for (const Placeholder* member : group.object->members) {
-      write_event(journal_of(member->caller), {{"started", member->source}, {"in", ""}});
+      write_event(journal_of(member->caller), {{"again", member->source}});
     }
     for (const SourceFile* file : at_fault) {
       group.set->note_apart(file->path, faults.at(file));
@@ -176,6 +184,7 @@ bool PendingLink::has_failed() {
 void PendingLink::compile_at_once(const Placeholders& files,
                                   std::vector<std::function<void()>> jobs) {
   for (const Placeholder* file : files) {
+    report_queued({file});
     jobs.emplace_back([this, file] { compile_alone(*file); });
   }
   parallel_for(jobs.size(), m_session.useful_width(), [&](size_t index) { jobs[index](); });

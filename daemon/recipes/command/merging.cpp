@@ -301,6 +301,8 @@ MergeableFiles::Attempt MergeableFiles::attempt(const SourceFiles& group, bool m
         !changed.empty()) {
       return {.faults = std::move(changed)};
     }
+    const Words sources = transformed(placeholders_of(group), [](auto* it) { return it->source; });
+    write_event(journal_of(m_session.caller), {{"merged", path}, {"from", sources}});
     const std::optional<CommandResult> result =
         may_compile ? obtain_command_object(m_builder, m_session, m_nvcc.path, line, m_nvcc)
                     : find_command_object(m_builder, m_session, m_nvcc.path, line, m_nvcc);

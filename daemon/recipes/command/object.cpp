@@ -206,13 +206,14 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
   BindingsCompile compile(builder, unit,
                           package && is_followed && allows_embedded_clang(session) &&
                               !variable(session.caller.environment, "CC"));
+  JournalledJob job(session.caller, unit.source_path());
   std::optional<Transcript> failure;
   const auto build = [&](const Session& shared) {
     const ScratchDir scratch(shared.caller);
     try {
       CompileUnit mapped = unit;
       append(mapped.flags, folders.prefix_maps(scratch.path()));
-      Session running = shared;
+      Session running = job.while_compiling(shared);
       if (package) {
         running.caller.environment.erase("PWD");  // No map covers that spelling.
       }
@@ -241,7 +242,7 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
       package && !package->name.empty() ? package->name : name_for_listings(unit.source_path());
   try {
     Obtained object = builder.obtain(
-        session,
+        job.while_waiting(session),
         {.key = make_key(),
          .op = name,
          .kind = "command",
@@ -261,14 +262,12 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
                                 "an earlier opkiln may not have listed all that it read")
                           : verdict;
              },
-         .prepare = [&](const Session& shared) { compile.prepare(shared); },
+         .prepare = [&](const Session& shared) { compile.prepare(job.while_preparing(shared)); },
          .build = build,
          .present_inputs =
              [&] { return unit.toolchain.fingerprint.hex() + unit.set.present_inputs(); },
          .remake_key = make_key});
-    if (object.entry.record->compiler == cache::Compiler::embedded) {
-      write_event(journal_of(session.caller), {{"by Clang", unit.name}});
-    }
+    job.succeed(object);
     Words outside = package && is_followed
                         ? folders_outside(*package, unit, object.entry.record->inputs)
                         : Words{};

@@ -69,9 +69,17 @@ def repair(arguments: list[str]) -> None:
 
 def explain(arguments: list[str]) -> None:
     """A name is an op's or an extension's if the binary knows it, and else a package's."""
-    from opkiln._packages.explain import explain
+    from opkiln._packages.explain import explain, write_timeline
 
     request = Request(arguments)
+    if request.has("--timeline"):
+        file = request.last("--timeline")
+        if not file or not request.has("", "--editable") or request.has(*_OPTIONS_FOR_OPS):
+            raise UsageError(
+                "name a package and a file, as in: opkiln explain apex --timeline a.html"
+            )
+        write_timeline(request, Path(file))
+        sys.exit()
     if request.has(*_OPTIONS_FOR_OPS) or not request.has("", "--requirement"):
         return
     complaint = ""

@@ -9,7 +9,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any, Iterable, Sequence
@@ -21,7 +20,8 @@ from opkiln._packages.build_tools import borrow_torch, install_tools
 from opkiln._packages.diagnosis import diagnose
 from opkiln._packages.installed import distributions
 from opkiln._packages.placeholders import Placeholders
-from opkiln._packages.progress import Progress
+from opkiln._packages.progress.state import Progress
+from opkiln._packages.progress.watcher import Watcher
 from opkiln._packages.source import Source
 from opkiln._packages.target import SCRIPTS, Target
 from opkiln._packages.variables import FIRST_GPU
@@ -69,7 +69,8 @@ class Build:
         self.imported_torch = False
         (self.folder / "journal").touch()
         (self.folder / "tmp").mkdir()
-        self.progress = Progress(self.folder / "journal", source.name, source.files)
+        self.progress = Progress(self.folder / "journal", source.name, self.root, source.files)
+        self._watcher = Watcher(self.progress, target.is_verbose)
         self.placeholders = Placeholders(self.folder / "placeholders")
         self._gpus = BuildGpus(self.folder / "gpus", source, target, variables)
         self.lazy_name = ""  # If set, its CUDA files may be deferred, to a folder of that name.
@@ -172,30 +173,22 @@ class Build:
 
     def _run(self, command: Sequence[str], log: Path) -> int:
         options = {"cwd": self.project, "env": self._environment(), "start_new_session": True}
-        with log.open("wb") as output, log.open(errors="replace") as shown:
+        with log.open("wb") as output, log.open("rb") as written, self._watcher.status:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             with processes.child(command, signal.SIGTERM, **options, **streams) as process:
                 while process.returncode is None:
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         process.wait(0.5)
-                    if self._target.is_verbose:
-                        sys.stderr.write(shown.read())
-                    self.progress.update(quietly=self._target.is_verbose)
-                    while self._target.is_verbose and self.progress.remarks:
-                        say(self.progress.remarks.pop(0))
+                    self._watcher.update(written.read())
                     if self.placeholders.is_any_opened():
                         break
-        self.progress.erase()
         return process.wait()
 
     def _failure(self) -> BuildError:
         """Of the latest call."""
         output = (self.folder / "log").read_text("utf-8", "replace")
-        descriptor, kept = tempfile.mkstemp(".log", f"opkiln-{self.source.name}-")
-        os.close(descriptor)
-        shutil.copyfile(self.folder / "log", kept)
         cause = diagnose(re.sub(rf"{re.escape(str(self.folder))}/source/", "", output), self.root)
-        message = f"{self.source.name} does not build:\n{cause}\nIts whole output is in {kept}"
+        message = f"{self.source.name} does not build:\n{cause}\n{self._watcher.where_output_is()}"
         return BuildError(message, output)
 
     def _work_around_failure(self) -> bool:
@@ -230,6 +223,7 @@ class Build:
         }
         report.write_text(json.dumps(call))
         runner = [self._target.environment.python, str(SCRIPTS / "run_backend.py"), str(report)]
+        self._watcher.log.write(f"opkiln: calling {hook}\n".encode())
         status = self._run([BINARY, "run", "--", *runner], log)
         result: dict[str, Any] = json.loads(report.read_text())
         if status != 0 or "value" not in result:
@@ -304,16 +298,16 @@ class Build:
         if not self.source.is_sdist:
             self.source.remove_earlier_objects()
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        if self.source.is_editable:
-            result = self._call("build_editable", str(folder))
-        else:
-            try:
-                result = self._build_with_placeholders(str(folder))
-            finally:
-                # A plain pip would take the library with stubs for up to date, and install it.
-                if not self.source.is_sdist and self.deferrals.exists():
-                    self.source.remove_earlier_objects()
-        self.progress.finish()
+        with self._watcher.building(self.source.name):
+            if self.source.is_editable:
+                result = self._call("build_editable", str(folder))
+            else:
+                try:
+                    result = self._build_with_placeholders(str(folder))
+                finally:
+                    # A plain pip would take the library with stubs for up to date, and install it.
+                    if not self.source.is_sdist and self.deferrals.exists():
+                        self.source.remove_earlier_objects()
         if not result["has_hook"]:
             raise UserError(
                 f"the backend of {self.source.name} makes no editable install. Drop -e."

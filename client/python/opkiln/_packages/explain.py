@@ -1,14 +1,17 @@
-"""`opkiln explain PACKAGE`: what an install would take and compile, and why."""
+"""`opkiln explain PACKAGE`: what an install would take and compile, and what the last one did."""
 
 from __future__ import annotations
 
 import contextlib
+import os
+from pathlib import Path
 
 from opkiln._packages import install, origin
 from opkiln._packages.installed import LIBRARY_NAME, distributions, read_libraries
 from opkiln._packages.lazy import folder as lazy_folder
 from opkiln._packages.lazy import report
 from opkiln._packages.plan import Planner
+from opkiln._packages.progress import logs, summary, timeline
 from opkiln._packages.request import Request
 from opkiln._packages.resolve import Incoming, Resolution
 from opkiln._packages.resolver import NoSourceError
@@ -16,6 +19,7 @@ from opkiln._packages.source import Source
 from opkiln._packages.stored_wheels import torch_identity
 from opkiln._system.environment import Environment
 from opkiln._system.installer import Installer
+from opkiln._system.messages import UserError, printable
 from opkiln._toolkit import commands
 
 
@@ -77,8 +81,42 @@ def _explain_lazy_packages(environment: Environment, request: Request) -> bool:
     return bool(named) and len(named) == len(request.named)
 
 
+def _print_build(build: logs.KeptBuild) -> None:
+    record = build.record
+    lines = [summary.outcome(record), *summary.details(record), *summary.slowest(record)]
+    lines += [f"Its log is {build.log}"] if build.log else []
+    print(f"The last time for {printable(record.package)}:", *lines, sep="\n  ", flush=True)
+
+
+def _names(request: Request) -> list[str]:
+    """Those that are known without asking an index."""
+    folders = [it for it in request.values("") + request.values("--editable") if os.path.isdir(it)]
+    paths = (os.path.abspath(it) for it in folders if it.startswith(".") or "/" in it)
+    return [*request.named, *(Source(path, {}, {}, False, False).name for path in paths)]
+
+
+def write_timeline(request: Request, file: Path) -> None:
+    names = _names(request)
+    if len(names) != 1:
+        raise UserError("a timeline is of one package. Give its name or its folder.")
+    builds = [build for build in logs.earlier_builds(names[0]) if build.record.jobs]
+    if not builds:
+        others = ", ".join(name for name in logs.built_packages() if name != names[0])
+        raise UserError(
+            f"you have no build of {names[0]} here that had files to compile. Install it first"
+            + (f", or name one of {others}." if others else ".")
+        )
+    file.write_text(timeline.page(builds[-1].record), "utf-8")
+    _print_build(builds[-1])
+    print(f"Wrote {file}")
+
+
 def explain(environment: Environment, installer: Installer, request: Request) -> bool:
     """Returns whether nothing would be built."""
+    # This comes first, since uv would wait for a running build, and an index may lack the name.
+    for name in dict.fromkeys(_names(request)):
+        for build in logs.earlier_builds(name)[-1:]:
+            _print_build(build)
     if _explain_lazy_packages(environment, request):
         return False
     arguments = [*request.without(*install.OWN_OPTIONS), "--no-deps", "--force-reinstall", "-q"]

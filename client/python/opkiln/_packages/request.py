@@ -60,7 +60,7 @@ _OTHER_VALUES = """--requirement --constraint --build-constraint --editable --co
     --only-binary --no-build-isolation-package --python --arch --wheel-dir --platform --abi
     --python-platform --python-version --implementation --upgrade-strategy --progress-bar --src
     --root-user-action --report --group --extra --log --exists-action --use-feature --overrides
-    --use-deprecated --resolution --prerelease --color --directory --project --hash"""
+    --use-deprecated --resolution --prerelease --color --directory --project --hash --timeline"""
 _WITH_VALUES = frozenset(
     [*_ACCESS_VALUES.split(), *_DESTINATION_VALUES.split(), *_OTHER_VALUES.split()]
 ) | (INDEX_OPTIONS - {"--no-index"})

@@ -17,6 +17,7 @@ from opkiln._packages.fit import needs_torch
 from opkiln._packages.installed import LIBRARY_NAME, fields, files_under, read_libraries
 from opkiln._packages.lazy.packing import LazyWheel
 from opkiln._packages.library import Library
+from opkiln._packages.progress.watcher import report_cached_wheel
 from opkiln._packages.recipe import without_credentials
 from opkiln._packages.source import Source
 from opkiln._packages.stored_wheels import StoredWheels, requirements_of, torch_identity
@@ -152,7 +153,8 @@ class Wheels:
                 except UserError as error:
                     say(f"a cached wheel of {title} will not do: {error}")
                     continue
-                say(f"{title} is from the {'local' if record['is_local'] else 'remote'} cache")
+                cache = "local cache" if record["is_local"] else "remote cache"
+                report_cached_wheel(source.name, title, cache, record["compile_ms"] / 1000)
                 if self.makes_wheels_to_keep and record["is_local"]:
                     _native.keep_wheel(stored.key, details, str(path), True, record["compile_ms"])
                 return self._wheel(source, path, details["variables"], details["uses_torch"])

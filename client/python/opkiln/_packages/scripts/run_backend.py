@@ -64,6 +64,22 @@ def _drop_pythons_debug_flag() -> None:
         variables[name] = re.sub(r"(?<!\S)-g(?!\S)", "", variables.get(name) or "")
 
 
+def _report_extensions_sources() -> None:
+    """Tells the install of all of them, before setuptools compiles the first."""
+    command = importlib.import_module("distutils.command.build_ext").build_ext
+    build, journal = command.build_extensions, os.environ["_OPKILN_JOURNAL"]
+
+    def build_extensions(self: Any) -> Any:
+        # An extension may also be a tuple, which setuptools has yet to convert.
+        listed = (it for each in self.extensions for it in getattr(each, "sources", ()))
+        event = {"planned": [os.path.abspath(source) for source in listed]}
+        with open(journal, "ab", buffering=0) as file:
+            file.write(f"{json.dumps(event)}\n".encode())
+        return build(self)
+
+    command.build_extensions = build_extensions
+
+
 def _main() -> None:
     # The compilers that the build has started must end with it.
     signal.signal(signal.SIGTERM, lambda *_: os.killpg(0, signal.SIGKILL))
@@ -83,6 +99,8 @@ def _main() -> None:
     hook = getattr(backend, call["hook"], None)
     if os.environ.get("_OPKILN_HOLDS_LINKS") and "setuptools" in sys.modules:
         held_links["hold_links"]()
+    if call["hook"].startswith("build_") and "setuptools" in sys.modules:
+        _report_extensions_sources()
     sys.argv[1:] = []
     result = {
         "has_hook": hook is not None,

@@ -1,0 +1,1 @@
+"""Follows a package's build, shows it to the user, and keeps what it did."""
