@@ -27,7 +27,7 @@ PACKAGES = {
     "torch-scatter": "2.1.2",
     "mamba-ssm": "2.3.2.post1",
 }
-TARGET = "90"
+TARGET = "80"
 PR_SET_CHILD_SUBREAPER = 36
 
 
