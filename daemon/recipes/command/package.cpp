@@ -45,14 +45,13 @@ std::string unpacked_root(const std::string& folder) {
   return "";
 }
 
-// The answer to such a compile is its exit status, and the build system remembers it.
+}  // namespace
+
 bool is_probe(const std::string& path) {
   return std::ranges::any_of(Words{"/CMakeTmp/", "/CMakeScratch/", "/CompilerId", "/_CMakeLTOTest",
                                    "/meson-private/", "/conftest."},
                              [&](const std::string& part) { return contains(path, part); });
 }
-
-}  // namespace
 
 std::optional<Package> find_package(const std::string& source, const client::Caller& caller) {
   const Environment& environment = caller.environment;

@@ -15,7 +15,9 @@ struct Package {
 // `source` or the working directory. Sources that stay in the user's own folders are in none.
 std::optional<Package> find_package(const std::string& source, const client::Caller& caller);
 
-// Not a test by which a build system learns what the compiler accepts.
+// Whether that object is a build system's test, which it remembers by the compile's exit status.
+bool is_probe(const std::string& path);
+
 bool compiles_packages_source(const CommandLine& line, const client::Caller& caller);
 
 // That of the source distribution that holds it, or else "cc".

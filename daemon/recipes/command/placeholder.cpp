@@ -86,12 +86,6 @@ std::string placeholder_folder(const client::Caller& caller) {
   return variable(caller.environment, client::k_placeholders_variable).value_or("");
 }
 
-bool is_probe(const std::string& path) {
-  return std::ranges::any_of(Words{"/CMakeTmp/", "/CMakeScratch/", "/CompilerId", "/_CMakeLTOTest",
-                                   "/meson-private/", "/conftest."},
-                             [&](const std::string& part) { return contains(path, part); });
-}
-
 bool may_be_put_off(const CommandLine& line, const client::Caller& caller) {
   const std::string folder = placeholder_folder(caller);
   if (folder.empty() || !line.output.ends_with(".o") || has_relocatable_device_code(line) ||

@@ -42,9 +42,6 @@ struct Placeholder {
 // Empty if this build has no placeholders.
 std::string placeholder_folder(const client::Caller& caller);
 
-// Whether that object is a build system's test, which it remembers by the compile's exit status.
-bool is_probe(const std::string& path);
-
 // Whether this compile takes long enough to be put off, and is likely to end in a link.
 bool may_be_put_off(const CommandLine& line, const client::Caller& caller);
 
