@@ -1,6 +1,7 @@
 """Each remedy that a failed build names is followed here, and then the build must succeed."""
 
 import re
+from pathlib import Path
 
 import pytest
 from support import toolchains
@@ -97,3 +98,37 @@ def test_a_member_that_cuda_13_removed(venv, index):
     old = source % "cudaDeviceProp all; value = all.clockRate"
     (edit,) = re.findall(r"with (.*)\.", failure(venv, project(index, old, setup, "a.cpp"))[-1])
     venv.own("install", project(index, source % edit, setup, "a.cpp"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("header", ["google/dense_hash_map", "libaio.h", "infiniband/verbs.h"])
+def test_a_header_of_a_debian_package(venv, index, header):
+    if Path("/usr/include", header).exists():
+        pytest.skip("this machine has that header")
+    folder = project(index, f"#include <{header}>\n", name="a.cpp")
+    (package,) = re.findall(r"Debian calls (.*)\.", failure(venv, folder)[-1])
+    venv.run("apt-get", "download", package)
+    venv.run("dpkg", "-x", *venv.folder.glob("*.deb"), "root")
+    venv.own("install", folder, CPATH=venv.folder / "root/usr/include")
+
+
+SWALLOWING = """
+from setuptools import setup
+from torch.utils.cpp_extension import BuildExtension, CUDAExtension
+
+class Forgiving(BuildExtension):
+    def build_extensions(self):
+        try:
+            super().build_extensions()
+        except RuntimeError:
+            self.extensions = []
+
+modules = [CUDAExtension("quiet", ["a.cu"])]
+setup(name="quiet", ext_modules=modules, cmdclass={"build_ext": Forgiving})
+"""
+
+
+def test_an_error_that_the_build_swallows_is_shown(user):
+    folder = user.write("quiet/setup.py", SWALLOWING).parent
+    user.write(folder / "a.cu", "__global__ void fill(int* x) { *x = undeclared; }\n")
+    assert re.search(r"a\.cu\(1\): error.*undeclared", failure(user, folder)[0])

@@ -129,7 +129,7 @@ def test_isolated_builds_under_run_hit_the_cache(make_installer, tool):
 @pytest.mark.parametrize(
     "fault, words",
     [
-        ({"extra": "int broken = undeclared;"}, ["host.cpp:4:", "undeclared", "newer release"]),
+        ({"extra": "int broken = undeclared;"}, ["host.cpp:4:", "undeclared"]),
         ({"extra": "int absent(); int used = absent();"}, ["does not load", "undefined symbol"]),
         ({"prologue": "sources.pop()"}, ["left out its CUDA part", "FORCE_CUDA=0"]),
         ({"prologue": "import not_here"}, ["ModuleNotFoundError", "needs the module not_here"]),

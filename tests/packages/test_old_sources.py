@@ -132,18 +132,50 @@ extern "C" long answer() {
 """
 
 
-@pytest.mark.slow
-def test_what_cuda_13_removed_keeps_its_meaning(nvcc_venv, index):
-    """On the simulator."""
+def simulate(venv, index, source):
+    """What the install said, and the library's answer on the simulator."""
     libraries = toolchains.nvcc().parents[1] / "lib"
     setup = "flags = ['-std=c++14', '-gencode=arch=compute_90,code=[sm_90,compute_90]']\n"
     setup += f"link = ['-L{libraries}', '-lcudart_static', '-lstdc++']"
-    said = nvcc_venv.own("install", project(index, {"a.cu": REMOVED_FROM_CUDA}, setup)).stderr
+    said = venv.own("install", project(index, {"a.cu": source}, setup)).stderr
+    code = f"import ctypes; print(ctypes.CDLL('{venv.site}/old/lib.so').answer())"
+    printed = venv.run(toolchains.ROOT / "tests/simulator/run", sys.executable, "-c", code)
+    return said, int(printed.stdout)
+
+
+@pytest.mark.slow
+def test_what_cuda_13_removed_keeps_its_meaning(nvcc_venv, index):
+    said, result = simulate(nvcc_venv, index, REMOVED_FROM_CUDA)
     assert "supplying cub::Sum" in said or "supplying cub::Count" in said
-    code = f"import ctypes; print(ctypes.CDLL('{nvcc_venv.site}/old/lib.so').answer())"
     values = [2 * (5 + lane) + 3 for lane in range(32)]
-    printed = nvcc_venv.run(toolchains.ROOT / "tests/simulator/run", sys.executable, "-c", code)
-    assert int(printed.stdout) == 1000 * sum(values) + max(values)
+    assert result == 1000 * sum(values) + max(values)
+
+
+DEBUG_SYNCHRONOUS = """
+#define CUB_WRAPPED_NAMESPACE own
+#include <cub/cub.cuh>
+#include <thrust/reduce.h>
+
+extern "C" long answer() {
+  int values[] = {3, 9, 4, 0, 0}, *numbers;
+  void* storage;
+  size_t bytes = 0;
+  cudaMalloc(&numbers, sizeof(values));
+  cudaMemcpy(numbers, values, sizeof(values), cudaMemcpyHostToDevice);
+  own::cub::DeviceReduce::Sum(NULL, bytes, numbers, numbers + 3, 3, 0, false);
+  cudaMalloc(&storage, bytes);
+  own::cub::DeviceReduce::Sum(storage, bytes, numbers, numbers + 3, 3, cudaStreamLegacy, true);
+  own::cub::DeviceReduce::Max(storage, bytes, numbers, numbers + 4, 3);
+  cudaMemcpy(values, numbers, sizeof(values), cudaMemcpyDeviceToHost);
+  return 100 * values[3] + values[4];
+}
+"""
+
+
+@pytest.mark.slow
+def test_cubs_algorithms_ignore_debug_synchronous_again(nvcc_venv, index):
+    said, result = simulate(nvcc_venv, index, DEBUG_SYNCHRONOUS)
+    assert "debug_synchronous" in said and result == 100 * (3 + 9 + 4) + 9
 
 
 REMOVED_FROM_TORCH = """

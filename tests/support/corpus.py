@@ -16,7 +16,8 @@ def library(pattern):
 
 def module(pattern):
     spec = importlib.util.spec_from_file_location(os.path.basename(pattern), library(pattern))
-    return importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(made := importlib.util.module_from_spec(spec))
+    return made
 
 def close(ours, exact):
     torch.testing.assert_close(ours.double(), exact.double(), atol=1e-4, rtol=1e-4)
@@ -35,7 +36,7 @@ class Package(NamedTuple):
 SOFT_SORT = """
 import torchsort
 x = torch.randn(4, 9)
-close(torchsort.soft_sort(x, regularization_strength=1e-4), x.double().sort()[0])
+close(torchsort.soft_sort(x, regularization_strength=0.1), x.double().sort()[0])
 """
 SCATTER = """
 torch.ops.load_library(library("torch_scatter/_scatter_cuda"))

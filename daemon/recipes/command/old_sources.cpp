@@ -80,6 +80,12 @@ bool configures_libraries(const std::string& source) {
   return std::ranges::any_of(scan_directives(client::read_source(source)).macro_lines, is_setting);
 }
 
+// nvcc lists the types of the arguments in the lines after its error.
+bool passes_debug_synchronous(const std::string& error, std::string_view messages) {
+  return contains(error, "cub::") && contains(error, "::Device") &&
+         contains(error, "matches the argument list") && contains(messages, "bool)\n");
+}
+
 CompatFix fix_for_name(const std::string& name) {
   const std::string header = header_declaring(name);
   if (header.empty()) {
@@ -131,6 +137,9 @@ std::vector<CompatFix> fixes_for_errors(std::string_view messages, const Command
     } else if (contains(error, "requires at least C++17") ||
                contains(error, "requires at least C++ 17")) {
       add({{"-std=c++17"}, "compiling as C++17, which this CUDA's headers need"});
+    } else if (passes_debug_synchronous(error, messages)) {
+      add({{"-I", compat_folder() + "/cub2"},
+           "ignoring the argument debug_synchronous, which CUB no longer takes"});
     }
     for (const std::string& name : may_include ? unknown_names(error) : Words{}) {
       add(fix_for_name(name));

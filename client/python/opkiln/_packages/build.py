@@ -17,7 +17,7 @@ from opkiln import _native
 from opkiln._packages import normal_name, uv_settings
 from opkiln._packages.build_gpus import BuildGpus
 from opkiln._packages.build_tools import borrow_torch, install_tools
-from opkiln._packages.diagnosis import diagnose
+from opkiln._packages.diagnosis import COMPILE_ERROR, diagnose
 from opkiln._packages.installed import distributions
 from opkiln._packages.placeholders import Placeholders
 from opkiln._packages.progress.state import Progress
@@ -190,6 +190,11 @@ class Build:
         cause = diagnose(re.sub(rf"{re.escape(str(self.folder))}/source/", "", output), self.root)
         message = f"{self.source.name} does not build:\n{cause}\n{self._watcher.where_output_is()}"
         return BuildError(message, output)
+
+    def ignored_failure(self) -> BuildError | None:
+        """Some builds go on without an extension that does not compile."""
+        failure = self._failure()
+        return failure if re.search(COMPILE_ERROR, failure.output, re.M) else None
 
     def _work_around_failure(self) -> bool:
         """Of the latest call. Gives whether another is worth a try."""

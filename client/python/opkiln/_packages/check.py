@@ -20,6 +20,10 @@ from opkiln._system.messages import UserError, say
 _DRIVER_IS_MISSING = ("libcuda.so.1: cannot open", "libnvidia-ml.so.1: cannot open")
 
 
+class MissingCudaPartError(UserError):
+    pass
+
+
 def _module_of(library: Path) -> tuple[str, Path]:
     """Its name, and the folder that it is imported from."""
     parts, folder = [library.name.partition(".")[0]], library.parent
@@ -102,7 +106,7 @@ class Checker(contextlib.ExitStack):
         is_wanted = variables.get("FORCE_CUDA") == "1" and variables.get("FORCE_ONLY_CPU") != "1"
         has_one = "CUDAExtension" in source.setup_py and source.has_files(".cu")
         if is_wanted and has_one and not any(each.has_device_code for each in libraries):
-            raise UserError(
+            raise MissingCudaPartError(
                 f"{source.name} left out its CUDA part. Its setup.py may ask for a GPU or for a"
                 " variable: see its instructions. To accept it as it is, set FORCE_CUDA=0."
             )

@@ -12,10 +12,11 @@ _OUT_OF_MEMORY = (
     r"|(LLVM ERROR|atastrophic error): out of memory|fatal *: Memory allocation failure"
     r"|error while loading shared libraries.*failed to map segment"
 )
+COMPILE_ERROR = r"^\s*\S+?(:\d+:(\d+:)?|\(\d+\):) (fatal |catastrophic )?error\b"
 # The best kind first, each with how many lines after it belong to it.
 _ERRORS = [
     (_OUT_OF_MEMORY, 0),
-    (r"^\s*\S+?(:\d+:(\d+:)?|\(\d+\):) (fatal |catastrophic )?error\b", 2),
+    (COMPILE_ERROR, 2),
     (r"^\s*(opkiln: error)", 0),
     (r"^\s*(nvcc|ptxas|nvlink|fatbinary)\b.*\b(fatal|error) *:", 0),
     (

@@ -12,7 +12,7 @@ from typing import Any, Collection, NamedTuple, Sequence
 from opkiln import _native
 from opkiln._packages import normal_name, portability, transaction, variables, wheel_file
 from opkiln._packages.build import Build
-from opkiln._packages.check import Checker
+from opkiln._packages.check import Checker, MissingCudaPartError
 from opkiln._packages.fit import needs_torch
 from opkiln._packages.installed import LIBRARY_NAME, fields, files_under, read_libraries
 from opkiln._packages.lazy.packing import LazyWheel
@@ -182,7 +182,7 @@ class Wheels:
         build.allow_deferring(self._target.is_lazy)
         while True:
             try:
-                return self._make_with(source, build)
+                return self._make_with_cuda_part(source, build)
             except UserError as error:
                 if build.turn_to_own_compiler(error):
                     say(f"that failed, so {source.name} is built again without the embedded Clang")
@@ -190,6 +190,12 @@ class Wheels:
                     say(f"building all of {source.name}, since with its files deferred {error}")
                 else:
                     raise
+
+    def _make_with_cuda_part(self, source: Source, build: Build) -> Wheel:
+        try:
+            return self._make_with(source, build)
+        except MissingCudaPartError as error:
+            raise build.ignored_failure() or error from None
 
     def _make_with(self, source: Source, build: Build) -> Wheel:
         start = time.monotonic()

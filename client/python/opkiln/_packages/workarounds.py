@@ -24,7 +24,8 @@ class Workaround(NamedTuple):
 
 def _undeclared(module: str) -> Workaround:
     notice = f"with {module}, which it needs and does not declare"
-    return Workaround(rf"No module named '{module}'", notice, tool=module)
+    # Without NumPy, torch warns in nearly the same words.
+    return Workaround(rf"Error: No module named '{module}'", notice, tool=module)
 
 
 _WORKAROUNDS = [
