@@ -38,7 +38,7 @@ lib.shift(1)
 """
 # The background build's compiles stop at the gate.
 GATED_COMPILER = """
-case "$OPKILN_LAZY_JOBS $*" in 1*cudafe1.cpp*)
+case "$OPKILN_LAZY_JOBS $*" in 1*scale.cudafe1.cpp* | 1*shift.cudafe1.cpp*)
   touch {gate}.reached
   while [ -e {gate} ]; do sleep 0.1; done;;
 esac
