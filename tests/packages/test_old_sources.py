@@ -50,6 +50,22 @@ def test_a_header_is_not_put_before_a_macro_that_configures_it(venv, index):
     assert "a.cpp:2:" in said and "including" not in said
 
 
+def test_a_lerp_of_its_own_under_cpp20(venv, index):
+    source = "#include <math.h>\nfloat lerp(float a, float b, float t) { return a + b + t; }\n"
+    source += MAIN % "lerp(1.f, 2.f, 4.f) * std::lerp(0.f, 20.f, .5f)"
+    folder = project(index, {"a.cpp": source}, "flags = ['-std=c++20']")
+    venv.plain(folder, status=1)
+    assert "lerp" in venv.own("install", folder).stderr
+    assert answer(venv) == 7 * 10
+
+
+def test_a_label_that_the_build_adds_to_the_version(make_venv, index, tool):
+    venv = make_venv(tool, torch=None)
+    index.sdist("old", setup="version += '+cu130'", native=False)
+    venv.own("install", "old==1.0")
+    assert list(venv.site.glob("old-1.0+cu130.dist-info"))
+
+
 def test_only_a_packages_own_sources_get_headers(venv, index):
     """A build that tests what the compiler accepts gets the compiler's own answer."""
     probes = """

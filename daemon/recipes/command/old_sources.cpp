@@ -140,6 +140,9 @@ std::vector<CompatFix> fixes_for_errors(std::string_view messages, const Command
     } else if (passes_debug_synchronous(error, messages)) {
       add({{"-I", compat_folder() + "/cub2"},
            "ignoring the argument debug_synchronous, which CUB no longer takes"});
+    } else if (contains(error, " lerp(") && contains(error, "conflicts with")) {
+      add({{"-I", compat_folder() + "/no_global_lerp"},
+           "keeping C++20's lerp out of the global namespace, where this package has its own"});
     }
     for (const std::string& name : may_include ? unknown_names(error) : Words{}) {
       add(fix_for_name(name));

@@ -141,6 +141,8 @@ class Placeholders:
             self._known[identity] = server.source_of(question, self._target)
         source, folder = self._known[identity], Path(question["folder"])
         metadata = self._metadata_of(source)
+        if not self._target.installer.uv:
+            metadata = source.with_listed_version(metadata)
         if question["event"] == "metadata":
             return wheel_file.write_metadata(metadata, folder).name
         source.name = normal_name(fields(metadata, "Name")[0])

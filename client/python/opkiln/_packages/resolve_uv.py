@@ -181,7 +181,12 @@ class _ScratchInstall(Resolution):
         return changes
 
     def install(self, wheels: Mapping[str, Path | None], heartbeat: Callable[[], None]) -> None:
-        pins = [f"{it.name}=={it.version}" for it in self.incoming if not it.url]
+        # A build may add a label to its version, which the index does not know.
+        pins = [
+            f"{it.name}=={it.version.partition('+')[0] if it.source else it.version}"
+            for it in self.incoming
+            if not it.url
+        ]
         arguments = self._request.without(*self._dropped)
         arguments += ["-c", self._target.write_list(pins)] if pins else []
         arguments += [] if self._request.has("--strict", "--no-deps") else ["--strict"]

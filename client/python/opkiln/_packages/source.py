@@ -209,6 +209,12 @@ class Source:
         dynamic = {field.lower() for field in fields(self._pkg_info, "Dynamic")}
         return self.is_sdist and is_recent and not dynamic & {"requires-dist", "version"}
 
+    def with_listed_version(self, metadata: str) -> str:
+        """pip discards an sdist whose build adds a label such as +cu130 to its version."""
+        listed = "".join(fields(self._pkg_info, "Version")[:1]) if self.is_sdist else ""
+        labelled = rf"^Version: {re.escape(listed)}\+.*"
+        return re.sub(labelled, f"Version: {listed}", metadata, count=1, flags=re.M)
+
     def stated_metadata(self) -> str | None:
         """What an sdist's maker saw. Its bound on torch may be just that machine's, so it goes."""
         if self.has_static_metadata or not self.is_sdist:
