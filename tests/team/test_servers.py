@@ -50,7 +50,7 @@ def test_a_cold_hit_takes_two_requests_and_a_warm_one_none(nginx, publisher, rea
     levels = "x86-64,x86-64-v2,x86-64-v3" if platform.machine() == "x86_64" else "armv8-a"
     prewarm(publisher(**settings), "--cpu", levels)
     before = len(nginx.requests())
-    cold = reader(**settings)
+    cold = reader(**settings, OPKILN_CPU=levels.rpartition(",")[2])
     load(cold)
     load(cold)
     assert counts(cold, "compiles", "remote_hits", "local_hits") == (0, 1, 1)
