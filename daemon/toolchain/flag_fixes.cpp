@@ -1,5 +1,6 @@
 #include "daemon/toolchain/flag_fixes.hpp"
 
+#include "base/error.hpp"
 #include "base/file.hpp"
 #include "base/file_stamps.hpp"
 
