@@ -22,11 +22,12 @@ std::string framework_part(const std::string& name) {
   return path;
 }
 
-// Most of its jobs then wait for the team store or for other machines, and not for a core.
-void widen_package_build(const client::Caller& caller, Environment& environment) {
+// Many a setup.py sets MAX_JOBS to a number of its own, which says nothing about this machine.
+void set_jobs_of_package_build(const client::Caller& caller, Environment& environment) {
   const Session session(caller, Purpose::serve);  // The launcher would ignore a wrong setting.
+  environment[client::k_jobs_variable] = std::to_string(session.job_limit());
+  // Most of its jobs then wait for the remote cache or for other machines, and not for a core.
   if (session.useful_width() > session.job_limit()) {
-    environment[client::k_jobs_variable] = std::to_string(session.job_limit());
     environment["MAX_JOBS"] = std::to_string(session.useful_width());
   }
 }
@@ -47,7 +48,7 @@ int run_with_hooks(const Invocation& invocation) {
   Environment environment = with_launchers(invocation.caller);
   environment["PYTHONPATH"] = search;
   if (environment.contains(client::k_journal_variable)) {
-    widen_package_build(invocation.caller, environment);
+    set_jobs_of_package_build(invocation.caller, environment);
   }
   for (const char* name :
        {"_OPKILN_PYTHON", "_OPKILN_PREFIX", "_OPKILN_PACKAGE_DIRS", "_OPKILN_PYTHON_INCLUDE"}) {

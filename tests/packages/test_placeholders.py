@@ -154,7 +154,8 @@ extern "C" int value_{0}() {{ return Value::is; }}
 
 def test_an_install_merges_cuda_files_in_one_run(make_venv, index, tmp_path):
     files = {"a.cu": KERNEL.format(1), "b.cu": KERNEL.format(2)}
-    index.sdist("scan", setup="import os" + MERGED % str(tmp_path / "runs"), files=files)
+    own_limit = "import os; os.environ['MAX_JOBS'] = '10'"  # As gsplat's.
+    index.sdist("scan", setup=own_limit + MERGED % str(tmp_path / "runs"), files=files)
     venv = make_venv()
     said = venv.own("install", "-v", "scan", "--arch", "9.0", MAX_JOBS="1").stderr
     assert "b.cu is part of a_and_1_more.cu" in said, said
