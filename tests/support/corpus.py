@@ -109,7 +109,7 @@ close(y, x.double())
 """
 
 CORPUS = {
-    "auto-gptq": Package("0.3.2"),
+    "auto-gptq": Package("0.3.2"),  # Later sdists lack their headers.
     "causal-conv1d": Package("1.7.0"),
     "deepspeed": Package("0.20.4", CPU_ADAM, ("DS_BUILD_CPU_ADAM=1", "DS_BUILD_FUSED_ADAM=1")),
     "diso": Package("0.1.4"),

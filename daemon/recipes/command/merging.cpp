@@ -16,10 +16,11 @@ namespace {
 constexpr size_t k_largest_group = 32;  // For the sake of memory.
 constexpr int k_most_failed_compiles = 3;
 
-// With these, a kernel's code depends on its place or on what else is in its file.
+// With most of these, a kernel's code depends on its place or on what else is in its file. Threads
+// are asked for where each file's own kernels take minutes and gigabytes.
 bool has_flag_against_merging(const CommandLine& line) {
   return std::ranges::any_of(parse_flags(line.arguments, line.dialect), [](const Flag& flag) {
-    return is_one_of(flag.name, " -G -lineinfo -e -ewp -dlto -lto -keep-device-functions ");
+    return is_one_of(flag.name, " -G -lineinfo -t -e -ewp -dlto -lto -keep-device-functions ");
   });
 }
 
