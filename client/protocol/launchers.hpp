@@ -32,7 +32,7 @@ constexpr const char* k_package_root_variable = "_OPKILN_PACKAGE_ROOT";
 constexpr const char* k_editable_variable = "_OPKILN_EDITABLE";
 // Where a wheel's build keeps the compiles that it may put off until their link.
 constexpr const char* k_placeholders_variable = "_OPKILN_PLACEHOLDERS";
-// The limit on compiles that the user set, if any. MAX_JOBS is raised, and a setup.py may set it.
+// The real limit on compiles. MAX_JOBS may have been raised for transfers, or set by a setup.py.
 constexpr const char* k_jobs_variable = "_OPKILN_JOBS";
 // Set for each real compiler. A launcher under one could wait for its own parent's memory.
 constexpr const char* k_inside_variable = "_OPKILN_INSIDE";
