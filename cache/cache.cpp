@@ -22,6 +22,10 @@ Cache::~Cache() {
 void Cache::add(const Access& access, const Record& record, const std::string& artifact) {
   count_compile();
   m_local->count(Counter::compile_ms, static_cast<std::int64_t>(record.compile_ms));
+  keep(access, record, artifact);
+}
+
+void Cache::keep(const Access& access, const Record& record, const std::string& artifact) {
   insert(access, record, [&] { return compress(artifact); });
 }
 

@@ -36,12 +36,16 @@ class Cache {
   // be written gives a warning, not an error: the caller still has the bytes.
   void add(const Access& access, const Record& record, const std::string& artifact);
 
+  // As add, for what took no compile.
+  void keep(const Access& access, const Record& record, const std::string& artifact);
+
   // As add, in bounded memory, for an artifact that is a file, whose digest and size it fills in.
   // It counts no compile. Throws Error if the file cannot be read.
   void add_file(const Access& access, Record record, const std::string& path);
 
   // Counts a compile that left nothing to store.
   void count_compile() { m_local->count(Counter::compiles); }
+  void count_jit(const std::string& jit, const JitCounters& more) { m_local->count_jit(jit, more); }
 
   // The trusted records of a key, in the team store too if asked, and the latest local ones of an
   // op. Neither counts a hit or fetches an artifact.

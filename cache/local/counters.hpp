@@ -3,6 +3,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <map>
+#include <string>
 #include <string_view>
 
 namespace opkiln::cache {
@@ -43,8 +45,23 @@ inline constexpr auto k_counters = std::to_array<CounterInfo>({
     {"upload_errors", "Failed uploads"},
 });
 
+struct JitCounters {
+  std::int64_t hits = 0;
+  std::int64_t compiles = 0;
+  std::int64_t saved_ms = 0;
+
+  bool operator==(const JitCounters&) const = default;
+};
+
+// By their names in the store and in `opkiln stats`.
+inline constexpr std::pair<std::string_view, std::int64_t JitCounters::*> k_jit_counters[] = {
+    {"hits", &JitCounters::hits},
+    {"compiles", &JitCounters::compiles},
+    {"saved_ms", &JitCounters::saved_ms}};
+
 struct Counters {
   std::array<std::int64_t, k_counters.size()> values{};
+  std::map<std::string, JitCounters> of_jits;
 
   std::int64_t& operator[](Counter counter) { return values[static_cast<std::size_t>(counter)]; }
   std::int64_t operator[](Counter counter) const {
@@ -53,6 +70,11 @@ struct Counters {
   void add(const Counters& other) {
     for (std::size_t index = 0; index < values.size(); ++index) {
       values[index] += other.values[index];
+    }
+    for (const auto& [jit, amounts] : other.of_jits) {
+      for (const auto& [name, counter] : k_jit_counters) {
+        of_jits[jit].*counter += amounts.*counter;
+      }
     }
   }
   bool operator==(const Counters&) const = default;

@@ -80,6 +80,11 @@ void Store::count(Counter counter, std::int64_t amount) {
   m_notes.counters[counter] += amount;
 }
 
+void Store::count_jit(const std::string& jit, const JitCounters& amounts) {
+  const std::lock_guard lock(m_mutex);
+  m_notes.counters.add({.of_jits = {{jit, amounts}}});
+}
+
 void Store::note_use(const RowId& id, bool prewarmed) {
   const std::lock_guard lock(m_mutex);
   Use& use = m_notes.uses[id];

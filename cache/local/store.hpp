@@ -31,8 +31,9 @@ class Store {
   void insert(NewRow added, std::uint64_t max_size, const std::string& remote = {});
   void remove(const Row& row);
 
-  // These two only take a note, which the next write stores.
+  // These three only take a note, which the next write stores.
   void count(Counter counter, std::int64_t amount = 1);
+  void count_jit(const std::string& jit, const JitCounters& amounts);
   void note_use(const RowId& id, bool prewarmed);
   void flush();
 

@@ -303,6 +303,11 @@ void count(Connection& connection, const Counters& amounts) {
   for (std::size_t index = 0; index < k_counters.size(); ++index) {
     add_to_counter(connection, k_counters[index].name, amounts.values[index]);
   }
+  for (const auto& [jit, of_jit] : amounts.of_jits) {
+    for (const auto& [name, counter] : k_jit_counters) {
+      add_to_counter(connection, fmt::format("{}/{}", name, jit), of_jit.*counter);
+    }
+  }
 }
 
 Usage usage(Connection& connection) {
@@ -310,6 +315,14 @@ Usage usage(Connection& connection) {
               connection.number("SELECT count(*) FROM uploads")};
   for (std::size_t index = 0; index < k_counters.size(); ++index) {
     usage.counters.values[index] = read_counter(connection, k_counters[index].name);
+  }
+  for (Query query = connection.query("SELECT name, value FROM counters"); query.next();) {
+    const Words parts = split(query.bytes(0), "/");
+    for (const auto& [name, counter] : k_jit_counters) {
+      if (parts.size() == 2 && parts[0] == name) {
+        usage.counters.of_jits[parts[1]].*counter = query.number(1);
+      }
+    }
   }
   return usage;
 }

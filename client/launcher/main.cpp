@@ -9,6 +9,7 @@
 
 #include "base/file.hpp"
 #include "client/protocol/control.hpp"
+#include "client/protocol/jits.hpp"
 #include "client/protocol/launchers.hpp"
 #include "client/protocol/requests.hpp"
 #include "client/protocol/settings.hpp"
@@ -32,8 +33,9 @@ Words command_given(int argc, char** argv) {
 
 // Links and questions such as --version need no daemon. An install's journal also lists the
 // commands that compile and link at once, and its objects may be placeholders. nvcc must link for
-// the GPUs that it compiled for.
-bool may_interest_daemon(const Words& command, const Environment& environment) {
+// the GPUs that it compiled for. A JIT's library is stored for nodes that cannot link.
+bool may_interest_daemon(const Words& command, const Caller& caller) {
+  const Environment& environment = caller.environment;
   const bool is_followed = environment.contains(k_journal_variable);
   const bool has_link_to_fix =
       environment.contains(k_placeholders_variable) ||
@@ -41,6 +43,7 @@ bool may_interest_daemon(const Words& command, const Environment& environment) {
   return std::ranges::any_of(command, [&](const std::string& word) {
     return word == "-c" || word == "--compile" || word == "-dc" || word == "--device-c" ||
            word.starts_with('@') || contains(word, "arch=compute_") ||
+           asks_for_device_image(word) || (word == "-shared" && !jit_of(command, caller).empty()) ||
            (has_link_to_fix && word.ends_with(".o")) ||
            (is_followed && (is_source_name(word) || asks_for_native_code(word)));
   });
@@ -112,18 +115,32 @@ void append_folder(Environment& environment, const char* name, const std::string
   environment[name] = earlier ? *earlier + ":" + folder : folder;
 }
 
+CompileReply ask_daemon(const Words& command, const Caller& caller) {
+  const std::string run =
+      variable(caller.environment, k_run_variable).value_or(std::to_string(getpgrp()));
+  CompileReply reply = request_compile({command, run}, {.describe = [&] { return caller; },
+                                                        .reports_waiting = false,
+                                                        .awaits_uploads_at_exit = false});
+  replay(reply);
+  return reply;
+}
+
 int launch(Words command) {
   if (command.empty()) {
     fail("name a compiler, as in: opkiln cc g++ -c main.cpp");
   }
   Caller caller = describe_caller();
   const std::string compiler = caller.program(command[0]);
+  const std::string folder = parent_of(parent_of(command[0]));
+  if (compiler.empty() && fs::is_symlink(folder + "/absent/" + name_of(command[0]))) {
+    command[0] = name_of(command[0]);
+    return ask_daemon(command, caller).status;
+  }
   if (compiler.empty()) {
     command[0] = contains(command[0], k_launcher_folders) ? name_of(command[0]) : command[0];
     return become(command, caller.environment);
   }
   // A machine with no driver links with the toolkit's stubs. nvcc finds them by itself.
-  const std::string folder = parent_of(parent_of(command[0]));
   const bool has_stubs = contains(command[0], k_launcher_folders) && !compiler.ends_with("/nvcc") &&
                          std::ranges::count(command, "-c") == 0 && is_present(folder + "/linker");
   if (has_stubs) {
@@ -131,15 +148,9 @@ int launch(Words command) {
   }
   command[0] = startable_path(compiler);
   const bool is_outermost = !variable(caller.environment, k_inside_variable);
-  if (is_outermost && may_interest_daemon(command, caller.environment)) {
+  if (is_outermost && may_interest_daemon(command, caller)) {
     try {
-      const std::string run =
-          variable(caller.environment, k_run_variable).value_or(std::to_string(getpgrp()));
-      const CompileReply reply =
-          request_compile({command, run}, {.describe = [&] { return caller; },
-                                           .reports_waiting = false,
-                                           .awaits_uploads_at_exit = false});
-      replay(reply);
+      const CompileReply reply = ask_daemon(command, caller);
       if (reply.run_instead.empty()) {
         return reply.status;
       }

@@ -4,6 +4,7 @@
 //   named/NAME      Is what CC or CXX becomes, if that was a path.
 //   bin/nvcc        Makes the folder a CUDA_HOME, whose other entries lead to a real toolkit.
 //   real/NAME       Leads to the compiler, where PATH must not decide.
+//   absent/NAME     Says that there is no such compiler, and that the cache answers in its place.
 //
 // CMake remembers a compiler's path, so the links also work in any other environment.
 #pragma once

@@ -60,7 +60,9 @@ struct KernelsSpec {
 };
 
 struct CompileSpec {
-  Words command;    // As a build gave it to the launcher, but with the real compiler's whole path.
+  // As a build gave it to the launcher, but with the real compiler's whole path, or with only its
+  // name if it is absent.
+  Words command;
   std::string run;  // Each fix of flags is reported once for each value of this.
 
   OPKILN_FIELDS(command, run)
@@ -88,6 +90,7 @@ struct FilesSpec {
   std::string target;
   std::string toolchain;
   Words key;
+  NamedFiles named_key;      // In its place: parts by name, so that a miss can say which differs.
   bool is_native = false;    // They suit only this CPU and C library.
   bool takes_lock = false;   // On a miss, others who ask wait for this caller to make them.
   bool is_withheld = false;  // They hold the user's text or data, so they stay on this machine.
@@ -95,7 +98,7 @@ struct FilesSpec {
   NamedFiles files;
   std::uint64_t compile_ms = 0;
 
-  OPKILN_FIELDS(kind, name, target, toolchain, key, is_native, takes_lock, is_withheld, known,
+  OPKILN_FIELDS(kind, name, target, toolchain, key, named_key, is_native, takes_lock, is_withheld, known,
                 files, compile_ms)
 };
 

@@ -8,6 +8,7 @@ namespace opkiln::daemon {
 class Miss : public Error {
  public:
   Miss(cache::Cache& cache, const Session& session, const BuildRequest& request);
+  Miss(const std::string& message, std::string why) : Error(message), reason(std::move(why)) {}
 
   std::string reason;  // How the nearest record differs.
 

@@ -30,6 +30,7 @@ struct Session {
   client::ReplyOptions reply;
   Report progress = [](const std::string&) {};
   std::function<bool()> is_abandoned = [] { return false; };
+  std::function<void(const cache::Record&)> note_jit_record = [](const cache::Record&) {};
   const Executor* executor = find_executor(settings.executor);
   std::optional<Resources> remote_resources;  // If set, the executor runs the units that it can.
 

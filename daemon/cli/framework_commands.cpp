@@ -3,7 +3,9 @@
 #include <unistd.h>
 
 #include "base/error.hpp"
+#include "base/file.hpp"
 #include "client/protocol/installation.hpp"
+#include "client/protocol/jits.hpp"
 #include "client/protocol/launchers.hpp"
 #include "daemon/build/session.hpp"
 #include "daemon/cli/commands.hpp"
@@ -32,6 +34,20 @@ void set_jobs_of_package_build(const client::Caller& caller, Environment& enviro
   }
 }
 
+// A JIT asks for nothing that its own folder has, so a new list would lack that.
+void warn_of_warm_workspaces(const client::Caller& caller) {
+  const auto list = variable(caller.environment, "OPKILN_RECORD");
+  for (const client::JitLibrary& jit : client::k_jit_libraries) {
+    const std::string workspace = jit.workspace_in(caller.environment);
+    if (list && !is_present(*list) && !paths_in(workspace).empty()) {
+      fmt::print(stderr,
+                 "opkiln: {} will lack what {} has already built in {}. To list that too, set {} "
+                 "to an empty folder.\n",
+                 *list, jit.name, workspace, jit.variable);
+    }
+  }
+}
+
 int run_with_hooks(const Invocation& invocation) {
   if (invocation.all("COMMAND").empty()) {
     throw UsageError("name a command, as in: opkiln run -- python train.py");
@@ -45,6 +61,7 @@ int run_with_hooks(const Invocation& invocation) {
   if (const auto inherited = variable(invocation.caller.environment, "PYTHONPATH")) {
     search += ":" + *inherited;
   }
+  warn_of_warm_workspaces(invocation.caller);
   Environment environment = with_launchers(invocation.caller);
   environment["PYTHONPATH"] = search;
   if (environment.contains(client::k_journal_variable)) {

@@ -3,7 +3,9 @@
 #include "base/file.hpp"
 #include "base/file_stamps.hpp"
 #include "client/protocol/installation.hpp"
+#include "client/protocol/jits.hpp"
 #include "client/protocol/launchers.hpp"
+#include "daemon/recipes/jit/absent_compilers.hpp"
 #include "daemon/toolchain/cuda/link_folder.hpp"
 #include "daemon/toolchain/cuda/toolkits.hpp"
 #include "daemon/toolchain/cuda/view.hpp"
@@ -55,6 +57,36 @@ void add_toolkit_links(Links& links, const std::string& home, const std::string&
   add_linker_links(links, home + "/lib64");
 }
 
+// All that compile through the launcher need one of these.
+bool has_jit_library(const client::Caller& caller) {
+  return std::ranges::any_of(caller.package_dirs, [](const std::string& folder) {
+    return is_present(folder + "/tvm_ffi") || is_present(folder + "/deep_gemm");
+  });
+}
+
+// Programs take a compiler on PATH for a promise, so there is one only if the cache has its work.
+void add_absent_compilers(Links& links, const client::Caller& caller, const std::string& launcher) {
+  const Words missing = filtered(Words{"nvcc", "c++", "g++", "cc", "gcc"},
+                                 [&](auto& name) { return !links.contains("compilers/" + name); });
+  if (missing.empty() || !has_jit_library(caller)) {
+    return;
+  }
+  Session session(caller, Purpose::serve);
+  Builder builder(session.settings.cache_dir, [](const std::string&) {});
+  if (!has_compilers_answers(builder, session, "nvcc")) {
+    return;
+  }
+  for (const std::string& name : missing) {
+    if (name == "nvcc") {  // A runtime image keeps its libraries there.
+      add_toolkit_links(links, variable(caller.environment, "CUDA_HOME").value_or("/usr/local/cuda"), launcher);
+      links.erase("real/nvcc");
+    } else if (!has_compilers_answers(builder, session, name)) {
+      return;
+    }
+    links["compilers/" + name] = links["absent/" + name] = launcher;
+  }
+}
+
 }  // namespace
 
 Environment with_launchers(const client::Caller& caller) {
@@ -79,12 +111,20 @@ Environment with_launchers(const client::Caller& caller) {
       redirected[name] = "/named/" + link + value.substr(first.size());
     }
   }
-  if (const auto toolkit = toolkit_for_builds(caller);
-      toolkit && toolkit->nvcc.path.ends_with("/bin/nvcc")) {
+  const auto toolkit = toolkit_for_builds(caller);
+  if (toolkit && toolkit->nvcc.path.ends_with("/bin/nvcc")) {
     add_toolkit_links(links, toolkit_view(toolkit->nvcc, caller), launcher);
+  }
+  client::Caller job = caller;
+  Environment& environment = job.environment;
+  const int cuda = toolkit ? toolkit->nvcc.version : cuda_of(client::find_torch(caller.package_dirs));
+  environment[client::k_cuda_major_variable] = std::to_string(cuda / 1000);
+  if (!toolkit && !environment.contains(client::k_journal_variable)) {
+    add_absent_compilers(links, job, launcher);
+  }
+  if (links.contains("bin/nvcc")) {
     redirected["CUDA_HOME"] = "";
   }
-  Environment environment = caller.environment;
   environment[client::k_run_variable] = unique_token();
   // The GPUs are part of the name because ninja compiles again only when a command changes.
   const std::string gpus = variable(caller.environment, client::k_gpus_variable).value_or("");

@@ -12,6 +12,7 @@
 #include "daemon/prewarm/recording.hpp"
 #include "daemon/prewarm/relocation.hpp"
 #include "daemon/prewarm/schedule.hpp"
+#include "daemon/recipes/jit/usage.hpp"
 #include "daemon/recipes/op/description.hpp"
 
 namespace opkiln::daemon {
@@ -209,6 +210,12 @@ int obtain_all(const Invocation& invocation, Purpose purpose) {
   return report.finish();
 }
 
+int show_jit_misses(const Invocation& invocation) {
+  const std::string misses = latest_jit_misses(client::read_settings(invocation.caller).cache_dir);
+  fmt::print("{}", misses.empty() ? "No JIT has had a miss on this machine lately.\n" : misses);
+  return misses.empty() ? 0 : 1;
+}
+
 std::vector<Option> with_shared_options(const std::vector<Option>& options) {
   return options +
          std::vector<Option>{
@@ -265,15 +272,19 @@ std::vector<Subcommand> prewarm_commands() {
           {"explain",
            "Say what a load or an install would compile, and what differs from the nearest build",
            "opkiln explain causal-conv1d\nopkiln explain causal-conv1d --timeline build.html\n"
-           "opkiln explain cpu_adam\n"
+           "opkiln explain cpu_adam\nopkiln explain --jits\n"
            "opkiln explain scale.cpp --define N=4\nopkiln explain my_torch_extension",
            with_shared_options(
                {{"OP", Option::value,
                  "A package, a built-in, a path, or a torch extension that was loaded"},
                 {"--file", Option::values, "A list of ops and extensions, as for prewarm"},
                 {"--timeline", Option::value,
-                 "Only draw a package's last build, as a page in that HTML file"}}),
+                 "Only draw a package's last build, as a page in that HTML file"},
+                {"--jits", Option::flag, "Only say why the JITs' latest compiles were misses"}}),
            [](const Invocation& invocation) {
+             if (invocation.has("--jits")) {
+               return show_jit_misses(invocation);
+             }
              if (invocation.has("--timeline")) {
                throw UsageError("--timeline needs opkiln's Python package");
              }

@@ -31,6 +31,12 @@ void print_stats_json(const OpenedStore& opened, const cache::Usage& usage) {
   for (std::size_t index = 0; index < cache::k_counters.size(); ++index) {
     report[std::string(cache::k_counters[index].name)] = usage.counters.values[index];
   }
+  report["jits"] = nlohmann::json::object();
+  for (const auto& [jit, amounts] : usage.counters.of_jits) {
+    for (const auto& [name, counter] : cache::k_jit_counters) {
+      report["jits"][jit][std::string(name)] = amounts.*counter;
+    }
+  }
   print_json(report);
 }
 
@@ -70,6 +76,10 @@ void print_stats_text(const OpenedStore& opened, const cache::Usage& usage) {
                                      : std::to_string(value));
   }
   line("Uploads waiting", usage.queued_uploads);
+  for (const auto& [jit, amounts] : usage.counters.of_jits) {
+    line("JIT " + jit, fmt::format("{} hits, {} compiles, {:.1f} s saved", amounts.hits,
+                                   amounts.compiles, in_seconds(amounts.saved_ms)));
+  }
 }
 
 int show_stats(const Invocation& invocation) {

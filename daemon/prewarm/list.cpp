@@ -6,6 +6,7 @@
 #include "base/error.hpp"
 #include "base/text.hpp"
 #include "base/toml_table.hpp"
+#include "cache/digest.hpp"
 #include "client/protocol/arch.hpp"
 #include "daemon/prewarm/list_text.hpp"
 
@@ -32,6 +33,12 @@ void visit_fields(auto& visit, client::ExtensionSpec& extension) {
 void visit_fields(auto& visit, ListedPackage& package) {
   visit("name", package.name);
   visit("files", package.files);
+}
+
+void visit_fields(auto& visit, ListedJitRecord& record) {
+  visit("name", record.name);
+  visit("key", record.key);
+  visit("id", record.id);
 }
 
 class FieldReader {
@@ -118,7 +125,7 @@ ListEntry read_entry(const TomlTable& table, const std::string& folder, const Ta
   if (table.text("name").value_or("").empty()) {
     table.refuse("name", R"(must be given, as in name = "cpu_adam")");
   }
-  if constexpr (!std::is_same_v<What, ListedPackage>) {
+  if constexpr (requires { what.directory; }) {
     what.directory = absolute(what.directory, folder);
   }
   return {std::move(what), targets};
@@ -130,7 +137,7 @@ Targets read_top(const TomlTable& file) {
                                ? "must be 1. A later version needs a later opkiln"
                                : "is missing. A list of ops starts with `version = 1`");
   }
-  return FieldReader(file).finish({"version", "op", "extension", "package"});
+  return FieldReader(file).finish({"version", "op", "extension", "package", "jit"});
 }
 
 }  // namespace
@@ -157,19 +164,27 @@ std::vector<ListEntry> read_list(const std::string& path) {
   for (const TomlTable& table : file.tables("package")) {
     entries.push_back(read_entry<ListedPackage>(table, folder, defaults));
   }
+  for (const TomlTable& table : file.tables("jit")) {
+    entries.push_back(read_entry<ListedJitRecord>(table, folder, defaults));
+    for (const char* name : {"key", "id"}) {
+      if (!cache::Digest::from_hex(table.text(name).value_or(""))) {
+        table.refuse(name, "must be 64 hexadecimal digits. Have OPKILN_RECORD write a JIT's entry");
+      }
+    }
+  }
   return entries;
 }
 
 void require_list(std::string_view text, const std::string& path) {
   const size_t end =
-      std::min({text.find("\n[[op]]"), text.find("\n[[extension]]"), text.find("\n[[package]]")});
+      std::min({text.find("\n[[op]]"), text.find("\n[[extension]]"), text.find("\n[[package]]"), text.find("\n[[jit]]")});
   read_top(TomlTable::parse(text.substr(0, end), path));
 }
 
 std::string_view list_heading() { return "# For `opkiln prewarm --file`.\nversion = 1\n\n"; }
 
 std::string format_entry(const ListEntry& entry) {
-  constexpr std::array k_headings{"[[op]]\n", "[[extension]]\n", "[[package]]\n"};
+  constexpr std::array k_headings{"[[op]]\n", "[[extension]]\n", "[[package]]\n", "[[jit]]\n"};
   FieldWriter writer{k_headings.at(entry.what.index())};
   std::visit([&](auto what) { visit_fields(writer, what); }, entry.what);
   writer("arch", transformed(entry.targets.archs, target_name));

@@ -24,8 +24,15 @@ struct ListedPackage {
   Words files;  // Within its source tree.
 };
 
+// What a JIT has compiled. Only the job can build it, so it can only be fetched.
+struct ListedJitRecord {
+  std::string name;
+  std::string key;
+  std::string id;
+};
+
 struct ListEntry {
-  std::variant<ListedOp, client::ExtensionSpec, ListedPackage> what;
+  std::variant<ListedOp, client::ExtensionSpec, ListedPackage, ListedJitRecord> what;
   Targets targets;
 };
 

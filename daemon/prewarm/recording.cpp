@@ -197,6 +197,16 @@ void note_last_load(const Session& session, const client::ExtensionSpec& extensi
   // The store tells of its own faults.
 }
 
+void record_jit_use(const Session& session, const cache::Record& used) {
+  if (used.is_shareable()) {
+    record(session, [&] {
+      const std::string kind = used.kind == "command" || used.kind == "link" ? "" : used.kind;
+      const std::string name = join(split(join({kind, used.op, used.variant}, "\n"), "\n"), " ");
+      return ListEntry{ListedJitRecord{name, used.key.hex(), used.id().hex()}};
+    });
+  }
+}
+
 std::string serve_recorded(const Session& session, const std::function<ListEntry()>& entry,
                            const std::function<std::string()>& serve) {
   try {

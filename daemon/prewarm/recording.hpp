@@ -14,6 +14,9 @@ ListEntry entry_for(const Session& session, const client::ExtensionSpec& extensi
 std::string last_load_path(const Session& session, const std::string& name);
 void note_last_load(const Session& session, const client::ExtensionSpec& extension);
 
+// Adds it to the caller's OPKILN_RECORD, unless it may not leave this machine.
+void record_jit_use(const Session& session, const cache::Record& used);
+
 // Returns what `serve` does. If that succeeds or throws Miss, the entry goes into the caller's
 // OPKILN_RECORD, and a Miss becomes an Error with the command that supplies it.
 std::string serve_recorded(const Session& session, const std::function<ListEntry()>& entry,

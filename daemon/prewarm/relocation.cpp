@@ -37,7 +37,7 @@ void relocate(ListEntry& entry, const client::Caller& caller) {
     relocate_word(op->directory, caller);
     return;
   }
-  if (std::holds_alternative<ListedPackage>(entry.what)) {
+  if (!std::holds_alternative<client::ExtensionSpec>(entry.what)) {
     return;
   }
   auto& extension = std::get<client::ExtensionSpec>(entry.what);

@@ -6,6 +6,7 @@
 #include "base/error.hpp"
 #include "cache/details.hpp"
 #include "client/protocol/arch.hpp"
+#include "daemon/build/miss.hpp"
 #include "daemon/recipes/extension/extension.hpp"
 #include "daemon/recipes/op/kernel_list.hpp"
 #include "daemon/recipes/op/kernels.hpp"
@@ -109,6 +110,19 @@ void require_targets(const client::ExtensionSpec& spec, const std::vector<Arch>&
   }
 }
 
+Obtained fetch_record(cache::Cache& cache, const Session& session, const ListedJitRecord& listed) {
+  const auto is_it = [&](const cache::Record& record) {
+    return record.id().hex() == listed.id ? std::optional(0) : std::nullopt;
+  };
+  if (auto entry = cache.find(session.access, cache::Digest::from_hex(listed.key).value_or(cache::Digest{}), is_it,
+                              cache::Lookup::insistent, {cache::Form::none})) {
+    return {std::move(*entry)};
+  }
+  const std::string failure = cache.team_failure(session.access);
+  const std::string why = failure.empty() ? "only the job can build it, on a machine that publishes" : failure;
+  throw Miss(fmt::format("{} is not in the cache: {}.", listed.name, why), why);
+}
+
 class Planner {
  public:
   Planner(Builder& builder, const Session& session) : m_builder(builder), m_session(session) {}
@@ -162,6 +176,15 @@ class Planner {
 
   // Its files stay with the package, and are no work for the shards of a cache.
   void add(const ListedPackage&, const Targets&) {}
+
+  void add(const ListedJitRecord& listed, const Targets&) {
+    const auto fetch = [&builder = m_builder, listed](const Session& asking) {
+      return fetch_record(builder.cache(), asking, listed);
+    };
+    if (m_seen.insert(listed.id).second) {
+      m_batches.push_back({.tasks = {{listed.name, fetch}}, .is_for_every_shard = true});
+    }
+  }
 
   std::vector<Batch> finish() {
     for (const WantedOp& wanted : m_ops) {

@@ -22,6 +22,7 @@ struct Batch {
   std::vector<Task> tasks;
   // Set where the task is a kernel list: the batches of the kernels in it.
   std::function<std::vector<Batch>(const Obtained&)> follow_ups;
+  bool is_for_every_shard = false;  // None can build it, so none waits for another.
 };
 
 // Kernel lists come first, and what is listed twice is there once. An op that cannot be read gives

@@ -96,6 +96,11 @@ void finish_uploads(cache::Cache& cache, const Session& session) {
 std::string answer(Builder& builder, const Session& session, client::Message& request,
                    std::shared_ptr<void>& lease) {
   const auto wheel = [&] { return unpack<client::WheelSpec>(request.part(1)); };
+  const auto recording = [&] {
+    Session copy = session;
+    copy.note_jit_record = [&](const cache::Record& used) { record_jit_use(session, used); };
+    return copy;
+  };
   switch (request.kind) {
     case client::MessageKind::load:
       return answer_load(builder, session, unpack<client::OpSpec>(request.part(1)));
@@ -104,12 +109,12 @@ std::string answer(Builder& builder, const Session& session, client::Message& re
     case client::MessageKind::extension:
       return answer_extension(builder, session, unpack<client::ExtensionSpec>(request.part(1)));
     case client::MessageKind::compile:
-      return pack(answer_command(builder, session, unpack<client::CompileSpec>(request.part(1))));
+      return pack(answer_command(builder, recording(), unpack<client::CompileSpec>(request.part(1))));
     case client::MessageKind::find_files:
       return pack(
-          find_jit_files(builder, session, unpack<client::FilesSpec>(request.part(1)), lease));
+          find_jit_files(builder, recording(), unpack<client::FilesSpec>(request.part(1)), lease));
     case client::MessageKind::keep_files:
-      return pack(keep_jit_files(builder, session, unpack<client::FilesSpec>(request.part(1))));
+      return pack(keep_jit_files(builder, recording(), unpack<client::FilesSpec>(request.part(1))));
     case client::MessageKind::files_folder:
       return jit_files_folder(session);
     case client::MessageKind::find_wheels:

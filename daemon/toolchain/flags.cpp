@@ -85,11 +85,11 @@ constexpr OptionRow k_options[] = {
      "-use-local-env -dc|--device-c -dw|--device-w -no-compress -noeh|--no-exceptions -jobserver "
      "-res-usage|--resource-usage -Wreorder -Wdefault-stream-launch -Wmissing-launch-bounds "
      "-Wext-lambda-captures-this -nohdinitlist|--no-host-device-initializer-list "
-     "-nohdmoveforward|--no-host-device-move-forward"},
+     "-nohdmoveforward|--no-host-device-move-forward -cubin -ptx -fatbin"},
     {k_nvcc, none, side_output, "-keep -save-temps"},
     {k_nvcc, value, side_output, "-time -fdevice-time-trace"},
     {k_nvcc, value, unaccounted, "-odir|--output-directory -ldir|--libdevice-directory"},
-    {k_nvcc, none, unaccounted, "-lib -link -ltoir -fatbin"},
+    {k_nvcc, none, unaccounted, "-lib -link -ltoir"},
     {k_nvcc, value, code,
      "-Xptxas|--ptxas-options -maxrregcount -ftz -fmad -prec-div -prec-sqrt -dopt -diag-suppress "
      "-diag-error -diag-warn -split-compile -split-compile-extended -Ofc|--Ofast-compile "

@@ -2,14 +2,19 @@
 
 #include "base/file.hpp"
 #include "client/protocol/arch.hpp"
+#include "client/protocol/jits.hpp"
 #include "client/protocol/launchers.hpp"
 #include "daemon/build/miss.hpp"
 #include "daemon/recipes/command/deferral.hpp"
+#include "daemon/recipes/command/jit_link.hpp"
+#include "daemon/recipes/command/jit_source.hpp"
 #include "daemon/recipes/command/journal.hpp"
 #include "daemon/recipes/command/link.hpp"
 #include "daemon/recipes/command/object.hpp"
 #include "daemon/recipes/command/old_sources.hpp"
 #include "daemon/recipes/command/package.hpp"
+#include "daemon/recipes/jit/absent_compilers.hpp"
+#include "daemon/recipes/jit/usage.hpp"
 #include "daemon/toolchain/cuda/discovery.hpp"
 #include "daemon/toolchain/cuda/locations.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"
@@ -19,6 +24,8 @@
 
 namespace opkiln::daemon {
 namespace {
+
+constexpr int k_not_found_status = 127;  // As a shell's.
 
 class LaunchedCommand {
  public:
@@ -33,13 +40,18 @@ class LaunchedCommand {
         m_compiler(spec.command.at(0)),
         m_arguments(spec.command.begin() + 1, spec.command.end()),
         m_unfixed(m_arguments),
-        m_journal(journal_of(m_session.caller)) {}
+        m_journal(journal_of(m_session.caller)),
+        m_jit(client::jit_of(spec.command, m_session.caller)) {}
 
   client::CompileReply answer() {
     client::CompileReply reply;
     try {
       expand_arguments();
-      if (dialect_of(m_compiler) == Dialect::nvcc) {
+      if (!m_jit.empty() && std::ranges::count(m_arguments, "-shared") > 0 &&
+          std::ranges::count(m_arguments, "-c") == 0) {
+        return link();
+      }
+      if (dialect_of(m_compiler) == Dialect::nvcc && is_installed()) {
         fix_flags_for_nvcc();
       }
       answer_gpu_detection(m_arguments, m_session.caller.environment);
@@ -47,11 +59,22 @@ class LaunchedCommand {
       reply = compile();
     } catch (const Miss& miss) {
       reply = {.status = 1, .messages = fmt::format("opkiln: error: {}\n", miss.what())};
+      // It lacks only the toolkit, and may do without.
+      reply.run_instead = !m_jit.empty() && is_installed() && !m_session.settings.no_compile ? m_spec.command : Words{};
     } catch (const Error& error) {
       if (m_placeholder) {  // It is too late to have the launcher run it.
         return {.status = 1, .messages = fmt::format("opkiln: error: {}\n", error.what())};
       }
-      if (std::ranges::count(m_arguments, "-c") > 0) {
+      if (!is_installed()) {
+        return {.status = k_not_found_status,
+                .messages = fmt::format("opkiln: error: {} is not installed, and the cache cannot "
+                                        "answer this command: {}\n",
+                                        m_compiler, error.what())};
+      }
+      if (!m_jit.empty()) {
+        note_jit_uncached(m_session, "a command of " + m_jit, error.what());
+      } else if (std::ranges::count(m_arguments, "-c") > 0 ||
+                 std::ranges::any_of(m_arguments, client::asks_for_device_image)) {
         m_session.access.warn(fmt::format("a compile is not cached: {}", error.what()));
       }
       const bool is_fixed = m_arguments != m_unfixed;
@@ -67,6 +90,22 @@ class LaunchedCommand {
   }
 
  private:
+  bool is_installed() const { return m_compiler.starts_with('/'); }
+
+  client::CompileReply link() const {
+    Session linking = m_session;
+    linking.caller.environment = without_nvcc_flags(m_given_caller.environment);
+    const auto compile_source = [&](const Words& command) {
+      LaunchedCommand step(m_builder, linking, {command, m_spec.run});
+      step.m_jit = m_jit;
+      if (dialect_of(m_compiler) == Dialect::nvcc && is_installed()) {
+        step.fix_flags_for_nvcc();
+      }
+      return step.obtain(step.read(step.m_arguments)).reply;
+    };
+    return link_for_jit(m_builder, linking, m_jit, Words{m_compiler} + m_arguments, compile_source);
+  }
+
   // What may keep the package's wheel from serving another machine.
   void report_portability(bool is_uncached) const {
     if (std::ranges::any_of(m_arguments, client::asks_for_native_code)) {
@@ -177,6 +216,11 @@ class LaunchedCommand {
   CommandLine read(const Words& arguments) const {
     CommandLine line = read_command_line(Words{m_compiler} + arguments, m_session.caller);
     line.depfile = m_placeholder ? DepfileRequest{} : line.depfile;
+    line.jit = m_jit;
+    line.jit = needs_real_folders(line) ? "" : m_jit;
+    if (line.jit.empty() && !is_installed()) {
+      fail("it is no JIT's, or asks for debug information");
+    }
     return line;
   }
 
@@ -245,7 +289,7 @@ class LaunchedCommand {
   client::Caller m_given_caller;
   Session m_session;
   const Placeholder* m_placeholder;
-  const client::CompileSpec& m_spec;
+  client::CompileSpec m_spec;
   std::string m_compiler;
   Words m_arguments;
   Words m_unfixed;
@@ -254,6 +298,7 @@ class LaunchedCommand {
   std::optional<CudaInstall> m_nvcc;
   bool m_keeps_line_tables = false;
   std::string m_journal;
+  std::string m_jit;
   std::string m_notices;
 };
 
@@ -292,6 +337,11 @@ CudaInstall nvcc_at(const std::string& path, const client::Caller& caller) {
 
 client::CompileReply answer_command(Builder& builder, Session session,
                                     const client::CompileSpec& spec) {
+  if (!spec.command.at(0).starts_with('/')) {
+    if (auto answer = stored_answer(builder, launcher_session(session), spec.command)) {
+      return std::move(*answer);
+    }
+  }
   if (placeholder_folder(session.caller).empty()) {
     return LaunchedCommand(builder, std::move(session), spec).answer();
   }

@@ -75,6 +75,20 @@ CommandFolders::CommandFolders(const CompileUnit& unit, const std::optional<Pack
       }
     }
   }
+  sort_aliases();
+}
+
+// The toolchain's come last, so that a node with none has the same numbers for the rest.
+CommandFolders::CommandFolders(const CompileUnit& unit, const std::string& site)
+    : m_dialect(unit.set.options.dialect) {
+  add(trimmed_end(site, "/"), "");
+  for (const Root& root : unit.all_roots()) {
+    add(is_system_folder(root.path) ? "" : root.path, "");
+  }
+  sort_aliases();
+}
+
+void CommandFolders::sort_aliases() {
   std::ranges::sort(m_aliases, std::greater(),
                     [](auto& it) { return std::pair(it.prefix.size(), it.number); });
 }

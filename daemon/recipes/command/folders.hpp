@@ -14,6 +14,8 @@ namespace opkiln::daemon {
 class CommandFolders {
  public:
   CommandFolders(const CompileUnit& unit, const std::optional<Package>& package);
+  // For a JIT's compile, in which no folder matters. `site` may be empty.
+  CommandFolders(const CompileUnit& unit, const std::string& site);
 
   // Flags for the compiler. `scratch` is where it keeps its temporary files.
   Words prefix_maps(const std::string& scratch) const;
@@ -33,6 +35,7 @@ class CommandFolders {
   };
 
   void add(const std::string& folder, std::optional<std::string> replacement);
+  void sort_aliases();
   const Alias* nearest_alias(std::string_view path) const;
 
   Dialect m_dialect;

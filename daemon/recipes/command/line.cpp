@@ -4,6 +4,7 @@
 
 #include "base/file.hpp"
 #include "base/file_stamps.hpp"
+#include "client/protocol/jits.hpp"
 #include "daemon/inputs/depfile.hpp"
 #include "daemon/recipes/command/cacheable.hpp"
 
@@ -19,7 +20,7 @@ std::string language_of(const std::string& compiler, const std::string& source) 
   return std::ranges::count(of_cxx, ending) > 0 ? "c++" : ending == ".cu" ? "cu" : "";
 }
 
-std::string with_ending(const std::string& path, const char* ending) {
+std::string with_ending(const std::string& path, const std::string& ending) {
   return std::filesystem::path(path).replace_extension(ending);
 }
 
@@ -146,7 +147,7 @@ CommandLine read_command_line(const Words& command, const client::Caller& caller
   std::vector<Flag> for_depfile;
   std::vector<Flag> options;
   Words sources;
-  bool compiles = false;
+  Words modes;
   for (const Flag& flag : flags) {
     // To gcc, -x holds only for what follows.
     if (!is_cacheable(flag, line.dialect) || (flag.name == "-x" && !is_nvcc && !sources.empty())) {
@@ -157,14 +158,17 @@ CommandLine read_command_line(const Words& command, const client::Caller& caller
     } else if (flag.effect == Effect::dependencies) {
       for_depfile.push_back(flag);
     } else {
-      compiles |= flag.name == "-c" || flag.name == "-dc" || flag.name == "-dw";
+      if (flag.name == "-c" || flag.name == "-dc" || flag.name == "-dw" || client::asks_for_device_image(flag.name)) {
+        modes.push_back(flag.name);
+      }
       line.language = flag.name == "-x" ? *flag.value : line.language;
       append(line.arguments, flag.words);
       append(options, shapes_object(flag) ? std::vector{flag} : std::vector<Flag>{});
       append(sources, flag.effect == Effect::operand ? flag.words : Words{});
     }
   }
-  if (!compiles || sources.size() != 1) {
+  const bool makes_image = std::ranges::any_of(modes, client::asks_for_device_image);
+  if (modes.empty() || sources.size() != 1 || (makes_image && (modes.size() > 1 || !is_nvcc))) {
     fail("it does not compile just one source to an object");
   }
   for (const Words& names : {Words{"-o"}, {"-MF"}, {"-MD", "-MMD"}, {is_nvcc ? "-MT" : "-o"}}) {
@@ -175,7 +179,8 @@ CommandLine read_command_line(const Words& command, const client::Caller& caller
   if (line.language != "c++" && line.language != (is_nvcc ? "cu" : "c")) {
     fail("{} is in another language", line.source);
   }
-  line.output = line.output.empty() ? with_ending(name_of(line.source), ".o") : line.output;
+  const std::string ending = makes_image ? "." + modes[0].substr(1) : ".o";
+  line.output = line.output.empty() ? with_ending(name_of(line.source), ending) : line.output;
   line.depfile = read_depfile_request(for_depfile, line.output);
   options = is_nvcc ? as_nvcc_reads(options) : options;
   line.options = words_of(options);

@@ -1,4 +1,4 @@
-// What a compiler's command line asks for, where that is one object from one source.
+// What a compiler's command line asks for, where that is one object or device image from one source.
 #pragma once
 
 #include "client/protocol/caller.hpp"
@@ -23,6 +23,7 @@ struct CommandLine {
   Words options;           // Those of `arguments` that say how the object comes out.
   Words places;            // The folders and files that those and CPATH name, as they were spelled.
   bool is_merged = false;  // The source stands for several, and needs more memory than they.
+  std::string jit;         // The one whose compile it is, if its folders then make no difference.
 };
 
 Dialect dialect_of(const std::string& compiler);

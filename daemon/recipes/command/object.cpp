@@ -3,13 +3,19 @@
 #include "base/file.hpp"
 #include "base/file_stamps.hpp"
 #include "cache/details.hpp"
+#include "client/protocol/jits.hpp"
 #include "client/protocol/launchers.hpp"
 #include "client/protocol/limits.hpp"
 #include "daemon/build/miss.hpp"
 #include "daemon/compile/bindings.hpp"
+#include "daemon/compile/judge.hpp"
 #include "daemon/inputs/tracker.hpp"
 #include "daemon/recipes/command/folders.hpp"
+#include "daemon/recipes/command/jit_link.hpp"
+#include "daemon/recipes/command/jit_source.hpp"
 #include "daemon/recipes/command/journal.hpp"
+#include "daemon/recipes/jit/absent_compilers.hpp"
+#include "daemon/recipes/jit/usage.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -32,6 +38,9 @@ Words host_flags_of(const std::vector<Flag>& flags) {
 Toolchain toolchain_of_command(const Session& session, const std::string& compiler,
                                const CommandLine& line, const CompileOptions& options,
                                const std::optional<CudaInstall>& nvcc) {
+  if (!line.jit.empty() && lacks_toolchain(Words{compiler} + line.arguments)) {
+    return {};
+  }
   if (!nvcc) {
     Toolchain toolchain = system_toolchain(session, {compiler}, options.flags, line.language);
     if (toolchain.is_clang && std::ranges::count(options.flags, "-grecord-gcc-switches") > 0) {
@@ -146,7 +155,8 @@ Words without_system_headers(Words headers, const CompileUnit& unit) {
     const auto holds_it = [&](const std::string& folder) { return path.starts_with(folder); };
     return std::ranges::any_of(of_system, holds_it) && std::ranges::none_of(of_user, holds_it);
   };
-  headers.erase(std::remove_if(headers.begin() + 1, headers.end(), is_system), headers.end());
+  const auto first = headers.begin() + (headers.empty() ? 0 : 1);
+  headers.erase(std::remove_if(first, headers.end(), is_system), headers.end());
   return headers;
 }
 
@@ -155,13 +165,12 @@ client::CompileReply reply_from(cache::Entry entry, const CommandLine& line,
   const auto said = cache::details_of<Transcript>(*entry.record);
   client::CompileReply reply{.printed = folders.restored(said.printed),
                              .messages = folders.restored(said.messages)};
-  if (entry.file.empty()) {
-    reply.files[line.output] = std::move(entry.artifact);
-  } else {
-    reply.copies[line.output] = entry.file;
-  }
+  put_output(reply, line.output, std::move(entry));
   if (const DepfileRequest& depfile = line.depfile; !depfile.path.empty()) {
-    const Words headers = split(folders.restored(said.headers), "\n");
+    Words headers = split(folders.restored(said.headers), "\n");
+    if (unit.toolchain.command.empty()) {  // Its headers are not here either.
+      std::erase_if(headers, [&](auto& it) { return !is_present(absolute(it, unit.directory)); });
+    }
     reply.files[depfile.path] =
         format_depfile(depfile.target,
                        depfile.has_system_headers ? headers : without_system_headers(headers, unit),
@@ -189,7 +198,50 @@ RequestKey key_of_command(const CompileUnit& unit, const CommandLine& line,
   return key;
 }
 
+// With the note that its link needs, if one follows in a JIT's workspace.
+CommandResult result_for_jit(Builder& builder, const Session& session, Obtained object,
+                             const CommandLine& line, const CompileUnit& unit,
+                             const CommandFolders& folders) {
+  const std::shared_ptr<const cache::Record> record = object.entry.record;
+  if (!object.uncacheable.reason.empty()) {
+    note_jit_uncached(session, line.jit + " " + unit.name, object.uncacheable.reason);
+  } else {
+    note_jit_use(builder, session, line.jit, *record, object.compiled);
+  }
+  if (!unit.toolchain.command.empty()) {
+    keep_compilers_answers(builder, session, unit.flags[0]);
+  }
+  CommandResult result{reply_from(std::move(object.entry), line, unit, folders), object.compiled};
+  if (line.output.ends_with(".o") &&
+      std::ranges::count(client::k_jit_libraries, line.jit, &client::JitLibrary::name) > 0) {
+    result.reply.files.insert(
+        note_for_link(line.output, record->artifact, JitSource(unit).identity_of(*record)));
+  }
+  return result;
+}
+
 }  // namespace
+
+void put_output(client::CompileReply& reply, const std::string& path, cache::Entry entry) {
+  if (entry.file.empty()) {
+    reply.files[path] = std::move(entry.artifact);
+  } else {
+    reply.copies[path] = entry.file;
+  }
+}
+
+Obtained obtain_without_toolchain(Builder& builder, const Session& session,
+                                  const BuildRequest& request) try {
+  Session fetching = session;
+  fetching.settings.no_compile = true;
+  return builder.obtain(fetching, request);
+} catch (const Miss& miss) {
+  note_jit_miss(builder, session, request);
+  throw Miss(fmt::format("{} is not in the cache ({}), and this machine has no toolchain to build "
+                         "it with. Run the same job under `opkiln run` on one that has.",
+                         request.description(), miss.reason),
+             miss.reason);
+}
 
 CommandResult obtain_command_object(Builder& builder, const Session& session,
                                     const std::string& compiler, const CommandLine& line,
@@ -197,9 +249,13 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
   const auto source_stamp = file_stamp(absolute(line.source, session.caller.directory));
   const CompileUnit unit = unit_of_command(session, compiler, line, nvcc);
   const std::optional<Package> package = find_package(unit.source_path(), session.caller);
-  const CommandFolders folders(unit, package);
+  const auto jit = line.jit.empty() ? std::nullopt : std::optional<JitSource>(unit);
+  const bool has_toolchain = !unit.toolchain.command.empty();
+  const CommandFolders folders =
+      jit ? CommandFolders(unit, jit->site_folder()) : CommandFolders(unit, package);
   const auto make_key = [&] {
-    return key_of_command(unit, line, package, folders, session.caller);
+    return jit ? jit->key(line, session.caller)
+               : key_of_command(unit, line, package, folders, session.caller);
   };
   // Only an install can build again if the link or the load fails.
   const bool is_followed = session.caller.environment.contains(client::k_journal_variable);
@@ -228,6 +284,9 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
         *text = folders.numbered(*text);
       }
       built.record.details = pack(said);
+      if (jit) {
+        jit->make_portable(built.record);
+      }
       if (file_stamp(unit.source_path()) != source_stamp) {
         built.uncacheable.mark_input_changed(unit.name + " changed");
       }
@@ -238,12 +297,10 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
       throw;
     }
   };
-  const std::string name =
+  const std::string name = jit ? line.jit :
       package && !package->name.empty() ? package->name : name_for_listings(unit.source_path());
   try {
-    Obtained object = builder.obtain(
-        job.while_waiting(session),
-        {.key = make_key(),
+    BuildRequest request{.key = make_key(),
          .op = name,
          .kind = "command",
          .variant = unit.name,
@@ -266,7 +323,19 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
          .build = build,
          .present_inputs =
              [&] { return unit.toolchain.fingerprint.hex() + unit.set.present_inputs(); },
-         .remake_key = make_key});
+         .remake_key = make_key};
+    if (jit) {
+      request.judge = [&](const cache::Record& record) {
+        return judge(session, jit->as_seen_here(record, has_toolchain),
+                     has_toolchain ? Expectation::of(unit) : Expectation{.roots = unit.set.roots});
+      };
+      request.prepare = [&](const Session& shared) { note_jit_miss(builder, shared, request); };
+      return result_for_jit(builder, session,
+                            has_toolchain ? builder.obtain(session, request)
+                                          : obtain_without_toolchain(builder, session, request),
+                            line, unit, folders);
+    }
+    Obtained object = builder.obtain(job.while_waiting(session), request);
     job.succeed(object);
     Words outside = package && is_followed
                         ? folders_outside(*package, unit, object.entry.record->inputs)

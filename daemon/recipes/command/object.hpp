@@ -19,6 +19,13 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
                                     const std::string& compiler, const CommandLine& line,
                                     const std::optional<CudaInstall>& nvcc);
 
+// For a JIT on a node that cannot build. Throws Miss, with the remedy.
+Obtained obtain_without_toolchain(Builder& builder, const Session& session,
+                                  const BuildRequest& request);
+
+// Has the launcher write that artifact to `path`.
+void put_output(client::CompileReply& reply, const std::string& path, cache::Entry entry);
+
 // The flags that keep this machine's folders out of that object.
 Words prefix_maps_of(const Session& session, const std::string& compiler, const CommandLine& line,
                      const std::optional<CudaInstall>& nvcc);

@@ -8,6 +8,7 @@
 #include "base/file_systems.hpp"
 #include "cache/local/folder.hpp"
 #include "cache/local/unpacked.hpp"
+#include "daemon/recipes/jit/usage.hpp"
 
 namespace opkiln::daemon {
 namespace {
@@ -20,7 +21,12 @@ constexpr std::uint64_t k_least_room = 64 << 20;
 
 BuildRequest request_for(const Session& session, const client::FilesSpec& spec) {
   RequestKey key(spec.kind);
-  key.add_content("key", cache::Digest::of(pack(spec.key)));
+  for (const auto& [name, text] : spec.named_key) {
+    key.add_content(name, cache::Digest::of(text));
+  }
+  if (spec.named_key.empty()) {
+    key.add_content("key", cache::Digest::of(pack(spec.key)));
+  }
   key.add("toolchain", spec.toolchain);
   if (spec.is_native) {
     key.add("cpu", Words{session.caller.cpu.architecture} + session.caller.cpu.features);
@@ -35,6 +41,8 @@ BuildRequest request_for(const Session& session, const client::FilesSpec& spec) 
           .target = spec.target,
           .judge = [](const cache::Record&) { return Verdict{0}; }};
 }
+
+std::string jit_named_by(const client::FilesSpec& spec) { return split(spec.kind, " ").at(0); }
 
 client::FoundFiles found_in(const cache::Entry& entry, const std::string& known) {
   const std::string digest = entry.record->artifact.hex();
@@ -82,7 +90,8 @@ client::FoundFiles find_jit_files(Builder& builder, const Session& session,
   confirming.judge = [&](const cache::Record& record) {
     return record.artifact.hex() == spec.known ? Verdict{0} : Verdict{.mismatch = "it is another"};
   };
-  if (!spec.known.empty() && find_and_offer(builder, session, confirming)) {
+  if (const auto same = spec.known.empty() ? std::nullopt : find_and_offer(builder, session, confirming)) {
+    note_jit_use(builder, session, jit_named_by(spec), *same->record, false);
     return {spec.known};
   }
   builder.cache().deliverer().expect_new_files(session.access);
@@ -93,7 +102,11 @@ client::FoundFiles find_jit_files(Builder& builder, const Session& session,
     entry = builder.find(session, request, cache::Lookup::everywhere);
     build_lock = entry ? nullptr : std::move(taken);
   }
-  return entry ? found_in(*entry, spec.known) : client::FoundFiles();
+  if (!entry) {
+    return {};
+  }
+  note_jit_use(builder, session, jit_named_by(spec), *entry->record, false);
+  return found_in(*entry, spec.known);
 }
 
 client::FoundFiles keep_jit_files(Builder& builder, const Session& session,
@@ -104,11 +117,15 @@ client::FoundFiles keep_jit_files(Builder& builder, const Session& session,
   request.complete(built, spec.compile_ms);
   if (const auto earlier = builder.find(session, request, cache::Lookup::local)) {
     builder.cache().count_compile();
+    note_jit_use(builder, session, jit_named_by(spec), *earlier->record, true);
     return found_in(*earlier, built.record.artifact.hex());
   }
   cache::Access access = session.access;
   access.withholds = spec.is_withheld;
+  note_jit_miss(builder, session, request);
   builder.cache().add(access, built.record, built.artifact);
+  built.record.is_withheld = spec.is_withheld;
+  note_jit_use(builder, session, jit_named_by(spec), built.record, true);
   return {built.record.artifact.hex()};
 }
 

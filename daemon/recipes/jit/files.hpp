@@ -1,4 +1,4 @@
-// What Triton and Inductor compile or tune in the caller's own process. Each result is one record,
+// What Triton, Inductor and CuTe compile or tune in the caller's own process. Each result is one record,
 // whose artifact is its files by name.
 #pragma once
 

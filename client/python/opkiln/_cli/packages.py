@@ -18,7 +18,16 @@ from opkiln._system.messages import UserError, say
 
 # What the binary says of a name or a folder that is no op.
 _NO_OP = ("there is no built-in op", "has no op.toml", "there is no file", "is neither C++")
-_OPTIONS_FOR_OPS = ("--file", "--define", "--include", "--flag", "--kernel", "--cpu", "--json")
+_OPTIONS_FOR_OPS = (
+    "--jits",
+    "--file",
+    "--define",
+    "--include",
+    "--flag",
+    "--kernel",
+    "--cpu",
+    "--json",
+)
 
 
 def start(

@@ -40,6 +40,7 @@ GPU_MODULES = {
 PATCHERS = {
     "_hooks.pip": {"pip._internal.commands.install": "patch_install"},
     "_jit.cpp_extension.loader": {"torch.utils.cpp_extension": "patch_loaders"},
+    "_jit.cute": {"cutlass.cute": "patch_compile"},
     "_jit.inductor": {
         "torch._functorch._aot_autograd.autograd_cache": "patch_autograd_cache",
         "torch._inductor.codecache": "patch_codecache",
@@ -52,6 +53,7 @@ PATCHERS = {
         "triton.runtime.autotuner": "patch_autotuner",
         "triton.runtime.cache": "patch_cache",
     },
+    "_jit.triton_modules": {"triton.runtime.build": "patch_build"},
     "_frameworks.colossalai": {
         "colossalai": "check_package",
         "colossalai.kernel.kernel_loader": "patch_loaders",

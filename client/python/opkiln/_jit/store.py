@@ -8,9 +8,10 @@ import sys
 import time
 import warnings
 import weakref
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
 from opkiln import _native
+from opkiln._system.messages import say
 
 _has_failed = False
 
@@ -22,8 +23,13 @@ def ask(request: Callable[..., Any], *arguments: Any) -> Any:
         return None if _has_failed else request(*arguments)
     except _native.Error as error:
         _has_failed = True
-        warnings.warn(f"Triton and Inductor do without opkiln's cache: {error}", stacklevel=1)
+        warnings.warn(f"this job's JITs do without opkiln's cache: {error}", stacklevel=1)
         return None
+
+
+def trace(text: str) -> None:
+    if _native.switches()["verbose"]:
+        say(text)
 
 
 class JitRecord:
@@ -37,6 +43,7 @@ class JitRecord:
         key: Iterable[str | bytes],
         *,
         is_native: bool = False,
+        named_key: Mapping[str, str] | None = None,
     ) -> None:
         self._build_lock = -1
         self._started = time.monotonic()
@@ -47,6 +54,9 @@ class JitRecord:
             "target": b"",
             "toolchain": toolchain.encode(),
             "key": [os.fsencode(part) for part in key],
+            "named_key": {
+                os.fsencode(part): os.fsencode(text) for part, text in (named_key or {}).items()
+            },
             "is_native": is_native,
             "is_withheld": False,
             "takes_lock": False,

@@ -80,6 +80,8 @@ def _manager_class(theirs: Any) -> Any:
                 os.makedirs(self.cache_dir, 0o700, exist_ok=True)
 
         def get_file(self, filename: str) -> Any:
+            if filename.endswith(".so") and os.environ.get("OPKILN_RECORD"):
+                return None  # The list gets only what is asked of the store.
             path = super().get_file(filename)
             return path if path and os.path.getsize(path) else None  # A crash leaves empty files.
 

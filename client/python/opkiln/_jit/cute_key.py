@@ -1,0 +1,155 @@
+"""The key of a call of cute.compile, made before anything is traced, since that takes longest."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import os
+import platform
+import sys
+import types
+from typing import Any, Iterator
+
+from opkiln._jit.reach import Reach, UnsureError
+
+# Any other has the DSL write, print or link something.
+_VARIABLES = {
+    "ARCH",
+    "CACHE_DIR",
+    "DISABLE_FILE_CACHING",
+    "ENABLE_ASSERTIONS",
+    "ENABLE_TVM_FFI",
+    "LIBS",
+}
+_OPTIONS = {"EnableAssertions", "EnableTVMFFI", "GPUArch", "OptLevel", "PtxasOptions"}
+# The parts of the DSL that ask the GPU or read files.
+_IMPURE = ("hardware_info", "base_dsl.runtime", "BitCode")
+
+
+def _is_dsls(module: str) -> bool:
+    return module.partition(".")[0] in ("cutlass", "tvm_ffi")
+
+
+def _patches() -> Iterator[tuple[str, Any]]:
+    """The functions that other packages have put into the DSL, as quack does."""
+    for name, module in sorted(it for it in sys.modules.items() if it[0].startswith("cutlass.")):
+        if name.startswith("cutlass._mlir."):
+            continue
+        members = vars(module)
+        classes = [it for it in members.values() if isinstance(it, type) and it.__module__ == name]
+        for owner, scope in [(name, members), *((it.__name__, vars(it)) for it in classes)]:
+            for key, member in scope.items():
+                if type(member) is types.FunctionType:
+                    package = member.__globals__.get("__name__", "").partition(".")[0]
+                    if package not in ("cutlass", "opkiln", *sys.stdlib_module_names):  # type: ignore[attr-defined,unused-ignore]
+                        yield f"{owner}.{key}", member
+
+
+class CallKey:
+    """Raises UnsureError for a call whose kernel it cannot tell from all others."""
+
+    def __init__(self, compile: Any, function: Any, arguments: tuple[Any, ...], named: Any) -> None:
+        self._function, self._arguments, self._named = function, arguments, dict(named)
+        self.holds_tensors = False
+        self._devices: list[str] = []
+        self._settings = self._read_settings(compile, self._named.pop("options", None))
+        # A kernel's class usually works out its layouts, and keeps them, while it is traced.
+        self.owner = getattr(function, "__self__", function)
+        self._owners_attributes = dict(getattr(self.owner, "__dict__", {}))
+        self.parts = self.describe()
+
+    def _read_settings(self, compile: Any, options: Any) -> dict[str, str]:
+        cutlass = sys.modules["cutlass"]
+        compiler = sys.modules["cutlass.base_dsl.compiler"]
+        for name in os.environ:
+            if name.startswith("CUTE_DSL_") and name[len("CUTE_DSL_") :] not in _VARIABLES:
+                raise UnsureError(f"the variable {name}")
+        chosen = compile._compile_options.options
+        if options:
+            chosen = {
+                **chosen,
+                **_changed(compiler._parse_compile_options_from_str(options).options),
+            }
+        changed = {kind.__name__: option.value for kind, option in _changed(chosen).items()}
+        if others := changed.keys() - _OPTIONS:
+            raise UnsureError(f"the option {min(others)}")
+        dsl = cutlass.cutlass_dsl.CuTeDSL._get_dsl()
+        if not changed.get("EnableTVMFFI") and not dsl.envar.enable_tvm_ffi:
+            raise UnsureError("no --enable-tvm-ffi")
+        self.target = str(changed.get("GPUArch") or dsl.envar.arch)
+        return {
+            "options": f"{sorted(changed.items())} {options} {dsl.envar.cache_key_str()}",
+            "target": f"{self.target} {dsl.envar.arch} {platform.machine()}",
+            "the DSL": dsl.get_version().hexdigest(),
+            "tvm-ffi": __import__("tvm_ffi").__version__,
+            "Python": sys.implementation.cache_tag,
+        }
+
+    def _tensor(self, reach: Reach, tensor: Any) -> str:
+        """As the DSL sees it: without its address, and without the extents that are dynamic."""
+        self.holds_tensors = True
+        handle = getattr(tensor, "_tvm_ffi_tensor", None)
+        device = "" if handle is None else str(handle.device)
+        self._devices += [device] * (device not in self._devices)
+        with sys.modules["cutlass._mlir.ir"].Context(), sys.modules[
+            "cutlass._mlir.ir"
+        ].Location.unknown():
+            layout = str(tensor.mlir_type)
+        kinds = tensor.element_type, tensor._assumed_align, tensor._use_32bit_stride
+        place = device.partition(":")[0], self._devices.index(device), handle and str(handle.dtype)
+        return reach.describe((layout, kinds, place))
+
+    def _known(self, reach: Reach, value: Any) -> str | None:
+        kind = type(value)
+        named = value if isinstance(value, (type, types.FunctionType)) else kind
+        name = f"{named.__module__}.{named.__qualname__}"
+        if name.startswith("cutlass.") and any(part in name for part in _IMPURE):
+            raise UnsureError(name)
+        if name == "cutlass.cute.runtime._Tensor" and named is kind:
+            return self._tensor(reach, value)
+        if name == "torch.dtype" and named is kind:
+            return repr(value)
+        # Those stand only in annotations and tests of types, and a stream is no constant.
+        if name in ("torch.Tensor", "torch.dtype") and named is value:
+            return name
+        if name.startswith("cuda.bindings.") and (
+            isinstance(value, type) or kind.__name__ == "CUstream"
+        ):
+            return f"{name} {named is value}"
+        return None
+
+    def _without_dynamic_numbers(self) -> Any:
+        """The value of an argument such as a length never reaches the trace."""
+        numeric = sys.modules["cutlass"].Numeric
+        signature = inspect.signature(self._function)
+        try:
+            given = dict(signature.bind(*self._arguments, **self._named).arguments)
+        except TypeError as error:
+            raise UnsureError(f"arguments that its function does not name ({error})") from None
+        for name, value in given.items():
+            hint = signature.parameters[name].annotation
+            is_dynamic = isinstance(hint, type) and issubclass(hint, numeric)
+            if is_dynamic and isinstance(value, (int, float, numeric)):
+                given[name] = ("dynamic", type(value))
+        return given
+
+    def describe(self) -> dict[str, str]:
+        """As things are now, but for the owner's own attributes."""
+        reach = Reach(self._known, _is_dsls)
+        reach.attributes[id(self.owner)] = self._owners_attributes
+        arguments = reach.describe((self._function, self._without_dynamic_numbers()))
+        patches = reach.describe([*_patches()])
+        parts = {**reach.parts(), **self._settings, "arguments": arguments, "patches": patches}
+        return {name: hashlib.sha256(os.fsencode(it)).hexdigest() for name, it in parts.items()}
+
+    def has_owner_changed(self) -> bool:
+        now, before = getattr(self.owner, "__dict__", {}), self._owners_attributes
+        is_function = isinstance(self.owner, types.FunctionType)
+        return not is_function and (
+            now.keys() != before.keys() or any(now[it] is not before[it] for it in now)
+        )
+
+
+def _changed(options: dict[Any, Any]) -> dict[Any, Any]:
+    usual = sys.modules["cutlass.base_dsl.compiler"].CompileOptions().options
+    return {kind: it for kind, it in options.items() if it.value != usual[kind].value}

@@ -1,0 +1,346 @@
+"""Describes all that some Python code can reach, in words that are the same in every process.
+
+It follows values, and the names in the code that it meets. Whatever it cannot describe, or could
+answer otherwise on another machine, raises `UnsureError`.
+"""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import dis
+import enum
+import functools
+import hashlib
+import importlib
+import importlib.util
+import os
+import sys
+import types
+from typing import Any, Callable, Iterator
+
+# Their results depend only on their arguments.
+_PURE = {
+    *["builtins", "math", "operator", "_operator", "functools", "_functools", "itertools", "copy"],
+    *["typing", "typing_extensions", "types", "enum", "dataclasses", "abc", "_abc", "numbers"],
+    *["collections", "_collections", "contextlib", "inspect", "re", "struct", "_struct", "ast"],
+    *["warnings", "_warnings", "logging", "textwrap", "fractions", "string", "__future__"],
+}
+_IMPURE_BUILTINS = {"open", "input", "eval", "exec", "globals", "__import__"}
+_PLAIN = {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)}
+_SEQUENCES = {tuple, list, collections.deque}
+_MAPPINGS = {dict, collections.OrderedDict, collections.defaultdict, types.MappingProxyType}
+_SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_CACHED_FUNCTION = type(functools.lru_cache(print))
+_IMPORT = dis.opmap["IMPORT_NAME"]
+_HEAP_TYPE = 1 << 9
+# What Python keeps in a class for itself.
+_BOOKKEEPING = {"__module__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"}
+_MOST_OBJECTS = 100_000
+
+
+class UnsureError(Exception):
+    """Its text says what was met."""
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested(constant)
+
+
+def _constant(value: Any) -> str:
+    if isinstance(value, frozenset):  # Its order differs from process to process.
+        return repr(sorted(map(repr, value)))
+    return "code" if isinstance(value, types.CodeType) else repr(value)
+
+
+class _Code:
+    """What a function's code says, without its file and lines."""
+
+    def __init__(self, code: types.CodeType) -> None:
+        parts = list(_nested(code))
+        digest = hashlib.sha256()
+        for part in parts:
+            counts = part.co_argcount, part.co_kwonlyargcount, part.co_posonlyargcount
+            names = part.co_names, part.co_varnames, part.co_freevars, counts
+            digest.update(part.co_code + repr((names, [*map(_constant, part.co_consts)])).encode())
+        self.digest = digest.hexdigest()
+        self.names = sorted({name for part in parts for name in part.co_names})
+        constants = [it for part in parts for it in part.co_consts]
+        constants += [it for group in constants if type(group) is tuple for it in group]
+        self.texts = {it for it in constants if isinstance(it, str) and it.isidentifier()}
+        self.imports = [
+            (steps[at].argval, steps[at - 2].argval, steps[at - 1].argval or ())
+            for part in parts
+            if _IMPORT in part.co_code[::2]
+            for steps in [[it for it in dis.get_instructions(part) if it.opname != "EXTENDED_ARG"]]
+            for at in range(len(steps))
+            if steps[at].opcode == _IMPORT
+        ]
+
+
+_codes: dict[int, tuple[types.CodeType, _Code]] = {}
+
+
+def _read(code: types.CodeType) -> _Code:
+    if id(code) not in _codes:
+        _codes[id(code)] = code, _Code(code)
+    return _codes[id(code)][1]
+
+
+def _module_of(value: Any) -> str:
+    if isinstance(value, types.FunctionType):  # A wrapper takes the __module__ of what it wraps.
+        return str(value.__globals__.get("__name__"))
+    return str(getattr(value, "__module__", None) or "builtins")
+
+
+class Reach:
+    """`known` describes what its caller vouches for, and gives None for all else."""
+
+    def __init__(
+        self, known: Callable[[Reach, Any], str | None], is_trusted: Callable[[str], bool]
+    ):
+        self._known, self._is_trusted = known, is_trusted
+        self.attributes: dict[int, dict[str, Any]] = {}  # In place of those objects' own.
+        self._lines: dict[str, list[str]] = collections.defaultdict(list)
+        self._labels: dict[int, tuple[Any, str]] = {}
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._pending: collections.deque[tuple[str, str, Callable[[], str]]] = collections.deque()
+        self._names: set[str] = set()
+        self._unnamed: list[tuple[str, str, str, Any]] = []  # Methods that no code names so far.
+        self._reads_environment = False
+        self._files: dict[str, str] = {}
+
+    def _is_fixed(self, module: str) -> bool:
+        return module.partition(".")[0] in _PURE or self._is_trusted(module)
+
+    def _label(self, value: Any, module: str, name: str, details: Callable[[], str]) -> str:
+        """Describes it once, and later, so that cycles end and sharing shows."""
+        if id(value) not in self._labels:
+            if len(self._labels) > _MOST_OBJECTS:
+                raise UnsureError(f"more than {_MOST_OBJECTS} objects")
+            self._counts[name] += 1
+            label = f"{name}#{self._counts[name]}"
+            self._labels[id(value)] = value, label
+            self._pending.append((module, label, details))
+        return self._labels[id(value)][1]
+
+    def describe(self, value: Any) -> str:
+        kind = type(value)
+        if kind in _PLAIN:
+            self._names.update([value] if kind is str else [])
+            return repr(value)
+        if kind in _SEQUENCES:
+            return f"{kind.__name__}({', '.join(map(self.describe, value))})"
+        if kind in _MAPPINGS:
+            return f"{kind.__name__}{self.describe([*value.items()])}"
+        if kind in (set, frozenset):
+            return f"set{sorted(map(self.describe, sorted(value, key=str)))}"
+        if value is os.environ or value is os.getenv:
+            self._reads_environment = True
+            return "environment"
+        if (text := self._known(self, value)) is not None:
+            return text
+        if kind is types.FunctionType:
+            return self._function(value)
+        if isinstance(value, type):
+            return self._class(value)
+        return self._wrapper(value) or self._instance(value)
+
+    def _wrapper(self, value: Any) -> str:
+        kind = type(value)
+        if kind is types.ModuleType and self._is_fixed(value.__name__):
+            return str(value.__name__)
+        if kind in (types.BuiltinFunctionType, types.MethodDescriptorType, types.MethodWrapperType):
+            owner = getattr(value, "__self__", None)
+            name = f"{_module_of(value)}.{value.__qualname__}"
+            if not self._is_fixed(_module_of(value)) or value.__name__ in _IMPURE_BUILTINS:
+                raise UnsureError(name)
+            return name + ("" if isinstance(owner, types.ModuleType) else self.describe(owner))
+        if isinstance(value, _SLOTS) or kind.__name__ in ("wrapper_descriptor", "_tuplegetter"):
+            return "slot"
+        fields = {
+            types.MethodType: ("__func__", "__self__"),
+            staticmethod: ("__func__",),
+            classmethod: ("__func__",),
+            property: ("fget", "fset"),
+            functools.partial: ("func", "args", "keywords"),
+            functools.cached_property: ("func",),
+            _CACHED_FUNCTION: ("__wrapped__",),
+            slice: ("start", "stop", "step"),
+        }.get(kind)
+        if fields:
+            return kind.__name__ + self.describe([getattr(value, name) for name in fields])
+        if _module_of(kind) in ("typing", "types", "re") and kind is not types.SimpleNamespace:
+            inner = [getattr(value, name, None) for name in ("__origin__", "__args__")]
+            return self.describe([kind.__name__, *inner] if any(inner) else repr(value))
+        return "logger" if _module_of(kind) == "logging" else ""
+
+    def _instance(self, value: Any) -> str:
+        kind = type(value)
+        if isinstance(value, enum.Enum):
+            return self.describe((kind, value._name_, value._value_))
+        if kind is object:
+            return self._label(value, "arguments", "sentinel", str)
+        native = [it for it in kind.__mro__[:-1] if not it.__flags__ & _HEAP_TYPE]
+        is_python = all("__slots__" in vars(it) or "__dict__" in dir(it) for it in kind.__mro__[:1])
+        base = next(iter(native), None)
+        if not is_python or base not in (None, types.SimpleNamespace, tuple, int, str, dict, list):
+            name = getattr(value, "__name__", "") if isinstance(value, types.ModuleType) else ""
+            raise UnsureError(
+                f"the module {name}" if name else f"a {kind.__module__}.{kind.__name__}"
+            )
+
+        def details() -> str:
+            state = dict(self.attributes.get(id(value), getattr(value, "__dict__", {})))
+            for owner in kind.__mro__:
+                slots = [k for k, v in vars(owner).items() if type(v) is types.MemberDescriptorType]
+                state.update((it, getattr(value, it, ...)) for it in slots if it != "__dict__")
+            content = None if base in (None, types.SimpleNamespace) else base(value)
+            return self.describe((kind, sorted(state.items(), key=lambda it: it[0]), content))
+
+        return self._label(value, "objects", kind.__qualname__, details)
+
+    def _class(self, value: type) -> str:
+        module = _module_of(value)
+        name = f"{module}.{value.__qualname__}"
+        if self._is_fixed(module):
+            return name
+        if not value.__flags__ & _HEAP_TYPE:
+            raise UnsureError(name)
+
+        def details() -> str:
+            self._note_file(module, getattr(sys.modules.get(module), "__file__", None))
+            inherited = {
+                it
+                for base in value.__mro__[1:]
+                if self._is_trusted(_module_of(base))
+                for it in vars(base)
+            }
+            members = []
+            for key, member in vars(value).items():
+                is_method = callable(member) or isinstance(
+                    member, (property, classmethod, staticmethod)
+                )
+                if is_method and not key.startswith("__") and key not in inherited:
+                    self._unnamed.append((module, name, key, member))
+                elif key not in _BOOKKEEPING:
+                    members.append((key, member))
+            return self.describe((type(value), value.__bases__, members))
+
+        return self._label(value, module, name, details)
+
+    def _function(self, function: Any) -> str:
+        module = _module_of(function)
+        # The DSL rewrites a function's code when it first traces it.
+        code = getattr(function, "_original_code", function.__code__)
+        name = f"{module}.{code.co_name}"
+        inner = function
+        while hasattr(inner, "__wrapped__"):
+            inner = inner.__wrapped__
+        is_fixed = self._is_fixed(module)
+        if is_fixed and inner is not function and self._is_fixed(_module_of(inner)):
+            return f"{name} of {_module_of(inner)}.{inner.__qualname__}"
+
+        def details() -> str:
+            cells = [_content_of(cell) for cell in function.__closure__ or ()]
+            text = self.describe(
+                (function.__qualname__, function.__defaults__, function.__kwdefaults__, cells)
+            )
+            if is_fixed:
+                return text
+            self._note_file(module, code.co_filename)
+            own = sorted((k, v) for k, v in vars(function).items() if not k.startswith("_"))
+            self._unnamed += [(module, name, key, member) for key, member in own]
+            return text + self._body(function, _read(code))
+
+        return self._label(function, module, name, details)
+
+    def _body(self, function: Any, code: _Code) -> str:
+        self._names.update(code.names, code.texts)
+        scope, hints = function.__globals__, function.__annotations__
+        # An annotation may be text, and decides whether an argument is a constant.
+        hinted = {
+            it.partition("[")[0].partition(".")[0] for it in hints.values() if type(it) is str
+        }
+        found = [(it, scope[it]) for it in [*code.names, *sorted(hinted)] if it in scope]
+        found += [
+            (it, getattr(builtins, it))
+            for it in code.names
+            if it in _IMPURE_BUILTINS and it not in scope
+        ]
+        for name, level, members in code.imports:
+            module = _imported(name, level, members, scope)
+            found += [(it, getattr(module, it, None)) for it in members] or [(name, module)]
+        seen: set[int] = set()
+        used = [f"{name}={self._as_used(value, code, seen)}" for name, value in found]
+        return f"{code.digest} {self.describe(hints)} {used}"
+
+    def _as_used(self, value: Any, code: _Code, seen: set[int]) -> str:
+        """Of a module, only what that code names."""
+        if not isinstance(value, types.ModuleType) or value.__name__.partition(".")[0] in _PURE:
+            return self.describe(value)
+        if id(value) in seen:
+            return value.__name__
+        seen.add(id(value))
+        members = vars(value)
+        if not self._is_trusted(value.__name__):
+            self._note_file(value.__name__, members.get("__file__"))
+        named = [it for it in [*code.names, *sorted(code.texts)] if it in members]
+        return str([(it, self._as_used(members[it], code, seen)) for it in named])
+
+    def _note_file(self, module: str, path: str | None) -> None:
+        """The DSL reads a function's source again, and a name may be computed."""
+        if path and path.endswith(".py") and path not in self._files:
+            self._files[path] = module
+
+    def parts(self) -> dict[str, str]:
+        """All that has been described, by module."""
+        while self._pending:
+            while self._pending:
+                module, label, details = self._pending.popleft()
+                self._lines[module].append(f"{label}: {details()}")
+            waiting, self._unnamed = self._unnamed, []
+            for module, owner, name, member in waiting:
+                if name in self._names:
+                    self._lines[module].append(f"{owner}.{name}: {self.describe(member)}")
+                else:
+                    self._unnamed.append((module, owner, name, member))
+        for path, module in self._files.items():
+            self._lines[module].append(_digest_of_file(path))
+        if self._reads_environment:
+            self._lines["environment"] = sorted(
+                f"{k}={v}" for k, v in os.environ.items() if self._is_named(k)
+            )
+        return {part: "\n".join(lines) for part, lines in self._lines.items()}
+
+    def _is_named(self, variable: str) -> bool:
+        """Also by its start or end, to which code may add the rest."""
+        cuts = [at for at, letter in enumerate(variable) if letter == "_" and at > 0]
+        pieces = [variable[: at + 1] for at in cuts] + [variable[at:] for at in cuts]
+        return not self._names.isdisjoint([variable, *pieces]) and variable != "_"
+
+
+def _content_of(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return ...
+
+
+def _imported(name: str, level: int, members: tuple[str, ...], scope: dict[str, Any]) -> Any:
+    """What an import within a function would give."""
+    try:
+        return importlib.__import__(name, scope, None, members, level)
+    except ImportError:
+        return None
+
+
+def _digest_of_file(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return hashlib.sha256(file.read()).hexdigest()
+    except OSError:
+        return "no file"

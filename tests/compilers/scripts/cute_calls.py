@@ -1,0 +1,90 @@
+"""Compiles functions of the CuTe DSL that run on the host, each after a change that a key must see.
+
+It reports what each one computed, and whether it came from the cache.
+"""
+
+import dataclasses
+import functools
+import json
+import os
+import random
+import sys
+
+import cutlass
+import helpers
+import torch
+from cutlass import cute
+
+OFFSET = 0
+
+
+@dataclasses.dataclass
+class Options:
+    power: int = 1
+
+
+class Scale:
+    extra = 0
+
+    def __init__(self, factor):
+        self.factor, self.options = factor, Options()
+
+    def addend(self):
+        return OFFSET + self.extra + helpers.addend() + int(os.environ.get("SCALE_ADDEND", "0"))
+
+    @cute.jit
+    def __call__(self, x: cute.Tensor, bias: cutlass.Int32 = 0):
+        self.total = self.factor**self.options.power
+        x[0] = x[0] * self.total + self.addend() + bias
+
+
+@cute.jit
+def apply(x: cute.Tensor, change: cutlass.Constexpr):
+    x[0] = change(x[0])
+
+
+def fake(dtype=cutlass.Int32):
+    return cute.runtime.make_fake_compact_tensor(
+        dtype, (cute.sym_int(),), memspace=cutlass.AddressSpace.generic
+    )
+
+
+report = {}
+
+
+def note(name, function, *arguments, dtype=torch.int32, **named):
+    kernel = cute.compile(function, *arguments, options="--enable-tvm-ffi")
+    x = torch.tensor([10, 0], dtype=dtype)
+    kernel(x, **named)
+    report[name] = x[0].item(), type(kernel).__name__ == "CachedKernel"
+    return kernel
+
+
+note("plain", scale := Scale(2), fake(), 0)
+report["left by the trace"] = scale.total, True
+kernel = note("with a keyword", Scale(2), fake(), 5, bias=7)
+report["another attribute"] = "call" in kernel.function_name, True
+note("another attribute's value", Scale(3), fake(), 0)
+note("another dtype", Scale(2), fake(cutlass.Float32), 0, dtype=torch.float32)
+scale = Scale(2)
+scale.options.power = 2
+note("a nested attribute", scale, fake(), 0)
+for length in (2, 50):
+    real = cute.runtime.from_dlpack(torch.zeros(length, dtype=torch.int32), enable_tvm_ffi=True)
+    note(f"a real tensor of {length}", Scale(2), real.mark_layout_dynamic(), 0)
+OFFSET = 1
+note("a global", Scale(2), fake(), 0)
+Scale.extra = 1
+note("a class attribute", Scale(2), fake(), 0)
+os.environ["SCALE_ADDEND"] = "1"
+note("a variable", Scale(2), fake(), 0)
+helpers.ADDEND += 1
+note("another module's global", Scale(2), fake(), 0)
+for step in (1, 2):
+    note(f"a closure of {step}", apply, fake(), (lambda by: lambda x: x + by)(step))
+    note(f"a partial of {step}", apply, fake(), functools.partial(lambda by, x: x - by, step))
+note("chance", apply, fake(), lambda x: x + random.randrange(5, 6))
+note("a file", apply, fake(), lambda x: x + len(open(sys.argv[0]).read(1)))  # noqa: SIM115
+seen = []
+note("a side effect", apply, fake(), lambda x: seen.append(1) or x + len(seen))
+print(json.dumps(report))
