@@ -98,8 +98,8 @@ struct FilesSpec {
   NamedFiles files;
   std::uint64_t compile_ms = 0;
 
-  OPKILN_FIELDS(kind, name, target, toolchain, key, named_key, is_native, takes_lock, is_withheld, known,
-                files, compile_ms)
+  OPKILN_FIELDS(kind, name, target, toolchain, key, named_key, is_native, takes_lock, is_withheld,
+                known, files, compile_ms)
 };
 
 struct FoundFiles {

@@ -78,7 +78,8 @@ void add_absent_compilers(Links& links, const client::Caller& caller, const std:
   }
   for (const std::string& name : missing) {
     if (name == "nvcc") {  // A runtime image keeps its libraries there.
-      add_toolkit_links(links, variable(caller.environment, "CUDA_HOME").value_or("/usr/local/cuda"), launcher);
+      add_toolkit_links(
+          links, variable(caller.environment, "CUDA_HOME").value_or("/usr/local/cuda"), launcher);
       links.erase("real/nvcc");
     } else if (!has_compilers_answers(builder, session, name)) {
       return;
@@ -117,7 +118,8 @@ Environment with_launchers(const client::Caller& caller) {
   }
   client::Caller job = caller;
   Environment& environment = job.environment;
-  const int cuda = toolkit ? toolkit->nvcc.version : cuda_of(client::find_torch(caller.package_dirs));
+  const int cuda =
+      toolkit ? toolkit->nvcc.version : cuda_of(client::find_torch(caller.package_dirs));
   environment[client::k_cuda_major_variable] = std::to_string(cuda / 1000);
   if (!toolkit && !environment.contains(client::k_journal_variable)) {
     add_absent_compilers(links, job, launcher);

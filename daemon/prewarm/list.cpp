@@ -176,8 +176,8 @@ std::vector<ListEntry> read_list(const std::string& path) {
 }
 
 void require_list(std::string_view text, const std::string& path) {
-  const size_t end =
-      std::min({text.find("\n[[op]]"), text.find("\n[[extension]]"), text.find("\n[[package]]"), text.find("\n[[jit]]")});
+  const size_t end = std::min({text.find("\n[[op]]"), text.find("\n[[extension]]"),
+                               text.find("\n[[package]]"), text.find("\n[[jit]]")});
   read_top(TomlTable::parse(text.substr(0, end), path));
 }
 

@@ -61,7 +61,8 @@ class Scheduler {
 
   void enqueue(Batch batch) {
     const int stalls = m_stalls[m_shard.builder_of(batch.shard_key, 0)];
-    const std::uint32_t builder = batch.is_for_every_shard ? m_shard.index : m_shard.builder_of(batch.shard_key, stalls);
+    const std::uint32_t builder =
+        batch.is_for_every_shard ? m_shard.index : m_shard.builder_of(batch.shard_key, stalls);
     auto& queue =
         builder == m_shard.index ? m_own : m_awaited[{builder, bool(batch.follow_ups)}].batches;
     queue.push_back(std::move(batch));

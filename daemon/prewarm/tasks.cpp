@@ -114,12 +114,14 @@ Obtained fetch_record(cache::Cache& cache, const Session& session, const ListedJ
   const auto is_it = [&](const cache::Record& record) {
     return record.id().hex() == listed.id ? std::optional(0) : std::nullopt;
   };
-  if (auto entry = cache.find(session.access, cache::Digest::from_hex(listed.key).value_or(cache::Digest{}), is_it,
-                              cache::Lookup::insistent, {cache::Form::none})) {
+  if (auto entry =
+          cache.find(session.access, cache::Digest::from_hex(listed.key).value_or(cache::Digest{}),
+                     is_it, cache::Lookup::insistent, {cache::Form::none})) {
     return {std::move(*entry)};
   }
   const std::string failure = cache.team_failure(session.access);
-  const std::string why = failure.empty() ? "only the job can build it, on a machine that publishes" : failure;
+  const std::string why =
+      failure.empty() ? "only the job can build it, on a machine that publishes" : failure;
   throw Miss(fmt::format("{} is not in the cache: {}.", listed.name, why), why);
 }
 

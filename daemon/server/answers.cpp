@@ -109,7 +109,8 @@ std::string answer(Builder& builder, const Session& session, client::Message& re
     case client::MessageKind::extension:
       return answer_extension(builder, session, unpack<client::ExtensionSpec>(request.part(1)));
     case client::MessageKind::compile:
-      return pack(answer_command(builder, recording(), unpack<client::CompileSpec>(request.part(1))));
+      return pack(
+          answer_command(builder, recording(), unpack<client::CompileSpec>(request.part(1))));
     case client::MessageKind::find_files:
       return pack(
           find_jit_files(builder, recording(), unpack<client::FilesSpec>(request.part(1)), lease));

@@ -50,8 +50,8 @@ def test_a_kernel_is_reused_only_while_all_that_it_depends_on_is_the_same(tmp_pa
     values, cached, said = calls(node, 0)
     assert values == SCALED | OTHERS | NEVER_CACHED
     assert cached & SCALED.keys() == {"with a keyword", "a real tensor of 50"}
-    for reason in ("builtins.open", "random.Random", "a trace that changes something"):
-        assert reason in said or reason.replace("builtins", "io") in said
+    for reason in ("io.open", "a random.Random", "a trace that changes something in __main__"):
+        assert reason in said
     assert calls(node, 0)[:2] == (values, SCALED.keys() | OTHERS.keys())
     edited = {name: value + 100 for name, value in SCALED.items()}
     assert calls(node, 100)[0] == edited | OTHERS | NEVER_CACHED

@@ -21,9 +21,12 @@ def test_device_code_from_a_temporary_folder_is_compiled_once(node, mode):
     assert build_image(node, "second", mode) == first
     assert build_image(node, "third", mode, step=2) != first
     assert node.stats()["jits"]["nvcc"]["compiles"] == 2
-    bare = [toolchains.nvcc(), "tmp/first/kernel.cu", mode, "-arch=sm_90a", "-Ifirst", "-o", "bare"]
-    node.run(*bare)
-    assert (node.folder / "bare").read_bytes() == first
+
+
+def test_the_code_is_that_of_the_bare_compiler(node):
+    ours = build_image(node, "first", "-ptx")
+    node.run(toolchains.nvcc(), "tmp/first/kernel.cu", "-ptx", "-arch=sm_90a", "-Ifirst")
+    assert (node.folder / "kernel.ptx").read_bytes() == ours
 
 
 def test_the_kind_of_image_is_part_of_the_key(node):

@@ -60,7 +60,9 @@ class LaunchedCommand {
     } catch (const Miss& miss) {
       reply = {.status = 1, .messages = fmt::format("opkiln: error: {}\n", miss.what())};
       // It lacks only the toolkit, and may do without.
-      reply.run_instead = !m_jit.empty() && is_installed() && !m_session.settings.no_compile ? m_spec.command : Words{};
+      reply.run_instead = !m_jit.empty() && is_installed() && !m_session.settings.no_compile
+                              ? m_spec.command
+                              : Words{};
     } catch (const Error& error) {
       if (m_placeholder) {  // It is too late to have the launcher run it.
         return {.status = 1, .messages = fmt::format("opkiln: error: {}\n", error.what())};

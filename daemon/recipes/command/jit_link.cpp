@@ -120,7 +120,8 @@ std::pair<std::string, std::string> note_for_link(const std::string& object,
 client::CompileReply link_for_jit(Builder& builder, const Session& session, const std::string& jit,
                                   const Words& command, const CompileStep& compile) {
   const client::Caller& caller = session.caller;
-  std::vector<Flag> flags = parse_flags({command.begin() + 1, command.end()}, dialect_of(command[0]));
+  std::vector<Flag> flags =
+      parse_flags({command.begin() + 1, command.end()}, dialect_of(command[0]));
   const std::string output = value_of(flags, "-o");
   const ScratchDir scratch(caller);
   client::CompileReply reply = compile_sources(flags, command[0], scratch, compile);

@@ -158,7 +158,8 @@ CommandLine read_command_line(const Words& command, const client::Caller& caller
     } else if (flag.effect == Effect::dependencies) {
       for_depfile.push_back(flag);
     } else {
-      if (flag.name == "-c" || flag.name == "-dc" || flag.name == "-dw" || client::asks_for_device_image(flag.name)) {
+      if (flag.name == "-c" || flag.name == "-dc" || flag.name == "-dw" ||
+          client::asks_for_device_image(flag.name)) {
         modes.push_back(flag.name);
       }
       line.language = flag.name == "-x" ? *flag.value : line.language;

@@ -1,4 +1,5 @@
-// What a compiler's command line asks for, where that is one object or device image from one source.
+// What a compiler's command line asks for, where that is one object or device image from one
+// source.
 #pragma once
 
 #include "client/protocol/caller.hpp"

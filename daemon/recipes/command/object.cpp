@@ -297,33 +297,36 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
       throw;
     }
   };
-  const std::string name = jit ? line.jit :
-      package && !package->name.empty() ? package->name : name_for_listings(unit.source_path());
+  const std::string name = jit ? line.jit
+                           : package && !package->name.empty()
+                               ? package->name
+                               : name_for_listings(unit.source_path());
   try {
-    BuildRequest request{.key = make_key(),
-         .op = name,
-         .kind = "command",
-         .variant = unit.name,
-         .failure_key = unit.set.folders(),
-         .expected_memory = guess_memory(line, unit),
-         .memory_family = fmt::format("{} {} {} {} {}", name, name == "cc" ? unit.directory : "",
-                                      line.language, nvcc ? nvcc_threads(line) : 1, line.is_merged),
-         .is_copied = true,
-         .may_run_remotely = true,
-         .cores = nvcc ? nvcc_threads(line) : 1,
-         .judge =
-             [&](auto& record) {
-               const Verdict verdict = compile.judge_record(session, record);
-               return verdict.rank && may_lack_inputs(record, unit)
-                          ? Verdict::other_headers(
-                                "an earlier opkiln may not have listed all that it read")
-                          : verdict;
-             },
-         .prepare = [&](const Session& shared) { compile.prepare(job.while_preparing(shared)); },
-         .build = build,
-         .present_inputs =
-             [&] { return unit.toolchain.fingerprint.hex() + unit.set.present_inputs(); },
-         .remake_key = make_key};
+    BuildRequest request{
+        .key = make_key(),
+        .op = name,
+        .kind = "command",
+        .variant = unit.name,
+        .failure_key = unit.set.folders(),
+        .expected_memory = guess_memory(line, unit),
+        .memory_family = fmt::format("{} {} {} {} {}", name, name == "cc" ? unit.directory : "",
+                                     line.language, nvcc ? nvcc_threads(line) : 1, line.is_merged),
+        .is_copied = true,
+        .may_run_remotely = true,
+        .cores = nvcc ? nvcc_threads(line) : 1,
+        .judge =
+            [&](auto& record) {
+              const Verdict verdict = compile.judge_record(session, record);
+              return verdict.rank && may_lack_inputs(record, unit)
+                         ? Verdict::other_headers(
+                               "an earlier opkiln may not have listed all that it read")
+                         : verdict;
+            },
+        .prepare = [&](const Session& shared) { compile.prepare(job.while_preparing(shared)); },
+        .build = build,
+        .present_inputs =
+            [&] { return unit.toolchain.fingerprint.hex() + unit.set.present_inputs(); },
+        .remake_key = make_key};
     if (jit) {
       request.judge = [&](const cache::Record& record) {
         return judge(session, jit->as_seen_here(record, has_toolchain),

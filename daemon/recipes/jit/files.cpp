@@ -90,7 +90,8 @@ client::FoundFiles find_jit_files(Builder& builder, const Session& session,
   confirming.judge = [&](const cache::Record& record) {
     return record.artifact.hex() == spec.known ? Verdict{0} : Verdict{.mismatch = "it is another"};
   };
-  if (const auto same = spec.known.empty() ? std::nullopt : find_and_offer(builder, session, confirming)) {
+  if (const auto same =
+          spec.known.empty() ? std::nullopt : find_and_offer(builder, session, confirming)) {
     note_jit_use(builder, session, jit_named_by(spec), *same->record, false);
     return {spec.known};
   }

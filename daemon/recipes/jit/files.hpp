@@ -1,5 +1,5 @@
-// What Triton, Inductor and CuTe compile or tune in the caller's own process. Each result is one record,
-// whose artifact is its files by name.
+// What Triton, Inductor and CuTe compile or tune in the caller's own process. Each result is one
+// record, whose artifact is its files by name.
 #pragma once
 
 #include "daemon/build/builder.hpp"

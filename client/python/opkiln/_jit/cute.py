@@ -39,8 +39,8 @@ def _exported(compiled: Any, export: dict[str, Any]) -> bytes:
 class _Exporter:
     """Libraries export what they have compiled, for caches of their own."""
 
-    def __init__(self, key: CallKey, name: str) -> None:
-        self._make_record = functools.partial(_record, key.parts, name)
+    def __init__(self, key: CallKey) -> None:
+        self._make_record = functools.partial(_record, key.parts, _name_of(key.function))
         self._target = key.target
 
     def export(
@@ -64,17 +64,15 @@ class _Exporter:
 class CachedKernel:
     """It is called and exported as what cute.compile returns. For all else it compiles that."""
 
-    def __init__(
-        self, files: dict[str, bytes], exporter: _Exporter, compile: Callable[[], Any]
-    ) -> None:
+    def __init__(self, files: dict[str, bytes], key: CallKey, compile: Callable[[], Any]) -> None:
         self._compile = functools.lru_cache(maxsize=None)(compile)
-        self.export_to_c = functools.partial(exporter.export, self._compile)
+        self.export_to_c = functools.partial(_Exporter(key).export, self._compile)
         with tempfile.NamedTemporaryFile(suffix=".o") as file:
             Path(file.name).write_bytes(files["kernel.o"])
             module = sys.modules["cutlass.cute"].runtime.load_module(file.name, enable_tvm_ffi=True)
         self._function = self._call = module[_SYMBOL]
-        if wrapper := json.loads(files["call.json"])["wrapper"]:
-            wrapper["arg_defaults"] = tuple(wrapper["arg_defaults"])
+        if names := json.loads(files["call.json"])["wrapper"]:
+            wrapper = _with_defaults(names, key)
             self._call = _wrappers().make_kwargs_wrapper(self._function, **wrapper)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
@@ -137,17 +135,28 @@ def _noting_wrapper() -> Iterator[dict[str, Any]]:
         _wrappers().make_kwargs_wrapper = theirs
 
 
+def _with_defaults(names: dict[str, Any], key: CallKey) -> dict[str, Any]:
+    """A default may be any object, so a record holds none."""
+    parameters = inspect.signature(key.function).parameters.values()
+    defaults = {it.name: it.default for it in parameters if it.default is not it.empty}
+    return {
+        **names,
+        "arg_defaults": tuple(defaults[it] for it in names["arg_names"] if it in defaults),
+        "kwonly_defaults": {it: defaults[it] for it in names["kwonly_names"] if it in defaults},
+    }
+
+
 def _files_of(compiled: Any, key: CallKey, wrapper: dict[str, Any]) -> dict[str, bytes]:
     if compiled.execution_args.args_require_tvm_ffi_conversion:
         raise UnsureError("arguments that are converted at each call")
     if compiled.engine is None:
         raise UnsureError("a target that this machine does not run")
-    defaults = [*wrapper.get("arg_defaults", ()), *wrapper.get("kwonly_defaults", {}).values()]
-    if any(type(it) not in (type(None), bool, int, float) for it in defaults):
-        raise UnsureError("a default argument that is no plain number")
+    names = {it: wrapper[it] for it in wrapper if not it.endswith("_defaults")}
+    if wrapper and _with_defaults(names, key) != wrapper:
+        raise UnsureError("default arguments that are not its function's")
     if changed := [it for it, text in key.describe().items() if key.parts.get(it) != text]:
         raise UnsureError(f"a trace that changes something in {changed[0]}")
-    call = {"wrapper": wrapper, "changes_owner": key.has_owner_changed()}
+    call = {"wrapper": names, "changes_owner": key.has_owner_changed()}
     return {
         "kernel.o": _exported(compiled, {"function_name": _SYMBOL}),
         "call.json": json.dumps(call).encode(),
@@ -159,32 +168,32 @@ def _name_of(function: Any) -> str:
 
 
 def _from_cache(
-    files: dict[str, bytes], key: CallKey, function: Any, compile: Callable[[Any], Any]
+    files: dict[str, bytes], key: CallKey, compile: Callable[[Any], Any]
 ) -> CachedKernel:
     # Keeping real tensors would keep their memory.
-    later = _refuse_to_compile if key.holds_tensors else functools.partial(compile, function)
-    kernel = CachedKernel(files, _Exporter(key, _name_of(function)), later)
+    later = _refuse_to_compile if key.holds_tensors else functools.partial(compile, key.function)
+    kernel = CachedKernel(files, key, later)
     if json.loads(files["call.json"])["changes_owner"]:
-        method = getattr(function, "__func__", None)
+        method = getattr(key.function, "__func__", None)
         vars(key.owner)[_REPLAY] = lambda owner: compile(method.__get__(owner) if method else owner)
         object.__setattr__(key.owner, "__class__", _untraced_class(type(key.owner)))
     return kernel
 
 
-def _compile_once(key: CallKey, function: Any, compile: Callable[[Any], Any]) -> Any:
-    name = _name_of(function)
+def _compile_once(key: CallKey, compile: Callable[[Any], Any]) -> Any:
+    name = _name_of(key.function)
     record = _record(key.parts, name, {"function_name": _SYMBOL})
     if (files := record.find()) is not None and "call.json" in files:
-        return _from_cache(files, key, function, compile)
+        return _from_cache(files, key, compile)
     try:
         with _noting_wrapper() as wrapper:
-            compiled = compile(function)
+            compiled = compile(key.function)
         try:
             record.keep(_files_of(compiled, key, wrapper), key.target)
         except UnsureError as what:
             trace(f"the CuTe kernel {name} is not cached, since it has {what}")
         else:
-            compiled.export_to_c = functools.partial(_Exporter(key, name).export, lambda: compiled)
+            compiled.export_to_c = functools.partial(_Exporter(key).export, lambda: compiled)
         return compiled
     finally:
         record.release_lock()
@@ -216,6 +225,6 @@ def patch_compile(module: Any) -> None:
                 stacklevel=1,
             )
             return compile(function)
-        return _compile_once(key, function, compile)
+        return _compile_once(key, compile)
 
     compiler.__call__ = compile_once

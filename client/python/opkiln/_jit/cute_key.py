@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import inspect
 import os
 import platform
+import re
 import sys
-import types
-from typing import Any, Iterator
+from types import FunctionType
+from typing import Any, Mapping
 
 from opkiln._jit.reach import Reach, UnsureError
 
@@ -23,33 +25,49 @@ _VARIABLES = {
 }
 _OPTIONS = {"EnableAssertions", "EnableTVMFFI", "GPUArch", "OptLevel", "PtxasOptions"}
 # The parts of the DSL that ask the GPU or read files.
-_IMPURE = ("hardware_info", "base_dsl.runtime", "BitCode")
+_IMPURE = re.compile(r"cutlass\..*(hardware_info|base_dsl\.runtime|BitCode)")
 
 
+@functools.lru_cache(maxsize=None)
 def _is_dsls(module: str) -> bool:
     return module.partition(".")[0] in ("cutlass", "tvm_ffi")
 
 
-def _patches() -> Iterator[tuple[str, Any]]:
+@functools.lru_cache(maxsize=None)
+def _is_foreign(module: str) -> bool:
+    return module.partition(".")[0] not in ("cutlass", "opkiln", *sys.stdlib_module_names)
+
+
+@functools.lru_cache(maxsize=1)
+def _scopes(module_count: int) -> list[tuple[str, Mapping[str, Any]]]:
+    """Those of the DSL's modules and classes, which stay the same until there is another import."""
+    scopes = []
+    for name in sorted(it for it in list(sys.modules) if it.startswith("cutlass.")):
+        if not name.startswith("cutlass._mlir."):
+            members = vars(sys.modules[name])
+            classes = (it for it in members.values() if isinstance(it, type))
+            scopes += [
+                (name, members),
+                *((it.__name__, vars(it)) for it in classes if it.__module__ == name),
+            ]
+    return scopes
+
+
+def _patches() -> list[tuple[str, str, Any]]:
     """The functions that other packages have put into the DSL, as quack does."""
-    for name, module in sorted(it for it in sys.modules.items() if it[0].startswith("cutlass.")):
-        if name.startswith("cutlass._mlir."):
-            continue
-        members = vars(module)
-        classes = [it for it in members.values() if isinstance(it, type) and it.__module__ == name]
-        for owner, scope in [(name, members), *((it.__name__, vars(it)) for it in classes)]:
-            for key, member in scope.items():
-                if type(member) is types.FunctionType:
-                    package = member.__globals__.get("__name__", "").partition(".")[0]
-                    if package not in ("cutlass", "opkiln", *sys.stdlib_module_names):  # type: ignore[attr-defined,unused-ignore]
-                        yield f"{owner}.{key}", member
+    return [
+        (owner, name, member)
+        for owner, scope in _scopes(len(sys.modules))
+        for name, member in scope.items()
+        if type(member) is FunctionType and _is_foreign(member.__globals__.get("__name__", ""))
+    ]
 
 
 class CallKey:
     """Raises UnsureError for a call whose kernel it cannot tell from all others."""
 
     def __init__(self, compile: Any, function: Any, arguments: tuple[Any, ...], named: Any) -> None:
-        self._function, self._arguments, self._named = function, arguments, dict(named)
+        self.function, self._arguments, self._named = function, arguments, dict(named)
         self.holds_tensors = False
         self._devices: list[str] = []
         self._settings = self._read_settings(compile, self._named.pop("options", None))
@@ -101,9 +119,9 @@ class CallKey:
 
     def _known(self, reach: Reach, value: Any) -> str | None:
         kind = type(value)
-        named = value if isinstance(value, (type, types.FunctionType)) else kind
+        named = value if isinstance(value, (type, FunctionType)) else kind
         name = f"{named.__module__}.{named.__qualname__}"
-        if name.startswith("cutlass.") and any(part in name for part in _IMPURE):
+        if _IMPURE.match(name):
             raise UnsureError(name)
         if name == "cutlass.cute.runtime._Tensor" and named is kind:
             return self._tensor(reach, value)
@@ -121,7 +139,7 @@ class CallKey:
     def _without_dynamic_numbers(self) -> Any:
         """The value of an argument such as a length never reaches the trace."""
         numeric = sys.modules["cutlass"].Numeric
-        signature = inspect.signature(self._function)
+        signature = inspect.signature(self.function)
         try:
             given = dict(signature.bind(*self._arguments, **self._named).arguments)
         except TypeError as error:
@@ -137,14 +155,14 @@ class CallKey:
         """As things are now, but for the owner's own attributes."""
         reach = Reach(self._known, _is_dsls)
         reach.attributes[id(self.owner)] = self._owners_attributes
-        arguments = reach.describe((self._function, self._without_dynamic_numbers()))
-        patches = reach.describe([*_patches()])
+        arguments = reach.describe((self.function, self._without_dynamic_numbers()))
+        patches = reach.describe(_patches())
         parts = {**reach.parts(), **self._settings, "arguments": arguments, "patches": patches}
         return {name: hashlib.sha256(os.fsencode(it)).hexdigest() for name, it in parts.items()}
 
     def has_owner_changed(self) -> bool:
         now, before = getattr(self.owner, "__dict__", {}), self._owners_attributes
-        is_function = isinstance(self.owner, types.FunctionType)
+        is_function = isinstance(self.owner, FunctionType)
         return not is_function and (
             now.keys() != before.keys() or any(now[it] is not before[it] for it in now)
         )

@@ -96,6 +96,12 @@ def _module_of(value: Any) -> str:
     return str(getattr(value, "__module__", None) or "builtins")
 
 
+def _is_native(kind: type) -> bool:
+    """Its objects may hold more than their attributes show."""
+    has_native_new = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+    return has_native_new or not kind.__flags__ & _HEAP_TYPE
+
+
 class Reach:
     """`known` describes what its caller vouches for, and gives None for all else."""
 
@@ -114,7 +120,7 @@ class Reach:
         self._files: dict[str, str] = {}
 
     def _is_fixed(self, module: str) -> bool:
-        return module.partition(".")[0] in _PURE or self._is_trusted(module)
+        return self._is_trusted(module) or module.partition(".")[0] in _PURE
 
     def _label(self, value: Any, module: str, name: str, details: Callable[[], str]) -> str:
         """Describes it once, and later, so that cycles end and sharing shows."""
@@ -173,7 +179,10 @@ class Reach:
         }.get(kind)
         if fields:
             return kind.__name__ + self.describe([getattr(value, name) for name in fields])
-        if _module_of(kind) in ("typing", "types", "re") and kind is not types.SimpleNamespace:
+        if (
+            _module_of(kind) in ("typing", "types", "collections.abc", "re")
+            and kind is not types.SimpleNamespace
+        ):
             inner = [getattr(value, name, None) for name in ("__origin__", "__args__")]
             return self.describe([kind.__name__, *inner] if any(inner) else repr(value))
         return "logger" if _module_of(kind) == "logging" else ""
@@ -184,14 +193,11 @@ class Reach:
             return self.describe((kind, value._name_, value._value_))
         if kind is object:
             return self._label(value, "arguments", "sentinel", str)
-        native = [it for it in kind.__mro__[:-1] if not it.__flags__ & _HEAP_TYPE]
-        is_python = all("__slots__" in vars(it) or "__dict__" in dir(it) for it in kind.__mro__[:1])
-        base = next(iter(native), None)
-        if not is_python or base not in (None, types.SimpleNamespace, tuple, int, str, dict, list):
-            name = getattr(value, "__name__", "") if isinstance(value, types.ModuleType) else ""
-            raise UnsureError(
-                f"the module {name}" if name else f"a {kind.__module__}.{kind.__name__}"
-            )
+        base = next(filter(_is_native, kind.__mro__[:-1]), None)
+        if base is types.ModuleType:
+            raise UnsureError(f"the module {value.__name__} as a value")
+        if base not in (None, types.SimpleNamespace, tuple, int, str, dict, list):
+            raise UnsureError(f"a {kind.__module__}.{kind.__name__}")
 
         def details() -> str:
             state = dict(self.attributes.get(id(value), getattr(value, "__dict__", {})))
@@ -208,7 +214,7 @@ class Reach:
         name = f"{module}.{value.__qualname__}"
         if self._is_fixed(module):
             return name
-        if not value.__flags__ & _HEAP_TYPE:
+        if _is_native(value):
             raise UnsureError(name)
 
         def details() -> str:
