@@ -28,7 +28,8 @@ def opkiln(user, *arguments, **variables):
 def build(user, name):
     package = CORPUS[name]
     if package.needs:
-        user.run(UV, "pip", "install", "--no-config", "--python", user.interpreter, *package.needs)
+        command = [UV, "pip", "install", "--python", user.interpreter, *package.needs]
+        user.run(*command, UV_CONFIG_FILE=None)
     wanted = ["--no-deps", "--no-binary", name, f"{name}=={package.version}"]
     options = ["--arch", "8.0", *["--lazy"] * bool(package.lazy_sample)]
     said = opkiln(user, "install", *wanted, *options, **switches_of(name))
