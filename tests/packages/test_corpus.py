@@ -1,6 +1,7 @@
 """Sdists from PyPI, unchanged, on a machine with no GPU, no driver and no toolkit of its own."""
 
 import json
+import subprocess
 import tarfile
 
 import pytest
@@ -29,7 +30,7 @@ def build(user, name):
     package = CORPUS[name]
     if package.needs:
         command = [UV, "pip", "install", "--python", user.interpreter, *package.needs]
-        user.run(*command, UV_CONFIG_FILE=None)
+        subprocess.run(command, check=True)
     wanted = ["--no-deps", "--no-binary", name, f"{name}=={package.version}"]
     options = ["--arch", "8.0", *["--lazy"] * bool(package.lazy_sample)]
     said = opkiln(user, "install", *wanted, *options, **switches_of(name))

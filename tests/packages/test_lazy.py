@@ -335,6 +335,13 @@ def test_a_library_that_stubs_would_break_is_built_whole(make_lazy, setup, files
     lazy.assert_whole()
 
 
+def test_nvtxs_own_table_in_each_library_keeps_no_file_from_being_deferred(make_lazy):
+    table = '__attribute__((weak, visibility("hidden"))) int nvtxGlobals_v3 = 1;\n'
+    lazy = make_lazy(files={"traced.cpp": table}, setup="sources += ['traced.cpp']")
+    assert "is compiled now" not in lazy.install()
+    assert lazy.run("print(lib.scale(2))")[0] == "6"
+
+
 def test_a_builder_that_lags_behind_leaves_a_later_install_alone(make_lazy):
     lazy = make_lazy()
     venv = lazy.venv

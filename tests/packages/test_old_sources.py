@@ -198,6 +198,7 @@ REMOVED_FROM_TORCH = """
 #include <ATen/Dispatch.h>
 #include <ATen/ops/empty.h>
 #include <THC/THC.h>
+#include <c10/util/Logging.h>
 
 extern THCState* state;
 
@@ -206,6 +207,8 @@ void wait() { THCudaCheck(cudaStreamSynchronize(THCState_getCurrentStream(state)
 extern "C" long answer() {
   const at::Tensor x = at::empty({3}, at::kDouble);
   AT_CHECK(x.numel() == 3, "the size is wrong");
+  THArgCheck(x.is_contiguous(), 1, "%d dimensions have gaps", 1);
+  CHECK_EQ(x.dim(), 1) << "the rank is wrong";
   const long size = AT_DISPATCH_FLOATING_TYPES(x.type(), "size", [&] { return sizeof(scalar_t); });
   return 100 * size + THCCeilDiv(7, 2);
 }

@@ -156,7 +156,7 @@ def test_each_wait_has_its_reason(build):
     build.start("e.cu", "other build"), build.job("a.cpp", bytes=1.5e9)
     assert build.wait(20).split("; ")[1:] == [
         "running torch's precompiled header (20 s, once for this torch), c.cu (20 s, on Slurm)",
-        "waiting: 2 for memory, 1 for the build to get there, 1 for torch's precompiled header,"
+        "waiting: 2 for memory, 1 for the build system, 1 for torch's precompiled header,"
         " 1 for the same compile in another build, 1 for the link",
         "the compilers hold 1.5 GB",
     ]

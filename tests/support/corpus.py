@@ -119,7 +119,14 @@ CORPUS = {
     ),
     "grouped-gemm": Package("0.3.0"),
     "gsplat": Package("1.5.3"),
-    "llama-cpp-python": Package("0.3.38", HALF_FLOATS, ("CMAKE_ARGS=-DGGML_CUDA=on",)),
+    "llama-cpp-python": Package(
+        "0.3.38",
+        HALF_FLOATS,
+        ("CMAKE_ARGS=-DGGML_CUDA=on",),
+        lazy_sample=(
+            "vendor/llama.cpp/ggml/src/ggml-cuda/template-instances/mmq-instance-q4_0.cu",
+        ),
+    ),
     "mamba-ssm": Package("2.3.2.post1"),
     "megablocks": Package("0.10.0"),
     "mmcv": Package("2.2.0", ROTATED_OVERLAP),

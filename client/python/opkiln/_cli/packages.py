@@ -70,6 +70,7 @@ def repair(arguments: list[str]) -> None:
 def explain(arguments: list[str]) -> None:
     """A name is an op's or an extension's if the binary knows it, and else a package's."""
     from opkiln._packages.explain import explain, write_timeline
+    from opkiln._packages.progress.logs import built_packages
 
     request = Request(arguments)
     if request.has("--timeline"):
@@ -94,5 +95,6 @@ def explain(arguments: list[str]) -> None:
     try:
         sys.exit(0 if explain(*start(request)) else 1)
     except UserError:
-        print(complaint, end="")
+        if not set(request.named) & set(built_packages()):
+            print(complaint, end="")
         raise

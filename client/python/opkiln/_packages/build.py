@@ -19,7 +19,7 @@ from opkiln._packages.build_gpus import BuildGpus
 from opkiln._packages.build_tools import borrow_torch, install_tools
 from opkiln._packages.diagnosis import COMPILE_ERROR, diagnose
 from opkiln._packages.installed import distributions
-from opkiln._packages.placeholders import Placeholders
+from opkiln._packages.placeholders import FAILED, Placeholders
 from opkiln._packages.progress.state import Progress
 from opkiln._packages.progress.watcher import Watcher
 from opkiln._packages.source import Source
@@ -291,7 +291,10 @@ class Build:
             made = self.progress.placeholders
             if not (reasons := self.placeholders.reasons_to_run_again(made, result is None)):
                 break
-            for reason in reasons if self._target.is_verbose else ():
+            # The files start over, and a failure would otherwise leave that unexplained.
+            for reason in (
+                reasons if self._target.is_verbose else [it for it in reasons if FAILED in it][:1]
+            ):
                 say(f"building {self.source.name} again, since {reason}")
             self._start_over()
         if result is None:

@@ -13,6 +13,7 @@ import struct
 from pathlib import Path
 from typing import Iterator, Mapping, NamedTuple
 
+FAILED = "failed at its link: "
 _IN_OPEN = 0x20
 _EVENT = struct.Struct("iIII")  # The last is the length of the name that follows.
 _MOST_RUNS = 2  # With placeholders.
@@ -92,7 +93,7 @@ class Placeholders:
         never = "had come to no link when the build failed" if has_failed else "is never linked"
         causes = dict.fromkeys(() if self._opened else unlinked, never)  # That cuts a run short.
         for name in failed:
-            causes[made[name].source] = f"failed at its link: {self._error_of(name)}"
+            causes[made[name].source] = f"{FAILED}{self._error_of(name)}"
         for name in self._opened:
             causes[made[name].source] = "has an object that the build read, other than in a link"
         self._at_once |= unlinked | causes.keys()

@@ -61,6 +61,9 @@ def details(record: Record) -> list[str]:
         lines[-1] += f" {sum(groups)} were merged into {len(groups)}."
     if by_clang := sum(job.by_clang for job in compiled):
         lines[-1] += f" The embedded Clang compiled {by_clang}."
+    failed = [job.title for job in record.jobs if job.origin == "failed"]
+    if failed and record.outcome == "failed":
+        lines.append(f"The last to fail was {printable(failed[-1])}.")
     if record.saved_seconds >= 1:
         lines.append(f"The cache saved {duration(record.saved_seconds)} of compiling.")
     if record.restarts:

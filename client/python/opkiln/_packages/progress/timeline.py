@@ -20,6 +20,7 @@ _LEGEND = {
     "remote": "on another machine",
     "precompiling": "precompiling torch's headers",
     "failed": "failed or stopped",
+    "retried": "failed, and compiled at a later try",
     **{stage.replace(" ", "-"): f"waits for {what}" for stage, what in AWAITED.items()},
 }
 _STYLE = """
@@ -44,10 +45,14 @@ p { margin: 2px 0; overflow-wrap: anywhere }
 .track b { position: absolute; height: 100%; border-left: 1px dashed #d1403a }
 .axis { position: sticky; top: 0; z-index: 1; background: var(--page); color: var(--faint) }
 .axis span { position: absolute; padding-left: 4px; white-space: nowrap }
-@media (max-width: 800px) { .axis span:nth-child(even) { display: none } }
+@media (max-width: 800px) {
+  body { padding: 8px } .row { grid-template-columns: 25% 1fr 60px; column-gap: 4px }
+  .axis span:not(:nth-child(3n + 1)), :is(th, td):is(:nth-child(4), :nth-child(5)) { display: none }
+  .chart .name { font-size: 12px; white-space: normal } .figure { white-space: normal }
+}
 i { height: 13px; border-radius: 2px }
 .cuda { background: #3b7dd8 } .host { background: #2a9d8f } .remote { background: #8a63d2 }
-.precompiling { background: #8fb339 } .failed { background: #d1403a }
+.precompiling { background: #8fb339 } .failed { background: #d1403a } .retried { background: #d9a5a2 }
 .queue, .core, .memory, .header, .other-build { height: 4px }
 .queue { background: #8884 } .core { background: #8b94a1 } .memory { background: #e8912d }
 .header { background: #8fb339 } .other-build { background: #d678b5 }
@@ -58,7 +63,7 @@ table { border-collapse: collapse; width: 100%; font-size: 13px }
 th, td { padding: 3px 10px 3px 0; border-bottom: 1px solid var(--rule); text-align: right;
   white-space: nowrap; vertical-align: top; font-variant-numeric: tabular-nums }
 :is(th, td):nth-child(-n + 2) { text-align: left; white-space: normal }
-td:first-child { overflow-wrap: anywhere }
+td:first-child { overflow-wrap: anywhere; min-width: 9em }
 """
 
 
@@ -101,6 +106,10 @@ class _Page:
         self._tick = next(fitting, _TICK_SECONDS[-1])
         self._drawn = sorted((job for job in record.jobs if job.stages), key=self._start_of_work)
         self._kinds: set[str] = set()
+        self._succeeded = {name for job in record.jobs if job.compile_seconds for name in job.files}
+
+    def _was_retried(self, job: Job) -> bool:
+        return job.origin == "failed" and self._succeeded.issuperset(job.files)
 
     def _percent(self, seconds: float) -> str:
         return f"{100 * seconds / self._seconds:.3f}%"
@@ -135,7 +144,7 @@ class _Page:
             f'<svg viewBox="0 0 1000 100" preserveAspectRatio="none" color="{color}" role="img"'
             f' aria-label="{name}"><path d="M0 100{path}H1000V100Z"/></svg>'
         )
-        return _row(name, drawing, spell(most), "chart")
+        return _row(name, drawing, f"up to {spell(most)}", "chart")
 
     def _compilers_at_once(self) -> list[tuple[float, int]]:
         changes: dict[float, int] = collections.Counter()
@@ -151,7 +160,8 @@ class _Page:
         for stage, start, end in _spans(job, self._seconds):
             # Every job passes through a wait, if only for a moment.
             if stage in WORKING_STAGES or end - start > max(self._seconds / 500, 0.05):
-                self._kinds.add(kind := _kind(job, stage))
+                is_retried = stage == "compiling" and self._was_retried(job)
+                self._kinds.add(kind := "retried" if is_retried else _kind(job, stage))
                 place = f"left:{self._percent(start)};width:{self._percent(end - start)}"
                 tip = _text(f"{_LEGEND.get(kind, kind)}: {_precise(end - start)}")
                 bars.append(f'<i class="{_text(kind)}" style="{place}" title="{tip}"></i>')
@@ -179,6 +189,7 @@ class _Page:
 
     def _table_row(self, job: Job) -> str:
         origin = summary.describe_origin(job.origin or "unfinished")
+        origin += ", then tried again" * self._was_retried(job)
         waited = self._seconds_in(job, list(AWAITED))
         cells = [
             "<br>".join(map(_text, job.files)),

@@ -24,7 +24,7 @@ _SECONDS_BETWEEN_SAVES = 30
 _SECONDS_FOR_A_PLAN_TO_SETTLE = 2
 # What a file with no job waits for.
 _AWAITED_IN_STATE = {
-    "planned": "the build to get there",
+    "planned": "the build system",
     "started": "the cache's answer",
     "put off": "the link",
     "claimed": "grouping",
@@ -113,6 +113,9 @@ class Watcher:
 
     def _say_news(self) -> None:
         progress = self._progress
+        self.log.write(
+            "".join(f"opkiln: {text}\n" for text in progress.remarks).encode(errors="replace")
+        )
         for text in [*progress.notices, *(progress.remarks if self._is_verbose else ())]:
             self.status.say("\n".join(map(printable, text.splitlines())))
         progress.notices.clear()
@@ -156,7 +159,11 @@ class Watcher:
     def _suggest_lazy(self, files: Sequence[File]) -> None:
         """Again if its time becomes known later. Files from the cache get no placeholder."""
         put_off = [
-            it for it in files if it.is_cuda and it.state in ("put off", "claimed", "queued")
+            it
+            for it in files
+            if it.is_cuda
+            and it.state in ("put off", "claimed", "queued")
+            and not (it.active_job and it.active_job.stage in WORKING_STAGES)
         ]
         seconds = self._estimator.seconds_for(put_off, _cores()) if put_off else 0
         if seconds is None and "count" in self._lazy_hints:
@@ -170,12 +177,14 @@ class Watcher:
         else:
             return
         self.status.say(
-            f"{printable(self._package)} has {len(put_off)} CUDA file{'s' * (len(put_off) > 1)} to"
-            f" compile. --lazy {gain} builds them when they are first called"
+            f"{printable(self._package)} has {len(put_off)} CUDA file{'s' * (len(put_off) > 1)} yet"
+            f" to compile. --lazy {gain} builds them when they are first called"
         )
 
     def _row(self, job: Job) -> Row:
-        elapsed = duration(job.seconds_in_stage(self._progress.now()))
+        # With its seconds, since a clock that stands for a minute looks like a hang.
+        minutes, seconds = divmod(round(job.seconds_in_stage(self._progress.now())), 60)
+        elapsed = f"{minutes} min {seconds:02} s" if minutes else f"{seconds} s"
         if job.stage == "precompiling":
             return Row("torch's precompiled header", elapsed, "once for this torch")
         usual = self._estimator.usual_seconds(job)
