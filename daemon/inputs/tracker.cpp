@@ -39,10 +39,12 @@ TrackedInputs InputTracker::finish(const Roots& all_roots, const Readings& readi
   }
   for (const auto& [path, stamp] : after.stamps()) {
     const auto before = m_before.stamps().find(path);
+    const bool was_foreseen = before != m_before.stamps().end();
+    FileStamp relinked = was_foreseen ? before->second : stamp;
+    relinked.changed_ns = stamp.changed_ns;
+    const bool is_touched = was_foreseen ? before->second != stamp : stamp.changed_ns >= m_start_ns;
     const bool has_changed =
-        before != m_before.stamps().end()
-            ? before->second != stamp
-            : stamp.changed_ns >= m_start_ns && !was_only_linked(path, m_start_ns);
+        is_touched && (relinked != stamp || !was_only_linked(path, m_start_ns));
     if (has_changed || file_stamp(path) != stamp) {
       tracked.uncacheable.mark_input_changed(path + " changed");
     }

@@ -165,14 +165,17 @@ def test_an_interrupted_compile_ends(builder):
 
 @pytest.mark.parametrize(
     ("meanwhile", "compiles"),
-    [("ln torch/include/n.h elsewhere.h", 1), ("ln -f newer.h torch/include/n.h", 2)],
+    [("ln {folder}/n.h elsewhere.h", 1), ("ln -f newer.h {folder}/n.h", 2)],
 )
-def test_a_header_that_uv_links_elsewhere_meanwhile_is_no_change(builder, meanwhile, compiles):
-    builder.write("torch/include/n.h", "#define N 1\n")
+@pytest.mark.parametrize("folder", ["torch/include", "include"])
+def test_a_header_that_uv_links_elsewhere_meanwhile_is_no_change(
+    builder, folder, meanwhile, compiles
+):
+    builder.write(f"{folder}/n.h", "#define N 1\n")
     builder.write("newer.h", "#define N 2\n")
     builder.write("a.cpp", "#include <n.h>\nint n = N;\n")
     watched = WatchedCompiler(builder)
-    for action in (meanwhile, ""):
+    for action in (meanwhile.format(folder=folder), ""):
         watched.does("after", action)
-        builder.cc(watched.path, f"-I{builder.folder}/torch/include", "-c", "a.cpp")
+        builder.cc(watched.path, f"-I{builder.folder}/{folder}", "-c", "a.cpp")
     assert len(watched.started()) == compiles

@@ -130,7 +130,7 @@ CORPUS = {
     "mamba-ssm": Package("2.3.2.post1"),
     "megablocks": Package("0.10.0"),
     "mmcv": Package("2.2.0", ROTATED_OVERLAP),
-    "natten": Package("0.21.7", lazy_sample=("csrc/autogen/src/cuda/fna/source_0.cu",)),
+    "natten": Package("0.21.7"),  # Its files launch each other's kernels, so none can be deferred.
     "nerfacc": Package("0.5.3"),
     "sam2": Package("1.1.0"),
     "spatial-correlation-sampler": Package("0.5.0", CORRELATION),
