@@ -1,6 +1,7 @@
 """Sdists from PyPI, unchanged, on a machine with no GPU, no driver and no toolkit of its own."""
 
 import json
+import subprocess
 import tarfile
 
 import pytest
@@ -28,7 +29,8 @@ def opkiln(user, *arguments, **variables):
 def build(user, name):
     package = CORPUS[name]
     if package.needs:
-        user.run(UV, "pip", "install", "--no-config", "--python", user.interpreter, *package.needs)
+        command = [UV, "pip", "install", "--python", user.interpreter, *package.needs]
+        subprocess.run(command, check=True)
     wanted = ["--no-deps", "--no-binary", name, f"{name}=={package.version}"]
     options = ["--arch", "8.0", *["--lazy"] * bool(package.lazy_sample)]
     said = opkiln(user, "install", *wanted, *options, **switches_of(name))
