@@ -34,6 +34,22 @@ void set_jobs_of_package_build(const client::Caller& caller, Environment& enviro
   }
 }
 
+// Builds start their compilers in other folders.
+void make_paths_whole(const client::Caller& caller, Environment& environment) {
+  const client::Settings settings = client::read_settings(caller);
+  for (const auto& [name, path] : {std::pair("OPKILN_CACHE_DIR", settings.cache_dir),
+                                   {"OPKILN_BASE_CACHE", settings.base_cache},
+                                   {"OPKILN_RECORD", settings.record},
+                                   {"OPKILN_REMOTE_CA", settings.remote_ca},
+                                   {"OPKILN_SIGNING_KEY", settings.signing_key},
+                                   {"OPKILN_TRUSTED_KEYS", join(settings.trusted_keys, ":")}}) {
+    // Another node has a home folder of its own.
+    if (!variable(environment, name).value_or("~").starts_with('~')) {
+      environment[name] = path;
+    }
+  }
+}
+
 // A JIT asks for nothing that its own folder has, so a new list would lack that.
 void warn_of_warm_workspaces(const client::Caller& caller) {
   const auto list = variable(caller.environment, "OPKILN_RECORD");
@@ -64,6 +80,7 @@ int run_with_hooks(const Invocation& invocation) {
   warn_of_warm_workspaces(invocation.caller);
   Environment environment = with_launchers(invocation.caller);
   environment["PYTHONPATH"] = search;
+  make_paths_whole(invocation.caller, environment);
   if (environment.contains(client::k_journal_variable)) {
     set_jobs_of_package_build(invocation.caller, environment);
   }

@@ -88,7 +88,7 @@ def test_compilers_are_made_up_only_where_the_cache_has_their_work(first, tmp_pa
     node = Server(tmp_path, has_toolchain=False)
     assert "not found" in node.opkiln(*asking, status=127).stderr
     assert node.opkiln(*asking, **team).stdout == first.opkiln(*asking).stdout
-    said = node.opkiln("run", "--", "gcc", node.write("own.c", ""), status=127).stderr
+    said = node.opkiln("run", "--", "gcc", node.write("own.c", ""), status=127, **team).stderr
     assert "gcc is not installed" in said
 
 

@@ -46,6 +46,7 @@ class Server(User):
             hidden = ["/usr/local", "/usr/include", "/usr/lib/gcc", sysconfig.get_path("include")]
             self._mounts += [word for it in hidden for word in ("--tmpfs", it)]
         self.env.update(private_folders(self.folder), HOME=self.folder, **variables)
+        self.env["PYTHONWARNINGS"] = "ignore::DeprecationWarning"
         self.env["PYTHONPATH"] = f"{self.site}:{self.site}/nvidia_cutlass_dsl/dsl_packages"
         # The daemon ends with the namespace, so it is first made to write down its counts.
         self._words = ["bwrap", "--die-with-parent", "--unshare-pid", "--dev-bind", "/", "/"]

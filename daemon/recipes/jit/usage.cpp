@@ -43,8 +43,10 @@ void note_jit_use(Builder& builder, const Session& session, const std::string& j
 }
 
 void note_jit_miss(Builder& builder, const Session& session, const BuildRequest& request) {
-  append_miss(session, fmt::format("{} is not in the cache: {}", request.description(),
-                                   Miss(builder.cache(), session, request).reason));
+  const bool is_foreign = request.kind != "command" && request.kind != "link";
+  append_miss(session,
+              fmt::format("{}{} is not in the cache: {}", is_foreign ? request.kind + " " : "",
+                          request.description(), Miss(builder.cache(), session, request).reason));
 }
 
 void note_jit_uncached(const Session& session, const std::string& what, std::string_view why) {

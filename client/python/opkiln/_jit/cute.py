@@ -220,10 +220,8 @@ def patch_compile(module: Any) -> None:
             trace(f"the CuTe kernel {_name_of(function)} is not cached, since it has {what}")
             return compile(function)
         except Exception as error:
-            warnings.warn(
-                f"opkiln does not recognise this use of the CuTe DSL ({error!r}), and leaves it to compile.",
-                stacklevel=1,
-            )
+            text = f"opkiln does not recognise this use of the CuTe DSL ({error!r})"
+            warnings.warn(f"{text}, and leaves it to compile.", stacklevel=1)
             return compile(function)
         return _compile_once(key, compile)
 

@@ -107,7 +107,7 @@ class Reach:
 
     def __init__(
         self, known: Callable[[Reach, Any], str | None], is_trusted: Callable[[str], bool]
-    ):
+    ) -> None:
         self._known, self._is_trusted = known, is_trusted
         self.attributes: dict[int, dict[str, Any]] = {}  # In place of those objects' own.
         self._lines: dict[str, list[str]] = collections.defaultdict(list)
