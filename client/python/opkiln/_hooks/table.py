@@ -41,6 +41,7 @@ PATCHERS = {
     "_hooks.pip": {"pip._internal.commands.install": "patch_install"},
     "_jit.cpp_extension.loader": {"torch.utils.cpp_extension": "patch_loaders"},
     "_jit.cute": {"cutlass.cute": "patch_compile"},
+    "_jit.flashinfer": {"flashinfer.triton": "keep_tritons_ptxas"},
     "_jit.inductor": {
         "torch._functorch._aot_autograd.autograd_cache": "patch_autograd_cache",
         "torch._inductor.codecache": "patch_codecache",

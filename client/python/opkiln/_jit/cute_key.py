@@ -95,8 +95,10 @@ class CallKey:
         if not changed.get("EnableTVMFFI") and not dsl.envar.enable_tvm_ffi:
             raise UnsureError("no --enable-tvm-ffi")
         self.target = str(changed.get("GPUArch") or dsl.envar.arch)
+        # Its libraries are loaded by their paths, and are no part of a kernel.
+        settings = re.sub(r"shared_libs=[^;]*;", "", dsl.envar.cache_key_str())
         return {
-            "options": f"{sorted(changed.items())} {options} {dsl.envar.cache_key_str()}",
+            "options": f"{sorted(changed.items())} {options} {settings}",
             "target": f"{self.target} {dsl.envar.arch} {platform.machine()}",
             "the DSL": dsl.get_version().hexdigest(),
             "tvm-ffi": __import__("tvm_ffi").__version__,
