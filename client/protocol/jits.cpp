@@ -37,7 +37,8 @@ std::string site_folder_of(std::string_view path) {
 }
 
 std::string jit_of(const Words& command, const Caller& caller) {
-  const auto option = std::ranges::find(command, "-o");
+  const auto option = std::ranges::find_if(
+      command, [](auto& word) { return word == "-o" || word == "--output-file"; });
   if (caller.environment.contains(k_package_root_variable) || command.end() - option < 2) {
     return "";
   }

@@ -21,7 +21,7 @@ constexpr JitLibrary k_jit_libraries[] = {
     {"flashinfer", "FLASHINFER_WORKSPACE_BASE", "/.cache/flashinfer", ""},
     {"sglang", "SGLANG_JIT_CACHE_DIR", "/.cache/sglang/jit", ""},
     {"tvm-ffi", "TVM_FFI_CACHE_DIR", "/.cache/tvm-ffi", ""},
-    {"deepgemm", "DG_JIT_CACHE_DIR", "/.deep_gemm", "/deep_gemm/include"},
+    {"deepgemm", "DG_JIT_CACHE_DIR", "/.dj", "/deep_gemm/include"},
     {"tilelang", "TILELANG_CACHE_DIR", "/.tilelang/cache", "/tilelang/3rdparty/"}};
 
 // Whether that word has nvcc write device code alone.

@@ -39,6 +39,17 @@ def test_line_tables_name_their_own_folder(node):
         assert f"tmp/{name}".encode() in build_image(node, name, "-ptx", "-lineinfo")
 
 
+def test_deepgemms_own_spellings(node):
+    for name in ("first", "second"):
+        source = node.write(f"{name}/tmp/kernel.cu", KERNEL)
+        headers = node.write(f"{name}/deep_gemm/include/step.h", "#define STEP 1").parent
+        command = [source, "--cubin", "--output-file", source.with_suffix(".cubin")]
+        command += ["--gpu-architecture=sm_90a", "--ptxas-options=--register-usage-level=10"]
+        command += ["--diag-suppress=39,161", "--compiler-options=-fconcepts,-Wno-abi"]
+        node.opkiln("cc", toolchains.nvcc(), *command, "--include-path", headers, TMPDIR="/var/tmp")
+    assert node.stats()["jits"]["deepgemm"]["hits"] == 1
+
+
 def build_as_sglang_does(node, name, factor):
     """Its generated source includes an installed one by its whole path."""
     installed = node.write(f"{name}/site-packages/kernels/scale.h", '#include "factor.h"\n')

@@ -28,6 +28,20 @@ std::string site_folder_named_in(const std::string& text) {
   return "";
 }
 
+// gcc reports a system header by its real path, which a toolkit's view only links to.
+RootedPath within_roots(const std::string& path, const Roots& roots) {
+  const std::string real = real_path(path);
+  for (size_t slash = 0; !real.empty() && (slash = path.find('/', slash + 1)) != path.npos;) {
+    for (size_t index = 0; index < roots.size(); ++index) {
+      RootedPath place{static_cast<std::uint16_t>(index), path.substr(slash + 1)};
+      if (is_present(place.path(roots)) && real_path(place.path(roots)) == real) {
+        return place;
+      }
+    }
+  }
+  return {.name = path};
+}
+
 }  // namespace
 
 bool lacks_toolchain(const Words& command) {
@@ -72,10 +86,13 @@ RequestKey JitSource::key(const CommandLine& line, const client::Caller& caller)
 
 void JitSource::make_portable(cache::Record& record) const {
   std::vector<Input> inputs = decode_inputs(record.inputs);
+  const Roots roots = m_unit.all_roots();
   for (Input& input : inputs) {
     RootedPath& place = input.place;
-    if (!m_site.empty() && place.root == RootedPath::k_absolute && place.name.starts_with(m_site)) {
-      place = {k_site_root, place.name.substr(m_site.size())};
+    if (place.root == RootedPath::k_absolute) {
+      place = !m_site.empty() && place.name.starts_with(m_site)
+                  ? RootedPath{k_site_root, place.name.substr(m_site.size())}
+                  : within_roots(place.name, roots);
     }
   }
   record.inputs = tidy_inputs(encode_inputs(inputs));

@@ -24,7 +24,7 @@ class JitSource {
 
   RequestKey key(const CommandLine& line, const client::Caller& caller) const;
 
-  // Names the headers in site_folder() from there, as a record holds them.
+  // Names each header that has a whole path from site_folder() or from an include folder.
   void make_portable(cache::Record& record) const;
 
   // With inputs that can be checked here. `has_toolchain` says whether its headers are among them.
