@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import json
 import platform
 import sys
 import tempfile
+import threading
 import warnings
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 from opkiln._jit.cute_key import CallKey
 from opkiln._jit.reach import UnsureError
@@ -20,6 +20,7 @@ from opkiln._jit.store import JitRecord, trace
 _SYMBOL = "func"  # As flash-attn and quack name it, whose own exports are then the same record.
 _ANY_CPU = {"x86_64": "x86-64"}.get(platform.machine(), "generic")
 _REPLAY = "_opkiln_replay"
+_latest = threading.local()
 
 
 def _record(parts: dict[str, str], name: str, export: dict[str, Any]) -> JitRecord:
@@ -118,21 +119,17 @@ def _wrappers() -> Any:
     return __import__("tvm_ffi.utils.kwargs_wrapper", fromlist=["make_kwargs_wrapper"])
 
 
-@contextlib.contextmanager
-def _noting_wrapper() -> Iterator[dict[str, Any]]:
-    """The names and defaults that the DSL gives a kernel's parameters, which no export has."""
-    noted: dict[str, Any] = {}
+@functools.lru_cache(maxsize=None)
+def _note_wrappers() -> None:
+    """The DSL gives a kernel's parameters names and defaults, which no export has."""
     theirs = _wrappers().make_kwargs_wrapper
 
-    def note(function: Any, **options: Any) -> Any:
-        noted.update(options)
-        return theirs(function, **options)
+    @functools.wraps(theirs)
+    def note(*arguments: Any, **options: Any) -> Any:
+        _latest.wrapper = options
+        return theirs(*arguments, **options)
 
     _wrappers().make_kwargs_wrapper = note
-    try:
-        yield noted
-    finally:
-        _wrappers().make_kwargs_wrapper = theirs
 
 
 def _with_defaults(names: dict[str, Any], key: CallKey) -> dict[str, Any]:
@@ -184,13 +181,17 @@ def _compile_once(key: CallKey, compile: Callable[[Any], Any]) -> Any:
     name = _name_of(key.function)
     record = _record(key.parts, name, {"function_name": _SYMBOL})
     if (files := record.find()) is not None and "call.json" in files:
-        return _from_cache(files, key, compile)
-    try:
-        with _noting_wrapper() as wrapper:
-            compiled = compile(key.function)
         try:
-            record.keep(_files_of(compiled, key, wrapper), key.target)
-        except UnsureError as what:
+            return _from_cache(files, key, compile)
+        except Exception as error:
+            trace(f"the cached CuTe kernel {name} does not load: {error}")
+    try:
+        _note_wrappers()
+        _latest.wrapper = {}
+        compiled = compile(key.function)
+        try:
+            record.keep(_files_of(compiled, key, _latest.wrapper), key.target)
+        except Exception as what:  # The DSL cannot export all that it can compile.
             trace(f"the CuTe kernel {name} is not cached, since it has {what}")
         else:
             compiled.export_to_c = functools.partial(_Exporter(key).export, lambda: compiled)

@@ -9,6 +9,7 @@ import os
 import platform
 import re
 import sys
+import typing
 from types import FunctionType
 from typing import Any, Mapping
 
@@ -148,7 +149,9 @@ class CallKey:
             raise UnsureError(f"arguments that its function does not name ({error})") from None
         for name, value in given.items():
             hint = signature.parameters[name].annotation
-            is_dynamic = isinstance(hint, type) and issubclass(hint, numeric)
+            is_union = typing.get_origin(hint) in (typing.Union, type(hint))
+            kinds = [it for it in typing.get_args(hint) if it is not type(None)] if is_union else [hint]
+            is_dynamic = all(isinstance(it, type) and issubclass(it, numeric) for it in kinds)
             if is_dynamic and isinstance(value, (int, float, numeric)):
                 given[name] = ("dynamic", type(value))
         return given
