@@ -72,6 +72,10 @@ class Watcher:
         except (UserError, OSError):
             outcome = "failed"
             raise
+        except KeyboardInterrupt:
+            if progress.has_compiled:
+                say("interrupted. The files that are done stay in the cache for the next try")
+            raise
         finally:
             self._is_building = False
             self.log.flush()
