@@ -52,7 +52,8 @@ p { margin: 2px 0; overflow-wrap: anywhere }
 }
 i { height: 13px; border-radius: 2px }
 .cuda { background: #3b7dd8 } .host { background: #2a9d8f } .remote { background: #8a63d2 }
-.precompiling { background: #8fb339 } .failed { background: #d1403a } .retried { background: #d9a5a2 }
+.precompiling { background: #8fb339 } .failed { background: #d1403a }
+.retried { background: #d9a5a2 }
 .queue, .core, .memory, .header, .other-build { height: 4px }
 .queue { background: #8884 } .core { background: #8b94a1 } .memory { background: #e8912d }
 .header { background: #8fb339 } .other-build { background: #d678b5 }
