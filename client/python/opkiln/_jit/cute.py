@@ -112,7 +112,7 @@ def _untraced_class(kind: type) -> type:
         "__getattribute__": lambda self, name: getattr(trace_first(self), name),
         "__setattr__": lambda self, name, value: setattr(trace_first(self), name, value),
     }
-    return type(kind)(kind.__name__, (kind,), members)  # type: ignore[no-any-return,misc]
+    return type(kind)(kind.__name__, (kind,), members)
 
 
 def _wrappers() -> Any:
@@ -173,7 +173,7 @@ def _from_cache(
     if json.loads(files["call.json"])["changes_owner"]:
         method = getattr(key.function, "__func__", None)
         vars(key.owner)[_REPLAY] = lambda owner: compile(method.__get__(owner) if method else owner)
-        object.__setattr__(key.owner, "__class__", _untraced_class(type(key.owner)))
+        object.__setattr__(key.owner, "__class__", _untraced_class(key.owner.__class__))
     return kernel
 
 

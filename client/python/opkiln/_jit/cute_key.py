@@ -150,7 +150,9 @@ class CallKey:
         for name, value in given.items():
             hint = signature.parameters[name].annotation
             is_union = typing.get_origin(hint) in (typing.Union, type(hint))
-            kinds = [it for it in typing.get_args(hint) if it is not type(None)] if is_union else [hint]
+            kinds = (
+                [it for it in typing.get_args(hint) if it is not type(None)] if is_union else [hint]
+            )
             is_dynamic = all(isinstance(it, type) and issubclass(it, numeric) for it in kinds)
             if is_dynamic and isinstance(value, (int, float, numeric)):
                 given[name] = ("dynamic", type(value))

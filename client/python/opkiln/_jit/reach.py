@@ -193,7 +193,7 @@ class Reach:
             return self.describe((kind, value._name_, value._value_))
         if kind is object:
             return self._label(value, "arguments", "sentinel", str)
-        base = next(filter(_is_native, kind.__mro__[:-1]), None)
+        base: Any = next(filter(_is_native, kind.__mro__[:-1]), None)
         if base is types.ModuleType:
             raise UnsureError(f"the module {value.__name__} as a value")
         if base not in (None, types.SimpleNamespace, tuple, int, str, dict, list):
