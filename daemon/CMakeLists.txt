@@ -11,6 +11,11 @@ set_target_properties(opkiln_command PROPERTIES OUTPUT_NAME opkiln
                       RUNTIME_OUTPUT_DIRECTORY ${OPKILN_STAGE}/bin)
 install(TARGETS opkiln_command DESTINATION bin)
 
+foreach(script ray_driver.py ray_task.py)
+  configure_file(executors/${script} ${OPKILN_STAGE}/share/opkiln/${script} COPYONLY)
+  install(FILES executors/${script} DESTINATION share/opkiln)
+endforeach()
+
 add_subdirectory(nvrtc)
 add_subdirectory(worker)
 

@@ -24,7 +24,7 @@ python_headers=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path
 tracked 'c|cpp|hpp|h|cu|cuh' | xargs -r clang-format-19 --dry-run --Werror
 tracked 'py|pyi' | xargs -r .venv/bin/ruff format --check --quiet
 tracked 'py|pyi' | xargs -r .venv/bin/ruff check --quiet
-if [[ -n $(tracked 'py|pyi' | grep -E '^(cache|client)/') ]]; then
+if [[ -n $(tracked 'py|pyi' | grep -E '^(cache|client|daemon)/') ]]; then
   .venv/bin/mypy --no-error-summary
   PYTHONPATH=client/python .venv/bin/lint-imports --no-cache --no-logo
 fi

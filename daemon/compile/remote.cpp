@@ -91,8 +91,20 @@ RemoteJob make_job(const Session& session, const CompileUnit& unit, const Scratc
   std::erase_if(job.caller.environment,
                 [](auto& each) { return !is_read_by_compilers(each.first); });
   job.unit.output.clear();
+  job.host_compiler_digest =
+      cache::file_digest(host_compiler_of(unit.toolchain)).value_or(cache::Digest{}).hex();
+  job.built_in_folders = built_in_folders(session, unit.toolchain);
   unit.kind == UnitKind::image ? add_scratch_files(job, scratch) : add_reachable_files(job);
   return job;
+}
+
+// They become a depfile, and make stops at a prerequisite that is not there.
+void require_listed_headers(const CompileUnit& unit, const cache::Record& record) {
+  for (const std::string& header : split(cache::details_of<Transcript>(record).headers, "\n")) {
+    if (!is_present(absolute(header, unit.directory))) {
+      throw RunLocally(fmt::format("the node read {}, which is not here", header));
+    }
+  }
 }
 
 }  // namespace
@@ -116,6 +128,20 @@ std::string toolchain_identity(const Session& session, const CompileUnit& unit) 
   return identity;
 }
 
+std::string host_compiler_of(const Toolchain& toolchain) {
+  return toolchain.cuda ? toolchain.cuda->host_compiler : toolchain.command.at(0);
+}
+
+std::vector<BuiltInFolder> built_in_folders(const Session& session, const Toolchain& toolchain) {
+  const std::string host = host_compiler_of(toolchain);
+  const Roots of_host = !toolchain.cuda ? toolchain.roots
+                        : host.empty()  ? Roots{}
+                                        : system_toolchain(session, {host}, {}).roots;
+  const Words of_cuda = toolchain.cuda ? toolchain.cuda->toolchain.include_dirs : Words{};
+  return transformed(of_cuda + transformed(of_host, &Root::path),
+                     [](auto& path) { return BuiltInFolder{path, real_path(path)}; });
+}
+
 Built run_remotely(const Session& session, const CompileUnit& unit, const ScratchDir& scratch) try {
   if (!unit.set.options.unaccounted.empty()) {
     throw RunLocally("opkiln cannot tell which files it reads");
@@ -132,6 +158,9 @@ Built run_remotely(const Session& session, const CompileUnit& unit, const Scratc
     session.access.warn(
         fmt::format("compiling {} again here, since the node's files differ: {}", unit.name, why));
     throw RunLocally(why);
+  }
+  if (unit.kind == UnitKind::command) {
+    require_listed_headers(unit, built.record);
   }
   if (!unit.output.empty()) {
     write_file(unit.output, std::exchange(built.artifact, {}));

@@ -6,6 +6,14 @@
 
 namespace opkiln::daemon {
 
+// An include folder that a compiler searches by itself.
+struct BuiltInFolder {
+  std::string path;
+  std::string real;
+
+  OPKILN_FIELDS(path, real)
+};
+
 // A unit with all that it may read outside its toolchain.
 struct RemoteJob {
   client::Caller caller;
@@ -17,8 +25,12 @@ struct RemoteJob {
   Words folders;
   // Include folders that are the toolchain's under another name, with their real paths.
   std::map<std::string, std::string> aliases;
+  // For a node that has the compilers at other paths.
+  std::string host_compiler_digest;
+  std::vector<BuiltInFolder> built_in_folders;
 
-  OPKILN_FIELDS(caller, timeout, toolchain, unit, base, files, folders, aliases)
+  OPKILN_FIELDS(caller, timeout, toolchain, unit, base, files, folders, aliases,
+                host_compiler_digest, built_in_folders)
 };
 
 // Its layout must stay, so that any opkiln can tell that it is not the sender's.
@@ -40,6 +52,12 @@ struct RemoteResult {
 // that the unit names, and what they make of any -march=native.
 std::string opkiln_identity();
 std::string toolchain_identity(const Session& session, const CompileUnit& unit);
+
+// The program of $CXX, or nvcc's host compiler. Empty for NVRTC.
+std::string host_compiler_of(const Toolchain& toolchain);
+
+// Those of CUDA, and then of the host compiler.
+std::vector<BuiltInFolder> built_in_folders(const Session& session, const Toolchain& toolchain);
 
 // Links and the embedded Clang's work take less time than reaching a node.
 inline bool can_run_remotely(const CompileUnit& unit) {

@@ -4,7 +4,8 @@ namespace opkiln::daemon {
 namespace {
 
 // By their names in OPKILN_EXECUTOR.
-constexpr std::pair<const char*, const Executor& (*)()> k_executors[] = {{"slurm", slurm_executor}};
+constexpr std::pair<const char*, const Executor& (*)()> k_executors[] = {{"slurm", slurm_executor},
+                                                                         {"ray", ray_executor}};
 
 }  // namespace
 

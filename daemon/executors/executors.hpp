@@ -8,6 +8,7 @@ namespace opkiln::daemon {
 constexpr std::string_view k_executor_command = "_executor";
 
 const Executor& slurm_executor();
+const Executor& ray_executor();
 
 // Returns the exit status.
 int run_executor_helper(const std::string& setting, const Words& arguments);

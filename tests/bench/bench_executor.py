@@ -1,16 +1,18 @@
-"""An extension of many slow sources on the three-node Slurm, against a perfect schedule."""
+"""An extension of many slow sources on three nodes of Slurm and of Ray, against a perfect schedule."""
 
 import tempfile
 from pathlib import Path
 
 from harness import report, timed
-from prewarm.slurm import CORES, NODES, Cluster, Submitter
+from prewarm.cluster import CORES, NODES, Submitter
+from prewarm.ray_cluster import RayCluster
+from prewarm.slurm import Cluster
 from support.extensions import Project, source
 
 UNITS, SECONDS = 72, 5
 
 
-def show(cluster, case, allocation):
+def show(cluster, case, allocation=()):
     user = Submitter(cluster)
     project = Project(user)
     names = [project.write(f"part{n}.cpp", f"int part{n};") for n in range(1, UNITS)]
@@ -26,9 +28,15 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         cluster = Cluster(Path(folder))
         try:
-            show(cluster, "as jobs", [])
+            show(cluster, "as Slurm jobs")
             whole = ["salloc", f"--nodes={len(NODES)}", f"--cpus-per-task={CORES}"]
             show(cluster, "in an allocation", whole)
+        finally:
+            cluster.stop()
+    with tempfile.TemporaryDirectory() as folder:
+        cluster = RayCluster(Path(folder))
+        try:
+            show(cluster, "as Ray tasks")
         finally:
             cluster.stop()
 

@@ -8,13 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+from prewarm.cluster import CORES, NODES, IsolatedCluster
 from support.node import Node, wait_until
 from support.toolchains import installed
 
 SCRIPT = Path(__file__).parents[2] / "packaging/slurm/prewarm.sbatch"
-NODES = ("n0", "n1", "n2")
 ADDRESS = "10.77.0.1"
-CORES = 4  # That each node claims to have.
 
 # Unpacked and not installed, so that the machine gains no service.
 UNPACK = """
@@ -53,9 +52,8 @@ BOOT = f"""
 """
 
 
-class Cluster:
-    """Each node has its own store, sees nothing in the folder `hidden`, and sees `own-NODE` as
-    `own`. Keyword arguments in capitals are variables for a job."""
+class Cluster(IsolatedCluster):
+    """Each node has its own store."""
 
     def __init__(self, folder):
         root = installed("slurm", ["sh", "-ec", UNPACK, "sh"])
@@ -69,15 +67,10 @@ class Cluster:
         )
         self.folder = self.login.folder
         self._configure(plugins)
-        as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-        namespaces = ["--net", "--pid", "--fork", "--kill-child", "--mount-proc", *as_root]
-        boot = self.login.write("boot", "exec >boot.log 2>&1\n" + BOOT)
-        self._process = self.login.start("unshare", *namespaces, "sh", "-e", boot)
-        try:
-            wait_until(self._is_up, pause=0.3)
-        except BaseException:
-            self.stop()
-            raise
+        names = ("PATH", "LD_LIBRARY_PATH", "SLURM_CONF")
+        self.user_settings = {name: self.login.env[name] for name in names}
+        self.user_settings["OPKILN_EXECUTOR"] = "slurm"
+        super().__init__(self.login, BOOT)
 
     def _configure(self, plugins):
         self.login.write("munge.key", secrets.token_hex(64)).chmod(0o600)
@@ -115,20 +108,9 @@ class Cluster:
         self.login.write("cgroup.conf", "CgroupPlugin=cgroup/v1\n")
 
     def _is_up(self):
-        log = self.folder / "boot.log"
-        assert self._process.poll() is None, log.read_text() if log.exists() else "no namespaces"
-        if not (self.folder / "booted").exists():
+        if not super()._is_up():
             return False
         return self.run("sinfo", "-hN", "-o%T", status=None).stdout.split() == ["idle"] * len(NODES)
-
-    @property
-    def enter(self):
-        """The start of a command that can reach the cluster."""
-        as_user = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
-        return ["nsenter", f"--target={self._process.pid}", "--net", *as_user]
-
-    def run(self, *command, **options):
-        return self.login.run(*self.enter, *command, **options)
 
     def jobs(self):
         return self.run("squeue", "-h", "-o%T").stdout.split()
@@ -152,49 +134,6 @@ class Cluster:
             script, int(self.run(*state).stdout.strip() != "COMPLETED"), output.read_text()
         )
 
-    def stop(self):
-        self._process.kill()
-        self._process.communicate()
-
 
 def nodes_under(stores, **settings):
     return [Node(stores / name, **settings) for name in NODES]
-
-
-# Notes where it runs, and then runs a script. No variable of ours would reach a node.
-COMPILER = """\
-#!/bin/sh
-case " $* " in *" -c "*)
-  echo "$(cat "$(dirname "$0")/name") $*" >> "$(dirname "$0")/../compiles"
-  . "$(dirname "$0")/../before-compile"
-esac
-exec g++ "$@"
-"""
-
-
-class Submitter(Node):
-    """A user of the cluster whose files no node can see, and whose $CXX tells where it ran."""
-
-    def __init__(self, cluster):
-        names = ("PATH", "LD_LIBRARY_PATH", "SLURM_CONF")
-        super().__init__(
-            cluster.folder / "hidden" / secrets.token_hex(4),
-            OPKILN_EXECUTOR="slurm",
-            CXX=cluster.folder / "own/c++",
-            **{name: cluster.login.env[name] for name in names},
-        )
-        self.cluster = cluster
-        (cluster.folder / "compiles").write_text("")
-        for place in ("here", *NODES):
-            folder = "own" if place == "here" else f"own-{place}"
-            cluster.login.write(f"{folder}/c++", COMPILER).chmod(0o755)
-            cluster.login.write(f"{folder}/name", place)
-
-    def start(self, *command, **options):
-        """With BEFORE_COMPILE, each compile runs that shell code first."""
-        self.cluster.login.write("before-compile", options.pop("BEFORE_COMPILE", ""))
-        return super().start(*self.cluster.enter, *command, **options)
-
-    def places(self):
-        """Of each compile so far."""
-        return [line.split()[0] for line in (self.cluster.folder / "compiles").open()]

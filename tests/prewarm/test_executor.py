@@ -6,13 +6,11 @@ import sys
 import time
 
 import pytest
+from prewarm.cluster import NODES, ON_A_NODE, Submitter
 from prewarm.ops import TASKS, write_op
-from prewarm.slurm import NODES, Submitter
 from support import toolchains
 from support.extensions import Project, source
 from support.node import COMMAND, wait_until
-
-ON_A_NODE = 'test "$(cat "$(dirname "$0")/name")" != here &&'
 
 
 @pytest.fixture

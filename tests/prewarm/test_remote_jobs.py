@@ -83,4 +83,4 @@ def test_an_srun_that_misses_the_first_signals_is_still_cancelled(user, words):
 
 def test_an_unknown_executor_is_refused(user):
     error = user.opkiln("prewarm", status=1, OPKILN_EXECUTOR="pbs").stderr
-    assert "OPKILN_EXECUTOR is 'pbs', but must be one of local, slurm" in error
+    assert "OPKILN_EXECUTOR is 'pbs', but must be one of local, slurm, ray" in error

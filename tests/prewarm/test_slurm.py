@@ -1,7 +1,8 @@
 import sys
 
+from prewarm.cluster import NODES, Submitter
 from prewarm.ops import TASKS, built, write_op
-from prewarm.slurm import NODES, SCRIPT, Submitter, nodes_under
+from prewarm.slurm import SCRIPT, nodes_under
 from support.pages import ROOT, follow
 
 
