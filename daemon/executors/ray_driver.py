@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import itertools
+import logging
 import os
 import signal
 import socket
@@ -22,6 +23,10 @@ from typing import Any, Callable, NamedTuple, NoReturn
 NO_RAY_STATUS = 3
 IDLE_SECONDS = 15
 OLDEST_RAY = (2, 49)  # The first that can keep a task off some nodes.
+REFUSED_TOKEN = (
+    "the cluster refused our token, or wants one. Set RAY_AUTH_MODE=token, and put the cluster's "
+    "in RAY_AUTH_TOKEN or ~/.ray/auth_token."
+)
 
 if importlib.util.find_spec("ray") is None:
     sys.exit(NO_RAY_STATUS)
@@ -30,6 +35,8 @@ if importlib.util.find_spec("ray") is None:
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 # Under `uv run`, Ray would upload the working directory and have each worker install the project.
 os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+# Ray offers a refused token this many times, a second apart.
+os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "3")
 
 import ray  # noqa: E402
 import ray_task  # noqa: E402
@@ -76,17 +83,21 @@ def explain(error: BaseException, address: str) -> str:
         causes.append(cause)
     said = " ".join(f"{type(each).__name__} {each}" for each in causes).lower()
     if "authenticat" in said:
-        return (
-            "the cluster refused our token, or wants one. Set RAY_AUTH_MODE=token, and put the "
-            "cluster's in RAY_AUTH_TOKEN or ~/.ray/auth_token."
-        )
+        return REFUSED_TOKEN
     if "version mismatch" in said:
         remedy = "Use the cluster's versions of Ray and Python."
     elif address.startswith("ray://"):
-        remedy = "Check RAY_ADDRESS, and that ray[client] is installed here and on the head."
+        remedy = "Check the port in RAY_ADDRESS, the token, and that both ends have ray[client]."
     else:
         remedy = "Check RAY_ADDRESS. From outside the cluster, it must be ray://HOST:10001."
     return f"Ray cannot connect to {address}: {str(error).strip()[-600:].rstrip('.')}. {remedy}"
+
+
+def fail_if_refused(record: logging.LogRecord) -> bool:
+    """For ray://, only a debug message tells a refused token from a server that is not ready."""
+    if "authenticat" in record.getMessage().lower():
+        fail(REFUSED_TOKEN)
+    return False
 
 
 def connect() -> None:
@@ -95,10 +106,15 @@ def connect() -> None:
     address = os.environ.get("RAY_ADDRESS") or "auto"  # Unlike None, this never starts a cluster.
     if address != "auto":
         check_address(address)
+    client_log = logging.getLogger("ray.util.client.worker")
+    client_log.setLevel(logging.DEBUG)
+    client_log.addFilter(fail_if_refused)
     try:
         ray.init(address, log_to_driver=False, logging_level="ERROR")
     except Exception as error:
         fail(explain(error, address))
+    client_log.setLevel(logging.NOTSET)
+    client_log.removeFilter(fail_if_refused)
     ray.cloudpickle.register_pickle_by_value(ray_task)
 
 

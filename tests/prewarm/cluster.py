@@ -67,11 +67,16 @@ class Submitter(Node):
             **cluster.user_settings,
         )
         self.cluster = cluster
-        (cluster.folder / "compiles").write_text("")
+        self.reset()
+
+    def reset(self):
+        """No node is known to be unfit for the new compiler."""
+        login, compiler = self.cluster.login, f"{COMPILER}# {secrets.token_hex(4)}\n"
+        login.write("compiles", "")
         for place in ("here", *NODES):
             folder = "own" if place == "here" else f"own-{place}"
-            cluster.login.write(f"{folder}/c++", COMPILER).chmod(0o755)
-            cluster.login.write(f"{folder}/name", place)
+            login.write(f"{folder}/c++", compiler).chmod(0o755)
+            login.write(f"{folder}/name", place)
 
     def start(self, *command, **options):
         """With BEFORE_COMPILE, each compile runs that shell code first."""

@@ -27,7 +27,8 @@ BOOT = """
     mount --bind "$PACKAGE" package
     start="ray start --object-store-memory=80000000 --include-log-monitor=false --num-gpus=0"
     $start --head --node-ip-address=$HEAD --num-cpus=0 --include-dashboard=false --no-monitor \
-      --disable-usage-stats --ray-client-server-port=10001 --temp-dir="$RAY_TMPDIR/ray"
+      --memory=1000000 --disable-usage-stats --ray-client-server-port=10001 \
+      --temp-dir="$RAY_TMPDIR/ray"
     for number in 0 1 2; do
       mkdir -p own-n$number/site own-n$number/tmp
       ln -s "$PWD/package" own-n$number/site/opkiln
@@ -72,6 +73,7 @@ class RayCluster(IsolatedCluster):
             CORES=cores,
             MEMORY=MEMORY * cores,
             RAY_ADDRESS=None,
+            PYTHONDONTWRITEBYTECODE=None,  # Each of its processes would compile Ray again.
             RAY_memory_monitor_refresh_ms=0,  # Other tests' memory is not to kill our tasks.
         )
         launcher = f"#!{sys.executable}\nfrom ray.scripts.scripts import main\nmain()\n"
