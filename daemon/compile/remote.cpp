@@ -7,6 +7,7 @@
 #include "client/protocol/installation.hpp"
 #include "client/protocol/limits.hpp"
 #include "daemon/compile/judge.hpp"
+#include "daemon/compile/tools.hpp"
 #include "daemon/inputs/include_walk.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"
 
@@ -31,6 +32,10 @@ void add_reachable_files(RemoteJob& job) {
   for (const Root& root : roots) {
     toolchains.insert(root.role == Root::toolchain ? real_path(root.path) : "/");
   }
+  // An extension lists CUDA's among its own.
+  for (const BuiltInFolder& folder : job.built_in_folders) {
+    toolchains.insert(folder.real.empty() ? "/" : folder.real);
+  }
   std::set<std::string> places{unit.directory.empty() ? "/" : unit.directory};
   for (const Root& root : roots) {
     if (root.role != Root::toolchain && root.role != Root::source &&
@@ -41,7 +46,7 @@ void add_reachable_files(RemoteJob& job) {
     }
   }
   IncludeWalk walk(roots);
-  walk.walk(unit.set.sources, unit.set.options.defines);
+  walk.walk(unit.set.sources + implied_includes(unit), unit.set.options.defines);
   for (const Input& input : walk.inputs()) {
     const RootedPath& place = input.place;
     if (place.root == RootedPath::k_absolute || roots[place.root].role == Root::toolchain ||

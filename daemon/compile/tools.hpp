@@ -59,4 +59,7 @@ constexpr const char* k_nvcc_advice =
 // The macros that an image's `flags` define, which are those inside -Xcompiler.
 Words host_macros_in(const Words& flags);
 
+// nvcc includes its runtime by itself, and -include searches for a name as #include does.
+std::vector<Source> implied_includes(const CompileUnit& unit);
+
 }  // namespace opkiln::daemon

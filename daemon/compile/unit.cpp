@@ -27,22 +27,6 @@ ToolResult run_tool(const ToolRun& run) {
   }
 }
 
-// nvcc includes its runtime by itself, and -include searches for a name as #include does.
-std::vector<Source> implied_includes(const CompileUnit& unit) {
-  const RootedPath& place = unit.set.sources[0].place;
-  std::vector<Source> implied;
-  if (unit.toolchain.compiler == cache::Compiler::nvcc) {
-    implied.push_back({place, "#include <cuda_runtime.h>\n"});
-  }
-  for (const std::string& header : unit.set.options.forced_includes) {
-    if (!header.starts_with('/')) {
-      // Beside a file in /dev there is no header, so that the search starts at -iquote.
-      implied.push_back({{.name = "/dev/null"}, fmt::format("#include \"{}\"\n", header)});
-    }
-  }
-  return implied;
-}
-
 // Runs the tool, and has the record name what it read.
 ToolResult run_compile(const ToolRun& run, const Tool& tool, Built& built) {
   const CompileUnit& unit = run.unit;
@@ -102,6 +86,21 @@ cache::Requirements requirements_of(const CompileUnit& unit, const ToolResult& r
 }
 
 }  // namespace
+
+std::vector<Source> implied_includes(const CompileUnit& unit) {
+  const RootedPath& place = unit.set.sources[0].place;
+  std::vector<Source> implied;
+  if (unit.toolchain.compiler == cache::Compiler::nvcc) {
+    implied.push_back({place, "#include <cuda_runtime.h>\n"});
+  }
+  for (const std::string& header : unit.set.options.forced_includes) {
+    if (!header.starts_with('/')) {
+      // Beside a file in /dev there is no header, so that the search starts at -iquote.
+      implied.push_back({{.name = "/dev/null"}, fmt::format("#include \"{}\"\n", header)});
+    }
+  }
+  return implied;
+}
 
 Built run_unit(const Session& session, const CompileUnit& unit, const ScratchDir& scratch) {
   if (session.remote_resources && can_run_remotely(unit)) {

@@ -134,6 +134,7 @@ class Task:
     def __init__(self, connection: socket.socket, order: Order) -> None:
         self._connection = connection
         self._order = order
+        self.worker: ray_task.Worker | None = None
 
     def tell(self, event: str, worker: ray_task.Worker | None = None, why: str = "") -> None:
         fields = {"event": event, **(worker._asdict() if worker else {}), "why": why[-1000:]}
@@ -160,14 +161,20 @@ class Task:
 class Driver:
     def __init__(self) -> None:
         self._function = ray.remote(ray_task.compile_on_worker)
-        options = {"num_cpus": 0, "max_concurrency": 4, "max_restarts": -1}
-        self._log = ray.remote(ray_task.StartLog).options(**options).remote()
+        log = ray.remote(ray_task.StartLog).options(
+            num_cpus=0,
+            resources={"node:__internal_head__": 0.001},  # Workers come and go.
+            max_concurrency=4,
+            max_restarts=-1,
+        )
+        self._log = log.remote()
         self._tasks: dict[int, Task] = {}
         self._last_end = time.monotonic()
 
     def serve(self, listener: socket.socket) -> None:
         """Returns once there has been nothing to do for a while."""
         in_background(self._follow_starts)
+        in_background(self._follow_deaths)
         listener.settimeout(1)
         numbers = itertools.count()
         while self._tasks or time.monotonic() - self._last_end < IDLE_SECONDS:
@@ -184,7 +191,18 @@ class Driver:
                 time.sleep(0.5)
             else:
                 if task := self._tasks.get(number):
+                    task.worker = worker
                     task.tell("started", worker)
+
+    def _follow_deaths(self) -> None:
+        """Ray may go on waiting for a task whose node it has itself declared dead."""
+        while True:
+            time.sleep(2)
+            with contextlib.suppress(ray.exceptions.RayError, ConnectionError):
+                dead = {node["NodeID"] for node in ray.nodes() if not node["Alive"]}
+                for task in list(self._tasks.values()):
+                    if task.worker and task.worker.node in dead:
+                        task.tell("lost", why="the node was lost")
 
     def _serve_task(self, connection: socket.socket, number: int) -> None:
         with connection:

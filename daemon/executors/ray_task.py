@@ -45,7 +45,7 @@ def compile_on_worker(
         stdin.write(request)
         for command in _opkiln_commands(senders_command):
             stdin.seek(0)
-            with contextlib.suppress(FileNotFoundError, PermissionError):
+            with contextlib.suppress(OSError):  # It is not there, or is for another CPU.
                 status, reply = _run([command, "_executor", "ray", identity], stdin)
                 if status <= 0:
                     return worker, reply

@@ -1,4 +1,4 @@
-"""An extension of many slow sources on three nodes of Slurm and of Ray, against a perfect schedule."""
+"""An extension of many slow sources on three Slurm or Ray nodes, against a perfect schedule."""
 
 import tempfile
 from pathlib import Path

@@ -10,11 +10,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import opkiln
 from prewarm.cluster import CORES, IsolatedCluster
 from support import toolchains
 from support.node import Node
-
-import opkiln
 
 HEAD = "127.0.0.2"  # Ray takes 127.0.0.1 for a request to find a better address.
 MEMORY = 2 << 30  # That a worker claims for each core.
@@ -39,7 +38,8 @@ BOOT = """
           --memory=$MEMORY --min-worker-port=2${number}000 --max-worker-port=2${number}999
     done
     touch booted
-    exec sleep infinity
+    sleep infinity &
+    wait
 """
 
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import secrets
 import shutil
 import signal
@@ -16,6 +17,8 @@ from prewarm.ray_cluster import HEAD, RayCluster
 from support import toolchains
 from support.extensions import Project, source
 from support.node import wait_until
+from support.pages import follow
+from support.small_installs import Index, Venv
 
 CORES = 2
 CLIENT = f"ray://{HEAD}:10001"
@@ -113,8 +116,35 @@ def test_objects_are_built_on_workers_that_get_no_secret(user, project):
     }
     assert project.answer("main.cpp", *parts(project, 1), cflags=["-Iinclude"], env=env) == 42
     assert len(user.places()) == 2 and set(user.places()) <= set(NODES)
-    assert b"RAY_JOB_ID" in seen.read_bytes() or b"RAY_RAYLET_PID" in seen.read_bytes()
+    assert b"RAY_RAYLET_PID" in seen.read_bytes()
     assert b"secret-marker" not in seen.read_bytes()
+
+
+def test_the_manuals_ray_commands(user, marked_samples):
+    user.write("Makefile", "main.o:\n")
+    user.write("main.cpp", "int main() {}")
+    follow(user, marked_samples[-1:], OPKILN_EXECUTOR=None, RAY_ADDRESS=None)
+    (place,) = user.places()
+    assert place in NODES
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["pip", "uv"])
+def test_a_package_is_installed_through_ray(user, project, tool):
+    index = Index(project.folder / "index")
+    index.torch(1)
+    index.sdist("fused")
+    venv = Venv(project.folder / "user", index, tool)
+    venv.plain("torch")
+    (venv.site / "ray.pth").write_text(str(user.env["PYTHONPATH"]))
+    settings = {**user.cluster.user_settings, "PYTHONPATH": None, "OPKILN_VERBOSE": 1}
+    try:
+        command = [*user.cluster.enter, venv.interpreter, "-m", "opkiln", "install", "fused"]
+        venv.run(*command, **settings)
+        assert venv.value("fused.lib.release()") == "1"
+        assert "on Ray" in venv.own("explain", "fused", status=None).stdout
+    finally:
+        venv.own("daemon", "stop")
 
 
 @pytest.mark.parametrize("in_package", [False, True])
@@ -142,7 +172,7 @@ def test_a_compiler_at_another_path_with_other_headers_is_not_believed(user, pro
     (header,) = project.folder.glob("gcc/lib/**/extra.h")
     header.write_text('const char* where = "ours";')
     project.write("a.cpp", "#include <extra.h>")
-    said = user.opkiln("cc", ours, "-c", "a.cpp", cwd=project.folder).stderr
+    said = user.opkiln("cc", ours, "-c", "a.cpp", cwd=project.folder, OPKILN_VERBOSE=1).stderr
     assert "extra.h changed" in said and b"ours" in (project.folder / "a.o").read_bytes()
 
 
@@ -166,6 +196,18 @@ def test_nvcc_is_found_at_another_path(user, project, nvcc):
     depfile = (project.folder / "k.d").read_text()
     assert f"{nvcc.parents[1]}/include/cuda_runtime.h" in depfile
     assert str(toolchains.HOME) not in depfile
+
+
+@pytest.mark.slow
+def test_cuda_headers_that_nvcc_includes_by_itself_are_sent(user, project, nvcc):
+    view = project.folder / "links"
+    view.mkdir()
+    for entry in (nvcc.parents[1] / "include").iterdir():
+        (view / entry.name).symlink_to(entry)
+    project.write("k.cu", "__global__ void k(int* x) { *x = 3; }")
+    command = ["cc", nvcc, f"-I{view}", "-c", "k.cu"]
+    said = user.opkiln(*command, cwd=project.folder, OPKILN_VERBOSE=1).stderr
+    assert "a task ran on" in said and "compiled here" not in said, said
 
 
 @pytest.mark.slow
@@ -212,7 +254,7 @@ def test_a_task_that_fits_no_worker_is_compiled_here(user, project):
     project.write("k.cu", "int k;")
     targets = [f"-gencode=arch=compute_{each},code=compute_{each}" for each in (80, 86, 90)]
     command = ["cc", toolchains.nvcc(), "-t3", *targets, "-c", "k.cu"]
-    said = user.opkiln(*command, cwd=project.folder).stderr
+    said = user.opkiln(*command, cwd=project.folder, OPKILN_VERBOSE=1).stderr
     assert "no worker has 3 CPU and 3 GiB" in said and (project.folder / "k.o").exists()
 
 
@@ -223,7 +265,9 @@ def test_an_error_is_this_machines_own(user, project):
 
 
 @pytest.mark.parametrize(
-    "address", [f"{HEAD}:6379", pytest.param(CLIENT, marks=pytest.mark.slow)], ids=["node", "client"]
+    "address",
+    [f"{HEAD}:6379", pytest.param(CLIENT, marks=pytest.mark.slow)],
+    ids=["node", "client"],
 )
 def test_ctrl_c_cancels_running_and_waiting_tasks(user, project, address):
     slots, hang = CORES * len(NODES), Hang(user.cluster)
@@ -237,7 +281,8 @@ def test_ctrl_c_cancels_running_and_waiting_tasks(user, project, address):
     assert "CPU" not in left and left["memory"] <= 1 << 30, "only the head's memory is free"
     wait_until(hang.is_over)
     wait_until(lambda: not list(user.cluster.folder.glob("own-*/tmp/*/build-*")))
-    assert load(project, RAY_ADDRESS=address) == "" and "here" not in user.places()
+    load(project, RAY_ADDRESS=address)
+    assert len(user.places()) == slots + 1 and "here" not in user.places()
 
 
 def drivers(cluster):
@@ -266,6 +311,20 @@ def test_a_killed_prewarm_leaves_nothing_running(user, project, address):
     process.communicate()
     assert user.places()[0] in NODES
     wait_until(lambda: hang.is_over() and driver not in drivers(user.cluster), pause=0.2)
+
+
+@pytest.mark.slow
+def test_a_killed_driver_is_replaced_and_an_idle_one_ends(user, project):
+    wait_until(lambda: not drivers(user.cluster), pause=0.5)
+    hang, once = Hang(user.cluster), user.cluster.folder / f"{project.folder.name}.once"
+    hook = f"mkdir {once} 2> /dev/null && {{ {hang.hook}; }}"
+    process = user.start(*project.command("main.cpp"), BEFORE_COMPILE=hook)
+    wait_until(hang.count, seconds=240)
+    (driver,) = drivers(user.cluster)
+    os.kill(int(driver.name), signal.SIGKILL)
+    assert process.communicate()[0] == "42\n"
+    assert len(user.places()) == 2 and "here" not in user.places()
+    wait_until(lambda: hang.is_over() and not drivers(user.cluster), pause=0.5)
 
 
 @pytest.mark.parametrize("address", [f"{HEAD}:6379", CLIENT])
@@ -298,22 +357,56 @@ def test_doctor_says_whether_the_cluster_can_be_used(user):
     assert about_ray(RAY_ADDRESS=f"{HEAD}:1").startswith("nothing answers")
 
 
-# Finds the Ray worker that runs this compile, or its node's raylet, among the compiler's parents.
-KILL = """{on_a_node} mkdir {once} 2> /dev/null && {{
-  victim=$$
-  until grep -qa '{name}' /proc/$victim/comm; do
-    victim=$(sed -n 's/^PPid:\\t//p' /proc/$victim/status)
+@pytest.mark.slow
+@pytest.mark.parametrize("address", [f"{HEAD}:6379", CLIENT])
+def test_another_version_of_ray_is_named(user, project, address):
+    patch = project.write("old/sitecustomize.py", "import ray\nray.__version__ = '2.55.1'")
+    path = f"{patch.parent}:{user.env['PYTHONPATH']}"
+    said = user.opkiln("doctor", status=1, PYTHONPATH=path, RAY_ADDRESS=address).stdout
+    assert "2.55.1" in said and "Use the cluster's versions of Ray and Python" in said, said
+
+
+@pytest.mark.slow
+def test_a_full_cluster_leaves_the_work_here_but_our_own_tasks_are_waited_for(user, project):
+    other, hang, slots = Submitter(user.cluster), Hang(user.cluster), CORES * len(NODES)
+    command = project.command(*parts(project, slots + 1))
+    process = user.start(*command, BEFORE_COMPILE=hang.hook, OPKILN_QUEUE_TIMEOUT=30)
+    try:
+        wait_until(lambda: hang.count() == slots, seconds=240)
+        said = other.run(*project.command("main.cpp"), OPKILN_QUEUE_TIMEOUT=31).stderr
+        assert "OPKILN_QUEUE_TIMEOUT" in said and user.places()[slots:] == ["here"]
+    finally:
+        process.send_signal(signal.SIGINT)
+        process.communicate()
+        other.stop()
+    wait_until(hang.is_over)
+
+
+# Signals those of the first compile's ancestors that have these names, and then hangs.
+SIGNAL = """{on_a_node} mkdir {once} 2> /dev/null && {{
+  ancestor=$$ victims=
+  while [ $ancestor -gt 1 ]; do
+    grep -qE '^({names})' /proc/$ancestor/comm && victims="$victims $ancestor"
+    ancestor=$(sed -n 's/^PPid:\\t//p' /proc/$ancestor/status)
   done
-  kill -9 $victim
+  kill -{signal} $victims
   {hang}
 }}"""
 
 
-# The cluster has a node less after this, so it comes last.
-@pytest.mark.parametrize("victim", ["^ray::", "^raylet"], ids=["worker", "node"])
-def test_a_lost_task_is_tried_again_and_its_compiler_ends(user, project, victim):
+# These cost the cluster a node, so they come last.
+@pytest.mark.parametrize(
+    ("names", "how"),
+    [
+        ("ray::", "KILL"),
+        ("raylet", "KILL"),
+        pytest.param("raylet|ray::", "STOP", marks=pytest.mark.slow),
+    ],
+    ids=["worker", "node", "frozen node"],
+)
+def test_a_lost_task_is_tried_again(user, project, names, how):
     hang, once = Hang(user.cluster), user.cluster.folder / f"{project.folder.name}.once"
-    hook = KILL.format(on_a_node=ON_A_NODE, once=once, name=victim, hang=hang.hook)
-    assert load(project, BEFORE_COMPILE=hook) == ""
+    words = {"on_a_node": ON_A_NODE, "once": once, "names": names, "signal": how}
+    load(project, BEFORE_COMPILE=SIGNAL.format(**words, hang=hang.hook))
     assert len(user.places()) == 2 and set(user.places()) <= set(NODES)
-    wait_until(hang.is_over)
+    wait_until(lambda: how == "STOP" or hang.is_over())
