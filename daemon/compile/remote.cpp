@@ -139,7 +139,8 @@ std::string host_compiler_of(const Toolchain& toolchain) {
 
 std::vector<BuiltInFolder> built_in_folders(const Session& session, const Toolchain& toolchain) {
   const std::string host = host_compiler_of(toolchain);
-  const Roots of_host = !toolchain.cuda ? toolchain.roots
+  const auto is_built_in = [](const Root& root) { return root.role == Root::toolchain; };
+  const Roots of_host = !toolchain.cuda ? filtered(toolchain.roots, is_built_in)
                         : host.empty()  ? Roots{}
                                         : system_toolchain(session, {host}, {}).roots;
   const Words of_cuda = toolchain.cuda ? toolchain.cuda->toolchain.include_dirs : Words{};

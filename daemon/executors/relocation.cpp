@@ -117,7 +117,8 @@ void Relocation::apply(RemoteJob& job, const Toolchain& found) const {
   job.unit.flags = flags_for(job.unit, found);
   job.unit.toolchain = found;
   for (Root& root : job.unit.toolchain.roots) {
-    root.path = translated(root.path, m_to_node).value_or(root.path);
+    root.path =
+        root.role == Root::toolchain ? trimmed_end(m_to_node.at(root.prefix()), "/") : root.path;
   }
   for (auto& [alias, folder] : job.aliases) {
     folder = translated(folder, m_to_node).value_or(folder);

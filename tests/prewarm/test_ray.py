@@ -123,7 +123,7 @@ def test_objects_are_built_on_workers_that_get_no_secret(user, project):
 def test_the_manuals_ray_commands(user, marked_samples):
     user.write("Makefile", "main.o:\n")
     user.write("main.cpp", "int main() {}")
-    follow(user, marked_samples[-1:], OPKILN_EXECUTOR=None, RAY_ADDRESS=None)
+    follow(user, marked_samples[-1:], OPKILN_EXECUTOR=None, RAY_ADDRESS=CLIENT)
     (place,) = user.places()
     assert place in NODES
 
@@ -164,6 +164,13 @@ def test_a_compiler_at_another_path_gives_what_ours_would(user, project, in_pack
         results.append([warning, *((folder / name).read_bytes() for name in ("a.o", "a.d"))])
         user.opkiln("rm", "p" if in_package else "cc")
     assert results[0] == results[1] and f"{project.folder}/gcc/" in "".join(results[0][0])
+
+
+def test_an_extension_is_built_by_a_compiler_at_another_path(user, project):
+    put_on_workers_path(user.cluster, install_gcc(user.cluster.folder / project.folder.name))
+    project.write("main.cpp", source("base() + 2") + "#include <extra.h>\n#include <stdint.h>")
+    said = load(project, CXX=install_gcc(project.folder / "gcc"), OPKILN_VERBOSE=1)
+    assert "a task ran on" in said and "compiled here" not in said, said
 
 
 def test_a_compiler_at_another_path_with_other_headers_is_not_believed(user, project):
@@ -251,11 +258,11 @@ def test_workers_with_another_compiler_or_no_opkiln_are_passed_over(user, projec
 
 
 def test_a_task_that_fits_no_worker_is_compiled_here(user, project):
-    project.write("k.cu", "int k;")
+    project.write("k.cu", "#error nvcc has run")
     targets = [f"-gencode=arch=compute_{each},code=compute_{each}" for each in (80, 86, 90)]
     command = ["cc", toolchains.nvcc(), "-t3", *targets, "-c", "k.cu"]
-    said = user.opkiln(*command, cwd=project.folder, OPKILN_VERBOSE=1).stderr
-    assert "no worker has 3 CPU and 3 GiB" in said and (project.folder / "k.o").exists()
+    said = user.opkiln(*command, cwd=project.folder, status=None, OPKILN_VERBOSE=1).stderr
+    assert "no worker has 3 CPU and 3 GiB" in said and "nvcc has run" in said
 
 
 def test_an_error_is_this_machines_own(user, project):
@@ -297,9 +304,8 @@ def drivers(cluster):
     return found
 
 
-@pytest.mark.parametrize(
-    "address", [CLIENT, pytest.param(None, marks=pytest.mark.slow)], ids=["client", "auto"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("address", [CLIENT, None], ids=["client", "auto"])
 def test_a_killed_prewarm_leaves_nothing_running(user, project, address):
     hang, earlier = Hang(user.cluster), set(drivers(user.cluster))
     op = project.write("op.cpp", "#include <cstdlib>\nint p;")
@@ -347,14 +353,14 @@ def test_without_a_cluster_the_work_stays_here(user, project, variables, cause):
     assert cause in load(project, **variables) and user.places() == ["here"]
 
 
-def test_doctor_says_whether_the_cluster_can_be_used(user):
-    def about_ray(**variables):
-        said = user.opkiln("doctor", status=None, **variables).stdout
-        assert "Settings" in said
-        return said.partition("OPKILN_EXECUTOR is ray, and ")[2]
-
-    assert about_ray() == ""
-    assert about_ray(RAY_ADDRESS=f"{HEAD}:1").startswith("nothing answers")
+@pytest.mark.parametrize(
+    ("address", "problem"),
+    [(f"{HEAD}:1", "nothing answers"), pytest.param(None, "", marks=pytest.mark.slow)],
+)
+def test_doctor_says_whether_the_cluster_can_be_used(user, address, problem):
+    said = user.opkiln("doctor", status=None, RAY_ADDRESS=address).stdout
+    assert "Settings" in said
+    assert said.partition("OPKILN_EXECUTOR is ray, and ")[2].partition(" at ")[0] == problem
 
 
 @pytest.mark.slow
