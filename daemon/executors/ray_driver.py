@@ -147,7 +147,7 @@ class Task:
             worker, reply = outcome.result()
             if reply is None:
                 self.tell("unfit", worker, "opkiln is missing, or differs from ours")
-            else:
+            elif self._connection.fileno() >= 0:  # Else the file may be a later try's by now.
                 Path(self._order.reply_file).write_bytes(reply)
                 self.tell("done", worker)
         except ray.exceptions.OutOfMemoryError:

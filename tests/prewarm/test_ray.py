@@ -364,6 +364,14 @@ def test_doctor_says_whether_the_cluster_can_be_used(user, address, problem):
 
 
 @pytest.mark.slow
+def test_no_cluster_is_started_where_none_is_found(user, project):
+    alone = ["unshare", "--pid", "--fork", "--mount-proc", sys.executable, "-m", "opkiln", "doctor"]
+    said = user.run(*alone, status=1, RAY_ADDRESS=None, RAY_TMPDIR=project.folder).stdout
+    assert "Could not find any running Ray instance" in said, said
+    assert not list(project.folder.glob("ray/session*"))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("address", [f"{HEAD}:6379", CLIENT])
 def test_another_version_of_ray_is_named(user, project, address):
     patch = project.write("old/sitecustomize.py", "import ray\nray.__version__ = '2.55.1'")
