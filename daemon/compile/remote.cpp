@@ -7,6 +7,7 @@
 #include "client/protocol/installation.hpp"
 #include "client/protocol/limits.hpp"
 #include "daemon/compile/judge.hpp"
+#include "daemon/compile/tools.hpp"
 #include "daemon/inputs/include_walk.hpp"
 #include "daemon/toolchain/cuda/nvcc_host.hpp"
 
@@ -31,6 +32,10 @@ void add_reachable_files(RemoteJob& job) {
   for (const Root& root : roots) {
     toolchains.insert(root.role == Root::toolchain ? real_path(root.path) : "/");
   }
+  // An extension lists CUDA's among its own.
+  for (const BuiltInFolder& folder : job.built_in_folders) {
+    toolchains.insert(folder.real.empty() ? "/" : folder.real);
+  }
   std::set<std::string> places{unit.directory.empty() ? "/" : unit.directory};
   for (const Root& root : roots) {
     if (root.role != Root::toolchain && root.role != Root::source &&
@@ -41,7 +46,7 @@ void add_reachable_files(RemoteJob& job) {
     }
   }
   IncludeWalk walk(roots);
-  walk.walk(unit.set.sources, unit.set.options.defines);
+  walk.walk(unit.set.sources + implied_includes(unit), unit.set.options.defines);
   for (const Input& input : walk.inputs()) {
     const RootedPath& place = input.place;
     if (place.root == RootedPath::k_absolute || roots[place.root].role == Root::toolchain ||
@@ -91,8 +96,20 @@ RemoteJob make_job(const Session& session, const CompileUnit& unit, const Scratc
   std::erase_if(job.caller.environment,
                 [](auto& each) { return !is_read_by_compilers(each.first); });
   job.unit.output.clear();
+  job.host_compiler_digest =
+      cache::file_digest(host_compiler_of(unit.toolchain)).value_or(cache::Digest{}).hex();
+  job.built_in_folders = built_in_folders(session, unit.toolchain);
   unit.kind == UnitKind::image ? add_scratch_files(job, scratch) : add_reachable_files(job);
   return job;
+}
+
+// They become a depfile, and make stops at a prerequisite that is not there.
+void require_listed_headers(const CompileUnit& unit, const cache::Record& record) {
+  for (const std::string& header : split(cache::details_of<Transcript>(record).headers, "\n")) {
+    if (!is_present(absolute(header, unit.directory))) {
+      throw RunLocally(fmt::format("the node read {}, which is not here", header));
+    }
+  }
 }
 
 }  // namespace
@@ -116,6 +133,21 @@ std::string toolchain_identity(const Session& session, const CompileUnit& unit) 
   return identity;
 }
 
+std::string host_compiler_of(const Toolchain& toolchain) {
+  return toolchain.cuda ? toolchain.cuda->host_compiler : toolchain.command.at(0);
+}
+
+std::vector<BuiltInFolder> built_in_folders(const Session& session, const Toolchain& toolchain) {
+  const std::string host = host_compiler_of(toolchain);
+  const auto is_built_in = [](const Root& root) { return root.role == Root::toolchain; };
+  const Roots of_host = !toolchain.cuda ? filtered(toolchain.roots, is_built_in)
+                        : host.empty()  ? Roots{}
+                                        : system_toolchain(session, {host}, {}).roots;
+  const Words of_cuda = toolchain.cuda ? toolchain.cuda->toolchain.include_dirs : Words{};
+  return transformed(of_cuda + transformed(of_host, &Root::path),
+                     [](auto& path) { return BuiltInFolder{path, real_path(path)}; });
+}
+
 Built run_remotely(const Session& session, const CompileUnit& unit, const ScratchDir& scratch) try {
   if (!unit.set.options.unaccounted.empty()) {
     throw RunLocally("opkiln cannot tell which files it reads");
@@ -132,6 +164,9 @@ Built run_remotely(const Session& session, const CompileUnit& unit, const Scratc
     session.access.warn(
         fmt::format("compiling {} again here, since the node's files differ: {}", unit.name, why));
     throw RunLocally(why);
+  }
+  if (unit.kind == UnitKind::command) {
+    require_listed_headers(unit, built.record);
   }
   if (!unit.output.empty()) {
     write_file(unit.output, std::exchange(built.artifact, {}));
