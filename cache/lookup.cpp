@@ -115,9 +115,15 @@ class Cache::Search {
     });
   }
 
+  // A prewarm or its check spares no job a compile yet, so only its downloads count.
   void count_hit(Counter kind, const Record& record) const {
-    m_cache.m_local->count(kind);
-    m_cache.m_local->count(Counter::saved_ms, static_cast<std::int64_t>(record.compile_ms));
+    const bool is_ahead = m_access.prewarm || m_access.checks_withdrawals;
+    if (!is_ahead || kind == Counter::remote_hits) {
+      m_cache.m_local->count(kind);
+    }
+    if (!is_ahead) {
+      m_cache.m_local->count(Counter::saved_ms, static_cast<std::int64_t>(record.compile_ms));
+    }
   }
 
   Cache& m_cache;

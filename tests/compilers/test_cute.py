@@ -9,7 +9,15 @@ from support.serving import Server
 
 pytestmark = pytest.mark.timeout(600)
 
-HELPERS = "ADDEND = 0\ndef addend():\n    return ADDEND + {}\n"
+HELPERS = """
+    ADDEND = 0
+    def addend():
+        return ADDEND + {}
+    def __getattr__(name):
+        if name != "computed":
+            raise AttributeError(name)
+        return ADDEND
+"""
 SCALED = {
     "plain": 20,
     "with a keyword": 27,
@@ -31,7 +39,17 @@ OTHERS = {
     "a partial of 1": 9,
     "a partial of 2": 8,
 }
+INDIRECT = ["a module's __getattr__", "a module's member by its name", "an import", "a default"]
+INDIRECT += ["a method with a computed name", "a logger's level", "a memoized answer"]
+
+
+def twice(names):
+    return {f"{name} of {step}": 10 + step for name in names for step in (1, 2)}
+
+
+OTHERS |= {**twice(INDIRECT), "torch and a builtin": 11}
 NEVER_CACHED = {"chance": 15, "a file": 11, "a side effect": 11}
+NEVER_CACHED |= twice(["a module as a value", "a subclass"])
 
 
 def calls(node, addend):

@@ -1,5 +1,6 @@
 """FlashInfer, TileLang, tvm-ffi, the CuTe DSL and Triton, on nodes with and without a toolchain."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -36,8 +37,12 @@ def test_the_first_node_compiles_each_kernel_once(first):
     assert len(first.kernels) == 6
     assert {jit: compiles for jit, (_, compiles) in first.counts.items()} == COMPILES
     assert "JIT flashinfer" in first.opkiln("stats").stdout
+    saved = first.stats()["saved_ms"]
+    first.opkiln("prewarm", "--file", "job.toml")
+    assert first.stats()["saved_ms"] == saved
     said = first.opkiln("explain", "--jits", status=1).stdout
-    assert "flashinfer page.cu is not in the cache: nothing like it has been built" in said
+    for file in ("flashinfer page.cu", "tilelang lib0.c"):
+        assert f"{file} is not in the cache: nothing like it has been built" in said
 
 
 def test_a_node_with_no_compiler_gets_the_same_bytes_from_a_bundle(first, tmp_path, keys):
@@ -81,6 +86,16 @@ def test_with_no_compiler_a_changed_header_is_a_miss_that_names_it(first, tmp_pa
     assert "header factor.h changed" in said and "has no toolchain" in said
     assert "header factor.h changed" in node.opkiln("explain", "--jits", status=1).stdout
     assert scale(node, 3).stdout == "21\n"
+
+
+def test_a_header_that_is_replaced_by_an_older_file_is_compiled_again(tmp_path):
+    node = Server(tmp_path)
+    assert scale(node, 5).stdout == "35\n"
+    os.utime(node.write("include/factor.h", "#define FACTOR 6\n"), (1e9, 1e9))
+    again = "run", "--", sys.executable, "scale.py"
+    assert node.opkiln(*again).stdout == "42\n"
+    counts = node.jit_counts()
+    assert node.opkiln(*again).stdout == "42\n" and node.jit_counts() == counts
 
 
 def test_compilers_are_made_up_only_where_the_cache_has_their_work(first, tmp_path, team):

@@ -89,7 +89,7 @@ def test_the_users_settings_win(node):
 def test_a_job_outlives_a_store_that_cannot_be_used(node):
     report = run(node, "kernels.py", 2, wrapper=["env", "OPKILN_MAX_SIZE=lots"])
     assert report["compiles"] == 2
-    assert report["errors"].count("UserWarning: Triton and Inductor do without") == 1
+    assert report["errors"].count("UserWarning: this job's JITs do without") == 1
 
 
 def test_another_major_version_is_left_alone_with_one_warning(node):

@@ -44,7 +44,8 @@ def test_deepgemms_own_spellings(node):
         source = node.write(f"{name}/tmp/kernel.cu", KERNEL)
         headers = node.write(f"{name}/deep_gemm/include/step.h", "#define STEP 1").parent
         command = [source, "--cubin", "--output-file", source.with_suffix(".cubin")]
-        command += ["--gpu-architecture=sm_90a", "--ptxas-options=--register-usage-level=10"]
+        command += ["-std=c++20", "--gpu-architecture=sm_90a"]
+        command += ["--ptxas-options=--register-usage-level=10"]
         command += ["--diag-suppress=39,161", "--compiler-options=-fconcepts,-Wno-abi"]
         node.opkiln("cc", toolchains.nvcc(), *command, "--include-path", headers, TMPDIR="/var/tmp")
     assert node.stats()["jits"]["deepgemm"]["hits"] == 1

@@ -115,7 +115,8 @@ def test_a_long_file_is_named_each_minute_and_is_no_measure_of_the_others(build)
     estimates = build.compile_all({"long.cu": 42, "a.cu": 2, "b.cu": 1, "c.cu": 2, "d.cu": 1}, 1)
     times = [1000, *(at for at, _ in build.lines), build.clock[0]]
     assert max(later - earlier for earlier, later in zip(times, times[1:])) <= MINUTE
-    assert any("; running long.cu (40 min); waiting: 4 for a core" in it for _, it in build.lines)
+    late = r"; running long.cu \(40 min \d\d s\); waiting: 4 for a core"
+    assert any(re.search(late, it) for _, it in build.lines)
     assert all(guess <= truth + 3 for guess, truth in estimates), estimates
 
 
@@ -132,7 +133,9 @@ def test_a_later_build_knows_each_files_usual_time_and_its_own_pace(make_build):
         first.compile_all(minutes, 2)
     with (second := make_build("second")).watcher.building("attn"):
         estimates = second.compile_all({name: 2 * each for name, each in minutes.items()}, 2)
-    assert any("long.cu (10 min, usually 20 min)" in it for _, it in second.lines)
+    assert any(
+        re.search(r"long.cu \(10 min \d\d s, usually 20 min\)", it) for _, it in second.lines
+    )
     assert estimates[0][0] == 22
     assert all(abs(guess - truth) < 3 for guess, truth in estimates if truth < 38), estimates
 
@@ -229,11 +232,11 @@ def test_a_long_build_suggests_lazy_with_its_gain_once_that_is_known(make_build,
     if is_lazy is not False:
         assert first == second == []
         return
-    assert first[0][0] == second[0][0] == "opkiln: attn has 10 CUDA files"
+    assert first[0][0] == second[0][0] == "opkiln: attn has 8 CUDA files yet"
     assert [hint[:32] for _, hint in first + second] == [
         "--lazy would not wait for those ",
-        "--lazy could save up to 6 min no",
-        "--lazy could save up to 10 min n",
+        "--lazy could save up to 4 min no",
+        "--lazy could save up to 8 min no",
     ]
 
 

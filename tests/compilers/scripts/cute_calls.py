@@ -3,9 +3,11 @@
 It reports what each one computed, and whether it came from the cache.
 """
 
+import collections
 import dataclasses
 import functools
 import json
+import logging
 import os
 import random
 import sys
@@ -83,6 +85,57 @@ note("another module's global", Scale(2), fake(), 0)
 for step in (1, 2):
     note(f"a closure of {step}", apply, fake(), (lambda by: lambda x: x + by)(step))
     note(f"a partial of {step}", apply, fake(), functools.partial(lambda by, x: x - by, step))
+
+
+@functools.lru_cache(maxsize=8)
+def remembered():
+    return OFFSET
+
+
+def member_of(module):
+    return module.ADDEND
+
+
+def imported():
+    import helpers as own
+
+    return own.ADDEND
+
+
+class Picker:
+    def pick_offset(self):
+        return OFFSET
+
+
+class Base:
+    pass
+
+
+class Derived(Base):
+    pass
+
+
+log, kind = logging.getLogger("kernel"), "offset"
+for step in (1, 2):
+    OFFSET = helpers.ADDEND = Derived.step = step
+    remembered.cache_clear()
+    remembered()
+    defaults = collections.defaultdict(functools.partial(int, step))
+    log.setLevel(step)
+    for name, change in {
+        "a module's __getattr__": lambda x: x + helpers.computed,
+        "a module's member by its name": lambda x: x + getattr(helpers, "ADDEND", 0),
+        "an import": lambda x: x + imported(),
+        "a method with a computed name": lambda x: x + getattr(Picker(), f"pick_{kind}")(),
+        "a default": lambda x, defaults=defaults: x + defaults.copy()[0],
+        "a logger's level": lambda x: x + 2 - log.isEnabledFor(1),
+        "a module as a value": lambda x: x + member_of(helpers),
+        "a subclass": lambda x: x + Base.__subclasses__()[0].step,
+    }.items():
+        note(f"{name} of {step}", apply, fake(), change)
+    OFFSET = 0
+    note(f"a memoized answer of {step}", apply, fake(), lambda x: x + remembered())
+note("torch and a builtin", apply, fake(), lambda x: x + max(1, torch.int32 == torch.float32))
 note("chance", apply, fake(), lambda x: x + random.randrange(5, 6))
 note("a file", apply, fake(), lambda x: x + len(open(sys.argv[0]).read(1)))  # noqa: SIM115
 seen = []

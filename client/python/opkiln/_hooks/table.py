@@ -49,6 +49,10 @@ PATCHERS = {
         "torch._inductor.runtime.triton_heuristics": "patch_heuristics",
         "torch._inductor.utils": "patch_utils",
     },
+    "_jit.ninja_inputs": {
+        "flashinfer.jit.cpp_ext": "patch_flashinfer",
+        "tvm_ffi.cpp.extension": "patch_tvm_ffi",
+    },
     "_jit.triton": {
         "triton.compiler.compiler": "patch_compiler",
         "triton.runtime.autotuner": "patch_autotuner",

@@ -71,6 +71,7 @@ class CallKey:
         self.function, self._arguments, self._named = function, arguments, dict(named)
         self.holds_tensors = False
         self._devices: list[str] = []
+        self._memories: dict[int, list[Any]] = {}
         self._settings = self._read_settings(compile, self._named.pop("options", None))
         # A kernel's class usually works out its layouts, and keeps them, while it is traced.
         self.owner = getattr(function, "__self__", function)
@@ -160,7 +161,7 @@ class CallKey:
 
     def describe(self) -> dict[str, str]:
         """As things are now, but for the owner's own attributes."""
-        reach = Reach(self._known, _is_dsls)
+        reach = Reach(self._known, _is_dsls, self._memories)
         reach.attributes[id(self.owner)] = self._owners_attributes
         arguments = reach.describe((self.function, self._without_dynamic_numbers()))
         patches = reach.describe(_patches())

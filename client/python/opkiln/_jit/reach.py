@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import builtins
 import collections
-import dis
 import enum
 import functools
+import gc
 import hashlib
 import importlib
-import importlib.util
 import os
+import re
 import sys
 import types
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable
+
+from opkiln._jit import bytecode
 
 # Their results depend only on their arguments.
 _PURE = {
@@ -27,12 +29,14 @@ _PURE = {
     *["warnings", "_warnings", "logging", "textwrap", "fractions", "string", "__future__"],
 }
 _IMPURE_BUILTINS = {"open", "input", "eval", "exec", "globals", "__import__"}
+# They lead to values that no name does.
+_INTROSPECTION = {"__subclasses__", "__globals__", "f_globals", "f_locals"}
+_LOGGERS_LEVELS = ("isEnabledFor", "getEffectiveLevel", "level", "disabled")
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)}
 _SEQUENCES = {tuple, list, collections.deque}
 _MAPPINGS = {dict, collections.OrderedDict, collections.defaultdict, types.MappingProxyType}
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _CACHED_FUNCTION = type(functools.lru_cache(print))
-_IMPORT = dis.opmap["IMPORT_NAME"]
 _HEAP_TYPE = 1 << 9
 # What Python keeps in a class for itself.
 _BOOKKEEPING = {"__module__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"}
@@ -41,53 +45,6 @@ _MOST_OBJECTS = 100_000
 
 class UnsureError(Exception):
     """Its text says what was met."""
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
-
-
-def _constant(value: Any) -> str:
-    if isinstance(value, frozenset):  # Its order differs from process to process.
-        return repr(sorted(map(repr, value)))
-    return "code" if isinstance(value, types.CodeType) else repr(value)
-
-
-class _Code:
-    """What a function's code says, without its file and lines."""
-
-    def __init__(self, code: types.CodeType) -> None:
-        parts = list(_nested(code))
-        digest = hashlib.sha256()
-        for part in parts:
-            counts = part.co_argcount, part.co_kwonlyargcount, part.co_posonlyargcount
-            names = part.co_names, part.co_varnames, part.co_freevars, counts
-            digest.update(part.co_code + repr((names, [*map(_constant, part.co_consts)])).encode())
-        self.digest = digest.hexdigest()
-        self.names = sorted({name for part in parts for name in part.co_names})
-        constants = [it for part in parts for it in part.co_consts]
-        constants += [it for group in constants if type(group) is tuple for it in group]
-        self.texts = {it for it in constants if isinstance(it, str) and it.isidentifier()}
-        self.imports = [
-            (steps[at].argval, steps[at - 2].argval, steps[at - 1].argval or ())
-            for part in parts
-            if _IMPORT in part.co_code[::2]
-            for steps in [[it for it in dis.get_instructions(part) if it.opname != "EXTENDED_ARG"]]
-            for at in range(len(steps))
-            if steps[at].opcode == _IMPORT
-        ]
-
-
-_codes: dict[int, tuple[types.CodeType, _Code]] = {}
-
-
-def _read(code: types.CodeType) -> _Code:
-    if id(code) not in _codes:
-        _codes[id(code)] = code, _Code(code)
-    return _codes[id(code)][1]
 
 
 def _module_of(value: Any) -> str:
@@ -106,9 +63,13 @@ class Reach:
     """`known` describes what its caller vouches for, and gives None for all else."""
 
     def __init__(
-        self, known: Callable[[Reach, Any], str | None], is_trusted: Callable[[str], bool]
+        self,
+        known: Callable[[Reach, Any], str | None],
+        is_trusted: Callable[[str], bool],
+        memories: dict[int, list[Any]],
     ) -> None:
         self._known, self._is_trusted = known, is_trusted
+        self._memories = memories  # What each memoized function held when it was first met.
         self.attributes: dict[int, dict[str, Any]] = {}  # In place of those objects' own.
         self._lines: dict[str, list[str]] = collections.defaultdict(list)
         self._labels: dict[int, tuple[Any, str]] = {}
@@ -141,7 +102,8 @@ class Reach:
         if kind in _SEQUENCES:
             return f"{kind.__name__}({', '.join(map(self.describe, value))})"
         if kind in _MAPPINGS:
-            return f"{kind.__name__}{self.describe([*value.items()])}"
+            factory = getattr(value, "default_factory", None)
+            return f"{kind.__name__}{self.describe([factory, *value.items()])}"
         if kind in (set, frozenset):
             return f"set{sorted(map(self.describe, sorted(value, key=str)))}"
         if value is os.environ or value is os.getenv:
@@ -167,6 +129,8 @@ class Reach:
             return name + ("" if isinstance(owner, types.ModuleType) else self.describe(owner))
         if isinstance(value, _SLOTS) or kind.__name__ in ("wrapper_descriptor", "_tuplegetter"):
             return "slot"
+        if kind is _CACHED_FUNCTION:
+            return self._memoized(value)
         fields = {
             types.MethodType: ("__func__", "__self__"),
             staticmethod: ("__func__",),
@@ -174,7 +138,6 @@ class Reach:
             property: ("fget", "fset"),
             functools.partial: ("func", "args", "keywords"),
             functools.cached_property: ("func",),
-            _CACHED_FUNCTION: ("__wrapped__",),
             slice: ("start", "stop", "step"),
         }.get(kind)
         if fields:
@@ -185,7 +148,22 @@ class Reach:
         ):
             inner = [getattr(value, name, None) for name in ("__origin__", "__args__")]
             return self.describe([kind.__name__, *inner] if any(inner) else repr(value))
-        return "logger" if _module_of(kind) == "logging" else ""
+        if _module_of(kind) != "logging":
+            return ""
+        if hasattr(value, "getEffectiveLevel"):
+            state = value.getEffectiveLevel(), value.disabled, value.manager.disable
+            self._unnamed += [("logging", "logger", name, state) for name in _LOGGERS_LEVELS]
+        return "logger"
+
+    def _memoized(self, function: Any) -> str:
+        """It may remember answers from before something that it reads was changed."""
+        inner = function.__wrapped__
+        if id(function) not in self._memories:
+            own = type(function), inner, vars(function)
+            held = [it for it in gc.get_referents(function) if not any(it is x for x in own)]
+            is_empty = self._is_fixed(_module_of(inner)) or not function.cache_info().currsize
+            self._memories[id(function)] = [] if is_empty else [*map(_copy_of, held)]
+        return f"memoized {self.describe((inner, self._memories[id(function)]))}"
 
     def _instance(self, value: Any) -> str:
         kind = type(value)
@@ -260,42 +238,50 @@ class Reach:
             self._note_file(module, code.co_filename)
             own = sorted((k, v) for k, v in vars(function).items() if not k.startswith("_"))
             self._unnamed += [(module, name, key, member) for key, member in own]
-            return text + self._body(function, _read(code))
+            return text + self._body(function, bytecode.read(code))
 
         return self._label(function, module, name, details)
 
-    def _body(self, function: Any, code: _Code) -> str:
+    def _body(self, function: Any, code: bytecode.Code) -> str:
         self._names.update(code.names, code.texts)
+        if peeks := _INTROSPECTION.intersection(code.names):
+            raise UnsureError(min(peeks))
         scope, hints = function.__globals__, function.__annotations__
+        found = [(it, scope[it], code.uses.get(it, ())) for it in code.names if it in scope]
         # An annotation may be text, and decides whether an argument is a constant.
-        hinted = {
-            it.partition("[")[0].partition(".")[0] for it in hints.values() if type(it) is str
-        }
-        found = [(it, scope[it]) for it in [*code.names, *sorted(hinted)] if it in scope]
+        for dotted in re.findall(
+            r"[\w.]+", " ".join(it for it in hints.values() if type(it) is str)
+        ):
+            name, *chain = dotted.split(".")
+            found += [(name, scope[name], {tuple(chain)})] if name in scope else []
         found += [
-            (it, getattr(builtins, it))
-            for it in code.names
-            if it in _IMPURE_BUILTINS and it not in scope
+            (it, getattr(builtins, it), ())
+            for it in _IMPURE_BUILTINS & code.uses.keys()
+            if it not in scope
         ]
-        for name, level, members in code.imports:
-            module = _imported(name, level, members, scope)
-            found += [(it, getattr(module, it, None)) for it in members] or [(name, module)]
-        seen: set[int] = set()
-        used = [f"{name}={self._as_used(value, code, seen)}" for name, value in found]
+        for name, level, members, path, variable in code.imports:
+            value = _imported(name, level, members, scope)
+            for attribute in path:
+                value = getattr(value, attribute, None)
+            found.append((variable, value, code.uses.get(variable, ())))
+        used = [f"{name}={self._as_used(value, chains)}" for name, value, chains in found]
         return f"{code.digest} {self.describe(hints)} {used}"
 
-    def _as_used(self, value: Any, code: _Code, seen: set[int]) -> str:
-        """Of a module, only what that code names."""
-        if not isinstance(value, types.ModuleType) or value.__name__.partition(".")[0] in _PURE:
+    def _as_used(self, value: Any, chains: Iterable[tuple[str, ...]]) -> str:
+        """Of a module, only what those chains of attributes lead to."""
+        if not isinstance(value, types.ModuleType):
             return self.describe(value)
-        if id(value) in seen:
-            return value.__name__
-        seen.add(id(value))
-        members = vars(value)
-        if not self._is_trusted(value.__name__):
-            self._note_file(value.__name__, members.get("__file__"))
-        named = [it for it in [*code.names, *sorted(code.texts)] if it in members]
-        return str([(it, self._as_used(members[it], code, seen)) for it in named])
+        ends = []
+        for chain in sorted(chains):
+            end: Any = value
+            for attribute in chain:
+                if not isinstance(end, types.ModuleType) or end.__name__.partition(".")[0] in _PURE:
+                    break
+                if not self._is_trusted(end.__name__):
+                    self._note_file(end.__name__, vars(end).get("__file__"))
+                end = getattr(end, attribute, NotImplemented)
+            ends.append((chain, end))
+        return self.describe(ends)
 
     def _note_file(self, module: str, path: str | None) -> None:
         """The DSL reads a function's source again, and a name may be computed."""
@@ -310,23 +296,34 @@ class Reach:
                 self._lines[module].append(f"{label}: {details()}")
             waiting, self._unnamed = self._unnamed, []
             for module, owner, name, member in waiting:
-                if name in self._names:
+                if self._is_named(name):
                     self._lines[module].append(f"{owner}.{name}: {self.describe(member)}")
                 else:
                     self._unnamed.append((module, owner, name, member))
         for path, module in self._files.items():
-            self._lines[module].append(_digest_of_file(path))
+            self._lines[module].append(digest_of_file(path))
         if self._reads_environment:
             self._lines["environment"] = sorted(
                 f"{k}={v}" for k, v in os.environ.items() if self._is_named(k)
             )
         return {part: "\n".join(lines) for part, lines in self._lines.items()}
 
-    def _is_named(self, variable: str) -> bool:
-        """Also by its start or end, to which code may add the rest."""
-        cuts = [at for at, letter in enumerate(variable) if letter == "_" and at > 0]
-        pieces = [variable[: at + 1] for at in cuts] + [variable[at:] for at in cuts]
-        return not self._names.isdisjoint([variable, *pieces]) and variable != "_"
+    def _is_named(self, name: str) -> bool:
+        return not self._names.isdisjoint(_spellings(name)) and name != "_"
+
+
+@functools.lru_cache(maxsize=None)
+def _spellings(name: str) -> list[str]:
+    """Also its starts and ends, to which code may add the rest."""
+    cuts = [at for at, letter in enumerate(name) if letter == "_" and at > 0]
+    return [name, *(name[: at + 1] for at in cuts), *(name[at:] for at in cuts)]
+
+
+def _copy_of(held: Any) -> Any:
+    """Of what a memoized function holds, without the links of a bounded cache."""
+    if type(held) is dict:
+        return [pair for pair in held.items() if type(pair[1]).__name__ != "_lru_list_elem"]
+    return None if isinstance(held, type) and held.__module__ == "functools" else held
 
 
 def _content_of(cell: Any) -> Any:
@@ -344,7 +341,7 @@ def _imported(name: str, level: int, members: tuple[str, ...], scope: dict[str, 
         return None
 
 
-def _digest_of_file(path: str) -> str:
+def digest_of_file(path: str) -> str:
     try:
         with open(path, "rb") as file:
             return hashlib.sha256(file.read()).hexdigest()
