@@ -41,6 +41,7 @@ OTHERS = {
 }
 INDIRECT = ["a module's __getattr__", "a module's member by its name", "an import", "a default"]
 INDIRECT += ["a method with a computed name", "a logger's level", "a memoized answer"]
+INDIRECT += ["a constructor's answer"]
 
 
 def twice(names):
@@ -49,7 +50,7 @@ def twice(names):
 
 OTHERS |= {**twice(INDIRECT), "torch and a builtin": 11}
 NEVER_CACHED = {"chance": 15, "a file": 11, "a side effect": 11}
-NEVER_CACHED |= twice(["a module as a value", "a subclass"])
+NEVER_CACHED |= twice(["a module as a value", "a subclass", "a constructor in the trace"])
 
 
 def calls(node, addend):

@@ -107,6 +107,19 @@ class Picker:
         return OFFSET
 
 
+class Asking:
+    def __init__(self):
+        self.step = random.randrange(OFFSET, OFFSET + 1)
+
+    @cute.jit
+    def __call__(self, x: cute.Tensor):
+        x[0] = x[0] + self.step
+
+    @cute.jit
+    def anew(self, x: cute.Tensor):
+        x[0] = x[0] + type(self)().step
+
+
 class Base:
     pass
 
@@ -133,6 +146,8 @@ for step in (1, 2):
         "a subclass": lambda x: x + Base.__subclasses__()[0].step,
     }.items():
         note(f"{name} of {step}", apply, fake(), change)
+    note(f"a constructor's answer of {step}", Asking(), fake())
+    note(f"a constructor in the trace of {step}", Asking().anew, fake())
     OFFSET = 0
     note(f"a memoized answer of {step}", apply, fake(), lambda x: x + remembered())
 note("torch and a builtin", apply, fake(), lambda x: x + max(1, torch.int32 == torch.float32))

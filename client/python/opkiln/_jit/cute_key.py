@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 import inspect
@@ -163,6 +164,9 @@ class CallKey:
         """As things are now, but for the owner's own attributes."""
         reach = Reach(self._known, _is_dsls, self._memories)
         reach.attributes[id(self.owner)] = self._owners_attributes
+        # The DSL itself may copy a dataclass or a tuple through its constructor.
+        if not dataclasses.is_dataclass(self.owner) and not isinstance(self.owner, (tuple, type)):
+            reach.constructed = set(type(self.owner).__mro__[:-1])
         arguments = reach.describe((self.function, self._without_dynamic_numbers()))
         patches = reach.describe(_patches())
         parts = {**reach.parts(), **self._settings, "arguments": arguments, "patches": patches}

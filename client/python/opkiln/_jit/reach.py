@@ -17,7 +17,7 @@ import os
 import re
 import sys
 import types
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Collection
 
 from opkiln._jit import bytecode
 
@@ -71,6 +71,8 @@ class Reach:
         self._known, self._is_trusted = known, is_trusted
         self._memories = memories  # What each memoized function held when it was first met.
         self.attributes: dict[int, dict[str, Any]] = {}  # In place of those objects' own.
+        # Their __init__, which often asks the GPU, has run. It counts only if it could run again.
+        self.constructed: set[type] = set()
         self._lines: dict[str, list[str]] = collections.defaultdict(list)
         self._labels: dict[int, tuple[Any, str]] = {}
         self._counts: collections.Counter[str] = collections.Counter()
@@ -114,6 +116,7 @@ class Reach:
         if kind is types.FunctionType:
             return self._function(value)
         if isinstance(value, type):
+            self._names.update(["__init__"] if value in self.constructed else [])
             return self._class(value)
         return self._wrapper(value) or self._instance(value)
 
@@ -141,6 +144,7 @@ class Reach:
             slice: ("start", "stop", "step"),
         }.get(kind)
         if fields:
+            self._names.update(["__init__"] if kind is classmethod else [])
             return kind.__name__ + self.describe([getattr(value, name) for name in fields])
         if (
             _module_of(kind) in ("typing", "types", "collections.abc", "re")
@@ -183,9 +187,13 @@ class Reach:
                 slots = [k for k, v in vars(owner).items() if type(v) is types.MemberDescriptorType]
                 state.update((it, getattr(value, it, ...)) for it in slots if it != "__dict__")
             content = None if base in (None, types.SimpleNamespace) else base(value)
-            return self.describe((kind, sorted(state.items(), key=lambda it: it[0]), content))
+            attributes = sorted(state.items(), key=lambda it: it[0])
+            return self._uncalled(kind) + self.describe((attributes, content))
 
         return self._label(value, "objects", kind.__qualname__, details)
+
+    def _uncalled(self, kind: type) -> str:
+        return self._class(kind) if kind in self.constructed else self.describe(kind)
 
     def _class(self, value: type) -> str:
         module = _module_of(value)
@@ -208,11 +216,14 @@ class Reach:
                 is_method = callable(member) or isinstance(
                     member, (property, classmethod, staticmethod)
                 )
-                if is_method and not key.startswith("__") and key not in inherited:
+                is_implied = key.startswith("__") or key in inherited
+                has_run = key == "__init__" and value in self.constructed
+                if has_run or (is_method and not is_implied):
                     self._unnamed.append((module, name, key, member))
                 elif key not in _BOOKKEEPING:
                     members.append((key, member))
-            return self.describe((type(value), value.__bases__, members))
+            bases = [*map(self._uncalled, value.__bases__)]
+            return f"{bases} {self.describe((type(value), members))}"
 
         return self._label(value, module, name, details)
 
@@ -244,6 +255,8 @@ class Reach:
 
     def _body(self, function: Any, code: bytecode.Code) -> str:
         self._names.update(code.names, code.texts)
+        if "type" in code.uses or "__class__" in code.names:
+            self._names.add("__init__")
         if peeks := _INTROSPECTION.intersection(code.names):
             raise UnsureError(min(peeks))
         scope, hints = function.__globals__, function.__annotations__
@@ -267,10 +280,11 @@ class Reach:
         used = [f"{name}={self._as_used(value, chains)}" for name, value, chains in found]
         return f"{code.digest} {self.describe(hints)} {used}"
 
-    def _as_used(self, value: Any, chains: Iterable[tuple[str, ...]]) -> str:
+    def _as_used(self, value: Any, chains: Collection[tuple[str, ...]]) -> str:
         """Of a module, only what those chains of attributes lead to."""
         if not isinstance(value, types.ModuleType):
-            return self.describe(value)
+            is_uncalled = isinstance(value, type) and () not in chains
+            return self._uncalled(value) if is_uncalled else self.describe(value)
         ends = []
         for chain in sorted(chains):
             end: Any = value
