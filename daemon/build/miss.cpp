@@ -14,8 +14,8 @@ std::string explain_miss(cache::Cache& cache, const Session& session, const Buil
   if (verdicts.empty()) {
     for (const cache::Record& record : cache.records_of_op(session.access, request.op)) {
       const auto differences = request.key.differences(record.key_parts);
-      const bool is_other_file =
-          (request.kind == "command" || request.kind == "link") && record.variant != request.variant;
+      const bool is_other_file = (request.kind == "command" || request.kind == "link") &&
+                                 record.variant != request.variant;
       if (record.kind == request.kind && !is_other_file && !differences.empty()) {
         verdicts.push_back({.mismatch = join(differences, "; "),
                             .distance = static_cast<int>(differences.size())});

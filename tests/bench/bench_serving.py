@@ -10,6 +10,7 @@ from harness import report
 from support.jit_jobs import SCRIPTS
 from support.node import Node
 from support.serving import Server
+from support.toolchains import ROOT
 
 CASES = {
     "three FlashInfer modules": (["flashinfer:page:rope:cascade"], 50),
@@ -41,7 +42,10 @@ def main():
         team = {"OPKILN_REMOTE": folder.joinpath("team").as_uri()}
         team["OPKILN_TRUSTED_KEYS"] = folder / "team.pub"
         job = [part for parts, _ in CASES.values() for part in parts]
-        cold = Server(folder / "cold").serve(*job, hooks=False)
+        # FlashInfer links with a driver library, and only opkiln would supply a stub.
+        cold = Server(folder / "cold", LIBRARY_PATH=ROOT / "build/simulator").serve(
+            *job, hooks=False
+        )
         first = Server(folder / "first", **team, OPKILN_SIGNING_KEY=folder / "team.key")
         built = first.serve(*job, OPKILN_RECORD="job.toml")
         first.opkiln("prewarm", "--file", "job.toml")

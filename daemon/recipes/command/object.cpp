@@ -198,6 +198,38 @@ RequestKey key_of_command(const CompileUnit& unit, const CommandLine& line,
   return key;
 }
 
+std::string op_of_command(const CommandLine& line, const CompileUnit& unit,
+                          const std::optional<Package>& package) {
+  if (!line.jit.empty()) {
+    return line.jit;
+  }
+  return package && !package->name.empty() ? package->name : name_for_listings(unit.source_path());
+}
+
+Obtained obtain_for_jit(Builder& builder, const Session& session, BuildRequest request,
+                        const JitSource& jit, const CompileUnit& unit) {
+  const bool has_toolchain = !unit.toolchain.command.empty();
+  request.judge = [&](const cache::Record& record) {
+    return judge(session, jit.as_seen_here(record, has_toolchain),
+                 has_toolchain ? Expectation::of(unit) : Expectation{.roots = unit.set.roots});
+  };
+  request.prepare = [&](const Session& shared) { note_jit_miss(builder, shared, request); };
+  return has_toolchain ? builder.obtain(session, request)
+                       : obtain_without_toolchain(builder, session, request);
+}
+
+// An install that follows the build is also told what the compile read.
+CommandResult result_for_build(Obtained object, const CommandLine& line, const CompileUnit& unit,
+                               const CommandFolders& folders, const std::optional<Package>& package,
+                               bool is_followed) {
+  const cache::Record& record = *object.entry.record;
+  Words outside = package && is_followed ? folders_outside(*package, unit, record.inputs) : Words{};
+  std::string headers =
+      is_followed ? folders.restored(cache::details_of<Transcript>(record).headers) : "";
+  return {reply_from(std::move(object.entry), line, unit, folders), object.compiled,
+          std::move(outside), std::move(headers)};
+}
+
 // With the note that its link needs, if one follows in a JIT's workspace.
 CommandResult result_for_jit(Builder& builder, const Session& session, Obtained object,
                              const CommandLine& line, const CompileUnit& unit,
@@ -250,7 +282,6 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
   const CompileUnit unit = unit_of_command(session, compiler, line, nvcc);
   const std::optional<Package> package = find_package(unit.source_path(), session.caller);
   const auto jit = line.jit.empty() ? std::nullopt : std::optional<JitSource>(unit);
-  const bool has_toolchain = !unit.toolchain.command.empty();
   const CommandFolders folders =
       jit ? CommandFolders(unit, jit->site_folder()) : CommandFolders(unit, package);
   const auto make_key = [&] {
@@ -297,12 +328,9 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
       throw;
     }
   };
-  const std::string name = jit ? line.jit
-                           : package && !package->name.empty()
-                               ? package->name
-                               : name_for_listings(unit.source_path());
+  const std::string name = op_of_command(line, unit, package);
   try {
-    BuildRequest request{
+    const BuildRequest request{
         .key = make_key(),
         .op = name,
         .kind = "command",
@@ -328,26 +356,12 @@ CommandResult obtain_command_object(Builder& builder, const Session& session,
             [&] { return unit.toolchain.fingerprint.hex() + unit.set.present_inputs(); },
         .remake_key = make_key};
     if (jit) {
-      request.judge = [&](const cache::Record& record) {
-        return judge(session, jit->as_seen_here(record, has_toolchain),
-                     has_toolchain ? Expectation::of(unit) : Expectation{.roots = unit.set.roots});
-      };
-      request.prepare = [&](const Session& shared) { note_jit_miss(builder, shared, request); };
-      return result_for_jit(builder, session,
-                            has_toolchain ? builder.obtain(session, request)
-                                          : obtain_without_toolchain(builder, session, request),
+      return result_for_jit(builder, session, obtain_for_jit(builder, session, request, *jit, unit),
                             line, unit, folders);
     }
     Obtained object = builder.obtain(job.while_waiting(session), request);
     job.succeed(object);
-    Words outside = package && is_followed
-                        ? folders_outside(*package, unit, object.entry.record->inputs)
-                        : Words{};
-    std::string headers =
-        is_followed ? folders.restored(cache::details_of<Transcript>(*object.entry.record).headers)
-                    : "";
-    return {reply_from(std::move(object.entry), line, unit, folders), object.compiled,
-            std::move(outside), std::move(headers)};
+    return result_for_build(std::move(object), line, unit, folders, package, is_followed);
   } catch (const Error&) {
     if (!failure) {
       throw;
