@@ -12,10 +12,13 @@ import os
 import random
 import sys
 
-import cutlass
-import helpers
-import torch
-from cutlass import cute
+# As TileLang, Ray and Ubuntu do before the DSL is imported.
+sys.excepthook = lambda *error: sys.__excepthook__(*error)
+
+import cutlass  # noqa: E402
+import helpers  # noqa: E402
+import torch  # noqa: E402
+from cutlass import cute  # noqa: E402
 
 OFFSET = 0
 

@@ -62,6 +62,7 @@ def _patches() -> list[tuple[str, str, Any]]:
         for owner, scope in _scopes(len(sys.modules))
         for name, member in scope.items()
         if type(member) is FunctionType and _is_foreign(member.__globals__.get("__name__", ""))
+        if not name.endswith("excepthook")  # It keeps the one that it has replaced.
     ]
 
 
