@@ -32,7 +32,9 @@ def ranks(node):
     rank = f"HOME=$PWD/home$rank python {SCRIPTS}/serving.py tilelang:1 quack:1024 tvm_ffi"
     script = f"for rank in $(seq {RANKS}); do {rank} & done; wait"
     node.opkiln("run", "--", "sh", "-c", script)
-    print(f"{RANKS} ranks start cold, in hits and compiles: {node.jit_counts()}")
+    counts = node.jit_counts()
+    assert counts.keys() == {"tilelang", "cute", "tvm-ffi"}, counts
+    print(f"{RANKS} ranks start cold, in hits and compiles: {counts}")
 
 
 def main():
