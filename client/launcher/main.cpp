@@ -21,6 +21,10 @@ namespace fs = std::filesystem;
 
 // The compiler's name as the build gave it, and its arguments.
 Words command_given(int argc, char** argv) {
+  // As the interpreter of a folder's bin/nvcc, whose path is the first argument.
+  if (argc > 1 && contains(argv[0], k_launcher_folders) && name_of(argv[0]) == "launcher") {
+    return Words{parent_of(argv[0]) + "/bin/nvcc"} + Words(argv + 2, argv + argc);
+  }
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   fs::path invoked = fs::absolute(reinterpret_cast<const char*>(getauxval(AT_EXECFN)));
   // Someone may have linked to a link of ours.

@@ -52,7 +52,10 @@ void add_toolkit_links(Links& links, const std::string& home, const std::string&
     }
   }
   links.erase("bin");
-  links["bin/nvcc"] = links["compilers/nvcc"] = launcher;
+  // Builds resolve nvcc's path, and then run that or take its folder for the toolkit.
+  links["launcher"] = launcher;
+  links["bin/nvcc"] = "#!launcher";
+  links["compilers/nvcc"] = "../bin/nvcc";
   links["real/nvcc"] = home + "/bin/nvcc";
   add_linker_links(links, home + "/lib64");
 }

@@ -77,3 +77,13 @@ def test_a_node_without_the_launchers_gets_its_variables_back(builder):
     assert (
         builder.under_run("sh", "-c", script, sys.executable, CUDA_HOME=home).stdout == f"{home}\n"
     )
+
+
+@pytest.mark.parametrize("found", ['"$CUDA_HOME/bin/nvcc"', '"$(command -v nvcc)"'])
+def test_a_build_may_resolve_the_path_of_nvcc(node, found):
+    node.write("k.cu", "__global__ void k() {}")
+    script = f"""nvcc=$(realpath {found})
+        test -f "${{nvcc%/bin/nvcc}}/include/cuda_runtime.h"
+        "$nvcc" -V && "$nvcc" -c k.cu -o k.o"""
+    done = node.opkiln("run", "--", "sh", "-ec", script, OPKILN_NVCC=toolchains.nvcc())
+    assert "release" in done.stdout and node.stats()["compiles"] == 1

@@ -1,6 +1,8 @@
 #include "daemon/toolchain/cuda/link_folder.hpp"
 
+#include <fcntl.h>
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <filesystem>
 
@@ -12,20 +14,37 @@
 namespace opkiln::daemon {
 namespace {
 
+constexpr size_t k_longest_script_line = 127;  // Before Linux 5.1.
+
+// False where it could not run, as on a disk that is mounted noexec.
+bool make_script(const std::string& path, const std::string& interpreter) {
+  const std::string line = "#!" + interpreter + "\n";
+  File(path, O_WRONLY | O_CREAT | O_EXCL, 0777).write(line);
+  if (line.size() <= k_longest_script_line && access(path.c_str(), X_OK) == 0) {
+    return true;
+  }
+  std::filesystem::remove(path);
+  return false;
+}
+
 bool make_links(const std::string& folder, const Links& links) try {
   namespace fs = std::filesystem;
   if (!fs::exists(folder)) {
     const fs::path draft = folder + "." + unique_token();
     for (const auto& [path, target] : links) {
       fs::create_directories((draft / path).parent_path());
-      fs::create_symlink(target, draft / path);
+      if (!target.starts_with("#!")) {
+        fs::create_symlink(target, draft / path);
+      } else if (!make_script(draft / path, folder + "/" + target.substr(2))) {
+        fs::create_symlink(links.at(target.substr(2)), draft / path);
+      }
     }
     std::error_code lost_the_race;
     fs::rename(draft, folder, lost_the_race);
     fs::remove_all(draft);
   }
   return fs::exists(folder);
-} catch (const std::filesystem::filesystem_error&) {
+} catch (const std::runtime_error&) {
   return false;
 }
 

@@ -5,7 +5,9 @@
 
 namespace opkiln::daemon {
 
-using Links = std::map<std::string, std::string>;  // Each one's path in the folder, and its target.
+// Each one's path in the folder, and its target. With the target "#!NAME" it is a script that the
+// folder's link NAME interprets, so that resolving its path does not lead out of the folder.
+using Links = std::map<std::string, std::string>;
 
 // Makes it unless it is there, in a folder whose path ends in `kind`. Another `variant` of the same
 // links gets another name. Empty if no folder can be written.
