@@ -26,12 +26,12 @@ def opkiln(user, *arguments, **variables):
     return user.run(*command, hidden=True, OPKILN_LAZY_JOBS="0", **ONLINE, **variables).stderr
 
 
-def build(user, name):
+def build(user, name, *advised):
     package = CORPUS[name]
     if package.needs:
         command = [UV, "pip", "install", "--python", user.interpreter, *package.needs]
         subprocess.run(command, check=True)
-    wanted = ["--no-deps", "--no-binary", name, f"{name}=={package.version}"]
+    wanted = ["--no-deps", "--no-binary", name, f"{name}=={package.version}", *advised]
     options = ["--arch", "8.0", *["--lazy"] * bool(package.lazy_sample)]
     said = opkiln(user, "install", *wanted, *options, **switches_of(name))
     if package.lazy_sample:
@@ -83,9 +83,15 @@ def old_user(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CORPUS)
-def test_it_builds_and_runs(user, name):
+def test_it_builds_and_runs(user, name, tmp_path, request):
     print("plain pip, at its first CUDA file:", plain_pips_first_file(user, name))
-    build(user, name)
+    advised = list(filter(None, [CORPUS[name].advised_torch]))
+    if advised:
+        user = Installer(tmp_path)  # Its torch will be replaced.
+        request.addfinalizer(user.stop)
+        with pytest.raises(AssertionError, match=f'Add "{advised[0]}" to the command'):
+            build(user, name)
+    build(user, name, *advised)
     check(user, name)
 
 

@@ -336,7 +336,8 @@ def test_a_library_that_stubs_would_break_is_built_whole(make_lazy, setup, files
 
 
 def test_nvtxs_own_table_in_each_library_keeps_no_file_from_being_deferred(make_lazy):
-    table = '__attribute__((weak, visibility("hidden"))) int nvtxGlobals_v3 = 1;\n'
+    names = "nvtxGlobals_v3, InitializeInjectionNvtx2_fnptr"
+    table = f'__attribute__((weak, visibility("hidden"))) int {names};\n'
     lazy = make_lazy(files={"traced.cpp": table}, setup="sources += ['traced.cpp']")
     assert "is compiled now" not in lazy.install()
     assert lazy.run("print(lib.scale(2))")[0] == "6"

@@ -31,6 +31,7 @@ class Package(NamedTuple):
     needs: tuple = ()  # What importing it takes besides torch.
     lazy_sample: tuple = ()  # If there are any, only these of its deferred files are built.
     has_device_code: bool = True
+    advised_torch: str = ""  # It fails with today's, and the message names this requirement.
 
 
 SOFT_SORT = """
@@ -145,6 +146,7 @@ CORPUS = {
         "2.21.0",
         needs=("transformer-engine", "transformer-engine-cu13", "nvidia-cudnn-frontend"),
         has_device_code=False,
+        advised_torch="torch<2.16",
     ),
 }
 WITH_OLD_TORCH = ["causal-conv1d", "diso", "grouped-gemm", "megablocks", "torchsort"]

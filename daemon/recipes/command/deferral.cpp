@@ -138,22 +138,22 @@ class Deferral {
   bool refuse_users_of_hidden_symbols() {
     std::set<std::string> hidden;
     for (const std::string& object : compiled_objects()) {
-      read_symbols(
-          client::read_output(object), [&](const Elf64_Sym& symbol, const std::string& name) {
-            if (ELF64_ST_VISIBILITY(symbol.st_other) == STV_DEFAULT) {
-              return;
-            }
-            hidden.insert(name);
-            // These libraries mean each binary to have a copy of its own.
-            const bool is_meant =
-                contains_any(name, {"pybind11", "3cub", "6thrust", "4cuda", "nvtx", "DW.ref."});
-            const int type = ELF64_ST_TYPE(symbol.st_info);
-            if ((type == STT_OBJECT || type == STT_TLS) && !is_meant && !name.starts_with("_ZT") &&
-                ELF64_ST_BIND(symbol.st_info) != STB_GLOBAL &&
-                ELF64_ST_BIND(symbol.st_info) != STB_LOCAL) {
-              fail("{} hides the inline variable {}", name_of(object), name);
-            }
-          });
+      read_symbols(client::read_output(object),
+                   [&](const Elf64_Sym& symbol, const std::string& name) {
+                     if (ELF64_ST_VISIBILITY(symbol.st_other) == STV_DEFAULT) {
+                       return;
+                     }
+                     hidden.insert(name);
+                     // These libraries mean each binary to have a copy of its own.
+                     const bool is_meant = contains_any(
+                         name, {"pybind11", "3cub", "6thrust", "4cuda", "nvtx", "Nvtx", "DW.ref."});
+                     const int type = ELF64_ST_TYPE(symbol.st_info);
+                     if ((type == STT_OBJECT || type == STT_TLS) && !is_meant &&
+                         !name.starts_with("_ZT") && ELF64_ST_BIND(symbol.st_info) != STB_GLOBAL &&
+                         ELF64_ST_BIND(symbol.st_info) != STB_LOCAL) {
+                       fail("{} hides the inline variable {}", name_of(object), name);
+                     }
+                   });
     }
     bool has_refused = false;
     for (ScannedSource& source : m_sources) {

@@ -73,6 +73,10 @@ _REMEDIES = {
     r"error.*\b(THC?/\w+\.(?:h|cuh)|TH(?:Cuda|Float|Double|Long|Int|Byte)\w*(?:Tensor|Blas)\w*)": (
         "{0} was part of TH or THC, which torch 1.11 and later lack. Port that code to ATen."
     ),
+    r"c10d/ProcessGroupNCCL\.hpp: No such file": (
+        'torch 2.16 has removed that class. Add "torch<2.16" to the command, or port that code to'
+        " c10d::nccl2."
+    ),
     r"texture is not a template|\bcudaBindTexture": (
         "CUDA 12 has removed texture references. The newest torch for CUDA 11 is 2.7."
     ),
