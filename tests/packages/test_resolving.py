@@ -114,6 +114,30 @@ def test_the_installers_conflicts_and_gits_errors_are_shown(venv, index):
     assert "does not appear to be a git repository" in said
 
 
+@pytest.mark.parametrize(
+    "code, fault",
+    [
+        ("", ""),
+        ("int gone(void); int (*used)(void) = gone;", "undefined symbol: gone"),
+        ("void PyInit_lib(void) {}", "base.so: cannot open"),
+    ],
+)
+def test_a_plain_library_may_need_another_of_its_wheel_with_no_run_path(
+    make_venv, index, code, fault
+):
+    setup = """
+        import subprocess
+        sources, link = ["a.c"], ["pair/base.so"]
+        base = ["gcc", "-shared", "-Wl,-soname,base.so", "base.c", "-o", "pair/base.so"]
+        before = lambda: subprocess.run(base, check=True)
+    """
+    files = {"base.c": "int base(void) { return 1; }"}
+    files["a.c"] = f"int base(void); int top(void) {{ return base(); }}\n{code}"
+    folder = index.project("pair", native=False, setup=setup, files=files)
+    said = make_venv(torch=None).own("install", folder, status=int(bool(fault))).stderr
+    assert (fault or "lib.so loads") in said
+
+
 @pytest.mark.parametrize("option", ["--target", "--prefix"])
 def test_other_folders_get_the_same_checks(venv, index, option):
     index.sdist("good")

@@ -32,6 +32,21 @@ def _module_of(library: Path) -> tuple[str, Path]:
     return ".".join(parts), folder
 
 
+def _own_dependencies(library: Library, libraries: Sequence[Library]) -> list[str]:
+    """In an order in which they load. Whoever loads a plain library may load these first."""
+    by_name, found = {each.name: each for each in libraries}, []
+
+    def visit(user: Library) -> None:
+        for name in user.needed:
+            if needed := by_name.pop(name, None):
+                visit(needed)
+                found.append(needed.path)
+
+    if not any(symbol.startswith("PyInit_") for symbol in library.symbols(defined=True)):
+        visit(library)
+    return found
+
+
 class Checker(contextlib.ExitStack):
     def __init__(self, target: Target) -> None:
         super().__init__()
@@ -72,28 +87,34 @@ class Checker(contextlib.ExitStack):
                 found += [path for path in paths if os.path.exists(path)][:1]
         return found
 
-    def _try(self, library: Library, with_torch: bool, folders: Sequence[str]) -> str | None:
+    def _try(
+        self, library: Library, with_torch: bool, folders: Sequence[str], first: Sequence[str]
+    ) -> str | None:
         module, top = _module_of(Path(library.path))
         paths = [*folders, str(top), *self._target.lent()]
         job = {"file": library.path, "module": module, "paths": paths}
         loader: Any = self._loader(with_torch)
         with contextlib.suppress(BrokenPipeError):
-            needed = self._beside_it(library, folders[0])
+            needed = [*self._beside_it(library, folders[0]), *first]
             print(json.dumps({**job, "needed": needed}), file=loader.stdin, flush=True)
         if answer := loader.stdout.readline():
             return str(fault) if (fault := json.loads(answer)) else None
         output = (self._target.work / "loading.log").read_text("utf-8", "replace")
         raise UserError(f"torch cannot be imported, so nothing can be tried:\n{diagnose(output)}")
 
-    def load_fault(self, library: Library, folders: Sequence[str]) -> str | None:
-        fault = self._try(library, needs_torch(library), folders)
+    def load_fault(
+        self, library: Library, folders: Sequence[str], first: Sequence[str] = ()
+    ) -> str | None:
+        fault = self._try(library, needs_torch(library), folders, first)
         # torch loads CUDA's libraries, and others may count on that.
         is_retried = fault and not needs_torch(library) and self._target.torch()
-        return self._try(library, True, folders) if is_retried else fault
+        return self._try(library, True, folders, first) if is_retried else fault
 
     def require_loading(self, libraries: Sequence[Library], folders: Sequence[str]) -> None:
         for library in libraries:
             fault = self.load_fault(library, folders)
+            if fault and any(f"{each.name}: cannot open" in fault for each in libraries):
+                fault = self.load_fault(library, folders, _own_dependencies(library, libraries))
             if fault and not any(text in fault for text in _DRIVER_IS_MISSING):
                 reason = fault.replace(f"{os.path.dirname(library.path)}/", "")
                 raise UserError(f"{library.name} does not load:\n{reason}")
