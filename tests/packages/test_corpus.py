@@ -9,7 +9,6 @@ from opkiln._packages.library import Library
 from support.corpus import CORPUS, PROLOGUE, WITH_OLD_TORCH
 from support.installs import UV, Installer, sdist
 from support.plain_builds import record_build
-from support.toolchains import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(4 * 3600)]
 
@@ -51,10 +50,11 @@ def check(user, name):
     if package.has_device_code and not package.lazy_sample:
         assert any("sm_80" in Library(str(file)).targets() for file in libraries)
     # An install tries each library, but cannot try one that needs a driver.
-    driver = {"LD_LIBRARY_PATH": ROOT / "build/simulator"}
+    toolkit = user.own("toolkit", "path", hidden=True).stdout.strip()
+    driver = f"import ctypes; ctypes.CDLL('{toolkit}/lib64/stubs/libcuda.so')"
     needing_driver = [it for it in libraries if "libcuda.so.1" in Library(str(it)).needed]
     for file in needing_driver:
-        user.evaluate(f"import ctypes; ctypes.CDLL({str(file)!r})", hidden=True, **driver)
+        user.evaluate(f"{driver}; ctypes.CDLL({str(file)!r})", hidden=True)
     if package.check:
         user.evaluate(PROLOGUE + package.check, hidden=True)
 
