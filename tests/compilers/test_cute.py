@@ -41,7 +41,7 @@ OTHERS = {
 }
 INDIRECT = ["a module's __getattr__", "a module's member by its name", "an import", "a default"]
 INDIRECT += ["a method with a computed name", "a logger's level", "a memoized answer"]
-INDIRECT += ["a constructor's answer"]
+INDIRECT += ["a constructor's answer", "a wholly computed name"]
 
 
 def twice(names):

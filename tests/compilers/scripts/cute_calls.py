@@ -143,6 +143,7 @@ for step in (1, 2):
         "a module's member by its name": lambda x: x + getattr(helpers, "ADDEND", 0),
         "an import": lambda x: x + imported(),
         "a method with a computed name": lambda x: x + getattr(Picker(), f"pick_{kind}")(),
+        "a wholly computed name": lambda x: x + getattr(Picker(), "tesffo_kcip"[::-1])(),
         "a default": lambda x, defaults=defaults: x + defaults.copy()[0],
         "a logger's level": lambda x: x + 2 - log.isEnabledFor(1),
         "a module as a value": lambda x: x + member_of(helpers),

@@ -79,7 +79,7 @@ class Reach:
         self._pending: collections.deque[tuple[str, str, Callable[[], str]]] = collections.deque()
         self._names: set[str] = set()
         self._unnamed: list[tuple[str, str, str, Any]] = []  # Methods that no code names so far.
-        self._reads_environment = False
+        self._reads_environment = self._computes_names = False
         self._files: dict[str, str] = {}
 
     def _is_fixed(self, module: str) -> bool:
@@ -257,6 +257,7 @@ class Reach:
         self._names.update(code.names, code.texts)
         if "type" in code.uses or "__class__" in code.names:
             self._names.add("__init__")
+        self._computes_names |= code.computes_names
         if peeks := _INTROSPECTION.intersection(code.names):
             raise UnsureError(min(peeks))
         scope, hints = function.__globals__, function.__annotations__
@@ -310,7 +311,7 @@ class Reach:
                 self._lines[module].append(f"{label}: {details()}")
             waiting, self._unnamed = self._unnamed, []
             for module, owner, name, member in waiting:
-                if self._is_named(name):
+                if self._is_named(name) or (self._computes_names and name != "__init__"):
                     self._lines[module].append(f"{owner}.{name}: {self.describe(member)}")
                 else:
                     self._unnamed.append((module, owner, name, member))
