@@ -41,7 +41,7 @@ OTHERS = {
 }
 INDIRECT = ["a module's __getattr__", "a module's member by its name", "an import", "a default"]
 INDIRECT += ["a method with a computed name", "a logger's level", "a memoized answer"]
-INDIRECT += ["a constructor's answer", "a wholly computed name"]
+INDIRECT += ["a constructor's answer"]
 
 
 def twice(names):
@@ -51,6 +51,7 @@ def twice(names):
 OTHERS |= {**twice(INDIRECT), "torch and a builtin": 11}
 NEVER_CACHED = {"chance": 15, "a file": 11, "a side effect": 11}
 NEVER_CACHED |= twice(["a module as a value", "a subclass", "a constructor in the trace"])
+NEVER_CACHED |= twice(["a wholly computed name"])
 
 
 def calls(node, addend):
@@ -71,10 +72,19 @@ def test_a_kernel_is_reused_only_while_all_that_it_depends_on_is_the_same(tmp_pa
     assert cached & SCALED.keys() == {"with a keyword", "a real tensor of 50"}
     for reason in ("io.open", "a random.Random", "a trace that changes something in __main__"):
         assert reason in said
+    assert "a use of Picker.pick_offset by a computed name" in said
     assert calls(node, 0)[:2] == (values, SCALED.keys() | OTHERS.keys())
     edited = {name: value + 100 for name, value in SCALED.items()}
     assert calls(node, 100)[0] == edited | OTHERS | NEVER_CACHED
     assert "helpers changed" in node.opkiln("explain", "--jits", status=1).stdout
+
+
+@pytest.mark.extended
+def test_each_of_flash_attns_kernels_is_cached(tmp_path):
+    node = Server(tmp_path)
+    for hits in (0, 4):
+        node.serve("flash_attn")
+        assert node.jit_counts() == {"cute": (hits, 4)}
 
 
 def test_an_unknown_version_is_left_alone(node):

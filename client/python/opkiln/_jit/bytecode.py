@@ -63,12 +63,6 @@ def _attributes_after(steps: list[_Step], at: int) -> tuple[str, ...]:
     return tuple(name for _, name in steps[at + 1 : end])
 
 
-def _computes_a_name(steps: list[_Step], at: int) -> bool:
-    """Whether the call of getattr that starts there may ask for anything but a literal."""
-    last = at + 1 + len(_attributes_after(steps, at + 1))
-    return steps[last][0] != "LOAD_CONST"
-
-
 class Code:
     """`uses` has, for each variable, the chains of attributes with which it is loaded."""
 
@@ -86,11 +80,6 @@ class Code:
         self.texts = {it for it in constants if isinstance(it, str) and it.isidentifier()}
         has_imports = any(_IMPORT in part.co_code[::2] for part in parts)
         steps = [it for part in parts for it in (_all_steps if has_imports else _quick_steps)(part)]
-        self.computes_names = "__getattribute__" in self.names or any(
-            _computes_a_name(steps, at)
-            for at, step in enumerate(steps)
-            if step == ("LOAD_GLOBAL", "getattr")
-        )
         self.uses: dict[str, set[tuple[str, ...]]] = collections.defaultdict(set)
         # The arguments of __import__, then the attributes that lead to the variable's value.
         self.imports: list[tuple[str, int, tuple[str, ...], tuple[str, ...], str]] = []

@@ -13,6 +13,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Callable
 
+from opkiln._jit import tripwires
 from opkiln._jit.cute_key import CallKey
 from opkiln._jit.reach import UnsureError
 from opkiln._jit.store import JitRecord, trace
@@ -188,8 +189,11 @@ def _compile_once(key: CallKey, compile: Callable[[Any], Any]) -> Any:
     try:
         _note_wrappers()
         _latest.wrapper = {}
-        compiled = compile(key.function)
+        with tripwires.watching(key.methods_left_out) as used:
+            compiled = compile(key.function)
         try:
+            if used:
+                raise UnsureError(f"a use of {used[0]} by a computed name")
             record.keep(_files_of(compiled, key, _latest.wrapper), key.target)
         except Exception as what:  # The DSL cannot export all that it can compile.
             trace(f"the CuTe kernel {name} is not cached, since it has {what}")

@@ -12,7 +12,7 @@ import subprocess
 from pathlib import Path
 from typing import Any, Callable
 
-from opkiln._jit.reach import digest_of_file
+from opkiln._system.digests import digest_of
 
 _DIGESTS = ".opkiln-inputs-v1"
 
@@ -24,7 +24,7 @@ def _inputs(folder: Path, ninja_file: Any) -> set[str]:
     return {os.fsdecode(it[4:]) for it in listed.stdout.splitlines() if it.startswith(b"    ")}
 
 
-def _stored_digests(file: Path) -> dict[str, str]:
+def _stored_digests(file: Path) -> dict[str, str | None]:
     try:
         return dict(json.loads(file.read_bytes()))
     except FileNotFoundError:
@@ -36,13 +36,13 @@ def _stored_digests(file: Path) -> dict[str, str]:
 def _build(folder: Path, ninja_file: Any, run_ninja: Callable[[], Any]) -> Any:
     file = folder / _DIGESTS
     stored = _stored_digests(file)
-    digests = {path: digest_of_file(str(folder / path)) for path in stored}
+    digests = {path: digest_of(folder / path) for path in stored}
     if digests != stored:
         file.write_text("")  # Until a build ends, its objects may be of either version.
         (folder / ".ninja_log").unlink(missing_ok=True)  # So ninja runs every command again.
     result = run_ninja()
     inputs = _inputs(folder, ninja_file)
-    digests = {it: digests.get(it) or digest_of_file(str(folder / it)) for it in inputs}
+    digests = {it: digests.get(it) or digest_of(folder / it) for it in inputs}
     if digests != _stored_digests(file):
         file.write_text(json.dumps(digests))
     return result

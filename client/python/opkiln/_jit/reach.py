@@ -11,15 +11,16 @@ import collections
 import enum
 import functools
 import gc
-import hashlib
 import importlib
 import os
 import re
 import sys
 import types
+from pathlib import Path
 from typing import Any, Callable, Collection
 
 from opkiln._jit import bytecode
+from opkiln._system.digests import digest_of
 
 # Their results depend only on their arguments.
 _PURE = {
@@ -79,7 +80,8 @@ class Reach:
         self._pending: collections.deque[tuple[str, str, Callable[[], str]]] = collections.deque()
         self._names: set[str] = set()
         self._unnamed: list[tuple[str, str, str, Any]] = []  # Methods that no code names so far.
-        self._reads_environment = self._computes_names = False
+        self._methods: list[tuple[type, str]] = []
+        self._reads_environment = False
         self._files: dict[str, str] = {}
 
     def _is_fixed(self, module: str) -> bool:
@@ -216,10 +218,12 @@ class Reach:
                 is_method = callable(member) or isinstance(
                     member, (property, classmethod, staticmethod)
                 )
-                is_implied = key.startswith("__") or key in inherited
+                # Python itself calls __these__, and enum calls _these_.
+                is_implied = re.fullmatch("__.*|_.+_", key) or key in inherited
                 has_run = key == "__init__" and value in self.constructed
                 if has_run or (is_method and not is_implied):
                     self._unnamed.append((module, name, key, member))
+                    self._methods.append((value, key))
                 elif key not in _BOOKKEEPING:
                     members.append((key, member))
             bases = [*map(self._uncalled, value.__bases__)]
@@ -257,7 +261,6 @@ class Reach:
         self._names.update(code.names, code.texts)
         if "type" in code.uses or "__class__" in code.names:
             self._names.add("__init__")
-        self._computes_names |= code.computes_names
         if peeks := _INTROSPECTION.intersection(code.names):
             raise UnsureError(min(peeks))
         scope, hints = function.__globals__, function.__annotations__
@@ -311,17 +314,21 @@ class Reach:
                 self._lines[module].append(f"{label}: {details()}")
             waiting, self._unnamed = self._unnamed, []
             for module, owner, name, member in waiting:
-                if self._is_named(name) or (self._computes_names and name != "__init__"):
+                if self._is_named(name):
                     self._lines[module].append(f"{owner}.{name}: {self.describe(member)}")
                 else:
                     self._unnamed.append((module, owner, name, member))
         for path, module in self._files.items():
-            self._lines[module].append(digest_of_file(path))
+            self._lines[module].append(str(digest_of(Path(path))))
         if self._reads_environment:
             self._lines["environment"] = sorted(
                 f"{k}={v}" for k, v in os.environ.items() if self._is_named(k)
             )
         return {part: "\n".join(lines) for part, lines in self._lines.items()}
+
+    def methods_left_out(self) -> list[tuple[type, str]]:
+        """Of those parts, since no code names them. A name may still be computed."""
+        return [(owner, name) for owner, name in self._methods if not self._is_named(name)]
 
     def _is_named(self, name: str) -> bool:
         return not self._names.isdisjoint(_spellings(name)) and name != "_"
@@ -354,11 +361,3 @@ def _imported(name: str, level: int, members: tuple[str, ...], scope: dict[str, 
         return importlib.__import__(name, scope, None, members, level)
     except ImportError:
         return None
-
-
-def digest_of_file(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            return hashlib.sha256(file.read()).hexdigest()
-    except OSError:
-        return "no file"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import functools
-import hashlib
 import json
 import os
 import re
@@ -16,6 +15,7 @@ from opkiln import _native
 from opkiln._packages import recipe
 from opkiln._packages.installed import Distribution, distributions
 from opkiln._packages.request import Request
+from opkiln._system.digests import digest_of
 from opkiln._system.messages import UserError
 from opkiln._system.torch_build import TorchBuild, find_torch
 
@@ -32,12 +32,6 @@ def background_jobs() -> int:
         return 0
     limit = text or os.environ.get("MAX_JOBS", "")
     return int(limit) if limit.isdigit() else len(os.sched_getaffinity(0))
-
-
-def digest_of(file: Path) -> str | None:
-    with contextlib.suppress(OSError):
-        return hashlib.sha256(file.read_bytes()).hexdigest()
-    return None
 
 
 def is_asked_for(request: Request) -> bool:

@@ -15,11 +15,12 @@ from opkiln._packages import portability, wheel_file
 from opkiln._packages.build import Build
 from opkiln._packages.fit import runs_on
 from opkiln._packages.installed import files_under
-from opkiln._packages.lazy.folder import COMMAND, INPUTS, PLAN, VERSION, LazyFolder, digest_of
+from opkiln._packages.lazy.folder import COMMAND, INPUTS, PLAN, VERSION, LazyFolder
 from opkiln._packages.lazy.workspace import Workspace
 from opkiln._packages.library import Library
 from opkiln._packages.target import Target
 from opkiln._system import PACKAGE
+from opkiln._system.digests import digest_of
 from opkiln._system.messages import UserError
 
 _LAUNCHER_FOLDER = re.compile(r"/[^=,:]*?/opkiln/launchers/\w+")
