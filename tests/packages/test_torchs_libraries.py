@@ -1,5 +1,7 @@
 """Builds in a view of the toolkit, which has torch's NCCL, are cached like any others."""
 
+import json
+
 import pytest
 from support.lazy_packages import system_cuda
 
@@ -23,6 +25,13 @@ def test_objects_serve_another_environment_with_the_same_nccl(make_venv, index):
     for venv in (first, second):
         venv.write(venv.site / "nvidia/nccl/include/nccl.h", "#define NCCL_OF_TORCH 7\n")
         venv.env.update(OPKILN_CACHE_DIR=first.store, MAX_JOBS="1", TORCH_CUDA_ARCH_LIST="9.0")
+    # As in images whose /usr/local has links into the toolkit, and a script for nvcc.
+    listed = json.loads(first.own("toolkit", "ls", "--json").stdout)["toolkits"]
+    (home,) = (it["path"] for it in listed if it["chosen"])
+    first.script("local/bin/nvcc", f'exec {home}/bin/nvcc "$@"')
+    for name in ("include", "lib64"):
+        (first.folder / "local" / name).symlink_to(f"{home}/{name}")
+    first.env["PATH"] = f"{first.folder}/local/bin:{first.env['PATH']}"
     said = first.own("install", "-v", "scan").stderr
     assert "b.cu is part of a_and_1_more.cu" in said and "not cached" not in said, said
     # With another variable, the wheel does not serve.

@@ -61,8 +61,10 @@ std::optional<Toolkit> choose_toolkit(const client::Caller& caller, const Toolki
   }
   const auto merit = [&](const Toolkit& toolkit) {
     const bool is_whole = toolkit.missing.empty();
+    // A script runs the nvcc of another folder, which would prefer its own headers to the view's.
+    const bool is_script = head_of_file(toolkit.nvcc.path, 2) == "#!";
     return std::tuple(is_whole, is_whole && toolkit.has_libraries,
-                      toolkit.nvcc.version == request.cuda);
+                      toolkit.nvcc.version == request.cuda, !is_script);
   };
   std::vector<Toolkit> found = request.cuda == 0 ? std::vector<Toolkit>() : find_toolkits(caller);
   std::erase_if(found, [&](const Toolkit& toolkit) {
