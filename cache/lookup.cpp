@@ -91,9 +91,10 @@ class Cache::Search {
         });
   }
 
+  // With time to spare, also finds the unlisted withdrawals of older releases.
   bool drop_if_withdrawn(const StoredRow& row) {
     bool is_withdrawn = false;
-    if (m_access.checks_withdrawals && !m_access.remote.empty() && !row.signature.signer.empty()) {
+    if (m_access.is_ahead && !m_access.remote.empty() && !row.signature.signer.empty()) {
       m_cache.m_fetcher.consult(m_access, false, [&](TeamStore& team) {
         team.records(m_key, m_trust);
         m_cache.m_withdrawals.apply(m_access, m_key, team);
@@ -117,11 +118,10 @@ class Cache::Search {
 
   // A prewarm or its check spares no job a compile yet, so only its downloads count.
   void count_hit(Counter kind, const Record& record) const {
-    const bool is_ahead = m_access.prewarm || m_access.checks_withdrawals;
-    if (!is_ahead || kind == Counter::remote_hits) {
+    if (!m_access.is_ahead || kind == Counter::remote_hits) {
       m_cache.m_local->count(kind);
     }
-    if (!is_ahead) {
+    if (!m_access.is_ahead) {
       m_cache.m_local->count(Counter::saved_ms, static_cast<std::int64_t>(record.compile_ms));
     }
   }

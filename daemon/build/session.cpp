@@ -33,7 +33,7 @@ Session::Session(client::Caller asking, Purpose wanted_for)
              .aws_helpers =
                  settings.remote.starts_with("s3:") ? aws_helpers(caller) : std::vector<Words>(),
              .prewarm = wanted_for == Purpose::prewarm,
-             .checks_withdrawals = wanted_for == Purpose::prewarm || wanted_for == Purpose::check,
+             .is_ahead = wanted_for == Purpose::prewarm || wanted_for == Purpose::check,
              .warn = [](const std::string& text) { fmt::print(stderr, "opkiln: {}\n", text); }},
       purpose(wanted_for) {}
 

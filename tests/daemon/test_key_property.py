@@ -104,7 +104,7 @@ def check_random_edits(kiln, program, seed, rounds, make_source, value_of):
     """`value_of` gives None where a header is missing."""
     tree = Tree(kiln.node.folder, seed)
     source = make_source(f'0\n#include "h0.h"\n{tree.body(1)}')
-    order, mode, values = list(SEARCHED), 0, set()
+    order, mode, values = list(SEARCHED), 0, []
     for _ in range(rounds):
         tree.edit()
         if tree.random.random() < 0.1:
@@ -113,9 +113,10 @@ def check_random_edits(kiln, program, seed, rounds, make_source, value_of):
         folders = [tree.root / name for name in order]
         value = value_of(source, folders, mode, tree.random)
         assert value == fresh_value(program, source, folders, mode)
-        values.add(value)
-    assert len(values) > 2
-    assert kiln.node.stats()["local_hits"] > rounds / 4
+        values.append(value)
+    assert len(set(values)) > 2
+    successes = rounds - values.count(None)
+    assert successes - kiln.compiles() > rounds / 4
 
 
 def check_host_code(kiln, compiler, seed, rounds):
