@@ -1,5 +1,6 @@
 """Each remedy that a failed build names is followed here, and then the build must succeed."""
 
+import html
 import re
 from pathlib import Path
 
@@ -35,6 +36,8 @@ def test_a_typo_gets_the_compilers_error_and_no_advice(venv, index, source):
     error, *rest = failure(venv, project(index, source))
     assert re.match(r"a\.c:1:\d+: (fatal )?error", error)
     assert all(re.match(r" *\d* \|", line) for line in rest), rest
+    venv.own("explain", "demo", "--timeline=page.html")
+    assert error in html.unescape((venv.folder / "page.html").read_text())
 
 
 def test_a_checkout_without_its_submodule(venv, index):
@@ -100,6 +103,20 @@ def test_a_member_that_cuda_13_removed(venv, index):
     venv.own("install", project(index, source % edit, setup, "a.cpp"))
 
 
+def cuda_project(venv, index, source):
+    home = toolchains.nvcc().parents[1]
+    venv.env["PATH"] = f"{home}/bin:/usr/bin:/bin"
+    return project(index, source, f"link = ['-L{home}/lib', '-lcudart_static', '-lstdc++']", "a.cu")
+
+
+def test_a_texture_reference(venv, index):
+    old = "texture<float> table;\n__global__ void get(float* x) { *x = tex1Dfetch(table, 0); }"
+    new = "__global__ void get(float* x, cudaTextureObject_t t) { *x = tex1Dfetch<float>(t, 0); }"
+    said = failure(venv, cuda_project(venv, index, old))
+    assert said[0].startswith("a.cu(1)") and "Use a cudaTextureObject_t" in said[-1]
+    venv.own("install", cuda_project(venv, index, new))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("header", ["google/dense_hash_map", "libaio.h", "infiniband/verbs.h"])
 def test_a_header_of_a_debian_package(venv, index, header):
@@ -110,6 +127,42 @@ def test_a_header_of_a_debian_package(venv, index, header):
     venv.run("apt-get", "download", package)
     venv.run("dpkg", "-x", *venv.folder.glob("*.deb"), "root")
     venv.own("install", folder, CPATH=venv.folder / "root/usr/include")
+
+
+FOR_TORCH = """
+from setuptools import setup
+from torch.utils.cpp_extension import BuildExtension, CUDAExtension
+modules = [CUDAExtension("advised", ["a.cu"])]
+builder = BuildExtension.with_options(no_python_abi_suffix=True)
+setup(name="advised", ext_modules=modules, cmdclass={"build_ext": builder})
+"""
+
+
+def torch_project(user, source):
+    user.write("advised/a.cu", f"__global__ void nothing() {{}}\n{source}")
+    return user.write("advised/setup.py", FOR_TORCH).parent
+
+
+@pytest.mark.slow
+def test_no_gpu_or_an_unknown_one_is_named(user):
+    folder = torch_project(user, "")
+    assert "Correct --arch" in failure(user, folder, TORCH_CUDA_ARCH_LIST="9.9")[-1]
+    advice = failure(user, folder, TORCH_CUDA_ARCH_LIST=None)[-1]
+    user.own("install", folder, *re.search(r'(--arch) "(.*)"', advice).groups())
+
+
+@pytest.mark.slow
+def test_thcs_state_and_tensors(user):
+    lines = ["#include <ATen/Context.h>", "#include <THC/THC.h>"]
+    lines += ["THCState* state = at::globalContext().lazyInitCUDA();"]
+    lines += ["long rank(THCudaTensor* x) { return THCudaTensor_nDimension(0, x); }"]
+    error, *_, advice = failure(user, torch_project(user, "\n".join(lines)))
+    assert "a.cu(4)" in error and advice.endswith("Delete that line.")
+    del lines[2]
+    error, *_, advice = failure(user, torch_project(user, "\n".join(lines)))
+    assert "a.cu(4)" in error and re.match("THCudaTensor .* to ATen", advice)
+    lines[2] = "#include <ATen/core/Tensor.h>\nlong rank(const at::Tensor& x) { return x.dim(); }"
+    user.own("install", torch_project(user, "\n".join(lines)))
 
 
 SWALLOWING = """

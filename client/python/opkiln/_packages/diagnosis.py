@@ -50,12 +50,12 @@ _REMEDIES = {
         " `opkiln daemon stop` and build where there is none, such as in a job."
     ),
     r"Killed|signal 9": "The compiler was killed, as happens when a machine runs out of memory.",
-    r"_get_cuda_arch_flags": 'No GPU is visible. Name yours, as in --arch "9.0", and try again.',
     r"OPKILN_NO_COMPILE is set": "Install it once without that, on a machine that publishes.",
     r"Unsupported gpu architecture|Unknown CUDA arch": (
         "This toolkit cannot build for that GPU. Correct --arch or TORCH_CUDA_ARCH_LIST, or"
         " install a torch for a CUDA version that has it."
     ),
+    r"_get_cuda_arch_flags": 'No GPU is visible. Name yours, as in --arch "9.0", and try again.',
     r"No space left on device": "Make room, or set TMPDIR to a folder on another disk.",
     r"cannot find -l([\w+-]+)": "Install lib{0}.so, or name its folder in LIBRARY_PATH.",
     **{
@@ -78,7 +78,8 @@ _REMEDIES = {
         " c10d::nccl2."
     ),
     r"texture is not a template|\bcudaBindTexture": (
-        "CUDA 12 has removed texture references. The newest torch for CUDA 11 is 2.7."
+        "CUDA 12 has removed texture references. Use a cudaTextureObject_t, or else a torch for"
+        " CUDA 11, of which 2.7 is the newest."
     ),
 }
 
