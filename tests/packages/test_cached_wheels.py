@@ -89,6 +89,21 @@ def test_a_wheel_whose_build_read_outside_its_source_is_not_cached(make_venv, in
         assert venv.value("scan.lib.option()") == option
 
 
+@pytest.mark.parametrize(
+    "file, folder, is_cached",
+    [
+        ("a.pc", "tempfile.mkdtemp()", True),
+        ("a.pc", "sys.prefix + '/lib'", False),
+        ("a.py", "tempfile.mkdtemp()", False),
+    ],
+)
+def test_a_wheel_that_names_its_builders_folder(make_venv, index, file, folder, is_cached):
+    write = f"open('scan/{file}', 'w').write('prefix=%r' % ({folder}))"
+    index.sdist("scan", setup=f"import sys, tempfile\ndef before(): {write}")
+    said = make_venv().own("install", "scan").stderr
+    assert (f"{file} holds the path" not in said) == is_cached, said
+
+
 def test_a_folders_wheel_is_published_only_by_opkiln_wheel(make_venv, index, team):
     (reader, publisher), builder = team, make_venv()
     folder = index.project("mine")

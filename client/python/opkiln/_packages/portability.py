@@ -105,6 +105,7 @@ def remove_builders_paths(
 ) -> str | None:
     """Changes the wheel that is unpacked in `top`. Returns what still ties it to this machine."""
     private = private_folders(build, target)
+    lasting = [it for it in private if not is_under(it, _with_real_paths([str(target.work)]))]
     for library in libraries:
         _free_run_path(library, top, private, [*build.tools, *target.paths()])
         strip_folders(library.path, private)
@@ -112,7 +113,9 @@ def remove_builders_paths(
         # A project's own text may name a folder such as /opt/conda without depending on it.
         is_from_source = str(file.relative_to(top)) in (build.source.file_digests or ())
         is_checked = file.name != "METADATA" and not is_from_source
-        if is_checked and (folder := _folder_named_in(file, private)):
+        # CMake gives pkg-config the folder in which the wheel was staged, which nobody keeps.
+        named = lasting if file.suffix == ".pc" else private
+        if is_checked and (folder := _folder_named_in(file, named)):
             return f"{file.relative_to(top)} holds the path {folder}"
     return None
 
