@@ -56,6 +56,7 @@ class Record:
     package: str
     started: float  # Since the epoch.
     outcome: str = "unfinished"
+    error: str = ""  # What a failed one ended with.
     seconds: float = 0
     files: dict[str, int] = field(default_factory=dict)  # How many have each origin.
     saved_seconds: float = 0

@@ -32,6 +32,7 @@ body { font: 14px/1.45 system-ui, sans-serif; color: var(--ink); background: var
   max-width: 1300px; margin: 0 auto; padding: 16px 24px 48px }
 h1 { font-size: 24px; margin: 8px 0 } h2 { font-size: 17px; margin: 28px 0 8px }
 p { margin: 2px 0; overflow-wrap: anywhere }
+pre { border-left: 3px solid #d1403a; padding: 4px 12px; overflow-x: auto }
 .legend { display: flex; flex-wrap: wrap; gap: 2px 18px; color: var(--faint); margin-bottom: 6px }
 .legend i { display: inline-block; width: 18px; margin-right: 6px; vertical-align: middle }
 .row { display: grid; grid-template-columns: 30% 1fr 72px; column-gap: 10px; font-size: 12px }
@@ -212,6 +213,7 @@ class _Page:
 
     def html(self) -> str:
         record = self._record
+        error = record.error.splitlines()
         title = _text(f"{record.package}: {duration(record.seconds)}")
         lines = [
             '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">',
@@ -221,6 +223,7 @@ class _Page:
             f"<title>{title}</title><style>{_STYLE}</style></head><body>",
             f"<h1>{_text(record.package)}</h1>",
             *(f"<p>{_text(it)}</p>" for it in [summary.outcome(record), *summary.details(record)]),
+            *["<pre>" + "\n".join(map(_text, error)) + "</pre>"] * bool(error),
             *self._over_time(),
             *self._table(),
             "</body></html>\n",

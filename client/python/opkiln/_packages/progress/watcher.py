@@ -69,8 +69,8 @@ class Watcher:
         try:
             yield
             outcome = "built"
-        except (UserError, OSError):
-            outcome = "failed"
+        except (UserError, OSError) as error:
+            outcome, progress.record.error = "failed", str(error)
             raise
         except KeyboardInterrupt:
             if progress.has_compiled:
