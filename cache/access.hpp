@@ -18,13 +18,13 @@ struct Access {
   std::chrono::duration<double> remote_timeout{2};
   std::string signing_key;
   Words trusted_keys;
-  Environment environment;          // For AWS_*, HOME and proxies.
-  std::string directory;            // Where relative paths in that start.
-  std::vector<Words> aws_helpers;   // Commands that run aws_settings.py, to try in turn.
-  bool prewarm = false;             // Evict last, and offer what was built earlier.
-  bool offers_earlier = false;      // Only the latter.
-  bool is_ahead = false;  // A prewarm or its check, for which no job waits.
-  bool withholds = false;           // What is built must not be published.
+  Environment environment;         // For AWS_*, HOME and proxies.
+  std::string directory;           // Where relative paths in that start.
+  std::vector<Words> aws_helpers;  // Commands that run aws_settings.py, to try in turn.
+  bool prewarm = false;            // Evict last, and offer what was built earlier.
+  bool offers_earlier = false;     // Only the latter.
+  bool is_ahead = false;           // A prewarm or its check, for which no job waits.
+  bool withholds = false;          // What is built must not be published.
   std::chrono::milliseconds withdrawal_interval = std::chrono::minutes(2);  // Between checks.
   Report warn;  // Tells the user of a fault that was survived. May be empty.
 };

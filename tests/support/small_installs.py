@@ -43,7 +43,7 @@ def prepare_metadata_for_build_wheel(folder, config_settings=None):
 
 def build_wheel(folder, config_settings=None, metadata_directory=None):
     about.get("before", lambda: None)()
-    made = (it for end in ("py", "pc", "so*") for it in pathlib.Path().glob(f"{about['name']}/*.{end}"))
+    made = (it for end in ("p[yc]", "so*") for it in pathlib.Path(about["name"]).glob(f"*.{end}"))
     files = {str(path): path.read_bytes() for path in made}
     flags = [*about.get("flags", ()), *(f"-D{k}={v}" for k, v in (config_settings or {}).items())]
     objects = [f"{tempfile.mkdtemp()}/unit.o" for _ in about.get("sources", ())]
