@@ -38,3 +38,14 @@ def test_objects_serve_another_environment_with_the_same_nccl(make_venv, index):
     said = second.own("install", "scan", CMAKE_UNUSED="1", OPKILN_NO_COMPILE="1").stderr
     assert "scan 1.0 is from" not in said
     assert second.value("scan.lib.nccl_a(), scan.lib.nccl_b()") == "7 7"
+
+
+@pytest.mark.extended
+def test_a_new_torch_keeps_the_nccl_of_the_last(make_venv, index, tool):
+    venv = make_venv(tool, cuda=system_cuda())
+    header = {"nvidia/nccl/include/nccl.h": "#define NCCL_OF_TORCH 7\n"}
+    venv.plain(index.wheel("nvidia_nccl", "1.0", header))
+    index.torch(2, system_cuda(), needs=["nvidia_nccl"])
+    index.sdist("scan", setup=SETUP, files={f"{it}.cu": KERNEL.format(it) for it in "ab"})
+    venv.own("install", "scan", "torch==2.0", "--arch=9.0")
+    assert venv.value("scan.lib.nccl_a(), scan.torch.release") == "7 2"

@@ -40,6 +40,15 @@ def work_folder() -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _link_nvidias_wheels(incoming: Path, sites: Sequence[str]) -> None:
+    """A new torch may keep some of the last one's, and builds look for them beside torch."""
+    kept = [it for site in sites for it in Path(site).glob("nvidia/*/include")]
+    for headers in kept if (incoming / "torch").is_dir() else ():
+        (incoming / "nvidia").mkdir(exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            (incoming / "nvidia" / headers.parent.name).symlink_to(headers.parent)
+
+
 class Target:
     def __init__(
         self, environment: Environment, installer: Installer, request: Request, work: Path
@@ -156,7 +165,8 @@ class Target:
     def lent(self) -> list[str]:
         if unpack := self._unpack_incoming:
             self._unpack_incoming, earlier, self._lent = None, self._lent, []
-            self.lend(unpack())
+            self.lend(incoming := unpack())
+            _link_nvidias_wheels(incoming, self.environment.paths)
             self._lent[:0] = earlier
         return list(self._lent)
 
