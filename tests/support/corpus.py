@@ -149,4 +149,5 @@ CORPUS = {
         advised_torch="torch<2.16",
     ),
 }
-WITH_OLD_TORCH = ["causal-conv1d", "diso", "grouped-gemm", "megablocks", "torchsort"]
+# Not grouped-gemm, which sorts with a part of CUB that CUDA 12.1 lacks.
+WITH_OLD_TORCH = ["causal-conv1d", "diso", "megablocks", "spatial-correlation-sampler", "torchsort"]
