@@ -56,7 +56,8 @@ def check(user, name):
     for file in needing_driver:
         user.evaluate(f"{driver}; ctypes.CDLL({str(file)!r})", hidden=True)
     if package.check:
-        user.evaluate(PROLOGUE + package.check, hidden=True)
+        code = f"{PROLOGUE}\ndef load_stub_of_driver(): {driver}\n{package.check}"
+        user.evaluate(code, hidden=True)
 
 
 def plain_pips_first_file(user, name):

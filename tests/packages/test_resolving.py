@@ -114,6 +114,23 @@ def test_the_installers_conflicts_and_gits_errors_are_shown(venv, index):
     assert "does not appear to be a git repository" in said
 
 
+def test_a_library_may_need_one_that_a_required_package_loads_globally(make_venv, index):
+    venv = make_venv(torch=None)
+    loader = "import ctypes\nlib = ctypes.CDLL(__path__[0] + '/lib.so', ctypes.RTLD_GLOBAL)\n"
+    for name, source, needs in [
+        ("core", "int shared = 7;", []),
+        ("stranger", "extern int shared; int get(void) { return shared; }", []),
+        ("binding", "extern int shared; int get(void) { return shared; }", ["core"]),
+    ]:
+        files = {"a.c": source, f"{name}/__init__.py": loader}
+        index.sdist(name, native=False, setup=f"sources, needs = ['a.c'], {needs}", files=files)
+    venv.own("install", "core")
+    assert "undefined symbol: shared" in venv.own("install", "stranger", status=1).stderr
+    assert "needs lib.so of core to be loaded first" in venv.own("install", "binding").stderr
+    code = "import core, binding; print(binding.lib.get())"
+    assert venv.run(venv.interpreter, "-c", code).stdout == "7\n"
+
+
 @pytest.mark.parametrize(
     "code, fault",
     [

@@ -108,6 +108,15 @@ x, y = torch.randn(64).half(), torch.empty(64)
 convert(*(ctypes.c_void_p(it) for it in (x.data_ptr(), y.data_ptr(), 64)))
 close(y, x.double())
 """
+AFTER_ITS_CORE = """
+import ctypes
+load_stub_of_driver()
+for pattern in ("cudnn/lib/*.so.9", "cu13/lib/libnvrtc.so.13"):
+    for file in glob.glob(f"{SITE}/nvidia/{pattern}"):
+        ctypes.CDLL(file, os.RTLD_GLOBAL)
+ctypes.CDLL(library("transformer_engine/wheel_lib/libtransformer_engine"), os.RTLD_GLOBAL)
+assert module("transformer_engine/wheel_lib/transformer_engine_torch").generic_gemm
+"""
 
 CORPUS = {
     "auto-gptq": Package("0.3.2"),  # Later sdists lack their headers.
@@ -144,6 +153,7 @@ CORPUS = {
     "torchsort": Package("0.1.9", SOFT_SORT),
     "transformer-engine-torch": Package(
         "2.21.0",
+        AFTER_ITS_CORE,
         needs=("transformer-engine", "transformer-engine-cu13", "nvidia-cudnn-frontend"),
         has_device_code=False,
         advised_torch="torch<2.16",

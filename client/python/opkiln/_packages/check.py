@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from opkiln._packages.diagnosis import diagnose
 from opkiln._packages.fit import gpu_fault, needs_torch, runs_on
+from opkiln._packages.installed import distributions, fields, requirement_name
 from opkiln._packages.library import Library
 from opkiln._packages.source import Source
 from opkiln._packages.target import SCRIPTS, Target
@@ -110,16 +112,33 @@ class Checker(contextlib.ExitStack):
         is_retried = fault and not needs_torch(library) and self._target.torch()
         return self._try(library, True, folders, first) if is_retried else fault
 
+    def _loaded_earlier_in_use(self, fault: str, folders: Sequence[str]) -> str | None:
+        """The driver, or a library of a required package that is loaded globally and not linked."""
+        if any(text in fault for text in _DRIVER_IS_MISSING):
+            return "NVIDIA's driver"
+        if (symbol := re.search(r"undefined symbol: (\w+)", fault)) is None:
+            return None
+        installed = distributions(self._target.paths())
+        own = "".join(it.metadata for it in distributions(folders).values())
+        for name in map(requirement_name, fields(own, "Requires-Dist")):
+            if name in installed and name != "torch":
+                for other in installed[name].libraries(self._target.environment.abi):
+                    if not needs_torch(other) and symbol[1] in other.symbols(defined=True):
+                        return f"{other.name} of {name} to be loaded first"
+        return None
+
     def require_loading(self, libraries: Sequence[Library], folders: Sequence[str]) -> None:
         for library in libraries:
             fault = self.load_fault(library, folders)
             if fault and any(f"{each.name}: cannot open" in fault for each in libraries):
                 fault = self.load_fault(library, folders, _own_dependencies(library, libraries))
-            if fault and not any(text in fault for text in _DRIVER_IS_MISSING):
+            if not fault:
+                say(f"{library.name} loads")
+            elif lacking := self._loaded_earlier_in_use(fault, folders):
+                say(f"{library.name} needs {lacking}, so it was not tried here")
+            else:
                 reason = fault.replace(f"{os.path.dirname(library.path)}/", "")
                 raise UserError(f"{library.name} does not load:\n{reason}")
-            outcome = "needs NVIDIA's driver, so it was not tried here" if fault else "loads"
-            say(f"{library.name} {outcome}")
 
     def require_cuda_part(
         self, source: Source, variables: Mapping[str, str], libraries: Sequence[Library]
