@@ -33,7 +33,8 @@ class Compile(NamedTuple):
 
     @property
     def source(self):
-        return Path(self.directory, next(it for it in self.words if it.endswith((".cu", ".cpp"))))
+        names = (it for it in self.words if it.endswith((".cu", ".cpp", ".cc", ".c")))
+        return Path(self.directory, next(names))
 
     @property
     def is_cuda(self):
