@@ -38,7 +38,7 @@ class Compile(NamedTuple):
 
     @property
     def is_cuda(self):
-        return self.source.suffix == ".cu"
+        return any(it.endswith(".cu") for it in self.words)
 
     def as_cpp20(self):
         """Today's torch refuses C++17."""
