@@ -1,12 +1,13 @@
 """flash-attn with --lazy, for one GPU target and with an empty cache. It takes 15 CPU minutes.
 
 Its whole build takes hours, so that is extrapolated from one file of each of its three families.
+With BENCH_ALL_FILES=1 the background build runs to its end instead, and is timed.
 """
 
 import json
+import os
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import duration, report
@@ -26,6 +27,15 @@ with contextlib.suppress(ChildProcessError):
         pass
 print(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]))
 sys.exit(status)
+"""
+UNTIL_WHOLE = """
+import pathlib, subprocess, sys, sysconfig, time
+subprocess.check_call([sys.executable, "-c", "import flash_attn"])
+[lazy] = pathlib.Path(sysconfig.get_path("platlib")).glob("*.lazy-*")
+while (lazy / "plan.json").exists():
+    for failure in lazy.glob("built/*.failed"):
+        sys.exit(failure.read_text())
+    time.sleep(10)
 """
 TRAINING_STEP = """
 import torch
@@ -53,6 +63,20 @@ def train(user):
     return seconds
 
 
+def build_split_file(user):
+    entry = f'version = 1\n[[package]]\nname = "flash-attn"\nfiles = ["{SPLIT_FILE}"]\n'
+    prewarm = ["-m", "opkiln", "prewarm", "--file", user.write("split.toml", entry)]
+    return cpu_seconds(user, user.interpreter, *prewarm, OPKILN_CACHE_DIR=user.folder / "other")
+
+
+def build_the_rest(user):
+    jobs = len(os.sched_getaffinity(0))
+    seconds = cpu_seconds(user, user.interpreter, "-c", UNTIL_WHOLE, OPKILN_LAZY_JOBS=jobs)
+    user.run(user.interpreter, "-m", "opkiln", "explain", "flash-attn")
+    train(user)
+    return seconds
+
+
 def measure(user):
     user.offer(sdist("flash-attn", "2.8.3.post2"))
     user.env.update(TORCH_CUDA_ARCH_LIST="9.0", OPKILN_LAZY_JOBS="0")
@@ -60,16 +84,14 @@ def measure(user):
     install = cpu_seconds(user, *own, "install", "--lazy", "--no-deps", "flash-attn")
     imported = install + cpu_seconds(user, user.interpreter, "-c", "import flash_attn")
     print(f"until it imports: {duration(imported)}", flush=True)
-    entry = f'version = 1\n[[package]]\nname = "flash-attn"\nfiles = ["{SPLIT_FILE}"]\n'
-    prewarm = [*own, "prewarm", "--file", user.write("split.toml", entry)]
-    with ThreadPoolExecutor() as pool:
-        split = pool.submit(cpu_seconds, user, *prewarm, OPKILN_CACHE_DIR=user.folder / "other")
-        first_step = train(user)
-        print(f"the first step: {duration(first_step)}", flush=True)
+    first_step = train(user)
     both = first_step - train(user)
-    print(f"its two files: {duration(both)}, a split file: {duration(split.result())}")
-    whole = install + FILES_PER_FAMILY * (both + split.result())
-    peer = "the whole build, extrapolated from 3 of its 72 files,"
+    print(f"the first step: {duration(first_step)}, its two files: {duration(both)}", flush=True)
+    if os.environ.get("BENCH_ALL_FILES") == "1":
+        whole, peer = install + both + build_the_rest(user), "the whole build"
+    else:
+        whole = install + FILES_PER_FAMILY * (both + build_split_file(user))
+        peer = "the whole build, extrapolated from 3 of its 72 files,"
     report("flash-attn until it imports", imported, peer, whole, 100)
     report("until a forward and a backward launch", install + first_step, peer, whole, 20)
 
