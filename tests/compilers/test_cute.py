@@ -41,7 +41,9 @@ OTHERS = {
 }
 INDIRECT = ["a module's __getattr__", "a module's member by its name", "an import", "a default"]
 INDIRECT += ["a method with a computed name", "a logger's level", "a memoized answer"]
-INDIRECT += ["a constructor's answer"]
+INDIRECT += ["a constructor's answer", "a logger's level by a computed name"]
+INDIRECT += ["a kernel's attribute", "a function's private attribute", "an enum member's attribute"]
+INDIRECT += ["a function's attribute by a computed name", "a memoized function's attribute"]
 
 
 def twice(names):

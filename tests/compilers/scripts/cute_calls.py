@@ -5,6 +5,7 @@ It reports what each one computed, and whether it came from the cache.
 
 import collections
 import dataclasses
+import enum
 import functools
 import json
 import logging
@@ -105,6 +106,26 @@ def imported():
     return own.ADDEND
 
 
+twofold = functools.lru_cache(maxsize=8)(lambda x: 2 * x)
+
+
+def marked():
+    return marked._step
+
+
+@cute.jit
+def marked_kernel(x: cute.Tensor):
+    x[0] = x[0] + marked_kernel.step
+
+
+def by_name(owner, name):
+    return getattr(owner, name.lower())
+
+
+class Mode(enum.Enum):
+    FAST = 1
+
+
 class Picker:
     def pick_offset(self):
         return OFFSET
@@ -138,6 +159,8 @@ for step in (1, 2):
     remembered()
     defaults = collections.defaultdict(functools.partial(int, step))
     log.setLevel(step)
+    marked._step = marked_kernel.step = by_name.step = twofold.step = Mode.FAST.step = step
+    note(f"a kernel's attribute of {step}", marked_kernel, fake())
     for name, change in {
         "a module's __getattr__": lambda x: x + helpers.computed,
         "a module's member by its name": lambda x: x + getattr(helpers, "ADDEND", 0),
@@ -146,6 +169,11 @@ for step in (1, 2):
         "a wholly computed name": lambda x: x + getattr(Picker(), "tesffo_kcip"[::-1])(),
         "a default": lambda x, defaults=defaults: x + defaults.copy()[0],
         "a logger's level": lambda x: x + 2 - log.isEnabledFor(1),
+        "a logger's level by a computed name": lambda x: x + by_name(log, "LEVEL"),
+        "a function's private attribute": lambda x: x + marked(),
+        "a function's attribute by a computed name": lambda x: x + by_name(by_name, "STEP"),
+        "a memoized function's attribute": lambda x: x + twofold.step,
+        "an enum member's attribute": lambda x: x + Mode.FAST.step,
         "a module as a value": lambda x: x + member_of(helpers),
         "a subclass": lambda x: x + Base.__subclasses__()[0].step,
     }.items():

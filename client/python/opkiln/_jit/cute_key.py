@@ -171,7 +171,7 @@ class CallKey:
         arguments = reach.describe((self.function, self._without_dynamic_numbers()))
         patches = reach.describe(_patches())
         parts = {**reach.parts(), **self._settings, "arguments": arguments, "patches": patches}
-        self.methods_left_out = reach.methods_left_out()
+        self.methods_left_out = reach.unnamed
         return {name: hashlib.sha256(os.fsencode(it)).hexdigest() for name, it in parts.items()}
 
     def has_owner_changed(self) -> bool:

@@ -32,7 +32,6 @@ _PURE = {
 _IMPURE_BUILTINS = {"open", "input", "eval", "exec", "globals", "__import__"}
 # They lead to values that no name does.
 _INTROSPECTION = {"__subclasses__", "__globals__", "f_globals", "f_locals"}
-_LOGGERS_LEVELS = ("isEnabledFor", "getEffectiveLevel", "level", "disabled")
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)}
 _SEQUENCES = {tuple, list, collections.deque}
 _MAPPINGS = {dict, collections.OrderedDict, collections.defaultdict, types.MappingProxyType}
@@ -41,6 +40,10 @@ _CACHED_FUNCTION = type(functools.lru_cache(print))
 _HEAP_TYPE = 1 << 9
 # What Python keeps in a class for itself.
 _BOOKKEEPING = {"__module__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"}
+# What the DSL keeps in a function for itself. Its other attributes there are the user's settings.
+_DSLS_NOTES = re.compile(
+    "_dsl_.*|_+pyir_.*|_preprocessed.*|_decorator_location|_original_code|set_name_prefix"
+)
 _MOST_OBJECTS = 100_000
 
 
@@ -79,8 +82,8 @@ class Reach:
         self._counts: collections.Counter[str] = collections.Counter()
         self._pending: collections.deque[tuple[str, str, Callable[[], str]]] = collections.deque()
         self._names: set[str] = set()
-        self._unnamed: list[tuple[str, str, str, Any]] = []  # Methods that no code names so far.
-        self._methods: list[tuple[type, str]] = []
+        # Methods that no code names so far. A name may still be computed.
+        self.unnamed: list[tuple[type, str]] = []
         self._reads_environment = False
         self._files: dict[str, str] = {}
 
@@ -141,7 +144,7 @@ class Reach:
             staticmethod: ("__func__",),
             classmethod: ("__func__",),
             property: ("fget", "fset"),
-            functools.partial: ("func", "args", "keywords"),
+            functools.partial: ("func", "args", "keywords", "__dict__"),
             functools.cached_property: ("func",),
             slice: ("start", "stop", "step"),
         }.get(kind)
@@ -157,8 +160,7 @@ class Reach:
         if _module_of(kind) != "logging":
             return ""
         if hasattr(value, "getEffectiveLevel"):
-            state = value.getEffectiveLevel(), value.disabled, value.manager.disable
-            self._unnamed += [("logging", "logger", name, state) for name in _LOGGERS_LEVELS]
+            return f"logger {value.getEffectiveLevel()} {value.disabled} {value.manager.disable}"
         return "logger"
 
     def _memoized(self, function: Any) -> str:
@@ -169,12 +171,14 @@ class Reach:
             held = [it for it in gc.get_referents(function) if not any(it is x for x in own)]
             is_empty = self._is_fixed(_module_of(inner)) or not function.cache_info().currsize
             self._memories[id(function)] = [] if is_empty else [*map(_copy_of, held)]
-        return f"memoized {self.describe((inner, self._memories[id(function)]))}"
+        attributes = [] if self._is_fixed(_module_of(inner)) else _attributes_of(function)
+        return f"memoized {self.describe((inner, attributes, self._memories[id(function)]))}"
 
     def _instance(self, value: Any) -> str:
         kind = type(value)
         if isinstance(value, enum.Enum):
-            return self.describe((kind, value._name_, value._value_))
+            own = [it for it in vars(value).items() if not re.fullmatch("_.+_", it[0])]
+            return self.describe((kind, value._name_, value._value_, own))
         if kind is object:
             return self._label(value, "arguments", "sentinel", str)
         base: Any = next(filter(_is_native, kind.__mro__[:-1]), None)
@@ -222,8 +226,7 @@ class Reach:
                 is_implied = re.fullmatch("__.*|_.+_", key) or key in inherited
                 has_run = key == "__init__" and value in self.constructed
                 if has_run or (is_method and not is_implied):
-                    self._unnamed.append((module, name, key, member))
-                    self._methods.append((value, key))
+                    self.unnamed.append((value, key))
                 elif key not in _BOOKKEEPING:
                     members.append((key, member))
             bases = [*map(self._uncalled, value.__bases__)]
@@ -248,11 +251,11 @@ class Reach:
             text = self.describe(
                 (function.__qualname__, function.__defaults__, function.__kwdefaults__, cells)
             )
+            if not is_fixed or inner is not function:
+                text += self.describe(_attributes_of(function))
             if is_fixed:
                 return text
             self._note_file(module, code.co_filename)
-            own = sorted((k, v) for k, v in vars(function).items() if not k.startswith("_"))
-            self._unnamed += [(module, name, key, member) for key, member in own]
             return text + self._body(function, bytecode.read(code))
 
         return self._label(function, module, name, details)
@@ -312,12 +315,13 @@ class Reach:
             while self._pending:
                 module, label, details = self._pending.popleft()
                 self._lines[module].append(f"{label}: {details()}")
-            waiting, self._unnamed = self._unnamed, []
-            for module, owner, name, member in waiting:
+            waiting, self.unnamed = self.unnamed, []
+            for owner, name in waiting:
                 if self._is_named(name):
-                    self._lines[module].append(f"{owner}.{name}: {self.describe(member)}")
+                    text = f"{owner.__qualname__}.{name}: {self.describe(vars(owner)[name])}"
+                    self._lines[_module_of(owner)].append(text)
                 else:
-                    self._unnamed.append((module, owner, name, member))
+                    self.unnamed.append((owner, name))
         for path, module in self._files.items():
             self._lines[module].append(str(digest_of(Path(path))))
         if self._reads_environment:
@@ -325,10 +329,6 @@ class Reach:
                 f"{k}={v}" for k, v in os.environ.items() if self._is_named(k)
             )
         return {part: "\n".join(lines) for part, lines in self._lines.items()}
-
-    def methods_left_out(self) -> list[tuple[type, str]]:
-        """Of those parts, since no code names them. A name may still be computed."""
-        return [(owner, name) for owner, name in self._methods if not self._is_named(name)]
 
     def _is_named(self, name: str) -> bool:
         return not self._names.isdisjoint(_spellings(name)) and name != "_"
@@ -339,6 +339,10 @@ def _spellings(name: str) -> list[str]:
     """Also its starts and ends, to which code may add the rest."""
     cuts = [at for at, letter in enumerate(name) if letter == "_" and at > 0]
     return [name, *(name[: at + 1] for at in cuts), *(name[at:] for at in cuts)]
+
+
+def _attributes_of(function: Any) -> list[tuple[str, Any]]:
+    return sorted(it for it in vars(function).items() if not _DSLS_NOTES.fullmatch(it[0]))
 
 
 def _copy_of(held: Any) -> Any:
