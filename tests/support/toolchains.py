@@ -25,13 +25,15 @@ WHEELS = {
 def installed(name, command):
     """The folder, once `command` followed by its path has filled it."""
     folder, done = HOME / name, HOME / f"{name}.done"
+    # Another checkout must not empty a folder that this one is using.
+    recipe = f"{sys.implementation.cache_tag} {command[1:]}".replace(str(ROOT), "")
     HOME.mkdir(parents=True, exist_ok=True)
     with (HOME / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not done.exists() or done.read_text() != repr(command[1:]):
+        if not done.exists() or done.read_text() != recipe:
             shutil.rmtree(folder, ignore_errors=True)
             subprocess.run([*command, folder], check=True)
-            done.write_text(repr(command[1:]))
+            done.write_text(recipe)
     return folder
 
 
