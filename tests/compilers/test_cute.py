@@ -41,7 +41,8 @@ OTHERS = {
 }
 INDIRECT = ["a module's __getattr__", "a module's member by its name", "an import", "a default"]
 INDIRECT += ["a method with a computed name", "a logger's level", "a memoized answer"]
-INDIRECT += ["a constructor's answer", "a logger's level by a computed name"]
+INDIRECT += ["a constructor's answer", "an adapter", "a logger's level by a computed name"]
+INDIRECT += ["an added builtin"]
 INDIRECT += ["a kernel's attribute", "a function's private attribute", "an enum member's attribute"]
 INDIRECT += ["a function's attribute by a computed name", "a memoized function's attribute"]
 
@@ -51,9 +52,11 @@ def twice(names):
 
 
 OTHERS |= {**twice(INDIRECT), "torch and a builtin": 11}
-NEVER_CACHED = {"chance": 15, "a file": 11, "a side effect": 11}
+NEVER_CACHED = {"chance": 15, "a file": 11, "a side effect": 11, "a hook": 11}
 NEVER_CACHED |= twice(["a module as a value", "a subclass", "a constructor in the trace"])
-NEVER_CACHED |= twice(["a wholly computed name"])
+NEVER_CACHED |= twice(
+    ["a wholly computed name", "a variable with a computed name", "all variables"]
+)
 
 
 def calls(node, addend):

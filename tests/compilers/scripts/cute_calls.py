@@ -3,6 +3,7 @@
 It reports what each one computed, and whether it came from the cache.
 """
 
+import builtins
 import collections
 import dataclasses
 import enum
@@ -20,6 +21,7 @@ import cutlass  # noqa: E402
 import helpers  # noqa: E402
 import torch  # noqa: E402
 from cutlass import cute  # noqa: E402
+from cutlass.base_dsl.runtime.jit_arg_adapters import JitArgAdapterRegistry  # noqa: E402
 
 OFFSET = 0
 
@@ -58,10 +60,10 @@ def fake(dtype=cutlass.Int32):
 report = {}
 
 
-def note(name, function, *arguments, dtype=torch.int32, **named):
+def note(name, function, *arguments, dtype=torch.int32, then=(), **named):
     kernel = cute.compile(function, *arguments, options="--enable-tvm-ffi")
     x = torch.tensor([10, 0], dtype=dtype)
-    kernel(x, **named)
+    kernel(x, *then, **named)
     report[name] = x[0].item(), type(kernel).__name__ == "CachedKernel"
     return kernel
 
@@ -144,6 +146,20 @@ class Asking:
         x[0] = x[0] + type(self)().step
 
 
+class Length:
+    pass
+
+
+@JitArgAdapterRegistry.register_jit_arg_adapter(Length)
+def as_number(length):
+    return cutlass.Int32(0) if OFFSET == 1 else cutlass.Int64(0)
+
+
+@cute.jit
+def add_words(x: cute.Tensor, length):
+    x[0] = x[0] + length.width // 32
+
+
 class Base:
     pass
 
@@ -154,11 +170,12 @@ class Derived(Base):
 
 log, kind = logging.getLogger("kernel"), "offset"
 for step in (1, 2):
-    OFFSET = helpers.ADDEND = Derived.step = step
+    OFFSET = helpers.ADDEND = Derived.step = builtins.ADDED = step
     remembered.cache_clear()
     remembered()
     defaults = collections.defaultdict(functools.partial(int, step))
     log.setLevel(step)
+    os.environ.update({"KERNEL_STEP": str(step), f"KERNEL_{step}_ON": "1"})
     marked._step = marked_kernel.step = by_name.step = twofold.step = Mode.FAST.step = step
     note(f"a kernel's attribute of {step}", marked_kernel, fake())
     for name, change in {
@@ -174,10 +191,14 @@ for step in (1, 2):
         "a function's attribute by a computed name": lambda x: x + by_name(by_name, "STEP"),
         "a memoized function's attribute": lambda x: x + twofold.step,
         "an enum member's attribute": lambda x: x + Mode.FAST.step,
+        "a variable with a computed name": lambda x: x + int(os.getenv("kernel_step".upper())),
+        "all variables": lambda x: x + sum(it.endswith("_ON") for it in map(str.strip, os.environ)),
+        "an added builtin": lambda x: x + ADDED,  # noqa: F821
         "a module as a value": lambda x: x + member_of(helpers),
         "a subclass": lambda x: x + Base.__subclasses__()[0].step,
     }.items():
         note(f"{name} of {step}", apply, fake(), change)
+    note(f"an adapter of {step}", add_words, fake(), Length(), then=[0])
     note(f"a constructor's answer of {step}", Asking(), fake())
     note(f"a constructor in the trace of {step}", Asking().anew, fake())
     OFFSET = 0
@@ -187,4 +208,6 @@ note("chance", apply, fake(), lambda x: x + random.randrange(5, 6))
 note("a file", apply, fake(), lambda x: x + len(open(sys.argv[0]).read(1)))  # noqa: SIM115
 seen = []
 note("a side effect", apply, fake(), lambda x: seen.append(1) or x + len(seen))
+with cutlass.cutlass_dsl.CuTeDSL._get_dsl().trace_finalize_hooks(lambda *_: None):
+    note("a hook", apply, fake(), (lambda by: lambda x: x + by)(1))
 print(json.dumps(report))

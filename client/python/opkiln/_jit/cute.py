@@ -189,10 +189,11 @@ def _compile_once(key: CallKey, compile: Callable[[Any], Any]) -> Any:
     try:
         _note_wrappers()
         _latest.wrapper = {}
-        with tripwires.watching(key.methods_left_out) as used:
+        members = tripwires.watching_members(key.reach.unnamed)
+        with members as used, tripwires.watching_variables(key.foreign_modules) as variables:
             compiled = compile(key.function)
         try:
-            if used:
+            if used := used + [it for it in variables if not key.reach.is_named(it)]:
                 raise UnsureError(f"a use of {used[0]} by a computed name")
             record.keep(_files_of(compiled, key, _latest.wrapper), key.target)
         except Exception as what:  # The DSL cannot export all that it can compile.

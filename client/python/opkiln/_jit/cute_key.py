@@ -66,6 +66,25 @@ def _patches() -> list[tuple[str, str, Any]]:
     ]
 
 
+def _converters() -> list[tuple[str, Any]]:
+    """The code that other packages have given the DSL for taking a type apart, by its name."""
+    adapters = sys.modules["cutlass.base_dsl.runtime.jit_arg_adapters"].JitArgAdapterRegistry
+    nodes = sys.modules["cutlass.base_dsl.utils.tree_utils"]._node_types
+    tables = [adapters.jit_arg_adapter_registry, adapters.lazy_jit_arg_adapter_registry]
+    tables += [*adapters.scoped_jit_arg_adapter_registries.values()]
+    found = [pair for table in tables for pair in table.items()]
+    found += [(kind, code) for kind, node in nodes.items() for code in node[1:]]
+    return [
+        (kind if isinstance(kind, str) else _full_name(kind), code)
+        for kind, code in found
+        if _is_foreign(getattr(code, "__module__", ""))
+    ]
+
+
+def _full_name(named: Any) -> str:
+    return f"{named.__module__}.{named.__qualname__}"
+
+
 class CallKey:
     """Raises UnsureError for a call whose kernel it cannot tell from all others."""
 
@@ -75,6 +94,7 @@ class CallKey:
         self._devices: list[str] = []
         self._memories: dict[int, list[Any]] = {}
         self._settings = self._read_settings(compile, self._named.pop("options", None))
+        self._converters = _converters()
         # A kernel's class usually works out its layouts, and keeps them, while it is traced.
         self.owner = getattr(function, "__self__", function)
         self._owners_attributes = dict(getattr(self.owner, "__dict__", {}))
@@ -98,6 +118,8 @@ class CallKey:
         dsl = cutlass.cutlass_dsl.CuTeDSL._get_dsl()
         if not changed.get("EnableTVMFFI") and not dsl.envar.enable_tvm_ffi:
             raise UnsureError("no --enable-tvm-ffi")
+        if dsl._trace_finalize_hooks or dsl._scoped_trace_finalize_hooks.get():
+            raise UnsureError("a hook that runs after the trace")
         self.target = str(changed.get("GPUArch") or dsl.envar.arch)
         # Its libraries are loaded by their paths, and are no part of a kernel.
         settings = re.sub(r"shared_libs=[^;]*;", "", dsl.envar.cache_key_str())
@@ -126,9 +148,10 @@ class CallKey:
     def _known(self, reach: Reach, value: Any) -> str | None:
         kind = type(value)
         named = value if isinstance(value, (type, FunctionType)) else kind
-        name = f"{named.__module__}.{named.__qualname__}"
+        name = _full_name(named)
         if _IMPURE.match(name):
             raise UnsureError(name)
+        self._types.update(map(_full_name, kind.__mro__ if self._converters else ()))
         if name == "cutlass.cute.runtime._Tensor" and named is kind:
             return self._tensor(reach, value)
         if name == "torch.dtype" and named is kind:
@@ -168,10 +191,18 @@ class CallKey:
         # The DSL itself may copy a dataclass or a tuple through its constructor.
         if not dataclasses.is_dataclass(self.owner) and not isinstance(self.owner, (tuple, type)):
             reach.constructed = set(type(self.owner).__mro__[:-1])
+        self._types: set[str] = set()
         arguments = reach.describe((self.function, self._without_dynamic_numbers()))
         patches = reach.describe(_patches())
-        parts = {**reach.parts(), **self._settings, "arguments": arguments, "patches": patches}
-        self.methods_left_out = reach.unnamed
+        # A converter counts once an object of its type is reached, and may reach others.
+        reached, waiting = reach.parts(), self._converters
+        while due := [
+            it for it in waiting if it[0] in self._types or it[0].startswith("builtins.")
+        ]:
+            patches += reach.describe(due)
+            reached, waiting = reach.parts(), [it for it in waiting if it not in due]
+        parts = {**reached, **self._settings, "arguments": arguments, "patches": patches}
+        self.reach, self.foreign_modules = reach, set(filter(_is_foreign, reached))
         return {name: hashlib.sha256(os.fsencode(it)).hexdigest() for name, it in parts.items()}
 
     def has_owner_changed(self) -> bool:

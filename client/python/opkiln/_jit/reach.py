@@ -275,9 +275,9 @@ class Reach:
             name, *chain = dotted.split(".")
             found += [(name, scope[name], {tuple(chain)})] if name in scope else []
         found += [
-            (it, getattr(builtins, it), ())
-            for it in _IMPURE_BUILTINS & code.uses.keys()
-            if it not in scope
+            (it, vars(builtins)[it], code.uses[it])
+            for it in code.names
+            if it in code.uses and it in vars(builtins) and it not in scope
         ]
         for name, level, members, path, variable in code.imports:
             value = _imported(name, level, members, scope)
@@ -317,20 +317,20 @@ class Reach:
                 self._lines[module].append(f"{label}: {details()}")
             waiting, self.unnamed = self.unnamed, []
             for owner, name in waiting:
-                if self._is_named(name):
+                if self.is_named(name):
                     text = f"{owner.__qualname__}.{name}: {self.describe(vars(owner)[name])}"
                     self._lines[_module_of(owner)].append(text)
                 else:
                     self.unnamed.append((owner, name))
+        parts = {part: "\n".join(lines) for part, lines in self._lines.items()}
         for path, module in self._files.items():
-            self._lines[module].append(str(digest_of(Path(path))))
+            parts[module] = f"{parts.get(module)} {digest_of(Path(path))}"
         if self._reads_environment:
-            self._lines["environment"] = sorted(
-                f"{k}={v}" for k, v in os.environ.items() if self._is_named(k)
-            )
-        return {part: "\n".join(lines) for part, lines in self._lines.items()}
+            named = sorted(it for it in os.environ.items() if self.is_named(it[0]))
+            parts["environment"] = repr(named)
+        return parts
 
-    def _is_named(self, name: str) -> bool:
+    def is_named(self, name: str) -> bool:
         return not self._names.isdisjoint(_spellings(name)) and name != "_"
 
 

@@ -1,9 +1,13 @@
-"""Tells whether code uses members of classes that it never names, as by a computed getattr."""
+"""Tells whether code uses methods or variables that it never names, as by a computed getattr."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterable, Iterator
+import os
+import sys
+from typing import Any, Collection, Iterable, Iterator
+
+_ENVIRONS_OWN = ("os", "collections.abc", "_collections_abc")
 
 
 class _Tripwire:
@@ -34,7 +38,7 @@ class _PropertyTripwire(_Tripwire):
 
 
 @contextlib.contextmanager
-def watching(members: Iterable[tuple[type, str]]) -> Iterator[list[str]]:
+def watching_members(members: Iterable[tuple[type, str]]) -> Iterator[list[str]]:
     """Gives a list that gains the name of each of them that is used meanwhile."""
     used: list[str] = []
     wires = [
@@ -51,3 +55,32 @@ def watching(members: Iterable[tuple[type, str]]) -> Iterator[list[str]]:
         for wire in wires:
             if vars(wire.owner).get(wire.name) is wire:
                 type.__setattr__(wire.owner, wire.name, wire.member)
+
+
+@contextlib.contextmanager
+def watching_variables(modules: Collection[str]) -> Iterator[list[str]]:
+    """Gives a list that gains each environment variable that those modules read meanwhile."""
+    used: list[str] = []
+    kind = type(os.environ)
+
+    def note(name: Any) -> None:
+        frame: Any = sys._getframe(2)
+        while frame and frame.f_globals.get("__name__") in _ENVIRONS_OWN:
+            frame = frame.f_back
+        if frame and frame.f_globals.get("__name__") in modules:
+            used.append(str(name))
+
+    class Watched(kind):  # type: ignore[misc, valid-type]
+        def __getitem__(self, name: Any) -> Any:
+            note(name)
+            return super().__getitem__(name)
+
+        def __iter__(self) -> Any:
+            note("the whole environment")
+            return super().__iter__()
+
+    os.environ.__class__ = Watched
+    try:
+        yield used
+    finally:
+        os.environ.__class__ = kind
