@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,8 @@ def _compile(target, version="13.0"):
     if version != "11.8":
         options.append(b"--no-cache")  # From 12.9 on, its cache calls the driver.
     words = (ctypes.c_char_p * len(options))(*options)
-    assert nvrtc.nvrtcCompileProgram(program, len(options), words) == 0
+    with ThreadPoolExecutor() as pool:  # NVRTC 11.8 leaves its thread in the C locale.
+        assert pool.submit(nvrtc.nvrtcCompileProgram, program, len(options), words).result() == 0
     kind = "CUBIN" if target.startswith("sm") else "PTX"
     nvrtc[f"nvrtcGet{kind}Size"](program, ctypes.byref(size))
     image = ctypes.create_string_buffer(size.value)

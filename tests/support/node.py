@@ -67,7 +67,7 @@ class Node:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            encoding="utf-8",  # NVRTC resets the locale of a process that it runs in.
+            encoding="utf-8",
         )
 
     def run(self, *command, status=0, **options):
