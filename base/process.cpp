@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include <array>
@@ -108,6 +109,9 @@ class Child {
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, nullptr);
     signal(SIGPIPE, SIG_DFL);
+    if (const rlimit limit{command.address_space, command.address_space}; limit.rlim_max != 0) {
+      setrlimit(RLIMIT_AS, &limit);  // It fails only where a lower limit holds already.
+    }
     const int input = open(command.input.c_str(), O_RDONLY | O_CLOEXEC);
     const int printed = command.printed.empty()
                             ? m_output.writer.get()

@@ -27,6 +27,7 @@ struct Command {
   std::string printed;               // If set, the file that gets its stdout.
   std::function<void()> checkpoint;  // Called many times a second. If it throws, the program ends.
   bool ends_gracefully = false;      // To end it early, it gets SIGTERM, and SIGKILL only later.
+  std::uint64_t address_space = 0;   // If set, its limit in bytes, as with `ulimit -v`.
 };
 
 struct Outcome {

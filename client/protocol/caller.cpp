@@ -2,6 +2,7 @@
 
 #include <gnu/libc-version.h>
 #include <link.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -28,6 +29,12 @@ std::string loaded_cxx_runtime() {
   return path;
 }
 
+std::uint64_t address_space_limit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_AS, &limit);
+  return limit.rlim_max == RLIM_INFINITY ? 0 : limit.rlim_max;
+}
+
 }  // namespace
 
 std::string Caller::program(const std::string& name) const {
@@ -52,7 +59,8 @@ Caller describe_caller() {
           .directory = deleted ? "/" : directory,
           .cpu = detect_cpu(),
           .glibc = running_glibc(),
-          .cxx_runtime = loaded_cxx_runtime()};
+          .cxx_runtime = loaded_cxx_runtime(),
+          .address_space = address_space_limit()};
 }
 
 }  // namespace opkiln::client

@@ -21,8 +21,11 @@ struct Caller {
   Words package_dirs;         // Python's sys.path, where wheels bring NVRTC.
   std::string python_prefix;  // sys.prefix, which may be a conda prefix.
   std::string cxx_runtime;    // The libstdc++ that it has loaded, if any.
+  // Its hard `ulimit -v` in bytes, or 0. That binds the compilers that run for it here.
+  std::uint64_t address_space = 0;
 
-  OPKILN_FIELDS(environment, directory, cpu, glibc, package_dirs, python_prefix, cxx_runtime)
+  OPKILN_FIELDS(environment, directory, cpu, glibc, package_dirs, python_prefix, cxx_runtime,
+                address_space)
 
   // Never one of our launchers. Empty if there is none.
   std::string program(const std::string& name) const;

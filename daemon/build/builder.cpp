@@ -19,6 +19,7 @@ cache::Digest failure_key_of(const Session& session, const BuildRequest& request
   RequestKey key("failure");
   key.add("request", request.failure_key);
   key.add("timeout", std::to_string(session.settings.compile_timeout.count()));
+  key.add("address space", std::to_string(session.caller.address_space));
   key.add("packages", session.caller.package_dirs);
   for (const char* name : {"PATH", "CUDA_HOME", "CONDA_PREFIX", "LD_LIBRARY_PATH", "TMPDIR"}) {
     key.add(name, variable(session.caller.environment, name).value_or(""));

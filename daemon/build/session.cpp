@@ -62,6 +62,7 @@ void Session::checkpoint() const {
 Outcome Session::run(Command command) const {
   trace("running {} in {}", quote_words(command.arguments), command.directory);
   command.timeout = settings.compile_timeout;
+  command.address_space = caller.address_space;
   command.checkpoint = [this] { checkpoint(); };
   return base::run(command);
 }

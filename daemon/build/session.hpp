@@ -62,7 +62,7 @@ struct Session {
   // Throws Abandoned if the request is.
   void checkpoint() const;
 
-  // Runs a compiler within the caller's time limit, and for no longer than it is waited for.
+  // Runs a compiler within the caller's limits, and for no longer than it is waited for.
   Outcome run(Command command) const;
 };
 

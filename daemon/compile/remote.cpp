@@ -95,6 +95,7 @@ RemoteJob make_job(const Session& session, const CompileUnit& unit, const Scratc
   // Any other may hold a secret.
   std::erase_if(job.caller.environment,
                 [](auto& each) { return !is_read_by_compilers(each.first); });
+  job.caller.address_space = 0;
   job.unit.output.clear();
   job.host_compiler_digest =
       cache::file_digest(host_compiler_of(unit.toolchain)).value_or(cache::Digest{}).hex();

@@ -104,6 +104,20 @@ def test_a_failure_has_the_compilers_words_and_status(builder):
     assert "no-such-cc" in builder.cc("no-such-cc", "-c", "main.c", status=127).stderr
 
 
+@pytest.mark.extended
+@pytest.mark.unsanitized
+def test_a_jobs_limit_on_memory_binds_its_own_compiles_only(builder):
+    source = "template <int A, int B> struct S { S<A - 1, 2 * B> a; S<A - 1, 2 * B + 1> b; };\n"
+    builder.write("large.cpp", source + "template <int B> struct S<0, B> {};\nS<15, 1> s;\n")
+    builder.write("small.c", "int n;\n")
+    builder.cc("gcc", "-c", "small.c")  # This starts a daemon that has no limit.
+    limited, command = ["prlimit", f"--as={200 << 20}"], ["g++", "-c", "large.cpp"]
+    for launcher in ([], [COMMAND, "cc"]):
+        assert "memory" in builder.run(*limited, *launcher, *command, status=1).stderr
+    builder.cc(*command)
+    builder.run(*limited, COMMAND, "cc", *command)
+
+
 @pytest.mark.parametrize(
     "flags, made",
     [
